@@ -1,0 +1,37 @@
+"""Every error that the library raises on purpose. Each message names the cause and the fix."""
+
+
+class OutboxError(Exception):
+    """The root of the library's errors."""
+
+
+class ConfigurationError(OutboxError):
+    """A setting, a handler or the deployment is set up in a way that cannot work."""
+
+
+class FormatError(ConfigurationError):
+    """The database was written by a newer release."""
+
+
+class InvalidInput(OutboxError, ValueError):
+    """An argument is not acceptable. Nothing was written."""
+
+
+class InvalidEvent(InvalidInput):
+    """An event cannot be sent as it is. The message names the field."""
+
+
+class TooLarge(InvalidEvent):
+    """A size is over its limit. The message names the limit."""
+
+
+class NotFound(OutboxError, LookupError):
+    """The named thing does not exist, or belongs to another tenant."""
+
+
+class Conflict(OutboxError):
+    """The thing exists already, or is in a state that rules the operation out."""
+
+
+class Forbidden(OutboxError):
+    """Only the administrator may do this."""

@@ -1,0 +1,38 @@
+"""Names that the stored documents and the public surface agree on."""
+
+import re
+from enum import StrEnum
+
+from outbox.errors import InvalidInput
+
+DEFAULT_PREFIX = "outbox_"
+DEFAULT_TENANT = "default"
+DEFAULT_EXCHANGE = "events"
+# Carries the outbox's own events, apart from `events` so that a `#` binding does not get them.
+SYSTEM_EXCHANGE = "outbox.system"
+# Owns the handlers that the deployment declares for the events of every tenant.
+EVERY_TENANT = "*"
+
+MAX_NAME = 128
+_NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}")
+
+
+class Status(StrEnum):
+    """Of an event. A delivery is never `ROUTED` or `UNROUTED`."""
+
+    PENDING = "PENDING"
+    CLAIMED = "CLAIMED"
+    ROUTED = "ROUTED"
+    DONE = "DONE"
+    FAILED = "FAILED"
+    UNROUTED = "UNROUTED"
+
+
+def check_name(what: str, name: object) -> str:
+    """Return `name` if it can name a tenant, an exchange or an endpoint."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{what} {name!r:.200} is not a valid name: use 1 to {MAX_NAME} letters, digits, "
+            "'_', '.' and '-', and start with a letter, a digit or '_'"
+        )
+    return name

@@ -1,0 +1,26 @@
+"""Exchanges and bindings."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE
+
+
+class ExchangeType(StrEnum):
+    DIRECT = "direct"
+    TOPIC = "topic"
+    FANOUT = "fanout"
+
+
+# Every tenant has these, without a stored document.
+BUILT_IN_EXCHANGES = {DEFAULT_EXCHANGE: ExchangeType.TOPIC, SYSTEM_EXCHANGE: ExchangeType.TOPIC}
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """From the exchange `source` to one of an endpoint (by id) and an exchange (by name)."""
+
+    source: str
+    key: str
+    endpoint: str | None = None
+    exchange: str | None = None
