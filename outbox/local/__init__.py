@@ -1,0 +1,1 @@
+"""Runs the stack as local processes, for `outbox dev`, `outbox demo` and the tests."""

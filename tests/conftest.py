@@ -1,0 +1,153 @@
+"""Real servers and processes for every test. Under xdist each test process has its own."""
+
+import itertools
+import os
+import shutil
+import socket
+import uuid
+from contextlib import chdir
+
+import pytest
+import redis
+from pymongo import MongoClient
+
+from outbox.local.servers import Mongod, Redis
+from outbox.settings import Settings
+from tests.support.rabbitmq import RabbitMQ
+from tests.support.receiver import Receiver
+from tests.support.stack import Stack
+
+DEFAULT_PORTS = (27017, 6379, 5672)
+REDIS_DATABASES = 256
+TEST_COMMANDS = ["--setParameter=enableTestCommands=1"]
+_redis_databases = itertools.cycle(range(REDIS_DATABASES))
+
+
+def pytest_configure():
+    for name in list(os.environ):
+        if name.upper().startswith(("OUTBOX_", "CELERY_", "FLOWER_")):
+            del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    stack = getattr(item, "funcargs", {}).get("stack")
+    if report.failed and stack:
+        for process in stack.processes:
+            report.sections.append((f"log of {process.name}", process.log[-8000:]))
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_env_files(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("cwd")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _away_from_real_servers(monkeypatch):
+    """A test that falls back on a default URL must not reach the developer's own servers."""
+    connect = socket.socket.connect
+    refused = []
+
+    def guarded(self, address):
+        if isinstance(address, tuple) and address[1] in DEFAULT_PORTS:
+            refused.append(address)
+            raise ConnectionRefusedError(f"tests stay away from {address}")
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded)
+    yield
+    assert not refused, "the test used a default URL: give it `settings`"
+
+
+@pytest.fixture(scope="session")
+def mongo_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mongo")
+    with Mongod(folder, args=TEST_COMMANDS) as server:
+        yield server
+    shutil.rmtree(folder / "mongodb")
+
+
+@pytest.fixture(scope="session")
+def standalone_mongo_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("standalone")
+    with Mongod(folder, replica_set=None, args=TEST_COMMANDS) as server:
+        yield server
+    shutil.rmtree(folder / "mongodb")
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    args = ["--databases", str(REDIS_DATABASES)]
+    with Redis(tmp_path_factory.mktemp("redis"), args=args) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq_server(tmp_path_factory):
+    with RabbitMQ(tmp_path_factory.mktemp("rabbitmq")) as server:
+        yield server
+
+
+@pytest.fixture
+def mongo_url(mongo_server):
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    yield f"{mongo_server.url}/{name}"
+    with MongoClient(mongo_server.url) as client:
+        client.drop_database(name)
+
+
+@pytest.fixture
+def mongo_client(mongo_url):
+    with MongoClient(mongo_url) as client:
+        yield client
+
+
+@pytest.fixture
+def db(mongo_client):
+    return mongo_client.get_default_database()
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    url = f"{redis_server.url}/{next(_redis_databases)}"
+    with redis.Redis.from_url(url) as client:
+        client.flushdb()
+    return url
+
+
+@pytest.fixture
+def outbox_env(mongo_url, redis_url):
+    """Short intervals, but timeouts that a loaded machine does not run into by accident."""
+    return {
+        "OUTBOX_MONGO_URL": mongo_url,
+        "OUTBOX_BROKER_URL": redis_url,
+        "OUTBOX_SECRET_KEY": "a key for the tests and for nothing else",
+        "OUTBOX_ALLOW_NETWORKS": "127.0.0.0/8",
+        "OUTBOX_MONGO_TIMEOUT": "20",
+        "OUTBOX_POLL_INTERVAL": "0.2",
+        "OUTBOX_LEASE_TIME": "5",
+        "OUTBOX_RECOVERY_INTERVAL": "0.5",
+        "OUTBOX_RETRY_INITIAL": "0.1",
+        "OUTBOX_RETRY_MAX": "0.5",
+    }
+
+
+@pytest.fixture
+def settings(outbox_env):
+    values = {name.removeprefix("OUTBOX_").lower(): value for name, value in outbox_env.items()}
+    return Settings(**values)
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def stack(outbox_env, tmp_path):
+    with Stack(tmp_path / "stack", outbox_env) as stack:
+        yield stack
