@@ -1,0 +1,159 @@
+"""An event, and how to read one from a document that any producer may have written."""
+
+import difflib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from bson import DatetimeMS, Decimal128, Timestamp
+
+from outbox.errors import InvalidEvent
+from outbox.model.fields import read_key, read_name, read_text, read_time
+from outbox.model.headers import check_headers
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
+from outbox.model.payload import BINARY, BINARY_TYPE, JSON_TYPE, to_body, to_json
+
+# Ignoring a misspelling of one of these would change what is sent, where or when.
+_DECISIVE = (
+    *("routingKey", "payload", "eventId", "exchange", "tenant", "contentType", "headers"),
+    *("orderingKey", "notBefore", "expiresAt", "seq"),
+)
+_BY_SPELLING = {name.lower(): name for name in _DECISIVE}
+_KNOWN = frozenset(
+    (
+        *_DECISIVE,
+        *("_id", "status", "createdAt", "ref", "origin", "receivedAt", "revision", "claimToken"),
+        *("claimExpiresAt", "lastError", "finishedAt", "retainFrom"),
+    )
+)
+_SEQ_TYPES = (Timestamp, int, float, Decimal128, datetime, DatetimeMS)
+_SEPARATORS = re.compile(r"[\s_-]")
+_TO_ESCAPE = re.compile(r"[^A-Za-z0-9_-]+")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """What a handler receives. Times are aware and in UTC."""
+
+    event_id: str
+    routing_key: str
+    body: bytes = field(default=b"", repr=False)
+    content_type: str = JSON_TYPE
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    tenant: str = DEFAULT_TENANT
+    exchange: str = DEFAULT_EXCHANGE
+    ordering_key: str | None = None
+    created_at: datetime | None = None
+    not_before: datetime | None = None
+    expires_at: datetime | None = None
+    attempt: int = 1
+
+    def json(self) -> Any:
+        """The body parsed as JSON, or None if it is empty."""
+        return json.loads(self.body) if self.body else None
+
+    @property
+    def webhook_id(self) -> str:
+        """The same on every attempt, and shared with no other event of any tenant."""
+        escaped = _TO_ESCAPE.sub(_percent_encode, self.event_id)
+        return escaped if self.tenant == DEFAULT_TENANT else f"{self.tenant}:{escaped}"
+
+
+def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -> Event:
+    """Read a stored event, or raise InvalidEvent naming the field."""
+    get = doc.get
+    if not _KNOWN.issuperset(doc):
+        _refuse_look_alikes(doc)
+    if (routing_key := get("routingKey")) is None:
+        raise _no_routing_key(doc)
+    seq = get("seq")
+    if not _is_absent(seq) and (not isinstance(seq, _SEQ_TYPES) or isinstance(seq, bool)):
+        raise InvalidEvent(
+            f"seq is of type {type(seq).__name__}: give Timestamp(0, 0), a number or a date"
+        )
+    payload = get("payload")
+    headers = {} if (given := get("headers")) in (None, "", []) else check_headers(given)
+    content_type = _pop_content_type(headers) if headers else None
+    if not _is_absent(given := get("contentType")):
+        content_type = read_text("contentType", given)
+    return Event(
+        event_id=_event_id(doc),
+        routing_key=read_text("routingKey", routing_key),
+        body=to_body(payload, max_payload, stored=True),
+        content_type=content_type or (BINARY_TYPE if isinstance(payload, BINARY) else JSON_TYPE),
+        headers=headers,
+        tenant=read_name("tenant", get("tenant"), DEFAULT_TENANT),
+        exchange=read_name("exchange", get("exchange"), DEFAULT_EXCHANGE),
+        ordering_key=read_key("orderingKey", get("orderingKey")),
+        created_at=read_time("createdAt", get("createdAt")),
+        not_before=read_time("notBefore", get("notBefore")),
+        expires_at=read_time("expiresAt", get("expiresAt")),
+        attempt=attempt,
+    )
+
+
+def event_ref(doc: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The tenant and the eventId with their defaults applied, or None if either is malformed."""
+    try:
+        return read_name("tenant", doc.get("tenant"), DEFAULT_TENANT), _event_id(doc)
+    except InvalidEvent:
+        return None
+
+
+def ordering_key_of(doc: Mapping[str, Any]) -> str | None:
+    """The ordering key as text, or None if it is absent or malformed."""
+    try:
+        return read_key("orderingKey", doc.get("orderingKey"))
+    except InvalidEvent:
+        return None
+
+
+def is_pending(status: object) -> bool:
+    return status is None or (
+        isinstance(status, str) and status.strip().upper() in ("", Status.PENDING)
+    )
+
+
+def _is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _event_id(doc: Mapping[str, Any]) -> str:
+    if event_id := read_key("eventId", doc.get("eventId")):
+        return event_id
+    name, identity = "_id, which stands in for the missing eventId,", doc.get("_id")
+    if _is_absent(identity):
+        raise InvalidEvent("eventId is missing and _id is empty: give one of them")
+    try:
+        return read_key(name, identity) or ""
+    except InvalidEvent:
+        # MongoDB also allows a document, a date or a fraction here.
+        return read_text(name, to_json(identity, "_id").decode().strip('"'))
+
+
+def _pop_content_type(headers: dict[str, str]) -> str | None:
+    for name in headers:
+        if name.lower() == "content-type":
+            return headers.pop(name)
+    return None
+
+
+def _refuse_look_alikes(doc: Mapping[str, Any]) -> None:
+    for name in doc:
+        meant = None if name in _KNOWN else _BY_SPELLING.get(_SEPARATORS.sub("", name).lower())
+        if meant and _is_absent(doc.get(meant)) and not _is_absent(doc[name]):
+            raise InvalidEvent(f"{meant} is missing, but there is {name!r:.100}: rename that field")
+
+
+def _no_routing_key(doc: Mapping[str, Any]) -> InvalidEvent:
+    others = [name for name in doc if name not in _KNOWN]
+    if close := difflib.get_close_matches("routingKey", others, 1):
+        return InvalidEvent(f"routingKey is missing, but there is {close[0]!r}: rename that field")
+    return InvalidEvent('routingKey is missing: add one, such as "order.paid"')
+
+
+def _percent_encode(match: re.Match[str]) -> str:
+    return "%" + match[0].encode().hex("%").upper()

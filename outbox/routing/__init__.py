@@ -1,0 +1,13 @@
+"""Which endpoints an event reaches. Nothing here does I/O."""
+
+from outbox.routing.depth import MAX_BINDING_DEPTH, check_binding_depth, longest_path_through
+from outbox.routing.table import RoutingTable
+from outbox.routing.topic import topic_matches
+
+__all__ = [
+    "MAX_BINDING_DEPTH",
+    "RoutingTable",
+    "check_binding_depth",
+    "longest_path_through",
+    "topic_matches",
+]

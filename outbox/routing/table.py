@@ -1,0 +1,65 @@
+"""One tenant's exchanges and bindings, arranged for look-up."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from outbox.model.topology import BUILT_IN_EXCHANGES, Binding, ExchangeType
+from outbox.routing.topic import TopicTrie
+
+CACHED_ROUTES = 1024
+
+
+class _Exchange:
+    def __init__(self, kind: ExchangeType) -> None:
+        self._kind = kind
+        self._by_pattern: TopicTrie[Binding] = TopicTrie()
+        self._by_key: dict[str, list[Binding]] = {}
+
+    def add(self, binding: Binding) -> None:
+        if self._kind == ExchangeType.TOPIC:
+            self._by_pattern.add(binding.key, binding)
+        else:
+            self._by_key.setdefault(self._slot(binding.key), []).append(binding)
+
+    def match(self, key: str) -> list[Binding]:
+        if self._kind == ExchangeType.TOPIC:
+            return self._by_pattern.match(key)
+        return self._by_key.get(self._slot(key), [])
+
+    def _slot(self, key: str) -> str:
+        return key if self._kind == ExchangeType.DIRECT else ""
+
+
+class RoutingTable:
+    """Never changes: build a new one when the routes do.
+
+    A binding from or to an exchange that does not exist has no effect.
+    """
+
+    def __init__(self, exchanges: Mapping[str, ExchangeType], bindings: Iterable[Binding]) -> None:
+        kinds = {**exchanges, **BUILT_IN_EXCHANGES}
+        self._exchanges = {name: _Exchange(kind) for name, kind in kinds.items()}
+        for binding in bindings:
+            if source := self._exchanges.get(binding.source):
+                source.add(binding)
+        self._cached = lru_cache(CACHED_ROUTES)(self._follow)
+
+    def has_exchange(self, name: str) -> bool:
+        return name in self._exchanges
+
+    def route(self, exchange: str, routing_key: str) -> tuple[str, ...]:
+        """The ids of the endpoints that the key reaches, sorted, each once."""
+        return self._cached(exchange, routing_key)
+
+    def _follow(self, start: str, routing_key: str) -> tuple[str, ...]:
+        endpoints = set()
+        seen, waiting = {start}, [start]
+        while waiting:
+            exchange = self._exchanges.get(waiting.pop())
+            for binding in exchange.match(routing_key) if exchange else ():
+                if binding.endpoint is not None:
+                    endpoints.add(binding.endpoint)
+                elif binding.exchange is not None and binding.exchange not in seen:
+                    seen.add(binding.exchange)
+                    waiting.append(binding.exchange)
+        return tuple(sorted(endpoints))
