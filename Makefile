@@ -1,0 +1,50 @@
+# Every target sets up what it needs in .venv. To choose the interpreter: make test PYTHON=python3.12
+VENV ?= .venv
+BIN := $(VENV)/bin
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; do \
+	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: help demo test lint chaos bench constraints
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.local ## Watch three nodes deliver ten events and survive the leader's death
+	$(BIN)/outbox demo
+
+test: $(VENV)/.dev ## Run the tests on real servers; ARGS go to pytest
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(VENV)/.dev ## Deliver under random faults; ARGS=--help lists the options
+	$(BIN)/python -m chaos $(ARGS)
+
+bench: $(VENV)/.dev ## Measure throughput and latency; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+constraints: $(VENV)/.created ## Pin the newest versions that pyproject.toml allows
+	$(BIN)/python -m venv --clear $(VENV)/newest
+	$(VENV)/newest/bin/pip install --quiet -e '.[dev]'
+	echo '# The versions that the tests ran on. `make constraints` renews them.' > constraints.txt
+	$(VENV)/newest/bin/pip list --format=freeze --exclude-editable \
+		--exclude pip --exclude setuptools >> constraints.txt
+	rm -r $(VENV)/newest
+
+$(VENV)/.created:
+	@$(PYTHON) $(NEW_ENOUGH) 2>/dev/null || { \
+		echo "Python 3.11 or newer is needed, but $(PYTHON) is: $$($(PYTHON) -V 2>&1)" >&2; \
+		echo "Install one, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python3.11" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.local $(VENV)/.dev: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
+	$(INSTALL) -e '.[$*]'
+	@touch $@
