@@ -1,0 +1,89 @@
+"""Encrypts an endpoint's secrets for storage. The format is in docs/storage.md."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Self
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
+from outbox.errors import ConfigurationError, FormatError
+from outbox.settings import Settings
+
+_VERSION = b"\x01"
+_SALT = b"celery-mongo-outbox sealed 1"
+_KEY_ID = 8
+_HEADER = len(_VERSION) + _KEY_ID
+_NONCE = 12
+
+
+class SecretBox:
+    """Seals under the current key, and opens under that or an old one.
+
+    A missing key is an error only on use: a deployment with handlers alone needs none.
+    """
+
+    def __init__(self, key: str | None, old_keys: Sequence[str] = ()) -> None:
+        self._current = _derive(key)[0] if key else None
+        self._ciphers = dict(_derive(text) for text in (*old_keys, key) if text)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        key = settings.secret_key.get_secret_value() if settings.secret_key else None
+        return cls(key, [old.get_secret_value() for old in settings.old_secret_keys])
+
+    def seal(self, endpoint_id: str, secret: Mapping[str, Any]) -> bytes:
+        header = self._current
+        if header is None:
+            raise ConfigurationError(
+                "OUTBOX_SECRET_KEY is not set, and it encrypts endpoint secrets: set it to the "
+                "same 32 or more characters on every node, as from `openssl rand -hex 32`"
+            )
+        nonce = os.urandom(_NONCE)
+        text = json.dumps(dict(secret), separators=(",", ":")).encode()
+        cipher = self._ciphers[header]
+        return header + nonce + cipher.encrypt(nonce, text, header + endpoint_id.encode())
+
+    def open(self, endpoint_id: str, sealed: bytes) -> dict[str, Any]:
+        sealed = bytes(sealed)
+        header, nonce = sealed[:_HEADER], sealed[_HEADER : _HEADER + _NONCE]
+        if header[:1] > _VERSION:
+            raise FormatError("a newer release sealed this endpoint's secrets: upgrade this node")
+        if len(nonce) < _NONCE:
+            raise _damaged()
+        cipher = self._ciphers.get(header)
+        if cipher is None:
+            raise ConfigurationError(
+                "this endpoint's secrets were sealed under another OUTBOX_SECRET_KEY: "
+                "set that key again, or add it to OUTBOX_OLD_SECRET_KEYS"
+                if self._current
+                else "OUTBOX_SECRET_KEY is not set: set the key that sealed the endpoint's secrets"
+            )
+        try:
+            text = cipher.decrypt(nonce, sealed[_HEADER + _NONCE :], header + endpoint_id.encode())
+        except InvalidTag:
+            raise _damaged() from None
+        secret: dict[str, Any] = json.loads(text)
+        return secret
+
+    def is_current(self, sealed: bytes) -> bool:
+        """Whether it is sealed under OUTBOX_SECRET_KEY, and so needs no old key."""
+        return bytes(sealed[:_HEADER]) == self._current
+
+
+@lru_cache(maxsize=32)
+def _derive(key: str) -> tuple[bytes, AESGCM]:
+    # The setting may be a phrase, so each guess at it from a stolen database is made costly.
+    scrypt = Scrypt(salt=_SALT, length=32 + _KEY_ID, n=2**14, r=8, p=1)
+    derived = scrypt.derive(key.encode(errors="surrogateescape"))
+    return _VERSION + derived[32:], AESGCM(derived[:32])
+
+
+def _damaged() -> ConfigurationError:
+    return ConfigurationError(
+        "this endpoint's sealed secrets are damaged or belong to another endpoint: "
+        "restore its document from a backup, or create the endpoint again"
+    )

@@ -1,0 +1,81 @@
+"""Standard Webhooks signatures: `v1` with a shared secret, `v2a` with an Ed25519 key."""
+
+import base64
+import hmac
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Literal
+
+from standardwebhooks import WebhookAsymmetricSigner
+
+from outbox.errors import InvalidInput
+
+Signing = Literal["hmac", "ed25519"]
+# From the webhook id, the timestamp and the body, one entry of `webhook-signature`.
+Signer = Callable[[str, int, bytes], str]
+
+MIN_SECRET_BYTES = 16
+MAX_SECRET_BYTES = 128
+_PREFIXES = {"hmac": "whsec_", "ed25519": "whsk_"}
+
+
+def generate_secret(signing: str = "hmac") -> str:
+    if signing not in _PREFIXES:
+        raise InvalidInput(f"signing {signing!r:.40} is not known: use 'hmac' or 'ed25519'")
+    return _PREFIXES[signing] + base64.b64encode(os.urandom(32)).decode()
+
+
+def check_secret(secret: object) -> str:
+    """Return `secret` with its base64 padded, if it can sign. No error quotes it."""
+    if not isinstance(secret, str) or not secret.startswith(tuple(_PREFIXES.values())):
+        raise InvalidInput(
+            "the secret must start with whsec_ (shared) or whsk_ (an Ed25519 private key), "
+            "followed by base64: leave it out to have one made"
+        )
+    signing = signing_of(secret)
+    try:
+        key = _key_bytes(secret)
+    except ValueError:
+        raise InvalidInput(
+            f"the secret is not base64 after {_PREFIXES[signing]}: leave it out to have one made"
+        ) from None
+    if signing == "ed25519" and len(key) != 32:
+        raise InvalidInput(f"a whsk_ secret must hold the 32-byte seed, not {len(key)} bytes")
+    if not MIN_SECRET_BYTES <= len(key) <= MAX_SECRET_BYTES:
+        raise InvalidInput(
+            f"a whsec_ secret must hold {MIN_SECRET_BYTES} to {MAX_SECRET_BYTES} bytes, "
+            f"not {len(key)}: leave it out to have one made"
+        )
+    return _PREFIXES[signing] + base64.b64encode(key).decode()
+
+
+def signing_of(secret: str) -> Signing:
+    return "ed25519" if secret.startswith(_PREFIXES["ed25519"]) else "hmac"
+
+
+def receiver_key(secret: str) -> str:
+    """What verifies this secret's signatures: the secret itself, or its `whpk_` public key."""
+    return secret if signing_of(secret) == "hmac" else WebhookAsymmetricSigner(secret).public_key()
+
+
+def make_signer(secret: str, endpoint_id: str) -> Signer:
+    if signing_of(secret) == "ed25519":
+        private = WebhookAsymmetricSigner(secret)
+        return lambda webhook_id, timestamp, body: private.sign(
+            endpoint_id, webhook_id, datetime.fromtimestamp(timestamp, UTC), body
+        )
+    keyed = hmac.new(_key_bytes(secret), digestmod="sha256")
+
+    def sign(webhook_id: str, timestamp: int, body: bytes) -> str:
+        mac = keyed.copy()
+        mac.update(f"{webhook_id}.{timestamp}.".encode())
+        mac.update(body)
+        return "v1," + base64.b64encode(mac.digest()).decode()
+
+    return sign
+
+
+def _key_bytes(secret: str) -> bytes:
+    text = secret.partition("_")[2].rstrip("=")
+    return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)

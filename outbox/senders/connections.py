@@ -1,0 +1,160 @@
+"""The HTTP connection pool: which addresses it may reach, whom it trusts, and by which proxy."""
+
+import asyncio
+import errno
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+
+from outbox.errors import ConfigurationError
+from outbox.security.guard import Networks, is_allowed, refusal
+from outbox.settings import Settings
+
+# Shorter than common servers keep an idle connection (gunicorn 2 s, Node.js and uvicorn 5 s),
+# so that a request is not written to a connection that the receiver is just closing.
+KEEP_ALIVE_SECONDS = 1.5
+MAX_HEADER_LINE = 32 * 1024
+_LOOKUP_THREADS = 64
+
+
+class AddressRefused(OSError):
+    """The guard's refusal. An OSError, which aiohttp passes on as a failure to connect."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(errno.EACCES, reason)
+
+
+class Resolver(AbstractResolver):
+    """Looks names up in threads of its own.
+
+    uvloop runs only two look-ups at a time: two endpoints with slow DNS would hold up the rest.
+    """
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_LOOKUP_THREADS, "outbox-dns")
+        self._running: dict[str, asyncio.Future[list[str]]] = {}
+
+    async def addresses(self, host: str) -> list[str]:
+        lookup = self._running.get(host)
+        if lookup is None:
+            lookup = asyncio.get_running_loop().run_in_executor(self._threads, look_up, host)
+            self._running[host] = lookup
+            lookup.add_done_callback(partial(self._forget, host))
+        return await asyncio.shield(lookup)
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[ResolveResult]:
+        return [
+            ResolveResult(
+                hostname=host,
+                host=address,
+                port=port,
+                family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+                proto=socket.IPPROTO_TCP,
+                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
+            )
+            for address in await self.addresses(host)
+        ]
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _forget(self, host: str, lookup: asyncio.Future[list[str]]) -> None:
+        del self._running[host]
+        if not lookup.cancelled():
+            lookup.exception()  # else logged as never retrieved, when every waiter timed out
+
+
+class GuardedResolver(Resolver):
+    """Leaves out the addresses that may not be used."""
+
+    def __init__(self, allow_networks: Networks) -> None:
+        super().__init__()
+        self._allow_networks = allow_networks
+
+    async def addresses(self, host: str) -> list[str]:
+        found = await super().addresses(host)
+        if allowed := [
+            text for text in found if is_allowed(ip_address(text), self._allow_networks)
+        ]:
+            return allowed
+        raise _resolves_inward()
+
+
+class Connections:
+    def __init__(self, settings: Settings) -> None:
+        self._allow_networks = settings.allow_networks
+        proxy = settings.proxy_url.get_secret_value() if settings.proxy_url else None
+        # The proxy is the operator's choice, and usually private: the guard is not for it.
+        self._resolver = Resolver() if proxy else GuardedResolver(settings.allow_networks)
+        self.proxied = proxy is not None
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0,
+                ssl=_trust(settings),
+                resolver=self._resolver,
+                socket_factory=None if proxy else self._guarded_socket,
+                keepalive_timeout=KEEP_ALIVE_SECONDS,
+            ),
+            proxy=proxy,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            read_bufsize=16 * 1024,
+            max_line_size=MAX_HEADER_LINE,
+            max_field_size=MAX_HEADER_LINE,
+        )
+        # Else aiohttp sends a PUT, GET or DELETE again, unrecorded, when the connection drops.
+        self.session._retry_connection = False
+
+    async def check_name(self, host: str) -> None:
+        """For a proxied request. The proxy picks the address, so every one must be allowed."""
+        found: list[str] = []
+        with suppress(socket.gaierror):  # behind a proxy, outside names often do not resolve
+            found = await self._resolver.addresses(host)
+        if not all(is_allowed(ip_address(text), self._allow_networks) for text in found):
+            raise _resolves_inward()
+
+    async def close(self) -> None:
+        await self.session.close()
+        await self._resolver.close()
+
+    def _guarded_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
+        """The last word, on the very address about to be connected to."""
+        family, kind, protocol, _, address = info
+        if reason := refusal(str(address[0]), self._allow_networks):
+            raise AddressRefused(reason)
+        return socket.socket(family, kind, protocol)
+
+
+def look_up(host: str) -> list[str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def _resolves_inward() -> AddressRefused:
+    # The address is left out: a tenant could map the private network by it.
+    return AddressRefused(
+        "the host name resolves to an address that is not public: to send to it, "
+        "add its network to OUTBOX_ALLOW_NETWORKS"
+    )
+
+
+def _trust(settings: Settings) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    if settings.ca_file:
+        try:
+            context.load_verify_locations(settings.ca_file)
+        except OSError as error:
+            raise ConfigurationError(
+                f"OUTBOX_CA_FILE: {settings.ca_file} must hold certificates in PEM form: {error}"
+            ) from None
+    return context
