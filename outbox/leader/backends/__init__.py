@@ -1,0 +1,1 @@
+"""The lease backends that ship with the library."""

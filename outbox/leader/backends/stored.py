@@ -1,0 +1,59 @@
+"""What the built-in backends share: the stored form of slots and candidates, and its rules."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from outbox.leader.backend import Candidate, Holder
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def moment(stored: datetime | int) -> datetime:
+    """Read a date, or milliseconds since 1970."""
+    return stored if isinstance(stored, datetime) else _EPOCH + timedelta(milliseconds=stored)
+
+
+def read_holder(name: str, slot: int | str, stored: Mapping[str, Any]) -> Holder:
+    return Holder(
+        name=name,
+        slot=int(slot),
+        node=stored["node"],
+        owner=stored["owner"],
+        fencing_number=int(stored["fencingNumber"]),
+        acquired_at=moment(stored["acquiredAt"]),
+        renewed_at=moment(stored["renewedAt"]),
+        expires_at=moment(stored["expiresAt"]),
+        released=stored["released"],
+    )
+
+
+def read_candidates(stored: Iterable[Mapping[str, Any]], now: datetime) -> list[Candidate]:
+    return [
+        Candidate(
+            node=each["node"],
+            registered_at=moment(each["registeredAt"]),
+            expires_at=moment(each["expiresAt"]),
+            successes=each["successes"],
+            failures=each["failures"],
+            idle_seconds=(now - moment(each["idleSince"])).total_seconds(),
+        )
+        for each in stored
+        if moment(each["expiresAt"]) > now
+    ]
+
+
+def choose_slot(
+    holders: Mapping[int, Holder], *, slots: int, owner: str, now: datetime
+) -> int | None:
+    """Pick the slot that the owner holds already, else the lowest free one."""
+    live = {slot: holder for slot, holder in holders.items() if holder.expires_at > now}
+    own = (slot for slot, held in live.items() if held.owner == owner and not held.released)
+    free = (slot for slot in range(slots) if slot not in live)
+    return next(own, next(free, None))
+
+
+def in_order(holders: Iterable[Holder], now: datetime) -> list[Holder]:
+    """Keep the unexpired, by name and slot."""
+    live = (holder for holder in holders if holder.expires_at > now)
+    return sorted(live, key=lambda holder: (holder.name, holder.slot))

@@ -1,0 +1,76 @@
+"""One node's standing in a strategic election."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from outbox.leader.backend import MAX_CANDIDATES, Candidate, CandidateRegistry
+from outbox.leader.errors import BackendError, asking_backend
+from outbox.leader.lease import RENEW_AFTER
+from outbox.leader.policies import Policy
+from outbox.leader.rules import Rules
+
+log = logging.getLogger("outbox.leader")
+
+
+class Candidacy:
+    def __init__(
+        self, registry: CandidateRegistry, rules: Rules, policy: Policy, candidate_time: float
+    ) -> None:
+        self._registry = registry
+        self._rules = rules
+        self._policy = policy
+        self._candidate_time = candidate_time
+
+    def is_chosen(self) -> bool:
+        """Register, and say whether the policy puts this node among the leaders."""
+        chosen = self._policy(self.register())[: self._rules.slots]
+        return any(each.node == self._rules.node for each in chosen)
+
+    def register(self, succeeded: bool | None = None) -> list[Candidate]:
+        name, node = self._rules.name, self._rules.node
+        with asking_backend(f"register for {name!r}"):
+            candidates = self._registry.register(
+                name, node=node, candidate_time=self._candidate_time, succeeded=succeeded
+            )
+        if len(candidates) >= MAX_CANDIDATES and all(each.node != node for each in candidates):
+            raise BackendError(
+                f"{name!r} already has {MAX_CANDIDATES} candidates: use fewer node labels"
+            )
+        return candidates
+
+    def try_register(self, succeeded: bool | None = None) -> None:
+        try:
+            self.register(succeeded)
+        except BackendError as error:
+            log.debug("%s", error)
+
+    def candidates(self) -> list[Candidate]:
+        with asking_backend(f"list the candidates for {self._rules.name!r}"):
+            return self._registry.candidates(self._rules.name)
+
+    def keep_registered(self, stop: threading.Event) -> threading.Thread:
+        def refresh() -> None:
+            while not stop.wait(self._candidate_time * RENEW_AFTER):
+                self.try_register()
+
+        thread = threading.Thread(target=refresh, name="outbox-candidacy", daemon=True)
+        thread.start()
+        return thread
+
+    @contextmanager
+    def standing(self) -> Iterator[None]:
+        self.register()
+        stop = threading.Event()
+        thread = self.keep_registered(stop)
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()  # A refresh in flight would undo the withdrawal.
+            try:
+                with asking_backend(f"withdraw from {self._rules.name!r}"):
+                    self._registry.withdraw(self._rules.name, node=self._rules.node)
+            except BackendError as error:
+                log.warning("%s; the candidacy will expire by itself", error)

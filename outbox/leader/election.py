@@ -1,0 +1,219 @@
+"""The ways to run something as leader."""
+
+import contextvars
+import functools
+import inspect
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from typing import Any, ParamSpec, overload
+
+from outbox.errors import ConfigurationError, InvalidInput
+from outbox.leader import asynchronous
+from outbox.leader.backend import Candidate, CandidateRegistry, LeaseBackend
+from outbox.leader.candidacy import Candidacy
+from outbox.leader.contest import Contest
+from outbox.leader.lease import Lease
+from outbox.leader.metrics import Happening, Reporter
+from outbox.leader.policies import Policy
+from outbox.leader.results import Elected, Failed, Skipped, T
+from outbox.leader.rules import (
+    Duration,
+    Rules,
+    checked_label,
+    checked_slots,
+    full_name,
+    positive_seconds,
+    seconds,
+)
+from outbox.leader.term import Term
+
+P = ParamSpec("P")
+
+
+class Election:
+    """Runs an action on at most `slots` nodes at once.
+
+    It keeps no state between calls, so threads, tasks and forked workers may share one.
+    Each call competes for itself, also against another call in the same process.
+    """
+
+    def __init__(
+        self,
+        backend: LeaseBackend,
+        name: str,
+        *,
+        lease_time: Duration = 30,
+        wait_time: Duration = 0,
+        retry_interval: Duration = 0.25,
+        min_hold: Duration = 0,
+        renew: bool = True,
+        slots: int = 1,
+        policy: Policy | None = None,
+        candidate_time: Duration = 60,
+        environment: str | None = None,
+        tenant: str | None = None,
+        node: str | None = None,
+        observer: Callable[[Happening], object] | None = None,
+    ) -> None:
+        if isinstance(backend, type) or not isinstance(backend, LeaseBackend):
+            raise InvalidInput(
+                f"a {type(backend).__name__} is no lease backend: pass MongoLeases(db), "
+                "RedisLeases(url), MemoryLeases() or a LeaseBackend of your own"
+            )
+        self._backend = backend
+        self._rules = Rules(
+            name=full_name(name, environment, tenant),
+            slots=checked_slots(slots),
+            lease_time=positive_seconds("lease_time", lease_time),
+            wait_time=seconds("wait_time", wait_time),
+            retry_interval=positive_seconds("retry_interval", retry_interval),
+            min_hold=seconds("min_hold", min_hold),
+            renew=renew,
+            label=None if node is None else checked_label("node", node),
+        )
+        self._report = Reporter(self.name, observer)
+        self._candidacy = None
+        candidate_time = positive_seconds("candidate_time", candidate_time)
+        if policy is not None:
+            if isinstance(policy, type) or not callable(policy):
+                raise InvalidInput(f"policy is {policy!r}: pass an instance, such as Scored()")
+            if not isinstance(backend, CandidateRegistry):
+                raise ConfigurationError(
+                    f"{type(backend).__name__} keeps no candidates: "
+                    "implement CandidateRegistry, or leave out the policy"
+                )
+            self._candidacy = Candidacy(backend, self._rules, policy, candidate_time)
+
+    @property
+    def name(self) -> str:
+        """The lock's name, with its prefix."""
+        return self._rules.name
+
+    def run(self, action: Callable[[], T]) -> Elected[T] | Skipped | Failed:
+        """Run the action if elected, and say how it went. Only interruptions are raised."""
+        term = None
+        try:
+            with self._in_office() as term:
+                if term is None:
+                    return Skipped()
+                value = _finished(action())
+        except CancelledError:
+            raise
+        except Exception as error:
+            return Failed(error, started=term is not None)
+        return term.result(value)
+
+    def run_if_leader(self, action: Callable[[], T]) -> T | None:
+        """Return the action's value, or None if another node leads. Errors are raised."""
+        return _value(self.run(action))
+
+    @contextmanager
+    def hold(self) -> Iterator[Lease | None]:
+        """Hold the lease for a block. Yields None if another node leads: the block must check."""
+        with self._in_office() as term:
+            yield term.lease if term else None
+
+    def submit(
+        self, executor: Executor, action: Callable[[], T]
+    ) -> Future[Elected[T] | Skipped | Failed]:
+        """`run` on a thread pool. The lease is taken only when a thread is free for the action."""
+        return executor.submit(contextvars.copy_context().run, lambda: self.run(action))
+
+    def submit_if_leader(self, executor: Executor, action: Callable[[], T]) -> Future[T | None]:
+        """`run_if_leader` on a thread pool."""
+        return executor.submit(contextvars.copy_context().run, lambda: self.run_if_leader(action))
+
+    async def run_async(self, action: Callable[[], Awaitable[T]]) -> Elected[T] | Skipped | Failed:
+        """`run` for asyncio. A lost lease cancels the action, and gives `Failed(LeaseLost)`."""
+        term = None
+        try:
+            async with asynchronous.in_office(self._contest()) as term:
+                if term is None:
+                    return Skipped()
+                value = await action()
+        except CancelledError:
+            raise
+        except Exception as error:
+            return Failed(error, started=term is not None)
+        return term.result(value)
+
+    async def run_if_leader_async(self, action: Callable[[], Awaitable[T]]) -> T | None:
+        """`run_if_leader` for asyncio. A lost lease cancels the action, and raises `LeaseLost`."""
+        return _value(await self.run_async(action))
+
+    @asynccontextmanager
+    async def hold_async(self) -> AsyncIterator[Lease | None]:
+        """`hold` for asyncio. A lost lease cancels the block, and raises `LeaseLost`."""
+        async with asynchronous.in_office(self._contest()) as term:
+            yield term.lease if term else None
+
+    @overload
+    def guard(
+        self, function: Callable[P, Coroutine[Any, Any, T]]
+    ) -> Callable[P, Coroutine[Any, Any, T | None]]: ...
+
+    @overload
+    def guard(self, function: Callable[P, T]) -> Callable[P, T | None]: ...
+
+    def guard(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorate a function, so that each call goes through `run_if_leader`."""
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidInput(
+                "a generator would run after the release: use hold() around its loop"
+            )
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return self.run_if_leader(lambda: function(*args, **kwargs))
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            return await self.run_if_leader_async(lambda: function(*args, **kwargs))
+
+        guarded: Any = awaiting if inspect.iscoroutinefunction(function) else blocking
+        functools.update_wrapper(guarded, function)
+        guarded.__signature__ = inspect.signature(function)  # Celery checks calls against it.
+        return guarded  # type: ignore[no-any-return]
+
+    def candidacy(self) -> AbstractContextManager[None]:
+        """Stay registered for a block, also between runs, and withdraw at its end."""
+        return self._strategic().standing()
+
+    def candidates(self) -> list[Candidate]:
+        """List the live candidates, oldest first."""
+        return self._strategic().candidates()
+
+    def _strategic(self) -> Candidacy:
+        if self._candidacy is None:
+            raise ConfigurationError(f"{self.name!r} has no candidates: give the election a policy")
+        return self._candidacy
+
+    def _contest(self) -> Contest:
+        return Contest(self._backend, self._rules, self._report, self._candidacy)
+
+    @contextmanager
+    def _in_office(self) -> Iterator[Term | None]:
+        contest = self._contest()
+        try:
+            while (pause := contest.step()) is not None:
+                time.sleep(pause)
+            if contest.term is None:
+                yield None
+                return
+            with contest.term.acting():
+                yield contest.term
+        finally:
+            contest.close()
+
+
+def _finished(value: T) -> T:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise InvalidInput("the action is async and would run after the release: use run_async()")
+    return value
+
+
+def _value(result: Elected[T] | Skipped | Failed) -> T | None:
+    if isinstance(result, Failed):
+        raise result.error
+    return result.value if isinstance(result, Elected) else None

@@ -1,0 +1,149 @@
+"""One time in office, from the grant to the release."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from outbox.leader.backend import Grant, LeaseBackend
+from outbox.leader.candidacy import Candidacy
+from outbox.leader.errors import BackendError, asking_backend
+from outbox.leader.lease import CURRENT, RENEW_AFTER, Lease, keep_renewed, monotonic
+from outbox.leader.metrics import Reporter
+from outbox.leader.results import Elected, T
+from outbox.leader.rules import Rules
+
+log = logging.getLogger("outbox.leader")
+
+
+class Term:
+    """Whoever makes one must `close` it."""
+
+    lease: Lease
+
+    def __init__(
+        self,
+        backend: LeaseBackend,
+        rules: Rules,
+        report: Reporter,
+        candidacy: Candidacy | None,
+        grant: Grant,
+        asked_at: float,
+    ) -> None:
+        self._backend = backend
+        self._rules = rules
+        self._report = report
+        self._candidacy = candidacy
+        self._grant = grant
+        self._pid = os.getpid()
+        self._closed = threading.Event()
+        self._lost_once = threading.Lock()
+        self._started = False
+        self._succeeded = False
+        self._trust_from(asked_at)
+
+    def open(self) -> None:
+        """Make sure that there is time left to act, and start renewing."""
+        if monotonic() - self._asked_at > self._rules.lease_time * RENEW_AFTER:
+            self._confirm()
+        if self._rules.renew:
+            threading.Thread(target=self._keep, name="outbox-lease", daemon=True).start()
+        if self._candidacy:
+            self._candidacy.keep_registered(self._closed)
+
+    @contextmanager
+    def acting(self) -> Iterator[Lease]:
+        """Surround the action, in the action's own context."""
+        self._announce()
+        self._started = True
+        began = monotonic()
+        token = CURRENT.set(self.lease)
+        try:
+            yield self.lease
+            self._succeeded = True
+        except Exception:
+            self._report("failed")
+            raise
+        finally:
+            if self.lease.lost:
+                self._note_loss()
+            self._report("body_duration", monotonic() - began)
+            CURRENT.reset(token)
+
+    def close(self) -> None:
+        """Give the slot back. A failure here never replaces the action's own result."""
+        if os.getpid() != self._pid:
+            return  # A child that the action forked is unwinding. The lease is its parent's.
+        self._closed.set()
+        self.lease._end("it was released")
+        if self._candidacy and self._started:
+            # Before the release, so that the next winner is chosen on the new figures.
+            self._candidacy.try_register(self._succeeded)
+        min_hold = self._rules.min_hold if self._started else 0.0
+        try:
+            # A renewal may still be in flight. The backend refuses it once this has landed.
+            with asking_backend(f"release the lease {self._rules.name!r}"):
+                was_ours = self._backend.release(self._grant.holder, min_hold=min_hold)
+        except BackendError as error:
+            quiet = self._lost_once.locked() or not self._started
+            level = logging.DEBUG if quiet else logging.WARNING
+            log.log(level, "%s; it will expire by itself", error)
+        else:
+            if self._started and not was_ours:
+                self._note_loss("the backend no longer had it under this owner")
+
+    def result(self, value: T) -> Elected[T]:
+        return Elected(
+            value,
+            slot=self.lease.slot,
+            fencing_number=self.lease.fencing_number,
+            lost=self._lost_once.locked(),
+        )
+
+    def _trust_from(self, asked_at: float) -> None:
+        self._asked_at = asked_at
+        self.lease = Lease(
+            self._backend, self._grant.holder, lease_time=self._rules.lease_time, asked_at=asked_at
+        )
+
+    def _confirm(self) -> None:
+        # The grant was slow, as on a new connection. Nobody has seen the lease, so it may restart.
+        name, asked_at = self._rules.name, monotonic()
+        with asking_backend(f"confirm the lease {name!r}"):
+            renewed = self._backend.renew(self._grant.holder, lease_time=self._rules.lease_time)
+        self._trust_from(asked_at)
+        if not renewed or self.lease.lost:
+            raise BackendError(
+                f"the lease {name!r} ran out before the backend had answered: raise lease_time"
+            )
+
+    def _keep(self) -> None:
+        keep_renewed(self.lease, lease_time=self._rules.lease_time, asked_at=self._asked_at)
+        if self._started and not self._closed.is_set():
+            self._note_loss()
+
+    def _note_loss(self, reason: str | None = None) -> None:
+        if self._lost_once.acquire(blocking=False):
+            if reason:
+                log.warning("the lease %r is lost: %s", self._rules.name, reason)
+            else:
+                log.warning("%s", self.lease._loss())
+            self._report("lost")
+
+    def _announce(self) -> None:
+        holder, previous = self._grant.holder, self._grant.previous
+        log.info(
+            "elected for %r: slot %d, fencing number %d",
+            holder.name,
+            holder.slot,
+            holder.fencing_number,
+        )
+        self._report("elected")
+        if previous is None or previous.owner == holder.owner:
+            return
+        if previous.node != holder.node:
+            self._report("ownership_change")
+        if not previous.released:
+            gap = holder.acquired_at - previous.renewed_at
+            self._report("takeover_latency", gap.total_seconds())
