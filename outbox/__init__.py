@@ -1,1 +1,38 @@
-"""A transactional outbox for MongoDB."""
+"""A transactional outbox for MongoDB. What `__all__` lists is public; the rest is internal.
+
+Names load on first use, so that a producer never pays for the delivery side.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outbox.errors import ConfigurationError as ConfigurationError
+    from outbox.errors import Conflict as Conflict
+    from outbox.errors import InvalidEvent as InvalidEvent
+    from outbox.errors import InvalidInput as InvalidInput
+    from outbox.errors import NotFound as NotFound
+    from outbox.errors import OutboxError as OutboxError
+    from outbox.handlers import Reject as Reject
+    from outbox.handlers import Retry as Retry
+    from outbox.handlers import handler as handler
+
+_HOMES = {
+    "ConfigurationError": "outbox.errors",
+    "Conflict": "outbox.errors",
+    "InvalidEvent": "outbox.errors",
+    "InvalidInput": "outbox.errors",
+    "NotFound": "outbox.errors",
+    "OutboxError": "outbox.errors",
+    "Reject": "outbox.handlers",
+    "Retry": "outbox.handlers",
+    "handler": "outbox.handlers",
+}
+__all__ = sorted(_HOMES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'outbox' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

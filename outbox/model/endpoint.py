@@ -6,8 +6,11 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from outbox.errors import InvalidInput
+
 DEFAULT_MAX_CONCURRENCY = 50
 MAX_CONCURRENCY = 10_000
+MIN_RATE_LIMIT = 0.001
 MAX_RATE_LIMIT = 100_000
 
 
@@ -50,4 +53,21 @@ class Endpoint:
         """Whether nothing at all may be sent now."""
         return self.state is not State.ACTIVE or (
             self.hold_until is not None and self.hold_until > now
+        )
+
+
+def check_limits(max_concurrency: object, rate_limit: object) -> None:
+    if type(max_concurrency) is not int or not 1 <= max_concurrency <= MAX_CONCURRENCY:
+        raise InvalidInput(
+            f"the concurrency cap must be a whole number from 1 to {MAX_CONCURRENCY:,}, "
+            f"not {max_concurrency!r}"
+        )
+    if rate_limit is not None and (
+        isinstance(rate_limit, bool)
+        or not isinstance(rate_limit, int | float)
+        or not MIN_RATE_LIMIT <= rate_limit <= MAX_RATE_LIMIT
+    ):
+        raise InvalidInput(
+            f"the rate limit must be from {MIN_RATE_LIMIT} to {MAX_RATE_LIMIT:,} deliveries a "
+            f"second, not {rate_limit!r}"
         )

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from outbox.errors import InvalidInput
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE
+
+MAX_BINDING_KEY = 255
 
 
 class ExchangeType(StrEnum):
@@ -24,3 +27,12 @@ class Binding:
     key: str
     endpoint: str | None = None
     exchange: str | None = None
+
+
+def check_binding_key(key: object) -> str:
+    if not isinstance(key, str) or not key.isprintable() or len(key.encode()) > MAX_BINDING_KEY:
+        raise InvalidInput(
+            f"the binding key {key!r:.200} must be printable text of at most "
+            f"{MAX_BINDING_KEY} bytes"
+        )
+    return key

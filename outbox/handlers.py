@@ -1,0 +1,142 @@
+"""Declaring Python functions as endpoints."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from outbox.errors import ConfigurationError, InvalidInput
+from outbox.model.durations import to_seconds
+from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, check_limits
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.model.topology import check_binding_key
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Retry(Exception):
+    """Raise this in a handler to get the event again `after` a delay. It counts as an attempt."""
+
+    def __init__(self, reason: str = "", *, after: float | str | timedelta | None = None) -> None:
+        if not isinstance(reason, str):
+            raise InvalidInput(f"give the delay by name: Retry(after={reason!r})")
+        super().__init__(reason)
+        self.after = None if after is None else to_seconds(after)
+
+
+class Reject(Exception):
+    """Raise this in a handler to fail the delivery for good, with the reason as `lastError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    name: str
+    function: Callable[..., Any]
+    keys: tuple[str, ...]
+    exchange: str
+    tenant: str
+    transactional: bool
+    max_concurrency: int
+    rate_limit: float | None
+    block_on_failure: bool
+
+    @property
+    def key(self) -> str:
+        return handler_key(self.tenant, self.name)
+
+    @property
+    def path(self) -> str:
+        function = self.function
+        return f"{function.__module__}.{getattr(function, '__qualname__', self.name)}"
+
+    @property
+    def is_async(self) -> bool:
+        call = type(self.function).__call__
+        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(call)
+
+
+declared: dict[str, Handler] = {}
+
+
+def handler_key(tenant: str, name: str) -> str:
+    return f"{tenant}:{name}"
+
+
+def handler(
+    name: str,
+    *,
+    keys: str | Iterable[str],
+    transactional: bool = False,
+    exchange: str = DEFAULT_EXCHANGE,
+    tenant: str = DEFAULT_TENANT,
+    max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
+    rate_limit: float | None = None,
+    block_on_failure: bool = False,
+) -> Callable[[Function], Function]:
+    """Make a function, plain or async, the endpoint `name` for events that match `keys`.
+
+    It is called with the `Event`. With `transactional=True` it also gets a MongoDB session, and
+    what it writes with that session commits together with the delivery's DONE, or not at all.
+    `tenant="*"` subscribes to the events of every tenant.
+    """
+    check_name("the handler name", name)
+    check_name("the exchange", exchange)
+    if tenant != EVERY_TENANT:
+        check_name("the tenant", tenant)
+    check_limits(max_concurrency, rate_limit)
+    patterns = tuple(map(check_binding_key, [keys] if isinstance(keys, str) else keys))
+
+    def declare(function: Function) -> Function:
+        new = Handler(
+            name,
+            function,
+            patterns,
+            exchange,
+            tenant,
+            transactional,
+            max_concurrency,
+            rate_limit,
+            block_on_failure,
+        )
+        _check_signature(new)
+        if (old := declared.get(new.key)) and old.path != new.path:
+            raise ConfigurationError(
+                f"{old.path} and {new.path} are both the handler {name!r}: rename one"
+            )
+        declared[new.key] = new
+        return function
+
+    return declare
+
+
+def _check_signature(new: Handler) -> None:
+    if inspect.isgeneratorfunction(new.function) or inspect.isasyncgenfunction(new.function):
+        raise ConfigurationError(f"the handler {new.path} yields, so it would never run: return")
+    arguments = ("event", "session") if new.transactional else ("event",)
+    try:
+        inspect.signature(new.function).bind(*arguments)
+    except TypeError:
+        raise ConfigurationError(
+            f"the handler {new.path} must take ({', '.join(arguments)}), "
+            f"since it has transactional={new.transactional}"
+        ) from None
+
+
+def load_handlers(modules: Iterable[str], folder: Path | None) -> dict[str, Handler]:
+    """Import `modules`, and return every handler that the process has declared."""
+    # Last on the path: the folder may hold a tasks.py or recovery.py that is not ours.
+    if (path := str(folder or Path.cwd())) not in sys.path:
+        sys.path.append(path)
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise ConfigurationError(
+                f"OUTBOX_HANDLERS names {module!r}, which cannot be imported from {path} or the "
+                f"installed packages: {type(error).__name__}: {error}"
+            ) from error
+    return dict(declared)

@@ -1,0 +1,78 @@
+"""One event on its way to one endpoint: its id, its claim and its attempt."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import bson
+from bson import ObjectId
+
+_TOKEN_LENGTH = 24
+IDENTITY_LENGTH = 40
+
+
+class Reason(StrEnum):
+    """Why a delivery is FAILED."""
+
+    EXHAUSTED = "exhausted"
+    CRASHED = "crashed"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    CANCELLED = "cancelled"
+    UNSENDABLE = "unsendable"
+
+
+class Claim(NamedTuple):
+    """All that a delivery task carries: ids, and never a body or a secret."""
+
+    event_id: str
+    delivery_id: str
+    token: str
+
+    @property
+    def task_id(self) -> str:
+        return f"{self.event_id}:{self.delivery_id[_TOKEN_LENGTH:]}:{self.token}"
+
+
+@dataclass(slots=True)
+class Run:
+    """A claim that a worker has started."""
+
+    id: str  # shared by the claims that were started together; fences every later write
+    delivery_id: str
+    event_document_id: Any
+    endpoint_id: str
+    tenant: str
+    attempt: int
+    failures: int
+    crashes: int
+    created_at: datetime
+    started_at: datetime
+    expires_at: datetime | None
+
+
+def time_prefix(time: datetime) -> str:
+    """Tokens, and so delivery ids, made at or after `time` sort at or after this."""
+    return f"{max(0, round(time.timestamp() * 1000)):012x}"
+
+
+def new_token(now: datetime) -> str:
+    return time_prefix(now) + os.urandom(6).hex()
+
+
+def identity(origin: str, document_id: Any) -> str:
+    """Name an event document for ever. Its `_id` alone may return once retention removed it."""
+    plain = isinstance(document_id, ObjectId)
+    data = document_id.binary if plain else bson.encode({"": document_id})
+    return origin + hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def delivery_id(event_identity: str, endpoint_id: str) -> str:
+    return f"{event_identity}-{endpoint_id}"
+
+
+def attempt_id(delivery: str, number: int) -> str:
+    return f"{delivery}-{number:08d}"
