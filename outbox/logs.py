@@ -82,7 +82,9 @@ class Outage:
             self._since = now
         if not self.failures or now - self._logged >= REMINDER_INTERVAL:
             self._logged = now
-            self._log.warning("cannot %s, and will keep trying: %s", self._activity, describe(error))
+            self._log.warning(
+                "cannot %s, and will keep trying: %s", self._activity, describe(error)
+            )
             self._log.debug("the cause", exc_info=error)
         self.failures += 1
 

@@ -1,0 +1,62 @@
+"""The collections, with the options that every read and write needs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from bson import CodecOptions, DatetimeConversion
+from pymongo import ReadPreference, WriteConcern
+from pymongo.collection import Collection
+from pymongo.database import Database
+from pymongo.errors import BulkWriteError
+from pymongo.read_concern import ReadConcern
+
+Document = dict[str, Any]
+
+DUPLICATE_KEY = 11000
+# A hint that also spares the planner from racing other indexes on every call.
+BY_ID = "_id_"
+PRESENT = {"$exists": True}
+ABSENT = {"$exists": False}
+
+# Producers write from any language: nothing that they store may fail a whole read.
+_CODEC: CodecOptions[Document] = CodecOptions(
+    tz_aware=True,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+    unicode_decode_error_handler="surrogateescape",
+)
+
+
+class Collections:
+    def __init__(self, db: Database[Any], prefix: str) -> None:
+        self.db: Database[Document] = db.with_options(
+            _CODEC, ReadPreference.PRIMARY, WriteConcern("majority"), ReadConcern("majority")
+        )
+        self.prefix = prefix
+        self.events = self.named("events")
+        self.deliveries = self.named("deliveries")
+        self.attempts = self.named("attempts")
+        self.endpoints = self.named("endpoints")
+        self.exchanges = self.named("exchanges")
+        self.bindings = self.named("bindings")
+        self.meta = self.named("meta")
+        self.workers = self.named("workers")
+        self.pulses = self.named("pulses")
+
+    def named(self, name: str) -> Collection[Document]:
+        return self.db[self.prefix + name]
+
+
+def among(values: Iterable[Any]) -> Document:
+    return {"$in": list(values)}
+
+
+def unset(*fields: str) -> Document:
+    return dict.fromkeys(fields, "")
+
+
+def duplicates_in(error: BulkWriteError) -> set[int]:
+    """The positions that met a duplicate key. Raises `error` if anything else went wrong."""
+    failures = error.details["writeErrors"]
+    if error.details["writeConcernErrors"] or any(f["code"] != DUPLICATE_KEY for f in failures):
+        raise error
+    return {failure["index"] for failure in failures}

@@ -1,0 +1,223 @@
+"""Claiming events, and what becomes of a claim: routed, unrouted, rejected or released."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import bson
+import pymongo
+from pymongo.change_stream import CollectionChangeStream
+from pymongo.errors import DuplicateKeyError, ExecutionTimeout, WriteError
+from pymongo.read_concern import ReadConcern
+
+from outbox.logs import describe
+from outbox.model.event import event_ref
+from outbox.model.names import DEFAULT_TENANT, Status
+from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
+
+log = logging.getLogger(__name__)
+
+# The spellings that a claim takes directly. `with_odd_status` finds any other.
+PENDING = ["PENDING", "pending", "Pending", "", None]
+ORDER = [("seq", 1), ("_id", 1)]
+CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
+
+_ONE_CLAIM_TIMEOUT = 0.5
+_SET_ASIDE_FOR = 10.0
+_WATCH_WAIT_MS = 1000
+
+
+def _or_default(field: str, default: str) -> Document:
+    return {"$cond": [{"$eq": [{"$ifNull": [field, ""]}, ""]}, default, field]}
+
+
+def _as_text(value: Document) -> Document:
+    return {"$convert": {"input": value, "to": "string", "onError": "$$REMOVE"}}
+
+
+_KEY = {
+    "tenant": {"$ifNull": [_as_text(_or_default("$tenant", DEFAULT_TENANT)), DEFAULT_TENANT]},
+    "eventId": _as_text(_or_default("$eventId", "$_id")),
+}
+
+
+def _bookkeeping(token: str, now: datetime, key: Document) -> Document:
+    fields = {
+        "origin": {"$ifNull": ["$outbox.origin", token]},
+        "receivedAt": {"$ifNull": ["$outbox.receivedAt", now]},
+        "revision": {"$add": [{"$ifNull": ["$outbox.revision", 0]}, 1]},
+    }
+    # As an expression it replaces the field. A bare document would be merged into it.
+    return {"$mergeObjects": [key | fields]}
+
+
+class Events:
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+        self._aside: list[tuple[float, Any]] = []
+        self._has_snapshots: bool | None = None
+
+    def claim(
+        self,
+        token: str,
+        now: datetime,
+        until: datetime,
+        limit: int,
+        skip_keys: Collection[Any] = (),
+    ) -> list[Any]:
+        """Try to claim the oldest pending events. `claimed` reads back which of them are ours."""
+        ids = self._candidates(limit, skip_keys)
+        if not ids:
+            return []
+        change = {
+            "status": Status.CLAIMED,
+            "claimToken": token,
+            "claimExpiresAt": until,
+            "outbox": _bookkeeping(token, now, _KEY),
+        } | dict.fromkeys(("lastError", "finishedAt", "retainFrom"), "$$REMOVE")
+        try:
+            self._events.update_many(_pending(ids), [{"$set": change}], hint=BY_ID)
+        except (WriteError, ExecutionTimeout):
+            # One document stopped the write half way: a duplicate, or one that cannot be written.
+            for document_id in ids:
+                self._claim_one(document_id, change, token, now)
+        return ids
+
+    def _candidates(self, limit: int, skip_keys: Collection[Any]) -> list[Any]:
+        query: Document = {"status": among(PENDING)}
+        self._aside = [entry for entry in self._aside if entry[0] > time.monotonic()]
+        if self._aside:
+            query["_id"] = {"$nin": [document_id for _, document_id in self._aside]}
+        if skip_keys:
+            query["orderingKey"] = {"$nin": list(skip_keys)}
+        found = self._events.find(
+            query, {"eventId": 1, "tenant": 1}, sort=ORDER, limit=limit, batch_size=limit
+        ).hint("queue")
+        ids, keys = [], set()
+        for document in found:
+            key = event_ref(document)
+            # A bulk write has no order. Of two equal events the later waits, and then loses.
+            if key is not None and key in keys:
+                break
+            if _can_address(document["_id"]):
+                keys.add(key)
+                ids.append(document["_id"])
+        return ids
+
+    def _claim_one(self, document_id: Any, change: Document, token: str, now: datetime) -> None:
+        try:
+            with pymongo.timeout(_ONE_CLAIM_TIMEOUT):
+                try:
+                    self._events.update_one(_pending([document_id]), [{"$set": change}], hint=BY_ID)
+                except DuplicateKeyError:
+                    self._fail_unclaimed(_pending([document_id]), DUPLICATE, token, now)
+        except (WriteError, ExecutionTimeout) as error:
+            self._aside.append((time.monotonic() + _SET_ASIDE_FOR, document_id))
+            log.warning(
+                "the event with _id %.100r is held by an open transaction or cannot be written, "
+                "and waits while the others go on: %s",
+                document_id,
+                describe(error),
+            )
+
+    def _fail_unclaimed(self, query: Document, error: str, token: str, now: datetime) -> None:
+        change = _finished(Status.FAILED, now) | {
+            "lastError": {"$literal": error},
+            "outbox": _bookkeeping(token, now, {"tenant": _KEY["tenant"]}),
+        }
+        self._events.update_one(query, [{"$set": change}], hint=BY_ID)
+
+    def claimed(self, ids: Sequence[Any], token: str) -> Iterator[Document]:
+        """The events that `token` holds. They stream, since bodies can be large."""
+        return self._events.find(_held(ids, token), batch_size=len(ids) + 1).hint(BY_ID)
+
+    def unrouted_in_order(self, keys: Collection[Any], limit: int) -> list[Document]:
+        """The first events with these ordering keys that nobody has routed, claimed or not."""
+        query = {"status": among([*PENDING, Status.CLAIMED]), "orderingKey": among(keys)}
+        if self._has_snapshots is None:
+            hello = self._events.database.command("hello")
+            self._has_snapshots = "setName" in hello or hello.get("msg") == "isdbgrid"
+        events = self._events
+        if self._has_snapshots:
+            # Else an event whose status changes during the scan could be missed.
+            events = events.with_options(read_concern=ReadConcern("snapshot"))
+        fields = {"orderingKey": 1, "claimToken": 1, "outbox.origin": 1}
+        found = events.find(query, fields, sort=ORDER, limit=limit, batch_size=limit)
+        return list(found.hint("queue"))
+
+    def correct_key(self, document_id: Any, token: str, tenant: str, event_id: str) -> bool:
+        """For the rare id that the server spells differently. False if it is a duplicate."""
+        key = {"outbox.tenant": tenant, "outbox.eventId": event_id}
+        try:
+            self._events.update_one(_held([document_id], token), {"$set": key}, hint=BY_ID)
+        except DuplicateKeyError:
+            return False
+        return True
+
+    def mark_routed(self, ids: Sequence[Any], token: str) -> int:
+        return self._end_claim(ids, token, {"status": Status.ROUTED})
+
+    def mark_unrouted(self, ids: Sequence[Any], token: str, now: datetime) -> int:
+        return self._end_claim(ids, token, _finished(Status.UNROUTED, now))
+
+    def reject(self, ids: Sequence[Any], token: str, error: str, now: datetime) -> int:
+        return self._end_claim(ids, token, _finished(Status.FAILED, now) | {"lastError": error})
+
+    def release(self, ids: Sequence[Any], token: str) -> int:
+        return self._end_claim(ids, token, {"status": Status.PENDING})
+
+    def _end_claim(self, ids: Sequence[Any], token: str, change: Document) -> int:
+        if not ids:
+            return 0
+        update = {"$set": change, "$unset": CLAIM_FIELDS}
+        return self._events.update_many(_held(ids, token), update, hint=BY_ID).matched_count
+
+    def with_odd_status(self, limit: int) -> list[Document]:
+        query = {"status": {"$nin": [*PENDING, *Status]}}
+        return list(self._events.find(query, {"status": 1}, limit=limit).hint("queue"))
+
+    def respell_pending(self, document: Document) -> None:
+        self._events.update_one(_unchanged(document), {"$set": {"status": Status.PENDING}})
+
+    def reject_status(self, document: Document, error: str, token: str, now: datetime) -> None:
+        self._fail_unclaimed(_unchanged(document), error, token, now)
+
+    def load(self, ids: Sequence[Any]) -> Iterator[Document]:
+        query = {"_id": among(ids), "outbox.origin": PRESENT}
+        return self._events.find(query, batch_size=len(ids) + 1).hint(BY_ID)
+
+    def watch_inserts(self) -> CollectionChangeStream[Document]:
+        stages = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]
+        return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS)
+
+
+DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
+
+
+def _pending(ids: Sequence[Any]) -> Document:
+    return {"_id": among(ids), "status": among(PENDING)}
+
+
+def _held(ids: Sequence[Any], token: str) -> Document:
+    return {"_id": among(ids), "status": Status.CLAIMED, "claimToken": token}
+
+
+def _unchanged(document: Document) -> Document:
+    return {"_id": {"$eq": document["_id"]}, "status": {"$nin": [*PENDING, *Status]}}
+
+
+def _finished(status: Status, now: datetime) -> Document:
+    return {"status": status, "finishedAt": now, "retainFrom": now}
+
+
+def _can_address(document_id: Any) -> bool:
+    """An `_id` with invalid UTF-8 can be read, but no query can name it."""
+    if isinstance(document_id, bson.ObjectId):
+        return True
+    try:
+        bson.encode({"": document_id})
+    except (bson.errors.BSONError, UnicodeError):
+        return False
+    return True

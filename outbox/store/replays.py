@@ -1,0 +1,70 @@
+"""What an operator may do to deliveries and events. The caller chooses and authorises the ids."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from outbox.model.delivery import Reason
+from outbox.model.names import Status
+from outbox.store import transitions
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
+
+CANCELLED = "cancelled by an operator"
+_CLEARED = ("finishedAt", "reason", "failures", "crashes", "expiresAt", "sole", "orphanedAt")
+
+
+class Replays:
+    """Each operation returns how many documents it changed."""
+
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+        self._deliveries = collections.deliveries
+
+    def replay(self, ids: Sequence[str], status: Status, now: datetime) -> int:
+        """Reopen those that are still in the finished `status`, with fresh attempts, no expiry."""
+        waits = {"$and": ["$line", {"$not": "$headOf"}]}
+        reopen = {
+            "status": Status.PENDING,
+            "dueAt": now,
+            "readyFor": {"$cond": [waits, "$$REMOVE", "$endpoint"]},
+            "waitingIn": {"$cond": [waits, "$line", "$$REMOVE"]},
+            "settleAt": now,
+            "revision": {"$add": ["$revision", 1]},
+        } | dict.fromkeys(_CLEARED, "$$REMOVE")
+        return self._update(ids, {"status": status, "finishedAt": PRESENT}, [{"$set": reopen}])
+
+    def hasten(self, ids: Sequence[str], now: datetime) -> int:
+        """Make those that wait for a retry due now. One that waits for `notBefore` stays."""
+        query = {"status": Status.PENDING, "wakeAt": PRESENT, "attempts": {"$gt": 0}}
+        return self._update(ids, query, {"$set": {"dueAt": now, "wakeAt": now}})
+
+    def cancel(self, ids: Sequence[str], now: datetime) -> int:
+        """End those that are open and not running, and let a FAILED head release its line."""
+        query = {
+            "$or": [
+                {"status": among([Status.PENDING, Status.CLAIMED]), "run": ABSENT},
+                {"status": Status.FAILED, "headOf": PRESENT, "reason": {"$ne": Reason.CANCELLED}},
+            ]
+        }
+        return self._update(ids, query, transitions.to_failed(now, Reason.CANCELLED, CANCELLED))
+
+    def reconsider_blocked_lines(self, endpoint_id: str, now: datetime) -> int:
+        """Call it once the endpoint is deleted, or no longer blocks on failure."""
+        lines = {"$gt": f"{endpoint_id}:", "$lt": f"{endpoint_id};"}
+        query = {"headOf": lines, "status": Status.FAILED}
+        update = {"$set": {"settleAt": now}, "$inc": {"revision": 1}}
+        return self._deliveries.update_many(query, update, hint="head").matched_count
+
+    def reroute(self, document_ids: Sequence[Any]) -> int:
+        """Send UNROUTED events through today's bindings."""
+        return self._events.update_many(
+            {"_id": among(document_ids), "status": Status.UNROUTED},
+            {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")},
+            hint=BY_ID,
+        ).matched_count
+
+    def _update(
+        self, ids: Sequence[str], query: Document, update: Document | list[Document]
+    ) -> int:
+        query = {"_id": among(ids)} | query
+        return self._deliveries.update_many(query, update, hint=BY_ID).matched_count

@@ -1,0 +1,62 @@
+"""Removing finished events with their deliveries and attempts."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from outbox.model.delivery import attempt_id
+from outbox.model.names import Status
+from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
+
+_CHUNK = 2000
+_CLOSED = {"status": among([Status.DONE, Status.FAILED]), "settleAt": ABSENT, "headOf": ABSENT}
+
+
+class Retention:
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+        self._deliveries = collections.deliveries
+        self._attempts = collections.attempts
+
+    def remove_events(self, cutoff: datetime, now: datetime, limit: int) -> int:
+        """Deal with up to `limit` events that finished before `cutoff`, and say with how many.
+
+        Deliveries go first, each only while it is closed, and the event only once none is left.
+        So a replay either finds nothing, or reopens a delivery and thereby keeps its event.
+        """
+        old = {"retainFrom": {"$lte": cutoff}}
+        found = self._events.find(old, {"_id": 1}, limit=limit).hint("retention")
+        ids = [row["_id"] for row in found]
+        if not ids:
+            return 0
+        self.remove_deliveries(self._without(ids, {"$nor": [_CLOSED]}))
+        finished = among([Status.DONE, Status.FAILED, Status.UNROUTED])
+        bare = {"_id": among(self._without(ids, {})), "status": finished}
+        if self._events.delete_many(bare | old, hint=BY_ID).deleted_count < len(ids):
+            # Those that must stay go to the back, so that they cannot hold up the rest.
+            kept = {"_id": among(ids)} | old
+            self._events.update_many(kept, {"$set": {"retainFrom": now}}, hint=BY_ID)
+        return len(ids)
+
+    def remove_deliveries(self, event_ids: Sequence[Any]) -> None:
+        while self._remove({"event": among(event_ids)}, "event", _CHUNK) == _CHUNK:
+            pass
+
+    def remove_orphans(self, cutoff: datetime, limit: int) -> int:
+        return self._remove({"orphanedAt": {"$lte": cutoff}}, "orphaned", limit)
+
+    def _without(self, event_ids: list[Any], query: Document) -> list[Any]:
+        """Those events that have no delivery matching `query`."""
+        having = self._deliveries.distinct("event", {"event": among(event_ids)} | query)
+        return [event_id for event_id in event_ids if event_id not in having]
+
+    def _remove(self, query: Document, index: str, limit: int) -> int:
+        found = self._deliveries.find(query | _CLOSED, {"attempts": 1}, limit=limit)
+        rows = list(found.hint(index))
+        attempts = [attempt_id(row["_id"], n + 1) for row in rows for n in range(row["attempts"])]
+        for start in range(0, len(attempts), _CHUNK):
+            self._attempts.delete_many({"_id": among(attempts[start : start + _CHUNK])})
+        if rows:
+            closed = {"_id": among(row["_id"] for row in rows)} | _CLOSED
+            self._deliveries.delete_many(closed, hint=BY_ID)
+        return len(rows)

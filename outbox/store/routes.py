@@ -1,0 +1,62 @@
+"""Exchanges and bindings as the leader reads them, and the version that says when they changed."""
+
+from collections.abc import Collection
+
+from bson import ObjectId
+from pymongo import DeleteMany, UpdateOne
+
+from outbox.handlers import Handler
+from outbox.model.names import EVERY_TENANT
+from outbox.model.topology import Binding, ExchangeType
+from outbox.store.collections import Collections, among
+
+_VERSION = "routing:"
+
+
+class Routes:
+    def __init__(self, collections: Collections) -> None:
+        self._meta = collections.meta
+        self._exchanges = collections.exchanges
+        self._bindings = collections.bindings
+
+    def changed(self, tenant: str) -> None:
+        """Call it after every write to exchanges or bindings, and before reporting success."""
+        update = {"$set": {"version": ObjectId()}}
+        self._meta.update_one({"_id": _VERSION + tenant}, update, upsert=True)
+
+    def versions(self, tenants: Collection[str]) -> dict[str, object]:
+        """A value for each tenant that differs whenever its routes may."""
+        query = {"_id": among(_VERSION + tenant for tenant in (*tenants, EVERY_TENANT))}
+        found = {
+            row["_id"].removeprefix(_VERSION): row["version"] for row in self._meta.find(query)
+        }
+        return {tenant: (found.get(tenant), found.get(EVERY_TENANT)) for tenant in tenants}
+
+    def exchanges(self, tenant: str) -> dict[str, ExchangeType]:
+        found = self._exchanges.find({"tenant": tenant})
+        return {row["name"]: ExchangeType(row["type"]) for row in found}
+
+    def bindings(self, tenant: str) -> list[Binding]:
+        """The tenant's own, and those of the handlers for every tenant."""
+        found = self._bindings.find(
+            {"tenant": among([tenant, EVERY_TENANT])},
+            {"_id": 0, "source": 1, "key": 1, "endpoint": 1, "exchange": 1},
+        )
+        return [Binding(**row) for row in found]
+
+    def declare_handler(self, handler: Handler, endpoint_id: str) -> None:
+        """Make the bindings that `@handler` owns match its keys. An operator's own ones stay."""
+        mine = {"tenant": handler.tenant, "endpoint": endpoint_id}
+        source = {"source": handler.exchange}
+        wanted = [
+            # Every field of the unique index is named, so the server retries a racing upsert.
+            UpdateOne(
+                mine | source | {"key": key, "exchange": None},
+                {"$setOnInsert": {"declared": True}},
+                upsert=True,
+            )
+            for key in handler.keys
+        ]
+        outdated = mine | {"declared": True, "$nor": [source | {"key": among(handler.keys)}]}
+        self._bindings.bulk_write([*wanted, DeleteMany(outdated)])
+        self.changed(handler.tenant)

@@ -1,0 +1,94 @@
+"""The format version and the indexes."""
+
+import pymongo
+from pymongo import IndexModel
+
+from outbox.errors import ConfigurationError
+from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
+from outbox.store.collections import DUPLICATE_KEY, PRESENT, Collections
+
+_BUILD_TIMEOUT = 3600
+_FORGET_WORKERS_AFTER = 3600
+
+
+def _index(name: str, *fields: str, unique: bool = False) -> IndexModel:
+    return IndexModel([(field, 1) for field in fields], name=name, unique=unique)
+
+
+def _partial(name: str, *fields: str, unique: bool = False) -> IndexModel:
+    """Holds only the documents that have the first field, so finished work costs it nothing."""
+    keys = [(field, 1) for field in fields]
+    return IndexModel(keys, name=name, unique=unique, partialFilterExpression={fields[0]: PRESENT})
+
+
+INDEXES: dict[str, list[IndexModel]] = {
+    "events": [
+        EVENT_ID_INDEX,
+        _index("queue", "status", "seq", "_id"),
+        _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
+        _partial("retention", "retainFrom"),
+    ],
+    "deliveries": [
+        _index("event", "event"),
+        _index("endpoint", "endpoint", "status", "_id"),
+        _partial("ready", "readyFor", "dueAt", "_id"),
+        _partial("later", "wakeAt"),
+        _partial("claimed", "claimExpiresAt", "endpoint", "worker"),
+        _partial("unsettled", "settleAt"),
+        _partial("waiting", "waitingIn", "seq", "event", "_id"),
+        _partial("head", "headOf", unique=True),
+        _partial("orphaned", "orphanedAt"),
+        IndexModel(
+            "expiresAt",
+            name="expiry",
+            partialFilterExpression={"expiresAt": PRESENT, "status": "PENDING"},
+        ),
+    ],
+    "attempts": [],
+    "endpoints": [_index("name", "tenant", "name", unique=True), _partial("announce", "announce")],
+    "exchanges": [_index("name", "tenant", "name", unique=True)],
+    "bindings": [
+        _index("binding", "tenant", "source", "key", "endpoint", "exchange", unique=True),
+        _index("endpoint", "endpoint"),
+    ],
+    "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
+}
+
+
+class Schema:
+    def __init__(self, collections: Collections) -> None:
+        self._collections = collections
+
+    def check_format(self) -> None:
+        check_format(self._collections.meta.find_one({"_id": "format"}))
+
+    def prepare(self) -> None:
+        """Create whatever is missing. Any number of processes may do so at once."""
+        self.check_format()
+        self._collections.meta.update_one(
+            {"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}}, upsert=True
+        )
+        self.create_indexes()
+
+    def missing_indexes(self) -> dict[str, list[IndexModel]]:
+        missing = {}
+        for name, wanted in INDEXES.items():
+            present = self._collections.named(name).index_information() if wanted else {}
+            if lacking := [index for index in wanted if index.document["name"] not in present]:
+                missing[name] = lacking
+        return missing
+
+    def create_indexes(self) -> None:
+        for name, indexes in self.missing_indexes().items():
+            collection = self._collections.named(name)
+            try:
+                with pymongo.timeout(_BUILD_TIMEOUT):
+                    collection.create_indexes(indexes)
+            except pymongo.errors.OperationFailure as error:
+                if error.code != DUPLICATE_KEY:
+                    raise
+                raise ConfigurationError(
+                    f"{collection.name} holds duplicates that were inserted before its unique "
+                    f"index existed, such as {(error.details or {}).get('keyValue')}: "
+                    "delete the later of each, then run `outbox init`"
+                ) from error
