@@ -16,13 +16,21 @@ if TYPE_CHECKING:
     from outbox.handlers import Reject as Reject
     from outbox.handlers import Retry as Retry
     from outbox.handlers import handler as handler
+    from outbox.model.event import Event as Event
+    from outbox.publishing import AsyncOutbox as AsyncOutbox
+    from outbox.publishing import NewEvent as NewEvent
+    from outbox.publishing import Outbox as Outbox
 
 _HOMES = {
+    "AsyncOutbox": "outbox.publishing",
     "ConfigurationError": "outbox.errors",
     "Conflict": "outbox.errors",
+    "Event": "outbox.model.event",
     "InvalidEvent": "outbox.errors",
     "InvalidInput": "outbox.errors",
+    "NewEvent": "outbox.publishing",
     "NotFound": "outbox.errors",
+    "Outbox": "outbox.publishing",
     "OutboxError": "outbox.errors",
     "Reject": "outbox.handlers",
     "Retry": "outbox.handlers",

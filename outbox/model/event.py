@@ -11,8 +11,7 @@ from typing import Any
 from bson import DatetimeMS, Decimal128, Timestamp
 
 from outbox.errors import InvalidEvent
-from outbox.model.fields import read_key, read_name, read_text, read_time
-from outbox.model.headers import check_headers
+from outbox.model.fields import read_headers, read_key, read_name, read_text, read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 from outbox.model.payload import BINARY, BINARY_TYPE, JSON_TYPE, to_body, to_json
 
@@ -75,10 +74,7 @@ def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -
             f"seq is of type {type(seq).__name__}: give Timestamp(0, 0), a number or a date"
         )
     payload = get("payload")
-    headers = {} if (given := get("headers")) in (None, "", []) else check_headers(given)
-    content_type = _pop_content_type(headers) if headers else None
-    if not _is_absent(given := get("contentType")):
-        content_type = read_text("contentType", given)
+    headers, content_type = read_headers(get("headers"), get("contentType"))
     return Event(
         event_id=_event_id(doc),
         routing_key=read_text("routingKey", routing_key),
@@ -132,13 +128,6 @@ def _event_id(doc: Mapping[str, Any]) -> str:
     except InvalidEvent:
         # MongoDB also allows a document, a date or a fraction here.
         return read_text(name, to_json(identity, "_id").decode().strip('"'))
-
-
-def _pop_content_type(headers: dict[str, str]) -> str | None:
-    for name in headers:
-        if name.lower() == "content-type":
-            return headers.pop(name)
-    return None
 
 
 def _refuse_look_alikes(doc: Mapping[str, Any]) -> None:

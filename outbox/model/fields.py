@@ -1,6 +1,6 @@
 """Readers for an event's single fields, shared by `publish` and by raw inserts.
 
-Each takes the field's name, for its error, and a value in which null and "" mean absent.
+`name` is for the error. In an optional field, null and "" mean absent.
 """
 
 from contextlib import suppress
@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from bson import DatetimeMS, Decimal128, ObjectId
 
 from outbox.errors import InvalidEvent, InvalidInput, TooLarge
-from outbox.model.headers import check_characters
+from outbox.model.headers import check_characters, check_headers
 from outbox.model.names import check_name
 from outbox.model.payload import as_utc, as_uuid
 
@@ -61,6 +61,18 @@ def read_name(name: str, value: object, default: str) -> str:
         return str.__str__(check_name(name, value))
     except InvalidInput as error:
         raise InvalidEvent(str(error)) from None
+
+
+def read_headers(headers: object, content_type: object) -> tuple[dict[str, str], str | None]:
+    """The headers without Content-Type, and the content type: its own field, else that header."""
+    checked = {} if headers in (None, "", []) else check_headers(headers)
+    for name in tuple(checked):
+        if name.lower() == "content-type":
+            in_header = checked.pop(name)
+            content_type = in_header if content_type in (None, "") else content_type
+    if content_type is None:
+        return checked, None
+    return checked, read_text("contentType", content_type) or None
 
 
 def read_time(name: str, value: object) -> datetime | None:

@@ -1,0 +1,168 @@
+"""`Outbox` and `AsyncOutbox`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from pymongo.asynchronous.client_session import AsyncClientSession
+from pymongo.asynchronous.database import AsyncDatabase
+from pymongo.client_session import ClientSession
+from pymongo.database import Database
+
+from outbox.errors import ConfigurationError
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, check_name
+from outbox.publishing.documents import Key, NewEvent, Time, draft, draft_all
+from outbox.publishing.steps import Steps, run, run_async
+from outbox.publishing.writer import Writer
+from outbox.settings import Settings, load_settings
+
+
+class Receipt(NamedTuple):
+    event_id: str
+    duplicate: bool  # it was stored already, and is unchanged
+
+
+class _Producer:
+    _database_type: ClassVar[type]
+
+    def __init__(
+        self,
+        db: Database[Any] | AsyncDatabase[Any],
+        *,
+        collection_prefix: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        max_payload: int | None = None,
+    ) -> None:
+        """Opens no connection. Make one and keep it: threads or tasks may share it.
+
+        `collection_prefix` and `max_payload` default to OUTBOX_COLLECTION_PREFIX and
+        OUTBOX_MAX_PAYLOAD. `tenant` is for the events that name none.
+        """
+        if not isinstance(db, self._database_type):
+            raise ConfigurationError(
+                f"{type(self).__name__} cannot use this {type(db).__name__}: give a database, as "
+                'in Outbox(MongoClient()["shop"]) or AsyncOutbox(AsyncMongoClient()["shop"])'
+            )
+        settings = _load_only(collection_prefix=collection_prefix, max_payload=max_payload)
+        self._tenant = check_name("tenant", tenant)
+        self._max_payload = settings.max_payload
+        self._writer = Writer(db, settings.collection_prefix)
+
+    def _store(self, event: NewEvent, session: object) -> Steps[str]:
+        drafted = draft(event, self._tenant, self._max_payload)
+        yield from self._writer.write((drafted,), session)
+        return str(drafted.document["eventId"])
+
+    def _store_all(self, events: Iterable[NewEvent], session: object) -> Steps[list[Receipt]]:
+        drafts = draft_all(events, self._tenant, self._max_payload)
+        new = yield from self._writer.write(drafts, session)
+        return [Receipt(one.document["eventId"], i not in new) for i, one in enumerate(drafts)]
+
+
+class Outbox(_Producer):
+    """Publishes events into a database of PyMongo's `MongoClient`."""
+
+    _database_type = Database
+
+    def publish(
+        self,
+        routing_key: str,
+        payload: object = None,
+        *,
+        session: ClientSession | None = None,
+        event_id: Key | None = None,
+        ordering_key: Key | None = None,
+        exchange: str = DEFAULT_EXCHANGE,
+        tenant: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        not_before: Time | None = None,
+        expires_at: Time | None = None,
+    ) -> str:
+        """Store one event, in the transaction of `session` if it has one, and return its eventId.
+
+        Text and bytes are sent as they are, and any other payload as JSON. If the tenant has an
+        event with this `event_id` already, nothing changes. A `timedelta` counts from now.
+        Raises InvalidEvent before anything is written.
+        """
+        event = NewEvent(
+            routing_key,
+            payload,
+            event_id=event_id,
+            ordering_key=ordering_key,
+            exchange=exchange,
+            tenant=tenant,
+            headers=headers,
+            content_type=content_type,
+            not_before=not_before,
+            expires_at=expires_at,
+        )
+        return run(self._store(event, session))
+
+    def publish_many(
+        self, events: Iterable[NewEvent], *, session: ClientSession | None = None
+    ) -> list[str]:
+        """Check all of up to 1,000 events, store them in order, and return their eventIds."""
+        return [receipt.event_id for receipt in run(self._store_all(events, session))]
+
+
+class AsyncOutbox(_Producer):
+    """Publishes events into a database of PyMongo's `AsyncMongoClient`."""
+
+    _database_type = AsyncDatabase
+
+    async def publish(
+        self,
+        routing_key: str,
+        payload: object = None,
+        *,
+        session: AsyncClientSession | None = None,
+        event_id: Key | None = None,
+        ordering_key: Key | None = None,
+        exchange: str = DEFAULT_EXCHANGE,
+        tenant: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        not_before: Time | None = None,
+        expires_at: Time | None = None,
+    ) -> str:
+        """See `Outbox.publish`."""
+        event = NewEvent(
+            routing_key,
+            payload,
+            event_id=event_id,
+            ordering_key=ordering_key,
+            exchange=exchange,
+            tenant=tenant,
+            headers=headers,
+            content_type=content_type,
+            not_before=not_before,
+            expires_at=expires_at,
+        )
+        return await run_async(self._store(event, session))
+
+    async def publish_many(
+        self, events: Iterable[NewEvent], *, session: AsyncClientSession | None = None
+    ) -> list[str]:
+        """See `Outbox.publish_many`."""
+        return [receipt.event_id for receipt in await run_async(self._store_all(events, session))]
+
+
+def publish_with_receipts(outbox: Outbox, events: Iterable[NewEvent]) -> list[Receipt]:
+    """`publish_many` for the HTTP API and the CLI, which report duplicates."""
+    return run(outbox._store_all(events, None))
+
+
+async def publish_with_receipts_async(
+    outbox: AsyncOutbox, events: Iterable[NewEvent]
+) -> list[Receipt]:
+    return await run_async(outbox._store_all(events, None))
+
+
+def _load_only(**given: object) -> Settings:
+    """Read the settings given as None. One that only workers use must not stop a producer."""
+    others = {
+        name: field.get_default(call_default_factory=True)
+        for name, field in Settings.model_fields.items()
+        if name not in given
+    }
+    return load_settings(**others, **{name: v for name, v in given.items() if v is not None})

@@ -1,0 +1,145 @@
+"""The producer's writes: each event once, in order, and never a duplicate key in a transaction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bson import CodecOptions, Timestamp
+from pymongo import InsertOne, ReadPreference, UpdateOne, WriteConcern
+from pymongo.errors import BulkWriteError, WriteError
+from pymongo.read_concern import ReadConcern
+
+from outbox.model.format import EVENT_ID_INDEX
+from outbox.model.names import DEFAULT_TENANT
+from outbox.publishing.documents import Draft
+from outbox.publishing.preflight import preflight
+from outbox.publishing.steps import Steps
+
+Document = dict[str, Any]
+
+_DUPLICATE_KEY = 11000
+_NOT_STORED = {"$eq": [{"$type": "$_id"}, "missing"]}
+_DEFAULT_TENANT_AS_STORED = {"$in": [DEFAULT_TENANT, None, ""]}
+
+
+class Writer:
+    def __init__(self, db: Any, prefix: str) -> None:
+        self._db = db.with_options(
+            codec_options=CodecOptions(),
+            read_preference=ReadPreference.PRIMARY,
+            read_concern=ReadConcern(),
+            write_concern=WriteConcern(**{**db.write_concern.document, "w": "majority"}),
+        )
+        self._events = self._db[f"{prefix}events"]
+        self._meta = self._db[f"{prefix}meta"]
+        # PyMongo has no public way to ask for the session of `with session.bind()`.
+        self._bound_session = getattr(db.client, "_get_bound_session", lambda: None)
+        self._standalone: bool | None = None
+
+    def write(self, drafts: Sequence[Draft], session: Any) -> Steps[set[int]]:
+        """Store the events that are new, and return their positions."""
+        if not drafts:
+            return set()
+        session = session or self._bound_session()
+        in_transaction = session is not None and session.in_transaction
+        if self._standalone is None:
+            self._standalone = yield from preflight(
+                self._events, self._meta, in_transaction=in_transaction
+            )
+        if in_transaction and len(drafts) == 1:
+            return (yield from self._write_one_in_transaction(drafts[0], session))
+        documents = [draft.document for draft in drafts]
+        requests: dict[int, Any]
+        if not any(draft.may_exist for draft in drafts):
+            requests = dict(enumerate(map(InsertOne, documents)))
+        elif self._standalone:
+            requests = yield from self._inserts_for_absent(documents, session)
+        else:
+            seq = _known_seq(documents, session) if in_transaction else None
+            requests = {
+                position: UpdateOne(_same_event(document), _if_absent(document, seq), upsert=True)
+                for position, document in enumerate(documents)
+            }
+        return (yield from self._write_in_order(requests, session, in_transaction))
+
+    def _write_one_in_transaction(self, draft: Draft, session: Any) -> Steps[set[int]]:
+        """The hot path. A bare command costs least, and a transaction retries no single write."""
+        document = draft.document
+        if draft.may_exist:
+            change = _if_absent(document, _known_seq((document,), session))
+            upsert = {"q": _same_event(document), "u": change, "upsert": True}
+            command = {"update": self._events.name, "updates": [upsert]}
+        else:
+            command = {"insert": self._events.name, "documents": [document]}
+        reply = yield self._db.command(command, session=session)
+        if errors := reply.get("writeErrors"):
+            raise WriteError(errors[0]["errmsg"], errors[0]["code"], errors[0])
+        return {0} if "upserted" in reply or not draft.may_exist else set()
+
+    def _inserts_for_absent(self, documents: list[Document], session: Any) -> Steps[dict[int, Any]]:
+        """A standalone server gives a `seq` to inserts alone, and has no transaction to abort."""
+        stored = yield self._events.find(
+            {"$or": [_same_event(document) for document in documents]},
+            {"_id": False, "eventId": True, "tenant": True},
+            session=session,
+        ).to_list()
+        seen = {(found.get("tenant") or DEFAULT_TENANT, found["eventId"]) for found in stored}
+        requests = {}
+        for position, document in enumerate(documents):
+            if (ref := (document["tenant"], document["eventId"])) not in seen:
+                seen.add(ref)
+                requests[position] = InsertOne(document)
+        return requests
+
+    def _write_in_order(
+        self, requests: dict[int, Any], session: Any, in_transaction: bool
+    ) -> Steps[set[int]]:
+        new: set[int] = set()
+        left = list(requests)
+        while left:
+            try:
+                reply = yield self._events.bulk_write([requests[i] for i in left], session=session)
+                result, done = reply.bulk_api_result, len(left)
+            except BulkWriteError as error:
+                if in_transaction or not _lost_race_for_event_id(error.details):
+                    raise
+                result, done = error.details, error.details["writeErrors"][0]["index"] + 1
+            new.update(left[: result["nInserted"]])
+            new.update(left[upserted["index"]] for upserted in result["upserted"])
+            left = left[done:]
+        return new
+
+
+def _same_event(document: Document) -> Document:
+    tenant = document["tenant"]
+    return {
+        "eventId": document["eventId"],
+        "tenant": _DEFAULT_TENANT_AS_STORED if tenant == DEFAULT_TENANT else tenant,
+    }
+
+
+def _known_seq(documents: Sequence[Document], session: Any) -> Timestamp | None:
+    """The server's time as of the session's last reply, if that is recent enough.
+
+    It keeps the order of the session's own calls, and spares the server a pipeline. An ordering
+    key needs more: another producer may have published since that reply.
+    """
+    if session.cluster_time is None or any("orderingKey" in document for document in documents):
+        return None
+    seq: Timestamp = session.cluster_time["clusterTime"]
+    return seq
+
+
+def _if_absent(document: Document, seq: Timestamp | None) -> Document | list[Document]:
+    if seq is not None:
+        return {"$setOnInsert": document | {"seq": seq}}
+    # An upsert does not fill in an empty timestamp.
+    fresh = {"$mergeObjects": [{"$literal": document}, {"seq": "$$CLUSTER_TIME"}]}
+    return [{"$replaceWith": {"$cond": [_NOT_STORED, fresh, "$$ROOT"]}}]
+
+
+def _lost_race_for_event_id(result: Mapping[str, Any]) -> bool:
+    if result["writeConcernErrors"]:
+        return False
+    error = result["writeErrors"][0]
+    index = error.get("keyPattern")
+    return bool(error["code"] == _DUPLICATE_KEY and index == EVENT_ID_INDEX.document["key"])
