@@ -167,7 +167,7 @@ def load_settings(**overrides: Any) -> Settings:
     for name in sorted({*from_files, *in_environment} - known.keys()):
         if name.startswith(_PREFIX) and (close := difflib.get_close_matches(name, known, 1, 0.85)):
             log.warning("%s is not a setting and is ignored: did you mean %s?", name, close[0])
-    values = {
+    values: dict[str, Any] = {
         known[name]: value
         for name, value in from_files.items()
         if name in known and name not in in_environment

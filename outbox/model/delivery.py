@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import bson
 from bson import ObjectId
 
-_TOKEN_LENGTH = 24
+TOKEN_LENGTH = 24
 IDENTITY_LENGTH = 40
 
 
@@ -34,7 +34,7 @@ class Claim(NamedTuple):
 
     @property
     def task_id(self) -> str:
-        return f"{self.event_id}:{self.delivery_id[_TOKEN_LENGTH:]}:{self.token}"
+        return f"{self.event_id}:{self.delivery_id[TOKEN_LENGTH:]}:{self.token}"
 
 
 @dataclass(slots=True)
@@ -65,9 +65,14 @@ def new_token(now: datetime) -> str:
 
 def identity(origin: str, document_id: Any) -> str:
     """Name an event document for ever. Its `_id` alone may return once retention removed it."""
-    plain = isinstance(document_id, ObjectId)
-    data = document_id.binary if plain else bson.encode({"": document_id})
-    return origin + hashlib.blake2b(data, digest_size=8).hexdigest()
+    return origin + hashlib.blake2b(id_bytes(document_id), digest_size=8).hexdigest()
+
+
+def id_bytes(document_id: Any) -> bytes:
+    """A producer may use any `_id`, also one that Python cannot hash."""
+    if isinstance(document_id, ObjectId):
+        return document_id.binary
+    return bson.encode({"": document_id})
 
 
 def delivery_id(event_identity: str, endpoint_id: str) -> str:

@@ -10,6 +10,8 @@ DEFAULT_TENANT = "default"
 DEFAULT_EXCHANGE = "events"
 # Carries the outbox's own events, apart from `events` so that a `#` binding does not get them.
 SYSTEM_EXCHANGE = "outbox.system"
+# On that exchange, this key followed by an endpoint's id reaches that endpoint alone.
+TEST_KEY_PREFIX = "outbox.test."
 # Owns the handlers that the deployment declares for the events of every tenant.
 EVERY_TENANT = "*"
 

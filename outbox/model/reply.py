@@ -31,5 +31,9 @@ class Reply:
 
     @property
     def error(self) -> str:
-        text = f"{self.summary}: {self.detail}" if self.detail else self.summary
-        return text[:MAX_ERROR].encode(errors="backslashreplace").decode()
+        return storable(f"{self.summary}: {self.detail}" if self.detail else self.summary)
+
+
+def storable(error: str) -> str:
+    """Cut to the limit, and with any lone surrogate spelled out, since BSON refuses those."""
+    return error[:MAX_ERROR].encode(errors="backslashreplace").decode()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from pymongo.errors import BulkWriteError
 
 from outbox.model.delivery import Claim, Reason, delivery_id
-from outbox.model.event import Event
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.store import transitions
 from outbox.store.collections import (
@@ -29,7 +28,13 @@ class Routable(NamedTuple):
     identity: str
     seq: Any
     first_claim: bool
-    event: Event
+    event_id: str
+    tenant: str
+    exchange: str
+    routing_key: str
+    ordering_key: str | None
+    not_before: datetime | None
+    expires_at: datetime | None
 
 
 class Outstanding(NamedTuple):
@@ -38,12 +43,11 @@ class Outstanding(NamedTuple):
     claims: int
 
 
-def new_delivery(source: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> Document:
-    event = source.event
+def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> Document:
     due = max(now, event.not_before or now)
     document: Document = {
-        "_id": delivery_id(source.identity, endpoint_id),
-        "event": source.document_id,
+        "_id": delivery_id(event.identity, endpoint_id),
+        "event": event.document_id,
         "eventId": event.event_id,
         "tenant": event.tenant,
         "routingKey": event.routing_key,
@@ -61,7 +65,7 @@ def new_delivery(source: Routable, endpoint_id: str, now: datetime, *, sole: boo
         document["system"] = True
     if event.ordering_key is not None:
         line = f"{endpoint_id}:{event.tenant}:{event.ordering_key}"
-        document |= {"line": line, "waitingIn": line, "seq": source.seq, "settleAt": now}
+        document |= {"line": line, "waitingIn": line, "seq": event.seq, "settleAt": now}
     elif due > now:
         document["wakeAt"] = due
     else:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 PENDING = ["PENDING", "pending", "Pending", "", None]
 ORDER = [("seq", 1), ("_id", 1)]
 CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
+DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
 
 _ONE_CLAIM_TIMEOUT = 0.5
 _SET_ASIDE_FOR = 10.0
@@ -66,11 +67,14 @@ class Events:
         until: datetime,
         limit: int,
         skip_keys: Collection[Any] = (),
-    ) -> list[Any]:
-        """Try to claim the oldest pending events. `claimed` reads back which of them are ours."""
-        ids = self._candidates(limit, skip_keys)
+    ) -> tuple[list[Any], bool]:
+        """Try to claim the oldest pending events. `claimed` reads back which of them are ours.
+
+        Returns their ids in order, and whether more may be waiting.
+        """
+        ids, more = self._candidates(limit, skip_keys)
         if not ids:
-            return []
+            return [], False
         change = {
             "status": Status.CLAIMED,
             "claimToken": token,
@@ -83,9 +87,9 @@ class Events:
             # One document stopped the write half way: a duplicate, or one that cannot be written.
             for document_id in ids:
                 self._claim_one(document_id, change, token, now)
-        return ids
+        return ids, more
 
-    def _candidates(self, limit: int, skip_keys: Collection[Any]) -> list[Any]:
+    def _candidates(self, limit: int, skip_keys: Collection[Any]) -> tuple[list[Any], bool]:
         query: Document = {"status": among(PENDING)}
         self._aside = [entry for entry in self._aside if entry[0] > time.monotonic()]
         if self._aside:
@@ -95,16 +99,17 @@ class Events:
         found = self._events.find(
             query, {"eventId": 1, "tenant": 1}, sort=ORDER, limit=limit, batch_size=limit
         ).hint("queue")
-        ids, keys = [], set()
+        ids: list[Any] = []
+        keys = set()
         for document in found:
             key = event_ref(document)
             # A bulk write has no order. Of two equal events the later waits, and then loses.
             if key is not None and key in keys:
-                break
+                return ids, True
             if _can_address(document["_id"]):
                 keys.add(key)
                 ids.append(document["_id"])
-        return ids
+        return ids, len(ids) == limit
 
     def _claim_one(self, document_id: Any, change: Document, token: str, now: datetime) -> None:
         try:
@@ -143,7 +148,7 @@ class Events:
         if self._has_snapshots:
             # Else an event whose status changes during the scan could be missed.
             events = events.with_options(read_concern=ReadConcern("snapshot"))
-        fields = {"orderingKey": 1, "claimToken": 1, "outbox.origin": 1}
+        fields = {"orderingKey": 1, "claimToken": 1, "status": 1}
         found = events.find(query, fields, sort=ORDER, limit=limit, batch_size=limit)
         return list(found.hint("queue"))
 
@@ -189,11 +194,8 @@ class Events:
         return self._events.find(query, batch_size=len(ids) + 1).hint(BY_ID)
 
     def watch_inserts(self) -> CollectionChangeStream[Document]:
-        stages = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]
+        stages: list[Document] = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]
         return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS)
-
-
-DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
 
 
 def _pending(ids: Sequence[Any]) -> Document:

@@ -27,12 +27,19 @@ class Workers:
         self._environment = environment
 
     def heartbeat(
-        self, name: str, slots: int, handlers: Collection[str], now: datetime, until: datetime
+        self,
+        name: str,
+        slots: int,
+        handlers: Collection[str],
+        broker: str,
+        now: datetime,
+        until: datetime,
     ) -> None:
         fields = {
             "environment": self._environment,
             "slots": slots,
             "handlers": sorted(handlers),
+            "broker": broker,
             "seenAt": now,
             "expiresAt": until,
         }

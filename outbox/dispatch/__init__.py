@@ -1,0 +1,1 @@
+"""What the leader does: route events, claim due deliveries, settle outcomes, keep house."""

@@ -1,0 +1,163 @@
+"""One dispatch pass: claim due deliveries, route new events, and publish a task for each claim."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from pymongo.errors import PyMongoError
+
+from outbox.dispatch.allowance import Allowance, Pace
+from outbox.dispatch.intake import BlockedKeys, Intake, take_in
+from outbox.dispatch.result import ClaimOutcome, DispatchResult, OutcomeNotStored, Publisher
+from outbox.dispatch.router import Router
+from outbox.dispatch.turns import choose
+from outbox.model.backoff import backoff
+from outbox.model.delivery import Claim, new_token
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.clock import Clock
+from outbox.store.collections import Document
+from outbox.store.deliveries import Routable, claim_new, is_ready, new_delivery
+from outbox.store.workers import Capacity
+
+# A pass stops routing once it has made this many deliveries for each place in the batch.
+_FAN_OUT_FACTOR = 10
+_REPUBLISH_WAIT = (0.5, 10.0)
+
+
+@dataclass(slots=True)
+class Memory:
+    """What passes hand on to each other. All of it may be lost or out of date."""
+
+    capacity: Capacity
+    pace: Pace = field(default_factory=Pace)
+    router: Router = field(default_factory=Router)
+    blocked_keys: BlockedKeys = field(default_factory=BlockedKeys)
+    event_limit: int | None = None  # lowered while events fan out widely
+    failed_publishes: int = 0  # in a row
+
+
+def dispatch(
+    store: Store, publisher: Publisher, clock: Clock, settings: Settings, memory: Memory
+) -> DispatchResult:
+    """Handle one bounded batch. If it raises, recovery takes over the claims that it left."""
+    return _Pass(store, publisher, clock, settings, memory).run()
+
+
+class _Pass:
+    def __init__(
+        self, store: Store, publisher: Publisher, clock: Clock, settings: Settings, memory: Memory
+    ) -> None:
+        self._store = store
+        self._publisher = publisher
+        self._clock = clock
+        self._settings = settings
+        self._memory = memory
+        self._outcomes: list[ClaimOutcome] = []
+        self._claim_time = timedelta(seconds=settings.claim_timeout)
+        self._ordered = False
+        self._more = False
+
+    def run(self) -> DispatchResult:
+        store, settings, memory = self._store, self._settings, self._memory
+        now = self._clock.now()
+        self._more = store.deliveries.wake(now, settings.batch_size) == settings.batch_size
+        allowance = Allowance(store, settings, memory.capacity, memory.pace, now)
+        self._send_ready(allowance)
+        limit = memory.event_limit or settings.batch_size
+        intake = take_in(store, settings, memory.blocked_keys, self._clock.now(), limit)
+        if intake.routable:
+            self._route(intake, allowance)
+        return DispatchResult(
+            events=intake.claimed,
+            outcomes=tuple(self._outcomes),
+            outstanding=allowance.outstanding.total(),
+            ordered=self._ordered,
+            more=self._more or intake.more,
+        )
+
+    def _send_ready(self, allowance: Allowance) -> None:
+        deliveries, limit = self._store.deliveries, self._settings.batch_size
+        choice = choose(self._store, allowance, self._memory.pace, limit)
+        self._more |= choice.more
+        now = self._clock.now()
+        if choice.delivery_ids:
+            token = new_token(now)
+            self._publish(deliveries.claim(choice.delivery_ids, token, now + self._claim_time))
+        for endpoint_id in choice.deleted_endpoints:
+            self._more |= deliveries.fail_for_deleted_endpoint(endpoint_id, now, limit) == limit
+
+    def _route(self, intake: Intake, allowance: Allowance) -> None:
+        store, router, token = self._store, self._memory.router, intake.token
+        router.refresh(store, {item.tenant for item in intake.routable})
+        budget = _FAN_OUT_FACTOR * self._settings.batch_size
+        routes: list[tuple[Routable, tuple[str, ...]]] = []
+        for item in intake.routable:
+            routes.append((item, router.route(store, item)))
+            budget -= len(routes[-1][1])
+            if budget <= 0:
+                break
+        self._memory.event_limit = len(routes) if budget <= 0 else None
+        self._more |= budget <= 0
+        self._fan_out(routes, allowance)
+        routed = store.events.mark_routed([item.document_id for item, to in routes if to], token)
+        nowhere = [item.document_id for item, to in routes if not to]
+        unrouted = store.events.mark_unrouted(nowhere, token, self._clock.now())
+        store.events.release([item.document_id for item in intake.routable[len(routes) :]], token)
+        store.stats.count("events", routed, outcome="routed")
+        store.stats.count("events", unrouted, outcome="unrouted")
+
+    def _fan_out(
+        self, routes: list[tuple[Routable, tuple[str, ...]]], allowance: Allowance
+    ) -> None:
+        now = self._clock.now()
+        documents = [
+            new_delivery(item, endpoint_id, now, sole=item.first_claim and len(to) == 1)
+            for item, to in routes
+            for endpoint_id in to
+        ]
+        self._ordered = any(item.ordering_key is not None for item, to in routes if to)
+        claims = self._claim_new(documents, allowance)
+        existing = self._store.deliveries.insert(documents)
+        if existing:
+            # An earlier claim made these. They may all be finished, with nothing more to come.
+            self._store.deliveries.resettle(existing, now)
+        self._publish([claim for claim in claims if claim.delivery_id not in existing])
+
+    def _claim_new(self, documents: list[Document], allowance: Allowance) -> list[Claim]:
+        """Claim at birth those whose endpoint has room and nothing older waiting."""
+        pace = self._memory.pace
+        ready = [document for document in documents if is_ready(document)]
+        if allowance.free_slots > 0:
+            allowance.load({document["endpoint"] for document in ready} - pace.backlogged)
+        now = self._clock.now()
+        token, until = new_token(now), now + self._claim_time
+        room = self._settings.batch_size - len(self._outcomes)
+        claims: list[Claim] = []
+        for document in ready:
+            endpoint_id = document["endpoint"]
+            if endpoint_id in pace.backlogged:
+                continue
+            if len(claims) < room and allowance.free_slots > 0 and allowance.take(endpoint_id, 1):
+                claims.append(claim_new(document, token, until))
+            else:
+                pace.backlogged.add(endpoint_id)
+                self._more = True  # the next pass finds out what the endpoint waits for
+        return claims
+
+    def _publish(self, claims: list[Claim]) -> None:
+        if not claims:
+            return
+        errors = self._publisher.publish(claims)
+        self._outcomes += [ClaimOutcome(claim, errors.get(claim.delivery_id)) for claim in claims]
+        failed = [claim for claim in claims if claim.delivery_id in errors]
+        self._memory.failed_publishes = self._memory.failed_publishes + 1 if failed else 0
+        if not failed:
+            return
+        self._store.stats.count("publish_failures", len(failed))
+        wait = backoff(self._memory.failed_publishes, *_REPUBLISH_WAIT)
+        try:
+            due = self._clock.now() + timedelta(seconds=wait)
+            self._store.deliveries.release_unstarted(failed, due)
+        except PyMongoError as error:
+            event_ids = [claim.event_id for claim in failed]
+            raise OutcomeNotStored(event_ids, errors[failed[0].delivery_id], error) from error

@@ -1,0 +1,115 @@
+"""Claiming events, and sorting out those that may not be routed: malformed, or out of turn."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from outbox.errors import InvalidEvent
+from outbox.model.delivery import id_bytes, identity, new_token
+from outbox.model.event import ordering_key_of, parse_event
+from outbox.model.names import Status
+from outbox.model.reply import storable
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.collections import Document
+from outbox.store.deliveries import Routable
+from outbox.store.events import DUPLICATE
+
+_MAX_INT64 = 2**63 - 1
+
+
+class Intake(NamedTuple):
+    token: str
+    claimed: int
+    routable: list[Routable]  # in routing order
+    more: bool  # more events may be waiting
+
+
+@dataclass(slots=True)
+class BlockedKeys:
+    """Ordering keys that wait for another leader's claim, each until a monotonic time."""
+
+    until: dict[str, float] = field(default_factory=dict)
+
+    def current(self) -> list[Any]:
+        self.until = {key: at for key, at in self.until.items() if at > time.monotonic()}
+        return _spellings(set(self.until))
+
+
+def take_in(
+    store: Store, settings: Settings, blocked: BlockedKeys, now: datetime, limit: int
+) -> Intake:
+    token = new_token(now)
+    until = now + timedelta(seconds=settings.claim_timeout)
+    ids, more = store.events.claim(token, now, until, limit, blocked.current())
+    if not ids:
+        return Intake(token, 0, [], False)
+    found: dict[bytes, Routable] = {}
+    malformed: dict[str, list[Any]] = defaultdict(list)
+    for document in store.events.claimed(ids, token):
+        try:
+            found[id_bytes(document["_id"])] = _read(store, settings, document, token)
+        except InvalidEvent as error:
+            malformed[storable(str(error))].append(document["_id"])
+    for problem, document_ids in malformed.items():
+        rejected = store.events.reject(document_ids, token, problem, now)
+        store.stats.count("events", rejected, outcome="malformed")
+    claimed = len(found) + sum(map(len, malformed.values()))
+    routable = [found[key] for key in map(id_bytes, ids) if key in found]
+    in_turn = _in_turn(store, settings, blocked, routable, token)
+    return Intake(token, claimed, in_turn, more or len(in_turn) < len(routable))
+
+
+def _read(store: Store, settings: Settings, document: Document, token: str) -> Routable:
+    event = parse_event(document, max_payload=settings.max_payload)
+    ours = document["outbox"]
+    if (ours["tenant"], ours.get("eventId")) != (event.tenant, event.event_id) and (
+        not store.events.correct_key(document["_id"], token, event.tenant, event.event_id)
+    ):
+        raise InvalidEvent(DUPLICATE)
+    return Routable(
+        document["_id"],
+        identity(ours["origin"], document["_id"]),
+        document.get("seq"),
+        ours["revision"] == 1,
+        event.event_id,
+        event.tenant,
+        event.exchange,
+        event.routing_key,
+        event.ordering_key,
+        event.not_before,
+        event.expires_at,
+    )
+
+
+def _in_turn(
+    store: Store, settings: Settings, blocked: BlockedKeys, routable: list[Routable], token: str
+) -> list[Routable]:
+    """Release each event that an earlier, unrouted one with its ordering key must go before.
+
+    That one may be claimed by a leader that died, or have been committed during our search.
+    """
+    keyed = {id_bytes(item.document_id): item for item in routable if item.ordering_key is not None}
+    if not keyed:
+        return routable
+    keys = {item.ordering_key for item in keyed.values() if item.ordering_key is not None}
+    cleared: list[Routable] = []
+    stopped: set[str | None] = set()
+    for row in store.events.unrouted_in_order(_spellings(keys), len(keyed)):
+        key = ordering_key_of(row)
+        if row.get("claimToken") != token:
+            stopped.add(key)
+            if key is not None and row.get("status") == Status.CLAIMED:
+                blocked.until[key] = time.monotonic() + settings.poll_interval
+        elif key not in stopped and (item := keyed.pop(id_bytes(row["_id"]), None)):
+            cleared.append(item)
+    store.events.release([item.document_id for item in keyed.values()], token)
+    return [item for item in routable if item.ordering_key is None] + cleared
+
+
+def _spellings(keys: set[str]) -> list[Any]:
+    """A raw insert may give the key 42 as a number."""
+    numbers = [int(key) for key in keys if key.isascii() and key.removeprefix("-").isdigit()]
+    return [*keys, *(number for number in numbers if abs(number) <= _MAX_INT64)]

@@ -1,0 +1,54 @@
+"""What a dispatch pass reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from outbox.errors import OutboxError
+from outbox.logs import describe
+from outbox.model.delivery import Claim
+
+
+class Publisher(Protocol):
+    def publish(self, claims: Sequence[Claim]) -> Mapping[str, Exception]:
+        """Send one task for each claim, and return the errors by delivery id."""
+
+
+class ClaimOutcome(NamedTuple):
+    claim: Claim
+    error: Exception | None  # with one, the delivery was rescheduled
+
+
+@dataclass(frozen=True, slots=True)
+class DispatchResult:
+    events: int  # how many were claimed
+    outcomes: tuple[ClaimOutcome, ...]  # one for each claimed delivery
+    outstanding: int  # open claims on deliveries, these included
+    ordered: bool  # deliveries joined a line, and wait to be settled
+    more: bool  # a bound cut the pass short
+
+    @property
+    def claimed(self) -> int:
+        return len(self.outcomes)
+
+    @property
+    def published(self) -> tuple[str, ...]:
+        return tuple(claim.event_id for claim, error in self.outcomes if error is None)
+
+    @property
+    def failed(self) -> tuple[str, ...]:
+        return tuple(claim.event_id for claim, error in self.outcomes if error is not None)
+
+
+class OutcomeNotStored(OutboxError):
+    """A publish failed, and so did the write that should have rescheduled it."""
+
+    def __init__(self, event_ids: Sequence[str], publish: Exception, store: Exception) -> None:
+        others = f" and {len(event_ids) - 1} more" if len(event_ids) > 1 else ""
+        super().__init__(
+            f"event {event_ids[0]!r}{others} could be neither published ({describe(publish)}) nor "
+            f"rescheduled ({describe(store)}); recovery will send it once its claim expires"
+        )
+        self.event_ids = tuple(event_ids)
+        self.publish_error = publish
+        self.store_error = store
