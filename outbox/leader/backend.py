@@ -56,7 +56,8 @@ class LeaseBackend(Protocol):
     ) -> Grant | None:
         """Take the lowest free slot below `slots`, with the name's next fencing number.
 
-        Return None if none is free. An owner that holds a slot already is granted that one anew.
+        Return None if none is free. A request may arrive twice: for an owner that holds a slot
+        already, renew that lease and return it.
         """
 
     def renew(self, holder: Holder, *, lease_time: float) -> bool:

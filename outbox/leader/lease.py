@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from outbox.errors import ConfigurationError
 from outbox.leader.backend import Holder, LeaseBackend
 from outbox.leader.errors import BackendError, LeaseLost, asking_backend
-from outbox.leader.rules import Duration, positive_seconds
+from outbox.leader.rules import Duration, positive_seconds, seconds
 
 log = logging.getLogger("outbox.leader")
 
@@ -19,7 +19,7 @@ RENEW_AFTER = 1 / 3
 RETRY_AFTER = 1 / 20
 LONGEST_SLEEP = 1.0
 
-CURRENT: ContextVar["Lease"] = ContextVar("outbox.leader.lease")
+CURRENT: ContextVar["Lease | None"] = ContextVar("outbox.leader.lease", default=None)
 
 
 def monotonic() -> float:
@@ -81,7 +81,7 @@ class Lease:
 
     def wait_lost(self, timeout: Duration) -> bool:
         """Sleep for `timeout`, or until the lease is lost. Return `lost`."""
-        return self._sleep(0 if timeout == 0 else positive_seconds("timeout", timeout))
+        return self._sleep(seconds("timeout", timeout))
 
     def extend(self, duration: Duration | None = None) -> None:
         """Make the lease last at least `duration` from now: by default, the lease time.
@@ -107,8 +107,8 @@ class Lease:
         reason = self._reason or "it was not renewed in time; check the backend or raise lease_time"
         return LeaseLost(f"the lease {self.name!r} is lost: {reason}")
 
-    def _sleep(self, seconds: float) -> bool:
-        until = monotonic() + seconds
+    def _sleep(self, length: float) -> bool:
+        until = monotonic() + length
         while (left := min(self.remaining, until - monotonic())) > 0:
             self._ended.wait(min(left, LONGEST_SLEEP))
         return self.lost
@@ -144,10 +144,9 @@ def keep_renewed(lease: Lease, *, lease_time: float, asked_at: float) -> None:
 
 def current_lease() -> Lease:
     """Return the lease under which the calling code runs: the innermost, if there are several."""
-    try:
-        return CURRENT.get()
-    except LookupError:
+    if (lease := CURRENT.get()) is None:
         raise ConfigurationError(
             "no lease is held here: call current_lease() inside an election's action, "
             "and hand the lease to any thread that the action starts"
-        ) from None
+        )
+    return lease

@@ -39,6 +39,7 @@ class Term:
         self._pid = os.getpid()
         self._closed = threading.Event()
         self._lost_once = threading.Lock()
+        self._refresher: threading.Thread | None = None
         self._started = False
         self._succeeded = False
         self._trust_from(asked_at)
@@ -50,33 +51,38 @@ class Term:
         if self._rules.renew:
             threading.Thread(target=self._keep, name="outbox-lease", daemon=True).start()
         if self._candidacy:
-            self._candidacy.keep_registered(self._closed)
+            self._refresher = self._candidacy.keep_registered(self._closed)
 
     @contextmanager
     def acting(self) -> Iterator[Lease]:
         """Surround the action, in the action's own context."""
         self._announce()
-        self._started = True
         began = monotonic()
-        token = CURRENT.set(self.lease)
+        outer = CURRENT.get()
         try:
+            self.lease.check()  # The process, or its event loop, may have stalled since the grant.
+            self._started = True
+            CURRENT.set(self.lease)
             yield self.lease
             self._succeeded = True
         except Exception:
             self._report("failed")
             raise
         finally:
+            # Not a token: a web framework may leave the block in another context than it entered.
+            CURRENT.set(outer)
             if self.lease.lost:
                 self._note_loss()
-            self._report("body_duration", monotonic() - began)
-            CURRENT.reset(token)
+            # At once, so that the lease runs out even if the release never gets its turn.
+            self._step_down()
+            if self._started:
+                self._report("body_duration", monotonic() - began)
 
     def close(self) -> None:
         """Give the slot back. A failure here never replaces the action's own result."""
         if os.getpid() != self._pid:
             return  # A child that the action forked is unwinding. The lease is its parent's.
-        self._closed.set()
-        self.lease._end("it was released")
+        self._step_down()
         if self._candidacy and self._started:
             # Before the release, so that the next winner is chosen on the new figures.
             self._candidacy.try_register(self._succeeded)
@@ -92,6 +98,8 @@ class Term:
         else:
             if self._started and not was_ours:
                 self._note_loss("the backend no longer had it under this owner")
+        if self._refresher:
+            self._refresher.join()  # A refresh in flight would undo a withdrawal that follows.
 
     def result(self, value: T) -> Elected[T]:
         return Elected(
@@ -100,6 +108,10 @@ class Term:
             fencing_number=self.lease.fencing_number,
             lost=self._lost_once.locked(),
         )
+
+    def _step_down(self) -> None:
+        self._closed.set()
+        self.lease._end("it was released")
 
     def _trust_from(self, asked_at: float) -> None:
         self._asked_at = asked_at
@@ -120,7 +132,7 @@ class Term:
 
     def _keep(self) -> None:
         keep_renewed(self.lease, lease_time=self._rules.lease_time, asked_at=self._asked_at)
-        if self._started and not self._closed.is_set():
+        if not self._closed.is_set():
             self._note_loss()
 
     def _note_loss(self, reason: str | None = None) -> None:
@@ -140,7 +152,7 @@ class Term:
             holder.fencing_number,
         )
         self._report("elected")
-        if previous is None or previous.owner == holder.owner:
+        if previous is None:
             return
         if previous.node != holder.node:
             self._report("ownership_change")

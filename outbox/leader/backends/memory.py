@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import choose_slot, in_order
+from outbox.leader.backends.stored import choose_slot, in_order, is_own
 from outbox.leader.lease import monotonic
 
 
@@ -34,6 +34,8 @@ class MemoryLeases:
             if slot is None:
                 return None
             previous = holders.get(slot)
+            if previous and is_own(previous, owner=owner, now=now):
+                return Grant(holder=self._prolong(previous, now, lease_time))
             holders[slot] = Holder(
                 name=name,
                 slot=slot,
@@ -51,10 +53,7 @@ class MemoryLeases:
             now, stored = self._now(), self._stored(holder)
             if stored is None or stored.released or stored.expires_at <= now:
                 return False
-            until = max(stored.expires_at, now + timedelta(seconds=lease_time))
-            self._holders[holder.name][holder.slot] = replace(
-                stored, renewed_at=now, expires_at=until
-            )
+            self._prolong(stored, now, lease_time)
             return True
 
     def release(self, holder: Holder, *, min_hold: float) -> bool:
@@ -101,6 +100,12 @@ class MemoryLeases:
 
     def _now(self) -> datetime:
         return self._origin + timedelta(seconds=monotonic())
+
+    def _prolong(self, stored: Holder, now: datetime, lease_time: float) -> Holder:
+        until = max(stored.expires_at, now + timedelta(seconds=lease_time))
+        renewed = replace(stored, renewed_at=now, expires_at=until)
+        self._holders[stored.name][stored.slot] = renewed
+        return renewed
 
     def _stored(self, holder: Holder) -> Holder | None:
         found = self._holders.get(holder.name, {}).get(holder.slot)

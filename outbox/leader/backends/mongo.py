@@ -15,7 +15,13 @@ from pymongo.read_concern import ReadConcern
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import choose_slot, in_order, read_candidates, read_holder
+from outbox.leader.backends.stored import (
+    choose_slot,
+    in_order,
+    is_own,
+    read_candidates,
+    read_holder,
+)
 from outbox.leader.results import T
 from outbox.leader.rules import Duration, checked_label, positive_seconds
 
@@ -63,19 +69,16 @@ class MongoLeases:
                 if slot is None:
                     return None
                 previous = holders.get(slot)
-                if holder := self._take(name, slot, previous, owner, node, lease_time):
+                if previous and is_own(previous, owner=owner, now=found["now"]):
+                    if holder := self._prolong(previous, lease_time):
+                        return Grant(holder=holder)
+                elif holder := self._take(name, slot, previous, owner, node, lease_time):
                     return Grant(holder=holder, previous=previous)
 
         return self._bounded(acquire)
 
     def renew(self, holder: Holder, *, lease_time: float) -> bool:
-        at = f"slots.{holder.slot}"
-        live = {f"{at}.released": False, "$expr": {"$gt": [f"${at}.expiresAt", "$$NOW"]}}
-        changes = {
-            f"{at}.renewedAt": "$$NOW",
-            f"{at}.expiresAt": {"$max": [f"${at}.expiresAt", _after("$$NOW", lease_time)]},
-        }
-        return self._update(_held_by(holder) | live, changes)
+        return self._bounded(lambda: self._prolong(holder, lease_time)) is not None
 
     def release(self, holder: Holder, *, min_hold: float) -> bool:
         at = f"slots.{holder.slot}"
@@ -83,7 +86,10 @@ class MongoLeases:
             f"{at}.released": True,
             f"{at}.expiresAt": {"$max": ["$$NOW", _after(f"${at}.acquiredAt", min_hold)]},
         }
-        return self._update(_held_by(holder), changes)
+        released = self._bounded(
+            lambda: self._change(holder.name, holder.slot, _held_by(holder), changes)
+        )
+        return released is not None
 
     def snapshot(self, prefix: str = "") -> list[Holder]:
         named = {"_id": {"$regex": f"^{re.escape(prefix)}"}}
@@ -121,9 +127,23 @@ class MongoLeases:
         # An empty context keeps the caller's own deadline and bound session out of the call.
         return contextvars.Context().run(timed)
 
-    def _update(self, condition: Document, changes: Document) -> bool:
-        result = self._bounded(lambda: self._leases.update_one(condition, [{"$set": changes}]))
-        return result.matched_count == 1
+    def _change(self, name: str, slot: int, condition: Document, *steps: Document) -> Holder | None:
+        found = self._leases.find_one_and_update(
+            {"_id": name} | condition,
+            [{"$set": step} for step in steps],
+            {f"slots.{slot}": True},
+            return_document=ReturnDocument.AFTER,
+        )
+        return read_holder(name, slot, found["slots"][str(slot)]) if found else None
+
+    def _prolong(self, holder: Holder, lease_time: float) -> Holder | None:
+        at = f"slots.{holder.slot}"
+        live = {f"{at}.released": False, "$expr": {"$gt": [f"${at}.expiresAt", "$$NOW"]}}
+        changes = {
+            f"{at}.renewedAt": "$$NOW",
+            f"{at}.expiresAt": {"$max": [f"${at}.expiresAt", _after("$$NOW", lease_time)]},
+        }
+        return self._change(holder.name, holder.slot, _held_by(holder) | live, changes)
 
     def _create(self, name: str) -> None:
         first = {"$setOnInsert": {"fencingNumber": Int64(0)}}
@@ -133,9 +153,8 @@ class MongoLeases:
         self, name: str, slot: int, seen: Holder | None, owner: str, node: str, lease_time: float
     ) -> Holder | None:
         at = f"slots.{slot}"
-        condition: Document = _held_by(seen) if seen else {"_id": name, at: {"$exists": False}}
-        if seen and seen.owner != owner:
-            condition["$expr"] = {"$lte": [f"${at}.expiresAt", "$$NOW"]}
+        expired = {"$expr": {"$lte": [f"${at}.expiresAt", "$$NOW"]}}
+        condition: Document = _held_by(seen) | expired if seen else {at: {"$exists": False}}
         taken = {
             "owner": {"$literal": owner},
             "node": {"$literal": node},
@@ -146,13 +165,7 @@ class MongoLeases:
             "released": False,
         }
         following = {"$add": [{"$ifNull": ["$fencingNumber", 0]}, Int64(1)]}
-        found = self._leases.find_one_and_update(
-            condition,
-            [{"$set": {"fencingNumber": following}}, {"$set": {at: taken}}],
-            {at: True},
-            return_document=ReturnDocument.AFTER,
-        )
-        return read_holder(name, slot, found["slots"][str(slot)]) if found else None
+        return self._change(name, slot, condition, {"fencingNumber": following}, {at: taken})
 
 
 def _after(start: str, seconds: float) -> Document:
@@ -161,7 +174,6 @@ def _after(start: str, seconds: float) -> Document:
 
 def _held_by(holder: Holder) -> Document:
     return {
-        "_id": holder.name,
         f"slots.{holder.slot}.owner": holder.owner,
         f"slots.{holder.slot}.fencingNumber": holder.fencing_number,
     }

@@ -23,6 +23,11 @@ local function read(field)
   return stored and cjson.decode(stored)
 end
 local function write(field, value) redis.call('HSET', key, field, cjson.encode(value)) end
+local function prolong(slot, held)
+  held.renewedAt, held.expiresAt = now, math.max(held.expiresAt, now + given.duration)
+  write('slot:' .. slot, held)
+  return held
+end
 local function own()
   local held = read('slot:' .. given.slot)
   return held and held.owner == given.owner and held.fencingNumber == given.fencingNumber and held
@@ -32,9 +37,11 @@ _ACQUIRE = """
 local chosen, previous
 for slot = 0, given.slots - 1 do
   local held = read('slot:' .. slot)
-  local free = not held or held.expiresAt <= now
-  local ours = not free and held.owner == given.owner and not held.released
-  if ours or (free and not chosen) then chosen, previous = slot, held end
+  if not held or held.expiresAt <= now then
+    if not chosen then chosen, previous = slot, held end
+  elseif held.owner == given.owner and not held.released then
+    return cjson.encode({slot, prolong(slot, held), false})
+  end
 end
 if not chosen then return 'null' end
 local taken = {
@@ -48,8 +55,7 @@ return cjson.encode({chosen, taken, previous})
 _RENEW = """
 local held = own()
 if not held or held.released or held.expiresAt <= now then return 'false' end
-held.renewedAt, held.expiresAt = now, math.max(held.expiresAt, now + given.duration)
-write('slot:' .. given.slot, held)
+prolong(given.slot, held)
 return 'true'
 """
 _RELEASE = """

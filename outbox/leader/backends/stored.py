@@ -43,13 +43,16 @@ def read_candidates(stored: Iterable[Mapping[str, Any]], now: datetime) -> list[
     ]
 
 
+def is_own(holder: Holder, *, owner: str, now: datetime) -> bool:
+    return holder.owner == owner and not holder.released and holder.expires_at > now
+
+
 def choose_slot(
     holders: Mapping[int, Holder], *, slots: int, owner: str, now: datetime
 ) -> int | None:
     """Pick the slot that the owner holds already, else the lowest free one."""
-    live = {slot: holder for slot, holder in holders.items() if holder.expires_at > now}
-    own = (slot for slot, held in live.items() if held.owner == owner and not held.released)
-    free = (slot for slot in range(slots) if slot not in live)
+    own = (slot for slot, holder in holders.items() if is_own(holder, owner=owner, now=now))
+    free = (slot for slot in range(slots) if slot not in holders or holders[slot].expires_at <= now)
     return next(own, next(free, None))
 
 
