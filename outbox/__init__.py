@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from outbox.handlers import Reject as Reject
     from outbox.handlers import Retry as Retry
     from outbox.handlers import handler as handler
+    from outbox.inbox import AsyncInbox as AsyncInbox
+    from outbox.inbox import BadSignature as BadSignature
+    from outbox.inbox import Inbox as Inbox
+    from outbox.inbox import InboxMessage as InboxMessage
     from outbox.model.event import Event as Event
     from outbox.publishing import AsyncOutbox as AsyncOutbox
     from outbox.publishing import NewEvent as NewEvent
@@ -23,9 +27,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AsyncOutbox": "outbox.publishing",
+    "AsyncInbox": "outbox.inbox",
+    "BadSignature": "outbox.inbox",
     "ConfigurationError": "outbox.errors",
     "Conflict": "outbox.errors",
     "Event": "outbox.model.event",
+    "Inbox": "outbox.inbox",
+    "InboxMessage": "outbox.inbox",
     "InvalidEvent": "outbox.errors",
     "InvalidInput": "outbox.errors",
     "NewEvent": "outbox.publishing",

@@ -1,0 +1,186 @@
+"""For receivers: verify a webhook, and let it take effect once. See docs/webhooks.md."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+from pymongo.asynchronous.client_session import AsyncClientSession
+from pymongo.asynchronous.database import AsyncDatabase
+from pymongo.client_session import ClientSession
+from pymongo.database import Database
+from pymongo.errors import OperationFailure
+from standardwebhooks import Webhook, WebhookAsymmetric, WebhookVerificationError
+
+from outbox.errors import ConfigurationError, InvalidInput, OutboxError
+from outbox.model.durations import to_seconds
+from outbox.model.names import DEFAULT_PREFIX, check_name
+from outbox.security.signing import check_secret
+from outbox.store.inbox import TRANSACTION, InboxIds
+
+MIN_RETENTION_SECONDS = 600  # a captured request stays valid for up to ten minutes
+D = TypeVar("D", Database[Any], AsyncDatabase[Any])
+
+
+class BadSignature(OutboxError):
+    """The request is not proven to come from the sender. Nothing was run or recorded."""
+
+
+@dataclass(frozen=True, slots=True)
+class InboxMessage:
+    """The signed parts of a request."""
+
+    webhook_id: str
+    body: bytes = field(repr=False)
+
+    def json(self) -> Any:
+        return json.loads(self.body) if self.body else None
+
+
+class _BaseInbox(Generic[D]):
+    _database_type: type
+
+    def __init__(
+        self,
+        database: D,
+        name: str,
+        *,
+        keys: str | Sequence[str],
+        endpoint_id: str | None = None,
+        retention: float | str | timedelta = "30d",
+        collection: str = f"{DEFAULT_PREFIX}inbox",
+    ) -> None:
+        """`name` keeps this sender's ids apart from others'. `whpk_` keys need `endpoint_id`."""
+        if not isinstance(database, self._database_type):
+            raise ConfigurationError(
+                "give Inbox a database of MongoClient, and AsyncInbox one of AsyncMongoClient"
+            )
+        self._database: D = database
+        self._verifiers = _verifiers([keys] if isinstance(keys, str) else keys, endpoint_id)
+        self._ids = InboxIds(database[collection], check_name("inbox", name), _seconds(retention))
+        self._indexed = False
+
+    def _verify(self, body: bytes, headers: Mapping[str, str]) -> InboxMessage:
+        if not isinstance(body, bytes | bytearray):
+            raise InvalidInput(
+                f"body is of type {type(body).__name__}: give the request's raw bytes, unparsed"
+            )
+        lowered = {name.lower(): value for name, value in headers.items()}
+        reason = ""
+        for verifier in self._verifiers:
+            try:
+                verifier.verify(body, lowered, json_parse=False)
+            except WebhookVerificationError as error:
+                reason = str(error)
+            except ValueError:
+                reason = "Malformed headers"
+            else:
+                return InboxMessage(lowered["webhook-id"], bytes(body))
+        raise BadSignature(f"{reason}: check the key, the clock, and that the body is unchanged")
+
+
+class Inbox(_BaseInbox[Database[Any]]):
+    _database_type = Database
+
+    def receive(
+        self,
+        body: bytes,
+        headers: Mapping[str, str],
+        function: Callable[[InboxMessage, ClientSession], object],
+    ) -> bool:
+        """Run `function` in a transaction that records the id. False if it is a repeat.
+
+        Raises BadSignature, or whatever `function` raises; then nothing is recorded.
+        """
+        message = self._verify(body, headers)
+        if not self._indexed:
+            self._ids.create_index()
+            self._indexed = True
+
+        def once(session: ClientSession) -> bool:
+            if self._ids.record(message.webhook_id, session).upserted_id is None:
+                return False
+            _check_ran(function(message, session), session)
+            return True
+
+        with _needing_transactions(), self._database.client.start_session() as session:
+            return session.with_transaction(once, **TRANSACTION)
+
+
+class AsyncInbox(_BaseInbox[AsyncDatabase[Any]]):
+    _database_type = AsyncDatabase
+
+    async def receive(
+        self,
+        body: bytes,
+        headers: Mapping[str, str],
+        function: Callable[[InboxMessage, AsyncClientSession], Awaitable[object]],
+    ) -> bool:
+        """As `Inbox.receive`, for an async `function`."""
+        message = self._verify(body, headers)
+        if not self._indexed:
+            await self._ids.create_index()
+            self._indexed = True
+
+        async def once(session: AsyncClientSession) -> bool:
+            if (await self._ids.record(message.webhook_id, session)).upserted_id is None:
+                return False
+            _check_ran(await function(message, session), session)
+            return True
+
+        with _needing_transactions():
+            async with self._database.client.start_session() as session:
+                return await session.with_transaction(once, **TRANSACTION)
+
+
+def _check_ran(result: object, session: ClientSession | AsyncClientSession) -> None:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise ConfigurationError(
+            "the function returned a coroutine that nobody awaits: use AsyncInbox, and await it"
+        )
+    if not session.in_transaction:
+        raise ConfigurationError(
+            "the function ended the inbox's transaction: return to commit it, or raise to abort it"
+        )
+
+
+@contextmanager
+def _needing_transactions() -> Iterator[None]:
+    try:
+        yield
+    except OperationFailure as error:
+        if error.code == 20 and "Transaction numbers" in str(error):
+            raise ConfigurationError(
+                "the inbox needs transactions: run MongoDB as a replica set (one member will do)"
+            ) from error
+        raise
+
+
+def _verifiers(keys: Sequence[str], endpoint_id: str | None) -> list[Webhook | WebhookAsymmetric]:
+    if not keys or not all(isinstance(k, str) and k.startswith(("whsec_", "whpk_")) for k in keys):
+        raise InvalidInput("keys must be one or more whsec_ secrets or whpk_ public keys")
+    verifiers: list[Webhook | WebhookAsymmetric] = [
+        Webhook(check_secret(key)) for key in keys if key.startswith("whsec_")
+    ]
+    if public := [key for key in keys if key.startswith("whpk_")]:
+        if not endpoint_id:
+            raise InvalidInput("a whpk_ key needs endpoint_id: the endpoint's id at the sender")
+        try:
+            verifiers.append(WebhookAsymmetric(endpoint_id, public))
+        except (RuntimeError, ValueError) as error:
+            raise InvalidInput(f"{error}: copy it again from the sender") from None
+    return verifiers
+
+
+def _seconds(retention: float | str | timedelta) -> float:
+    try:
+        seconds = to_seconds(retention)
+    except ValueError as error:
+        raise InvalidInput(f"retention: {error}") from None
+    if seconds < MIN_RETENTION_SECONDS:
+        raise InvalidInput("retention must be 10m or more, and should outlast the sender's retries")
+    return seconds
