@@ -11,6 +11,8 @@ from ipaddress import ip_address
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohttp.client_proto import ResponseHandler
+from yarl import URL
 
 from outbox.errors import ConfigurationError
 from outbox.security.guard import Networks, is_allowed, refusal
@@ -88,21 +90,38 @@ class GuardedResolver(Resolver):
         raise _resolves_inward()
 
 
+class _HeadFirst(ResponseHandler):
+    """Parses a response's head apart from what follows it.
+
+    aiohttp drops the status when the same packet has a fault further on, such as a 204 with a
+    body or a Content-Length that is too small. An event that was taken would be sent again.
+    """
+
+    def data_received(self, data: bytes) -> None:
+        end = data.find(b"\r\n\r\n") + 4
+        if 4 <= end < len(data):
+            super().data_received(data[:end])
+            data = data[end:]
+        super().data_received(data)
+
+
 class Connections:
     def __init__(self, settings: Settings) -> None:
         self._allow_networks = settings.allow_networks
-        proxy = settings.proxy_url.get_secret_value() if settings.proxy_url else None
+        proxy = self.proxy = _read_proxy(settings)
         # The proxy is the operator's choice, and usually private: the guard is not for it.
         self._resolver = Resolver() if proxy else GuardedResolver(settings.allow_networks)
-        self.proxied = proxy is not None
+        connector = aiohttp.TCPConnector(
+            limit=0,
+            ssl=_trust(settings),
+            resolver=self._resolver,
+            socket_factory=None if proxy else self._guarded_socket,
+            keepalive_timeout=KEEP_ALIVE_SECONDS,
+        )
+        protocol: type[ResponseHandler] = _HeadFirst
+        connector._factory = partial(protocol, loop=asyncio.get_running_loop())
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0,
-                ssl=_trust(settings),
-                resolver=self._resolver,
-                socket_factory=None if proxy else self._guarded_socket,
-                keepalive_timeout=KEEP_ALIVE_SECONDS,
-            ),
+            connector=connector,
             proxy=proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
@@ -144,6 +163,17 @@ def _resolves_inward() -> AddressRefused:
     return AddressRefused(
         "the host name resolves to an address that is not public: to send to it, "
         "add its network to OUTBOX_ALLOW_NETWORKS"
+    )
+
+
+def _read_proxy(settings: Settings) -> URL | None:
+    if settings.proxy_url is None:
+        return None
+    with suppress(ValueError):
+        if (proxy := URL(settings.proxy_url.get_secret_value())).host:
+            return proxy
+    raise ConfigurationError(
+        "OUTBOX_PROXY_URL: write it as http://user:password@host:port, percent-encoding the login"
     )
 
 

@@ -8,12 +8,15 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 import aiohttp
+from yarl import URL
 
+from outbox.errors import ConfigurationError
 from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
 from outbox.senders.connections import AddressRefused
 from outbox.senders.redaction import Redactor
 
 MAX_RETRY_AFTER = 3600.0
+PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
 _DECLINED = frozenset({400, 409, 413, 415, 422})
 _OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
@@ -58,29 +61,42 @@ def excerpt_of(body: bytes, whole: bool, redact: Redactor) -> str:
     return _storable(text, MAX_EXCERPT)
 
 
-def unanswered(error: Exception, redact: Redactor) -> Reply:
-    outcome, summary, detail = _diagnose(error)
+def unanswered(error: Exception, redact: Redactor, proxy: URL | None) -> Reply:
+    if isinstance(error, aiohttp.ClientHttpProxyError) and error.status == 407:
+        return PROXY_LOGIN_REFUSED
+    outcome, summary, detail = _diagnose(error, proxy)
     return Reply(outcome, summary, _storable(redact(detail), MAX_ERROR))
 
 
-def _diagnose(error: Exception) -> tuple[Outcome, str, str]:
+def unopened(error: Exception) -> Reply:
+    detail = str(error) if isinstance(error, ConfigurationError) else type(error).__name__
+    return Reply(Outcome.UNAVAILABLE, "cannot open the endpoint's secrets", detail)
+
+
+def is_our_shortage(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUR_SHORTAGE
+
+
+def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     # aiohttp's own messages are avoided: several of them quote the URL.
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
     reason = getattr(cause, "strerror", None) or type(cause).__name__
     if isinstance(cause, AddressRefused):
         return Outcome.FAILED, "address refused (see OUTBOX_ALLOW_NETWORKS)", reason
+    if (
+        proxy
+        and isinstance(error, aiohttp.ClientConnectorError)
+        and (error.host, error.port) == (proxy.raw_host, proxy.port)
+    ):
+        return Outcome.UNAVAILABLE, "cannot reach the proxy at OUTBOX_PROXY_URL", reason
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "not valid")
         return Outcome.FAILED, "TLS certificate refused", f"{reason} (see OUTBOX_CA_FILE)"
     if isinstance(cause, ssl.SSLError):
         return Outcome.FAILED, "TLS failed", reason
-    if isinstance(cause, MemoryError) or getattr(cause, "errno", None) in _OUR_SHORTAGE:
+    if is_our_shortage(cause):
         return Outcome.UNAVAILABLE, "the worker is out of open files or memory", reason
-    if isinstance(error, aiohttp.ClientProxyConnectionError):
-        return Outcome.UNAVAILABLE, "cannot reach the proxy at OUTBOX_PROXY_URL", reason
     if isinstance(error, aiohttp.ClientHttpProxyError):
-        if error.status == 407:
-            return Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL", ""
         return Outcome.FAILED, f"the proxy answered HTTP {error.status}", ""
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return Outcome.FAILED, "the host name did not resolve", reason

@@ -26,6 +26,8 @@ from outbox.senders.urls import (
 
 METHODS = ("POST", "PUT", "PATCH", "DELETE", "GET")
 EXCHANGE_TYPES = ("topic", "direct", "fanout", "headers")
+# No other process can read the first, and the second has no publisher confirms.
+_REFUSED_TRANSPORTS = frozenset({"memory", "librabbitmq"})
 MAX_OLD_KEYS = 4
 MAX_BROKER_NAME = 255  # bytes, as in AMQP
 MAX_TRANSPORT_OPTIONS = 8192  # characters of JSON
@@ -142,7 +144,13 @@ def kombu_target(
     route = {"exchange": _check_broker_name("exchange", exchange), "exchangeType": exchange_type}
     if routing_key is not None:
         route["routingKey"] = _check_broker_name("routing key", routing_key, shortest=0)
-    return _broker(broker_url, transport_options, **route)
+    target = _broker(broker_url, transport_options, **route)
+    if exchange_type in ("fanout", "headers") and not read_broker(target).is_amqp:
+        raise InvalidInput(
+            f"a {exchange_type} exchange needs an AMQP broker, as on others its messages can "
+            "vanish unnoticed: use a topic exchange"
+        )
+    return target
 
 
 def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str, Any]]) -> Target:
@@ -182,10 +190,13 @@ def _broker(url: str, options: Mapping[str, Any] | None, **route: str) -> Target
 
     url = check_url_text("the broker URL", url)
     scheme, separator, _ = url.partition("://")
-    if not separator or scheme.partition("+")[0] not in TRANSPORT_ALIASES.keys() - {"memory"}:
+    if (
+        not separator
+        or scheme.partition("+")[0] not in TRANSPORT_ALIASES.keys() - _REFUSED_TRANSPORTS
+    ):
         raise InvalidInput(
             "the broker URL must start with a kombu transport, such as redis:// or amqp://, "
-            "but not memory://, which no other process can read"
+            "but not memory:// or librabbitmq://"
         )
     if re.search(r"[/?]\*\*\*(@|$)", url):
         raise InvalidInput(f"the broker URL has the mask {MASK} in it: give the whole URL")
@@ -229,6 +240,10 @@ class Broker:
     exchange_type: str
     routing_key: str | None
     task: str | None
+
+    @property
+    def is_amqp(self) -> bool:
+        return self.url.startswith(("amqp://", "amqps://", "pyamqp://"))
 
 
 def read_webhook(target: Target) -> Webhook:

@@ -6,14 +6,13 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from outbox.errors import ConfigurationError
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
 from outbox.model.reply import MAX_EXCERPT, Outcome, Reply
 from outbox.security import SecretBox
 from outbox.senders.cache import EndpointCache
 from outbox.senders.connections import AddressRefused, Connections
-from outbox.senders.replies import answered, excerpt_of, unanswered
+from outbox.senders.replies import PROXY_LOGIN_REFUSED, answered, excerpt_of, unanswered, unopened
 from outbox.senders.request import RequestTemplate
 from outbox.senders.targets import open_target, read_webhook
 from outbox.settings import Settings
@@ -38,8 +37,7 @@ class WebhookSender:
         try:
             template = self._templates.get(endpoint)
         except Exception as error:
-            detail = str(error) if isinstance(error, ConfigurationError) else type(error).__name__
-            return Reply(Outcome.UNAVAILABLE, "cannot open the endpoint's secrets", detail)
+            return unopened(error)
         if now.tzinfo is None:
             now = now.replace(tzinfo=UTC)
         deadline = self._loop.time() + self._timeout
@@ -50,13 +48,15 @@ class WebhookSender:
         except Exception as error:
             if timeout.expired():
                 return Reply(Outcome.FAILED, f"timed out after {self._timeout:g}s")
-            return unanswered(error, template.redact)
+            return unanswered(error, template.redact, self._connections.proxy)
         try:
             body = await self._read_start(response.content, deadline)
             excerpt = excerpt_of(body, response.content.is_eof(), template.redact)
         finally:
             # A response that was read to its end has already given its connection back.
             response.close()
+        if response.status == 407 and self._connections.proxy and template.url.scheme == "http":
+            return PROXY_LOGIN_REFUSED
         return answered(response.status, response.headers, excerpt, now, template.redact)
 
     async def close(self) -> None:
@@ -71,7 +71,7 @@ class WebhookSender:
     ) -> aiohttp.ClientResponse:
         if template.refusal:
             raise AddressRefused(template.refusal)
-        if self._connections.proxied and template.name:
+        if self._connections.proxy and template.name:
             await self._connections.check_name(template.name)
         return await self._connections.session.request(
             template.method,
