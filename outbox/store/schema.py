@@ -6,6 +6,7 @@ from pymongo import IndexModel
 from outbox.errors import ConfigurationError
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.store.collections import DUPLICATE_KEY, PRESENT, Collections
+from outbox.store.stats_series import KEEP_POINTS
 
 _BUILD_TIMEOUT = 3600
 _FORGET_WORKERS_AFTER = 3600
@@ -52,6 +53,7 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("endpoint", "endpoint"),
     ],
     "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
+    "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],
 }
 
 

@@ -1,0 +1,1 @@
+"""What an operator asks of a deployment: its status, its health, its metrics and a diagnosis."""

@@ -1,0 +1,55 @@
+import itertools
+from datetime import timedelta
+
+import pytest
+
+from outbox.store import Store
+from outbox.store.endpoints import new_endpoint_id
+
+
+@pytest.fixture
+def store(settings):
+    store = Store.connect(settings)
+    store.prepare()
+    yield store
+    store.close()
+
+
+class Seeder:
+    """Writes documents in the stored format, as a running outbox would have left them."""
+
+    def __init__(self, store):
+        self.collections = store.collections
+        self.now = store.clock.now()
+        self.numbers = itertools.count()
+
+    def endpoint(self, name, tenant="default", **fields):
+        document = {"_id": new_endpoint_id(), "tenant": tenant, "name": name, "kind": "webhook"}
+        document |= {"maxConcurrency": 5, "state": "active", "revision": 1} | fields
+        return self.collections.endpoints.insert_one(document).inserted_id
+
+    def deliveries(self, endpoint, place, count=1, age=0):
+        due = self.now - timedelta(seconds=age)
+        fields = {
+            "ready": {"status": "PENDING", "readyFor": endpoint},
+            "later": {"status": "PENDING", "wakeAt": due},
+            "waiting": {"status": "PENDING", "waitingIn": f"{endpoint}:t:key"},
+            "claimed": {"status": "CLAIMED", "claimExpiresAt": due},
+            "failed": {"status": "FAILED"},
+            "done": {"status": "DONE"},
+        }[place]
+        self.collections.deliveries.insert_many(
+            {"_id": f"{next(self.numbers):040}-{endpoint}", "endpoint": endpoint, "dueAt": due}
+            | fields
+            for _ in range(count)
+        )
+
+    def events(self, count=1, **fields):
+        if fields.get("status") in ("DONE", "FAILED", "UNROUTED"):
+            fields["outbox"] = {"tenant": fields.get("tenant", "default"), "receivedAt": self.now}
+        self.collections.events.insert_many({"routingKey": "k"} | fields for _ in range(count))
+
+
+@pytest.fixture
+def seed(store):
+    return Seeder(store)
