@@ -1,6 +1,7 @@
 """What each server adds to the contract: its stored form, its cost and its failures."""
 
 import json
+import shutil
 import socket
 from datetime import UTC, datetime
 
@@ -20,6 +21,8 @@ from outbox.leader import (
     Skipped,
     current_lease,
 )
+from outbox.local.servers import ReplicaSet
+from tests.support.waiting import wait_for
 
 SLOT = {"owner", "node", "fencingNumber", "acquiredAt", "renewedAt", "expiresAt", "released"}
 CANDIDATE = {"node", "registeredAt", "expiresAt", "idleSince", "successes", "failures"}
@@ -85,6 +88,17 @@ def test_mongo_opens_and_keeps_its_stored_form(db):
     assert set(stored) == {"_id", "fencingNumber", "slots", "candidates"}
     assert (set(stored["slots"]["0"]), set(stored["candidates"][0])) == (SLOT, CANDIDATE)
     assert list(db.outbox_leases.index_information()) == ["_id_"]
+
+
+def test_mongo_keeps_the_lease_and_the_fencing_number_when_the_primary_dies(tmp_path):
+    with ReplicaSet(tmp_path / "set") as servers, MongoClient(servers.url) as client:
+        election = Election(MongoLeases(client.shop, timeout=60), "job", lease_time=600)
+        with election.hold() as lease:
+            wait_for(servers.primary).kill()
+            lease.extend()
+            assert election.run(pytest.fail) == Skipped()
+        assert election.run(fencing_number) == Elected(lease.fencing_number + 1)
+    shutil.rmtree(tmp_path / "set")
 
 
 @pytest.mark.parametrize("decode", [False, True])
