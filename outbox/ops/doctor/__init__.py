@@ -1,0 +1,45 @@
+"""Finds out why events are not moving, and names the fix. It changes nothing."""
+
+from collections.abc import Iterator
+
+from pymongo.errors import PyMongoError
+
+from outbox.ops.doctor import configuration, database
+from outbox.ops.doctor.finding import Finding, skipped
+from outbox.ops.doctor.processes import Processes, ask_broker
+from outbox.ops.status import cluster
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.diagnostics import Diagnostics
+
+__all__ = ["Finding", "diagnose"]
+
+_AFTER_THE_BROKER = ("lease", "workers", "beat", "poll", "recovery", "endpoints")
+
+
+def diagnose(store: Store, settings: Settings) -> list[Finding]:
+    """Every check, in the order in which one depends on the other."""
+    broker, ticks = ask_broker(settings)
+    try:
+        findings = list(_with_mongodb(store, settings, broker, ticks))
+    except PyMongoError as error:
+        findings = [database.unusable(error), skipped("schema", "MongoDB"), broker]
+        findings += [skipped(check, "MongoDB") for check in _AFTER_THE_BROKER]
+    return [*findings, *configuration.check_settings(settings)]
+
+
+def _with_mongodb(
+    store: Store, settings: Settings, broker: Finding, ticks: int | None
+) -> Iterator[Finding]:
+    facts = Diagnostics(store.collections)
+    yield database.check_server(facts.hello(), settings)
+    schema = database.check_schema(store, facts, settings)
+    yield schema
+    if schema.cause == "newer_format":
+        yield broker
+        yield from (skipped(check, "a newer release") for check in _AFTER_THE_BROKER)
+        return
+    running = cluster(store, settings)
+    now = store.clock.now()
+    yield from Processes(settings, running, facts.live_environments(now), now, ticks).check(broker)
+    yield from configuration.check_endpoints(facts.endpoints(), running.workers, settings)

@@ -1,0 +1,117 @@
+"""Endpoints that cannot be served, and settings that are each valid but work against each other."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from outbox.errors import ConfigurationError
+from outbox.handlers import handler_key
+from outbox.model.endpoint import Endpoint, Kind, State
+from outbox.model.names import DEFAULT_TENANT
+from outbox.ops.doctor.finding import Finding, ok, problem, warning
+from outbox.ops.status import Worker
+from outbox.ops.wording import counted, some
+from outbox.security.box import SecretBox
+from outbox.settings import Settings
+
+_SHORTEST_TOKEN = 16
+
+_ENDPOINT_FINDINGS = {
+    "sealed_under_another_key": (
+        problem,
+        "The keys that are set here cannot open the secrets of {}.",
+        "Set OUTBOX_SECRET_KEY to the key that sealed them, or add that key to "
+        "OUTBOX_OLD_SECRET_KEYS and run `outbox endpoint reseal`.",
+    ),
+    "handler_without_worker": (
+        problem,
+        "No live worker has the handler {}, so its deliveries wait.",
+        "Name its module in a worker's OUTBOX_HANDLERS. If it is gone for good, run "
+        "`outbox endpoint delete NAME`.",
+    ),
+    "sealed_under_old_key": (
+        warning,
+        "The secrets of {} still need a key in OUTBOX_OLD_SECRET_KEYS.",
+        "Run `outbox endpoint reseal`, then remove the old key.",
+    ),
+    "endpoint_disabled": (
+        warning,
+        "Disabled, with deliveries held: {}.",
+        "See why with `outbox endpoint show NAME`, then run `outbox endpoint resume NAME`.",
+    ),
+}
+# The first should not be above the second, or else:
+_OUT_OF_ORDER = (
+    ("request_timeout", "shutdown_timeout", "a warm stop cuts off slow requests, which repeat"),
+    ("retry_initial", "retry_max", "every retry waits OUTBOX_RETRY_MAX, with no backoff"),
+    ("mongo_timeout", "lease_time", "one stuck call to MongoDB outlasts the leader's lease"),
+    ("broker_timeout", "claim_timeout", "claims expire while one publish to the broker is stuck"),
+    ("recovery_interval", "claim_timeout", "recovery is what delays the work of a crashed worker"),
+    ("retry_initial", "disable_after", "a failing endpoint is disabled at its first retry"),
+)
+
+
+def check_endpoints(
+    endpoints: Iterable[Endpoint], workers: Sequence[Worker], settings: Settings
+) -> Iterator[Finding]:
+    box = SecretBox.from_settings(settings)
+    handlers = {handler for worker in workers for handler in worker.handlers}
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    total = 0
+    for endpoint in endpoints:
+        total += 1
+        tenant = "" if endpoint.tenant == DEFAULT_TENANT else f" (tenant {endpoint.tenant})"
+        for cause in _faults(endpoint, box, handlers if workers else None):
+            names[cause].append(endpoint.name + tenant)
+    for cause, (level, message, fix) in _ENDPOINT_FINDINGS.items():
+        if cause in names:
+            yield level("endpoints", cause, message.format(some(names[cause])), fix)
+    if not total:
+        fix = "Add one: `outbox endpoint add NAME URL --key PATTERN`."
+        yield warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)
+    elif not names:
+        yield ok("endpoints", f"{counted(total, 'endpoint')}.")
+
+
+def _faults(endpoint: Endpoint, box: SecretBox, handlers: set[str] | None) -> Iterator[str]:
+    if endpoint.state is State.DISABLED:
+        yield "endpoint_disabled"
+    key = handler_key(endpoint.tenant, endpoint.name)
+    if endpoint.kind is Kind.HANDLER and handlers is not None and key not in handlers:
+        yield "handler_without_worker"
+    if endpoint.sealed is None:
+        return
+    try:
+        box.open(endpoint.id, endpoint.sealed)
+    except ConfigurationError:
+        yield "sealed_under_another_key"
+    else:
+        if not box.is_current(endpoint.sealed):
+            yield "sealed_under_old_key"
+
+
+def check_settings(settings: Settings) -> list[Finding]:
+    return list(_doubts(settings)) or [ok("settings", "They agree with each other.")]
+
+
+def _doubts(settings: Settings) -> Iterator[Finding]:
+    for lower, higher, effect in _OUT_OF_ORDER:
+        low, high = getattr(settings, lower), getattr(settings, higher)
+        if low > high:
+            first, second = f"OUTBOX_{lower.upper()}", f"OUTBOX_{higher.upper()}"
+            message = f"{first} ({low:g}s) is above {second} ({high:g}s), so {effect}."
+            yield warning(
+                "settings", "contradiction", message, f"Lower {first}, or raise {second}."
+            )
+    if settings.old_secret_keys and not settings.secret_key:
+        message = "OUTBOX_OLD_SECRET_KEYS is set, but OUTBOX_SECRET_KEY is not."
+        yield warning("settings", "contradiction", message, "Set OUTBOX_SECRET_KEY to the new key.")
+    if settings.api_token and len(settings.api_token) < _SHORTEST_TOKEN:
+        message = "OUTBOX_API_TOKEN is short enough to guess."
+        yield warning("settings", "weak_token", message, "Use one from `openssl rand -hex 32`.")
+    if wide := [str(network) for network in settings.allow_networks if network.prefixlen == 0]:
+        yield warning(
+            "settings",
+            "every_network_allowed",
+            f"OUTBOX_ALLOW_NETWORKS has {some(wide)}: an endpoint may name any internal address.",
+            "List only the networks that your receivers are in.",
+        )

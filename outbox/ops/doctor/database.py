@@ -1,0 +1,90 @@
+"""MongoDB, its replica set, the stored format and the indexes."""
+
+from pymongo.errors import OperationFailure, PyMongoError
+
+from outbox.errors import FormatError
+from outbox.logs import describe
+from outbox.ops.doctor.finding import Finding, ok, problem, warning
+from outbox.ops.wording import counted, some
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.collections import Document
+from outbox.store.diagnostics import Diagnostics
+
+_WIRE_VERSION_OF_6_0 = 17
+_UNAUTHORIZED_OR_BAD_LOGIN = (13, 18)
+
+
+def unusable(error: PyMongoError) -> Finding:
+    if isinstance(error, OperationFailure) and error.code in _UNAUTHORIZED_OR_BAD_LOGIN:
+        return problem(
+            "mongodb",
+            "mongodb_refuses",
+            f"MongoDB refuses this user ({describe(error)}).",
+            "Check the user, the password and authSource in OUTBOX_MONGO_URL. The user needs the "
+            "role readWrite on the database.",
+        )
+    return problem(
+        "mongodb",
+        "mongodb_unreachable",
+        f"MongoDB does not answer ({describe(error)}).",
+        "Start MongoDB, or correct OUTBOX_MONGO_URL. A replica set needs a primary, and this "
+        "machine must reach its members under the names that rs.conf() lists.",
+    )
+
+
+def check_server(hello: Document, settings: Settings) -> Finding:
+    if hello["maxWireVersion"] < _WIRE_VERSION_OF_6_0:
+        return problem(
+            "mongodb", "old_mongodb", "MongoDB is older than 6.0.", "Upgrade it to 6.0 or later."
+        )
+    if hello.get("msg") == "isdbgrid":
+        return ok("mongodb", f"Database {settings.database_name} on a sharded cluster.")
+    if "setName" not in hello:
+        return problem(
+            "mongodb",
+            "standalone_mongodb",
+            "This mongod is standalone, so it has no transactions and no change streams: an event "
+            "cannot commit together with your data.",
+            "Restart it with `--replSet rs0` and run `rs.initiate()` once. One member is enough.",
+        )
+    members = len(hello.get("hosts", ())) + len(hello.get("passives", ()))
+    found = (
+        f"Database {settings.database_name} on the replica set {hello['setName']}, with "
+        f"{counted(members, 'data-bearing member')}"
+    )
+    if hello.get("arbiters") and members < 3:
+        return warning(
+            "mongodb",
+            "arbiter",
+            f"{found} and an arbiter: while one member is down, majority writes cannot commit.",
+            "Replace the arbiter with a member that holds data.",
+        )
+    return ok("mongodb", found + (": there is no failover." if members == 1 else "."))
+
+
+def check_schema(store: Store, facts: Diagnostics, settings: Settings) -> Finding:
+    try:
+        store.schema.check_format()
+    except FormatError as error:
+        found, _, _ = str(error).rpartition(": ")
+        fix = "Upgrade celery-mongo-outbox on this machine."
+        return problem("schema", "newer_format", f"{found.capitalize()}.", fix)
+    prefix, version = settings.collection_prefix, facts.format_version()
+    if version is None:
+        return problem(
+            "schema",
+            "not_initialised",
+            f"The database {settings.database_name} has no outbox with the prefix {prefix}.",
+            "Run `outbox init`. If there should be one, check the database in OUTBOX_MONGO_URL, "
+            "and OUTBOX_COLLECTION_PREFIX.",
+        )
+    missing = [
+        f"{index.document['name']} on {prefix}{collection}"
+        for collection, indexes in store.schema.missing_indexes().items()
+        for index in indexes
+    ]
+    if missing:
+        message = f"Missing indexes: {some(missing)}."
+        return problem("schema", "missing_index", message, "Run `outbox init`.")
+    return ok("schema", f"Format version {version}, with every index.")

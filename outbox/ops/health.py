@@ -1,0 +1,55 @@
+"""Whether events are moving, judged from outside the workers by what they leave in MongoDB."""
+
+from dataclasses import dataclass
+
+from pymongo.errors import PyMongoError
+
+from outbox.broker.connection import connect, queue_depth
+from outbox.settings import Settings
+from outbox.store import Store
+
+# A takeover needs about one lease time, and must not look like an outage.
+_LEASE_TIMES = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Health:
+    """It may be shown to anyone. Without MongoDB, `beat` and `poll` are false too."""
+
+    mongodb: bool
+    broker: bool
+    beat: bool
+    poll: bool
+
+    @property
+    def ok(self) -> bool:
+        return self.mongodb and self.broker and self.beat and self.poll
+
+
+def silence_limit(settings: Settings) -> float:
+    """Seconds without a tick or a poll that mean it has stopped."""
+    return _LEASE_TIMES * settings.lease_time
+
+
+def waiting_ticks(settings: Settings) -> int:
+    """Ask the broker. Raises whatever its transport raises."""
+    connection = connect(settings)
+    try:
+        return queue_depth(connection, settings.queue_name("poll"))
+    finally:
+        connection.release()
+
+
+def check_health(store: Store, settings: Settings) -> Health:
+    try:
+        waiting_ticks(settings)
+        broker = True
+    except Exception:  # kombu's transports share no root error
+        broker = False
+    try:
+        pulses, now = store.workers.pulses(), store.clock.now()
+    except PyMongoError:
+        return Health(mongodb=False, broker=broker, beat=False, poll=False)
+    limit = silence_limit(settings)
+    recent = {job for job, pulse in pulses.items() if (now - pulse["at"]).total_seconds() <= limit}
+    return Health(mongodb=True, broker=broker, beat="tick" in recent, poll="poll" in recent)

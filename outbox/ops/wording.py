@@ -1,0 +1,31 @@
+"""Figures as people read them."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+_UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
+_MOST_NAMES = 5
+
+
+def span(seconds: float) -> str:
+    """Such as `0.4s`, `42s`, `3m 5s` or `2d 1h`."""
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    whole = int(seconds)
+    for (size, unit), (smaller, small_unit) in pairwise(_UNITS):
+        if whole >= size:
+            rest = whole % size // smaller
+            return f"{whole // size}{unit}" + (f" {rest}{small_unit}" if rest else "")
+    return f"{whole}s"
+
+
+def counted(number: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few, in order."""
+    ordered = sorted(names)
+    more = len(ordered) - _MOST_NAMES
+    return ", ".join(ordered[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
