@@ -60,6 +60,8 @@ def configure(level: str, style: str) -> None:
         handler.setFormatter(JsonFormatter() if style == "json" else TextFormatter())
         handler.setLevel(logging.NOTSET)
     logging.getLogger("outbox").setLevel(level)
+    if level == "INFO":  # recovery is elected anew every few seconds
+        logging.getLogger("outbox.leader").setLevel(logging.WARNING)
 
 
 class Outage:

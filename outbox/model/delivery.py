@@ -42,6 +42,7 @@ class Run:
     """A claim that a worker has started."""
 
     id: str  # shared by the claims that were started together; fences every later write
+    token: str  # of the message that started it
     delivery_id: str
     event_document_id: Any
     endpoint_id: str
@@ -81,3 +82,10 @@ def delivery_id(event_identity: str, endpoint_id: str) -> str:
 
 def attempt_id(delivery: str, number: int) -> str:
     return f"{delivery}-{number:08d}"
+
+
+def crashed_too_often(limit: int) -> str:
+    return (
+        f"its process crashed or vanished during {limit} attempts (OUTBOX_MAX_CRASHES): "
+        "find the cause, then replay it"
+    )

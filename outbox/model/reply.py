@@ -28,6 +28,8 @@ class Reply:
     excerpt: str = ""  # the start of the response, at most MAX_EXCERPT bytes of it
     # Seconds. With FAILED the whole endpoint waits; with DECLINED this delivery alone.
     retry_after: float | None = None
+    # The handler's transaction has stored the attempt and DONE.
+    recorded: bool = False
 
     @property
     def error(self) -> str:

@@ -46,6 +46,12 @@ class Collections:
         return self.db[self.prefix + name]
 
 
+def is_standalone(db: Database[Any]) -> bool:
+    """Such a server has no transactions, snapshot reads or change streams."""
+    hello = db.command("hello")
+    return "setName" not in hello and hello.get("msg") != "isdbgrid"
+
+
 def among(values: Iterable[Any]) -> Document:
     return {"$in": list(values)}
 

@@ -131,6 +131,9 @@ class Deliveries:
         )
         return [Outstanding(group["_id"][0], group["_id"][1], group["claims"]) for group in groups]
 
+    def open_claims(self) -> int:
+        return sum(group.claims for group in self.outstanding())
+
     def ready(
         self, after: str, through: str | None, skip: Collection[str], limit: int
     ) -> list[tuple[str, str]]:

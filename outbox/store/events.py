@@ -15,7 +15,15 @@ from pymongo.read_concern import ReadConcern
 from outbox.logs import describe
 from outbox.model.event import event_ref
 from outbox.model.names import DEFAULT_TENANT, Status
-from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
+from outbox.store.collections import (
+    BY_ID,
+    PRESENT,
+    Collections,
+    Document,
+    among,
+    is_standalone,
+    unset,
+)
 
 log = logging.getLogger(__name__)
 
@@ -142,8 +150,7 @@ class Events:
         """The first events with these ordering keys that nobody has routed, claimed or not."""
         query = {"status": among([*PENDING, Status.CLAIMED]), "orderingKey": among(keys)}
         if self._has_snapshots is None:
-            hello = self._events.database.command("hello")
-            self._has_snapshots = "setName" in hello or hello.get("msg") == "isdbgrid"
+            self._has_snapshots = not is_standalone(self._events.database)
         events = self._events
         if self._has_snapshots:
             # Else an event whose status changes during the scan could be missed.
@@ -192,6 +199,10 @@ class Events:
     def load(self, ids: Sequence[Any]) -> Iterator[Document]:
         query = {"_id": among(ids), "outbox.origin": PRESENT}
         return self._events.find(query, batch_size=len(ids) + 1).hint(BY_ID)
+
+    def in_order(self) -> Iterator[Document]:
+        """Every event, whatever its status. Only for a database as small as a test's."""
+        return self._events.find(sort=ORDER)
 
     def watch_inserts(self) -> CollectionChangeStream[Document]:
         stages: list[Document] = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]

@@ -44,6 +44,11 @@ class Routes:
         )
         return [Binding(**row) for row in found]
 
+    def ensure_exchange(self, tenant: str, name: str, type_: ExchangeType) -> None:
+        """One that exists keeps its type."""
+        query = {"tenant": tenant, "name": name}
+        self._exchanges.update_one(query, {"$setOnInsert": {"type": type_}}, upsert=True)
+
     def declare_handler(self, handler: Handler, endpoint_id: str) -> None:
         """Make the bindings that `@handler` owns match its keys. An operator's own ones stay."""
         mine = {"tenant": handler.tenant, "endpoint": endpoint_id}

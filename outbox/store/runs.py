@@ -13,8 +13,9 @@ from outbox.store import transitions
 from outbox.store.collections import BY_ID, Collections, Document, among, duplicates_in
 from outbox.store.deliveries import unstarted
 
+_COUNTS = ("attempts", "failures", "crashes")
 _RUN_FIELDS = dict.fromkeys(
-    ("event", "endpoint", "tenant", "attempts", "failures", "crashes", "createdAt", "expiresAt"), 1
+    ("event", "endpoint", "tenant", "createdAt", "expiresAt", "startedBy", *_COUNTS), 1
 )
 
 
@@ -58,15 +59,22 @@ class Runs:
     ) -> list[Run]:
         """Start the claims that nobody has started. Repeating it with one `run_id` is safe."""
         started = {"run": run_id, "worker": worker, "startedAt": now, "claimExpiresAt": until}
-        self._deliveries.bulk_write(
-            [UpdateMany(query, {"$set": started}, hint=BY_ID) for query in unstarted(claims)],
-            ordered=False,
-        )
+        mine_too = {"run": among([None, run_id])}  # a repeat renews what the first try started
+        updates = [
+            UpdateMany(
+                query | mine_too,
+                {"$set": started | {"startedBy": query["claimTokens"]}},
+                hint=BY_ID,
+            )
+            for query in unstarted(claims)
+        ]
+        self._deliveries.bulk_write(updates, ordered=False)
         query = {"_id": among(claim.delivery_id for claim in claims), "run": run_id}
         found = self._deliveries.find(query, _RUN_FIELDS, batch_size=len(claims) + 1)
         return [
             Run(
                 run_id,
+                row["startedBy"],
                 row["_id"],
                 row["event"],
                 row["endpoint"],

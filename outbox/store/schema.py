@@ -2,10 +2,12 @@
 
 import pymongo
 from pymongo import IndexModel
+from pymongo.errors import DuplicateKeyError
 
-from outbox.errors import ConfigurationError
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
-from outbox.store.collections import DUPLICATE_KEY, PRESENT, Collections
+from outbox.model.names import Status
+from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
+from outbox.store.events import DUPLICATE
 from outbox.store.stats_series import KEEP_POINTS
 
 _BUILD_TIMEOUT = 3600
@@ -64,6 +66,9 @@ class Schema:
     def check_format(self) -> None:
         check_format(self._collections.meta.find_one({"_id": "format"}))
 
+    def is_standalone(self) -> bool:
+        return is_standalone(self._collections.db)
+
     def prepare(self) -> None:
         """Create whatever is missing. Any number of processes may do so at once."""
         self.check_format()
@@ -83,14 +88,33 @@ class Schema:
     def create_indexes(self) -> None:
         for name, indexes in self.missing_indexes().items():
             collection = self._collections.named(name)
-            try:
-                with pymongo.timeout(_BUILD_TIMEOUT):
+            with pymongo.timeout(_BUILD_TIMEOUT):
+                try:
                     collection.create_indexes(indexes)
-            except pymongo.errors.OperationFailure as error:
-                if error.code != DUPLICATE_KEY:
-                    raise
-                raise ConfigurationError(
-                    f"{collection.name} holds duplicates that were inserted before its unique "
-                    f"index existed, such as {(error.details or {}).get('keyValue')}: "
-                    "delete the later of each, then run `outbox init`"
-                ) from error
+                except DuplicateKeyError:
+                    if EVENT_ID_INDEX not in indexes:
+                        raise
+                    self._fail_early_duplicates()
+                    collection.create_indexes(indexes)
+
+    def _fail_early_duplicates(self) -> None:
+        """Producers may have inserted an eventId twice before any index could refuse it."""
+        events = self._collections.events
+        key = {"eventId": "$eventId", "tenant": {"$ifNull": ["$tenant", None]}}
+        stages: list[Document] = [
+            {"$match": EVENT_ID_INDEX.document["partialFilterExpression"]},
+            # One that a leader has accepted stays, else the earliest.
+            {"$sort": {"outbox.eventId": -1, "seq": 1, "_id": 1}},
+            {"$group": {"_id": key, "ids": {"$push": "$_id"}}},
+            {"$match": {"ids.1": PRESENT}},
+        ]
+        failed = {
+            "status": Status.FAILED,
+            "lastError": DUPLICATE,
+            "duplicateOf": "$eventId",
+            "eventId": "$$REMOVE",
+            "finishedAt": "$$NOW",
+            "retainFrom": "$$NOW",
+        }
+        for group in events.aggregate(stages, allowDiskUse=True):
+            events.update_many({"_id": among(group["ids"][1:])}, [{"$set": failed}])

@@ -20,6 +20,7 @@ from outbox.store.routes import Routes
 from outbox.store.runs import Runs
 from outbox.store.schema import Schema
 from outbox.store.settling import Settling
+from outbox.store.stale import Stale
 from outbox.store.stats import Stats
 from outbox.store.workers import Workers
 
@@ -34,6 +35,7 @@ class Store:
         self.events = Events(collections)
         self.deliveries = Deliveries(collections)
         self.runs = Runs(collections)
+        self.stale = Stale(collections)
         self.settling = Settling(collections)
         self.retention = Retention(collections)
         self.replays = Replays(collections)

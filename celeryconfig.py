@@ -1,0 +1,7 @@
+"""This deployment's Celery settings, on top of the defaults in tasks/application.py.
+
+The outbox's own settings are environment variables: see docs/settings.md.
+"""
+
+# Flower shows each delivery only while this is on.
+worker_send_task_events = True

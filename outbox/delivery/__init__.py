@@ -1,0 +1,1 @@
+"""What a worker does with a claim: start it, send the event, record the outcome."""

@@ -1,0 +1,52 @@
+"""Turning a reply into the delivery's next status. No I/O happens here."""
+
+from typing import Literal, NamedTuple
+
+from outbox.model.backoff import backoff
+from outbox.model.delivery import Reason, Run, crashed_too_often
+from outbox.model.names import Status
+from outbox.model.reply import Outcome, Reply
+from outbox.settings import Settings
+
+# A fault of our own is not the endpoint's, so the delivery looks again at least this often.
+_LONGEST_OWN_WAIT = 60.0
+
+
+class Decision(NamedTuple):
+    status: Status
+    error: str | None = None
+    wait: float = 0.0  # for PENDING
+    reason: Reason | None = None  # for FAILED
+    count: Literal["failures", "crashes"] | None = None
+
+
+DONE = Decision(Status.DONE)
+HAND_BACK = Decision(Status.PENDING)
+
+
+def decide(run: Run, reply: Reply, settings: Settings) -> Decision:
+    outcome = reply.outcome
+    if outcome is Outcome.SUCCEEDED:
+        return DONE
+    error = reply.error
+    if outcome is Outcome.REJECTED:
+        return Decision(Status.FAILED, error, reason=Reason.REJECTED, count="failures")
+    own_wait = min(settings.retry_max, _LONGEST_OWN_WAIT)
+    if outcome is Outcome.GONE:
+        return Decision(Status.PENDING, error)
+    if outcome is Outcome.UNAVAILABLE:
+        wait = backoff(run.attempt - run.failures, settings.retry_initial, own_wait)
+        return Decision(Status.PENDING, error, wait)
+    if outcome is Outcome.INTERRUPTED:
+        if run.crashes + 1 >= settings.max_crashes:
+            error = crashed_too_often(settings.max_crashes)
+            return Decision(Status.FAILED, error, reason=Reason.CRASHED, count="crashes")
+        wait = backoff(run.crashes, settings.retry_initial, own_wait) if run.crashes else 0
+        return Decision(Status.PENDING, error, wait, count="crashes")
+    if run.failures + 1 >= settings.max_attempts:
+        return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, count="failures")
+    wait = backoff(run.failures + 1, settings.retry_initial, settings.retry_max)
+    if reply.retry_after is not None:
+        asked = reply.retry_after
+        wait = asked if outcome is Outcome.DECLINED else max(asked, wait)
+    return Decision(Status.PENDING, error, wait, count="failures")

@@ -1,0 +1,62 @@
+"""Making one attempt, by whatever means the endpoint's kind calls for."""
+
+import logging
+from collections.abc import Mapping
+
+from outbox.delivery.apart import Apart
+from outbox.delivery.calling import Caller
+from outbox.delivery.job import Job
+from outbox.handlers import Handler, handler_key
+from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.event import Event
+from outbox.model.reply import Outcome, Reply
+from outbox.security import SecretBox
+from outbox.senders.broker import BrokerSender
+from outbox.senders.webhook import WebhookSender
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.tracing import delivery_span, record_reply
+
+log = logging.getLogger(__name__)
+
+
+class Sending:
+    """Make and use it on one event loop."""
+
+    def __init__(
+        self, store: Store, settings: Settings, worker: str, handlers: Mapping[str, Handler]
+    ) -> None:
+        box = SecretBox.from_settings(settings)
+        self._clock = store.clock
+        self._handlers = handlers
+        self._webhooks = WebhookSender(settings, box)
+        self._brokers = BrokerSender(settings, box)
+        self._caller = Caller(store, settings, worker, handlers)
+        self._apart = Apart(settings, worker)
+
+    async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
+        try:
+            with delivery_span(event, endpoint.name) as job.event:
+                reply = await self._send(job, endpoint, job.event)
+                record_reply(event, reply)
+                return reply
+        except Exception as error:  # such as no memory, thread or process to be had
+            log.exception("could not make the attempt", extra={"eventId": event.event_id})
+            return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")
+
+    async def close(self) -> None:
+        self._apart.close()
+        await self._webhooks.close()
+        await self._brokers.close()
+        await self._caller.close()
+
+    async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
+        if endpoint.kind is Kind.WEBHOOK:
+            return await self._webhooks.send(endpoint, event, self._clock.estimate())
+        if endpoint.kind is not Kind.HANDLER:
+            return await self._brokers.send(endpoint, event, self._clock.estimate())
+        key = handler_key(endpoint.tenant, endpoint.name)
+        if key not in self._handlers:
+            summary = "this worker lacks the handler: give every worker the same OUTBOX_HANDLERS"
+            return Reply(Outcome.UNAVAILABLE, summary)
+        return await (self._apart if job.run.crashes else self._caller).call(key, job)

@@ -1,0 +1,78 @@
+"""Threads that do not hold up the process's exit, as those of `ThreadPoolExecutor` do.
+
+A handler or a database call that hangs must not outlast OUTBOX_SHUTDOWN_TIMEOUT.
+"""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_IDLE_LIFE = 60.0
+
+
+class DaemonThreads(Executor):
+    """Starts a thread whenever none is idle. The caller bounds how much runs at once."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        self._work.put((future, lambda: fn(*args, **kwargs)))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._run(*self._work.get(timeout=_IDLE_LIFE))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+            else:
+                self._idle.release()
+
+    @staticmethod
+    def _run(future: Future[Any], call: Callable[[], Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+class LoopThread:
+    """An event loop on a thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = _new_loop()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def _serve(self) -> None:
+        try:
+            self.loop.run_forever()
+        finally:
+            self.loop.close()
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:  # it is not built for Windows
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()

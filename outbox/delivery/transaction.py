@@ -1,0 +1,101 @@
+"""Running a handler in the transaction that also marks its delivery DONE."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from pymongo import AsyncMongoClient, MongoClient, ReadPreference, WriteConcern
+from pymongo.asynchronous.client_session import AsyncClientSession
+from pymongo.client_session import ClientSession
+from pymongo.read_concern import ReadConcern
+from pymongo.results import UpdateResult
+
+from outbox.delivery.job import Job
+from outbox.handlers import Handler, Reject
+from outbox.model.reply import Outcome, Reply
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.runs import Write, attempt_document
+
+COMMITTED = Reply(Outcome.SUCCEEDED, "committed", recorded=True)
+_OPTIONS: dict[str, Any] = {
+    "read_concern": ReadConcern("snapshot"),
+    "write_concern": WriteConcern("majority"),
+    "read_preference": ReadPreference.PRIMARY,
+}
+
+
+class ClaimLost(Exception):
+    """The delivery is no longer ours, so the handler's writes must not commit."""
+
+
+class Transaction:
+    """One for each attempt. The driver runs the handler again after a write conflict."""
+
+    def __init__(
+        self, store: Store, settings: Settings, worker: str, handler: Handler, job: Job
+    ) -> None:
+        self._store = store
+        self._settings = settings
+        self._worker = worker
+        self._handler = handler
+        self._job = job
+        self._began = time.monotonic()
+        self._try_began: float | None = None
+
+    def run(self, client: MongoClient[Any]) -> Reply:
+        def body(session: ClientSession) -> None:
+            self._before_try()
+            refuse_awaitable(self._handler.function(self._job.event, session))
+            db = client[self._store.collections.db.name]
+            for name, query, update, upsert in self._done(session.in_transaction):
+                _check(db[name].update_one(query, update, upsert, session=session))
+
+        with client.start_session() as session:
+            session.with_transaction(body, **_OPTIONS)
+        return COMMITTED
+
+    async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
+        async def body(session: AsyncClientSession) -> None:
+            self._before_try()
+            await self._handler.function(self._job.event, session)
+            db = client[self._store.collections.db.name]
+            for name, query, update, upsert in self._done(session.in_transaction):
+                _check(await db[name].update_one(query, update, upsert, session=session))
+
+        async with client.start_session() as session:
+            await session.with_transaction(body, **_OPTIONS)
+        return COMMITTED
+
+    def _before_try(self) -> None:
+        """Keeping the claim alive writes to the delivery, which conflicts with our DONE.
+
+        So after a try long enough for that, extend the claim to outlast the next one.
+        """
+        job, now, claim_timeout = self._job, time.monotonic(), self._settings.claim_timeout
+        took, self._try_began = now - (self._try_began or now), now
+        if took > claim_timeout / 4:
+            span = 2 * took + claim_timeout
+            until = self._store.clock.now() + timedelta(seconds=span)
+            if not self._store.runs.keep_alive([job.run], until):
+                raise ClaimLost
+            job.safe_until = max(job.safe_until, now + span)
+
+    def _done(self, in_transaction: bool) -> list[Write]:
+        if not in_transaction:
+            raise Reject("the handler ended its transaction itself: leave that to the outbox")
+        run = self._job.run
+        attempt = attempt_document(run, COMMITTED, time.monotonic() - self._began, self._worker)
+        return self._store.runs.done_in_transaction(run, attempt, self._store.clock.estimate())
+
+
+def refuse_awaitable(result: object) -> None:
+    """A plain wrapper round an async function returns at once, with nothing done."""
+    if hasattr(result, "__await__"):
+        getattr(result, "close", lambda: None)()
+        raise TypeError("the handler returned an awaitable: declare it with `async def`")
+
+
+def _check(result: UpdateResult) -> None:
+    if not result.matched_count and result.upserted_id is None:
+        raise ClaimLost

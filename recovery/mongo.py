@@ -1,0 +1,124 @@
+"""The outbox's collections as a recovery store."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from pymongo.database import Database
+
+from outbox.model.delivery import Reason, crashed_too_often, id_bytes, new_token
+from outbox.settings import Settings, load_settings
+from outbox.store import Store, transitions
+from outbox.store.collections import Document
+from recovery.protocols import StaleClaim
+
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+
+class _Record(NamedTuple):
+    document: Document
+    is_event: bool
+    reason: Reason | None = None
+
+
+class MongoRecoveryStore:
+    """`MongoRecoveryStore(db)` takes the prefix and the limits from the `OUTBOX_` settings."""
+
+    def __init__(self, db: Database[Any] | Store, settings: Settings | None = None) -> None:
+        self._settings = settings or load_settings()
+        self._store = db if isinstance(db, Store) else Store(db, self._settings)
+        self._stale = self._store.stale
+        self._now = self._store.clock.now
+
+    def new_token(self) -> str:
+        return new_token(self._now())
+
+    def load(self, limit: int) -> list[StaleClaim]:
+        self._store.schema.check_format()
+        return self._deliveries(limit, ())
+
+    def reserve(self, claims: Sequence[StaleClaim], token: str) -> set[str]:
+        return self._stale.reserve(_documents(claims), token, self._now())
+
+    def mark(self, claims: Sequence[StaleClaim], token: str) -> set[str]:
+        now = self._now()
+        until = now + timedelta(seconds=self._settings.claim_timeout)
+        return self._stale.mark([claim.id for claim in claims], token, now, until)
+
+    def clear(self, claims: Sequence[StaleClaim], token: str) -> None:
+        if ids := [row["_id"] for row in _documents(claims) if "worker" in row]:
+            self._stale.clear(ids, token)
+
+    def list_stale(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
+        self._store.schema.check_format()
+        events = [_event(row) for row in self._stale.events(self._now(), limit)]
+        both = list(heapq.merge(events, self._deliveries(limit, exclude), key=_expiry))
+        return both[: limit or None]
+
+    def reset(self, claims: Sequence[StaleClaim]) -> int:
+        now = self._now()
+        events = [claim.record.document["_id"] for claim in claims if claim.record.is_event]
+        deliveries = [claim.record.document for claim in claims if not claim.record.is_event]
+        return self._stale.reset_events(events, now) + self._stale.reset_deliveries(deliveries, now)
+
+    def fail(self, claims: Sequence[StaleClaim]) -> set[str]:
+        groups: dict[tuple[Reason, str], list[StaleClaim]] = defaultdict(list)
+        for claim in claims:
+            groups[claim.record.reason, claim.hopeless or ""].append(claim)
+        ended: set[str] = set()
+        for (reason, error), group in groups.items():
+            ended |= self._stale.fail(_documents(group), self._now(), reason, error)
+        return ended
+
+    def _deliveries(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
+        rows = self._stale.deliveries(self._now(), limit, exclude)
+        named = {row["endpoint"] for row in rows if row.get("endpoint")}
+        endpoints = self._store.endpoints.load(named, with_target=False)
+        claims = []
+        for row in rows:
+            endpoint = endpoints.get(row.get("endpoint", ""))
+            reason, error = self._verdict(row, has_destination=endpoint is not None)
+            claims.append(
+                StaleClaim(
+                    id=row["_id"],
+                    event_id=row["eventId"],
+                    destination=endpoint.name if endpoint else None,
+                    hopeless=error,
+                    record=_Record(row, False, reason),
+                )
+            )
+        return claims
+
+    def _verdict(
+        self, row: Document, *, has_destination: bool
+    ) -> tuple[Reason, str] | tuple[None, None]:
+        settings = self._settings
+        if not has_destination:
+            return Reason.UNSENDABLE, transitions.ENDPOINT_DELETED
+        if row.get("failures", 0) >= settings.max_attempts:
+            used = f"it has used its {settings.max_attempts} attempts (OUTBOX_MAX_ATTEMPTS)"
+            return Reason.EXHAUSTED, used
+        if row.get("crashes", 0) + ("run" in row) >= settings.max_crashes:
+            return Reason.CRASHED, crashed_too_often(settings.max_crashes)
+        return None, None
+
+
+def _event(row: Document) -> StaleClaim:
+    ours = row.get("outbox")
+    event_id = ours.get("eventId") if isinstance(ours, dict) else None
+    return StaleClaim(
+        id=id_bytes(row["_id"]).hex(),
+        event_id=event_id or str(row["_id"]),
+        record=_Record(row, True),
+    )
+
+
+def _documents(claims: Sequence[StaleClaim]) -> list[Document]:
+    return [claim.record.document for claim in claims]
+
+
+def _expiry(claim: StaleClaim) -> datetime:
+    expiry = claim.record.document.get("claimExpiresAt")
+    return expiry if isinstance(expiry, datetime) else _LONG_AGO

@@ -1,0 +1,46 @@
+"""Beat's scheduler. It keeps no file, so any number may run, and it outlives a broker outage."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from celery import beat
+from kombu import Producer
+
+from outbox.broker.connection import connect
+from outbox.logs import Outage
+from tasks.application import settings
+
+log = logging.getLogger("outbox.beat")
+
+
+class Scheduler(beat.Scheduler):  # type: ignore[misc]
+    producer = None  # Celery's own would reconnect, with a traceback, for each tick
+    _producer: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._outage = Outage(log, "send ticks to OUTBOX_BROKER_URL")
+        super().__init__(*args, **kwargs)
+
+    def setup_schedule(self) -> None:
+        super().setup_schedule()
+        log.info(
+            "ticking every %gs for the lease %s",
+            settings.poll_interval,
+            settings.lease_name("poll"),
+        )
+
+    def install_default_entries(self, data: Any) -> None:
+        """Celery's one entry cleans a result backend, and there is none."""
+
+    def apply_entry(self, entry: Any, producer: Any = None) -> None:
+        try:
+            self._producer = self._producer or Producer(connect(settings))
+            self.apply_async(entry, producer=self._producer, advance=False)
+        except Exception as error:
+            self._outage.failed(error.__context__ or error)
+            failed, self._producer = self._producer, None
+            with suppress(Exception):
+                failed.connection.collect(socket_timeout=settings.broker_timeout)
+        else:
+            self._outage.ended()
