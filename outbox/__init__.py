@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from outbox.errors import ConfigurationError as ConfigurationError
     from outbox.errors import Conflict as Conflict
+    from outbox.errors import Forbidden as Forbidden
     from outbox.errors import InvalidEvent as InvalidEvent
     from outbox.errors import InvalidInput as InvalidInput
     from outbox.errors import NotFound as NotFound
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
     from outbox.inbox import BadSignature as BadSignature
     from outbox.inbox import Inbox as Inbox
     from outbox.inbox import InboxMessage as InboxMessage
+    from outbox.manage import Admin as Admin
     from outbox.model.event import Event as Event
     from outbox.publishing import AsyncOutbox as AsyncOutbox
     from outbox.publishing import NewEvent as NewEvent
     from outbox.publishing import Outbox as Outbox
 
 _HOMES = {
+    "Admin": "outbox.manage",
     "AsyncOutbox": "outbox.publishing",
     "AsyncInbox": "outbox.inbox",
     "BadSignature": "outbox.inbox",
@@ -34,6 +37,7 @@ _HOMES = {
     "Event": "outbox.model.event",
     "Inbox": "outbox.inbox",
     "InboxMessage": "outbox.inbox",
+    "Forbidden": "outbox.errors",
     "InvalidEvent": "outbox.errors",
     "InvalidInput": "outbox.errors",
     "NewEvent": "outbox.publishing",

@@ -6,7 +6,13 @@ from pymongo.errors import DuplicateKeyError
 
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
-from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
+from outbox.store.collections import (
+    PRESENT,
+    Collections,
+    Document,
+    among,
+    is_standalone,
+)
 from outbox.store.events import DUPLICATE
 from outbox.store.stats_series import KEEP_POINTS
 
@@ -24,12 +30,24 @@ def _partial(name: str, *fields: str, unique: bool = False) -> IndexModel:
     return IndexModel(keys, name=name, unique=unique, partialFilterExpression={fields[0]: PRESENT})
 
 
+def _by_time(name: str, *fields: str, only: Document | None = None) -> IndexModel:
+    """For listings. It holds an event from its first claim on, so a producer does not pay."""
+    keys = [(field, 1) for field in (*fields, "outbox.receivedAt", "_id")]
+    claimed = {"outbox.receivedAt": PRESENT} | (only or {})
+    return IndexModel(keys, name=name, partialFilterExpression=claimed)
+
+
 INDEXES: dict[str, list[IndexModel]] = {
     "events": [
         EVENT_ID_INDEX,
         _index("queue", "status", "seq", "_id"),
         _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
         _partial("retention", "retainFrom"),
+        _by_time("received"),
+        _by_time("tenant", "outbox.tenant"),
+        _by_time("routing_key", "routingKey"),
+        _by_time("ordering_key", "orderingKey", only={"orderingKey": PRESENT}),
+        _by_time("troubled", "status", only={"status": among(["FAILED", "UNROUTED"])}),
     ],
     "deliveries": [
         _index("event", "event"),
@@ -41,6 +59,8 @@ INDEXES: dict[str, list[IndexModel]] = {
         _partial("waiting", "waitingIn", "seq", "event", "_id"),
         _partial("head", "headOf", unique=True),
         _partial("orphaned", "orphanedAt"),
+        _index("tenant", "tenant", "_id"),
+        IndexModel(["status", "_id"], name="failed", partialFilterExpression={"status": "FAILED"}),
         IndexModel(
             "expiresAt",
             name="expiry",
@@ -54,6 +74,7 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("binding", "tenant", "source", "key", "endpoint", "exchange", unique=True),
         _index("endpoint", "endpoint"),
     ],
+    "tokens": [_index("tenant", "tenant", "_id")],
     "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
     "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],
 }

@@ -1,0 +1,115 @@
+"""`admin.bindings`."""
+
+from collections.abc import Sequence
+
+from outbox.errors import InvalidInput, NotFound, OutboxError
+from outbox.manage.exchanges import Exchanges
+from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.protection import Protected
+from outbox.manage.scope import Scope, check_room
+from outbox.manage.views import BindingInfo, Page
+from outbox.model.names import SYSTEM_EXCHANGE, check_name
+from outbox.model.topology import Binding, check_binding_key
+from outbox.routing import check_binding_depth
+
+MAX_BINDINGS = 100_000
+
+
+class Bindings:
+    """A binding leads from the exchange `source` to either an `endpoint` or an `exchange`."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def add(
+        self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None
+    ) -> BindingInfo:
+        """Every event published after this returns is routed by it. Repeating it is harmless."""
+        scope = self._scope
+        if exchange == SYSTEM_EXCHANGE:
+            raise InvalidInput(
+                f"only the outbox publishes on {SYSTEM_EXCHANGE!r}: bind from it, not to it"
+            )
+        if exchange is not None:
+            scope.one_tenant("bind two exchanges")
+        bind(scope, [self._resolve(source, key, endpoint, exchange, "bind to")])
+        return BindingInfo(scope.tenant, source, key, endpoint, exchange)
+
+    def remove(
+        self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None
+    ) -> None:
+        """Deliveries that it has made already go on."""
+        scope = self._scope
+        binding = self._resolve(source, key, endpoint, exchange, "unbind")
+        if scope.restricted and exchange is not None:
+            Protected(scope).check_binding(binding)
+        existed = scope.db.bindings.remove(scope.tenant, binding)
+        scope.routes_changed()
+        if not existed:
+            raise NotFound(
+                f"there is no binding from {source!r} to {endpoint or exchange!r} "
+                f"with the key {key!r}"
+            )
+
+    def list(
+        self,
+        *,
+        source: str | None = None,
+        endpoint: str | None = None,
+        cursor: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> Page[BindingInfo]:
+        """By source and key."""
+        scope = self._scope
+        after = read_cursor(cursor, limit)
+        if source is not None:
+            check_name("the exchange", source)
+        endpoint_id = None if endpoint is None else scope.endpoint(endpoint).id
+        found = scope.db.bindings.page(scope.tenant, source, endpoint_id, after, limit)
+        ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
+        loaded = scope.db.store.endpoints.load(ids, with_target=False)
+        names = {id_: one.name for id_, one in loaded.items()}
+        bindings = (
+            BindingInfo(row["tenant"], row["source"], row["key"], name, row.get("exchange"))
+            for row in found.rows
+            if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
+        )
+        return page_of(bindings, found.next)
+
+    def _resolve(
+        self, source: str, key: str, endpoint: str | None, exchange: str | None, action: str
+    ) -> Binding:
+        check_name("the exchange", source)
+        check_binding_key(key)
+        if endpoint is not None and exchange is None:
+            return Binding(source, key, endpoint=self._scope.own_endpoint(endpoint, action).id)
+        if endpoint is None and exchange is not None:
+            return Binding(source, key, exchange=check_name("the exchange", exchange))
+        raise InvalidInput("a binding leads to one destination: give either endpoint or exchange")
+
+
+def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
+    """Store bindings that differ in their keys alone."""
+    db = scope.db
+    _check_ends(scope, bindings[0])
+    check_room("bindings", db.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
+    new = db.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
+    try:
+        # Again, since a deletion or another binding may have raced with the write.
+        _check_ends(scope, bindings[0])
+    except OutboxError:
+        for binding in new:
+            db.bindings.remove(scope.tenant, binding)
+        raise
+    finally:
+        scope.routes_changed()
+
+
+def _check_ends(scope: Scope, binding: Binding) -> None:
+    exchanges = Exchanges(scope)
+    exchanges.get(binding.source)
+    if binding.exchange is not None:
+        exchanges.get(binding.exchange)
+        check_binding_depth(scope.db.bindings.between_exchanges(scope.tenant), binding)
+    elif not scope.db.store.endpoints.load([str(binding.endpoint)], with_target=False):
+        raise NotFound("the endpoint was deleted meanwhile")

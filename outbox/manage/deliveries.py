@@ -1,0 +1,197 @@
+"""`admin.deliveries`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from outbox.errors import Conflict
+from outbox.manage import replays
+from outbox.manage.endpoints import is_held
+from outbox.manage.lookup import find_event, identity_of
+from outbox.manage.paging import (
+    DEFAULT_LIMIT,
+    page_of,
+    read_cursor,
+    read_period,
+    read_status,
+    to_ref,
+)
+from outbox.manage.scope import Scope
+from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, Waiting
+from outbox.model.endpoint import Endpoint
+from outbox.model.fields import read_text
+from outbox.model.names import EVERY_TENANT, Status
+from outbox.publishing.documents import Key
+from outbox.store import transitions
+from outbox.store.browse_deliveries import STATUSES, DeliveryFilter
+from outbox.store.collections import Document
+from outbox.store.replays import CANCELLED
+
+REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
+
+_OUR_OWN_WORDS = (transitions.ENDPOINT_DELETED, transitions.EXPIRED, CANCELLED)
+
+
+class Deliveries:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def get(self, delivery_id: str) -> DeliveryInfo:
+        return self._views([self._find(delivery_id)[0]])[0]
+
+    def list(
+        self,
+        *,
+        status: str | None = None,
+        endpoint: str | None = None,
+        event_id: Key | None = None,
+        event_ref: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        cursor: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> Page[DeliveryInfo]:
+        """Newest first. The period is on when the event was received."""
+        scope = self._scope
+        after = read_cursor(cursor, limit)
+        wanted = self._filter(read_status(status, STATUSES), endpoint, since, until)
+        if event_id is not None or event_ref is not None:
+            if not (identity := identity_of(find_event(scope, event_id, event_ref))):
+                return Page((), None)
+            wanted = replace(wanted, event_identity=identity)
+        db = scope.db
+        is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
+        if is_open and not (wanted.endpoint_id or wanted.event_identity):
+            ids = None if scope.tenant == EVERY_TENANT else db.endpoints.ids(scope.tenant)
+            found = db.deliveries.page_of_open(wanted, ids, after, limit)
+        else:
+            found = db.deliveries.page(wanted, after, limit)
+        return page_of(self._views(found.rows), found.next)
+
+    def attempts(
+        self, delivery_id: str, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT
+    ) -> Page[AttemptInfo]:
+        """Newest first."""
+        scope = self._scope
+        after = read_cursor(cursor, limit)
+        shown = scope.controls(self._find(delivery_id)[1])
+        found = scope.db.deliveries.attempts(delivery_id, after, limit)
+        attempts = (
+            AttemptInfo(
+                number=int(row["_id"].rpartition("-")[2]),
+                started_at=row.get("startedAt"),
+                duration_ms=row.get("durationMs"),
+                worker=None if scope.restricted else row.get("worker"),
+                outcome=row["outcome"],
+                status_code=row.get("statusCode"),
+                error=row.get("error") if shown else None,
+                response=row.get("response") if shown else None,
+                interrupted=row.get("interrupted", False),
+            )
+            for row in found.rows
+        )
+        return page_of(attempts, found.next)
+
+    def replay(self, delivery_id: str, *, force: bool = False) -> DeliveryInfo:
+        """Send a finished delivery again, or one that waits for a retry now.
+
+        Repeating a DONE delivery to a transactional handler needs `force`.
+        """
+        scope = self._scope
+        row, endpoint = self._find(delivery_id)
+        status = Status(row["status"])
+        if refused := replays.refusal(scope, endpoint, status, force):
+            raise refused
+        if status not in REPLAYABLE or not replays.reopen(scope, [delivery_id], status):
+            raise Conflict(
+                f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
+                "waits for a retry, can be replayed"
+            )
+        replays.show_at_once(scope)
+        return self.get(delivery_id)
+
+    def replay_matching(
+        self,
+        *,
+        status: str = "FAILED",
+        endpoint: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        force: bool = False,
+        progress: replays.Progress | None = None,
+    ) -> Replayed:
+        """Replay all that match, however many. `progress` gets the totals after each batch."""
+        wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
+        return replays.add_up(replays.replay_all(self._scope, wanted, force), progress)
+
+    def cancel(self, delivery_id: str) -> DeliveryInfo:
+        """End one that waits as FAILED, or let a FAILED one stop blocking its ordering key."""
+        scope = self._scope
+        scope.require_control(self._find(delivery_id)[1], "cancel a delivery to")
+        if not scope.db.store.replays.cancel([delivery_id], scope.now()):
+            raise Conflict(
+                f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
+                "finished cannot be cancelled"
+            )
+        replays.show_at_once(scope)
+        return self.get(delivery_id)
+
+    def _find(self, delivery_id: str) -> tuple[Document, Endpoint | None]:
+        scope = self._scope
+        row = scope.db.deliveries.get(scope.tenant, read_text("the delivery's id", delivery_id))
+        if row is None:
+            raise scope.missing("delivery", delivery_id)
+        return row, scope.db.store.endpoints.load([row["endpoint"]]).get(row["endpoint"])
+
+    def _state(self, delivery_id: str) -> str:
+        delivery = self.get(delivery_id)
+        return f"{delivery.status} ({delivery.waiting})" if delivery.waiting else delivery.status
+
+    def _filter(
+        self, status: Status | None, endpoint: str | None, since: object, until: object
+    ) -> DeliveryFilter:
+        scope = self._scope
+        start, end = read_period(since, until)
+        endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
+        return DeliveryFilter(scope.tenant, status, endpoint_id, since=start, until=end)
+
+    def _views(self, rows: Sequence[Document]) -> Sequence[DeliveryInfo]:
+        ids = {row["endpoint"] for row in rows}
+        endpoints = self._scope.db.store.endpoints.load(ids, with_target=False)
+        now = self._scope.now()
+        return [self._view(row, endpoints.get(row["endpoint"]), now) for row in rows]
+
+    def _view(self, row: Document, endpoint: Endpoint | None, now: datetime) -> DeliveryInfo:
+        status, error = Status(row["status"]), row.get("lastError")
+        return DeliveryInfo(
+            id=row["_id"],
+            tenant=row["tenant"],
+            event_id=row["eventId"],
+            event_ref=to_ref(row["event"]),
+            routing_key=row["routingKey"],
+            ordering_key=row["line"].split(":", 2)[2] if "line" in row else None,
+            endpoint_id=row["endpoint"],
+            endpoint=endpoint.name if endpoint else None,
+            endpoint_tenant=endpoint.tenant if endpoint else None,
+            status=status,
+            waiting=_waiting(row, endpoint, now) if status is Status.PENDING else None,
+            blocks_key=status is Status.FAILED and "headOf" in row and "settleAt" not in row,
+            attempts=row["attempts"],
+            failures=row.get("failures", 0),
+            reason=row.get("reason"),
+            last_error=error if self._scope.controls(endpoint) or error in _OUR_OWN_WORDS else None,
+            created_at=row["createdAt"],
+            due_at=row.get("dueAt") if status is Status.PENDING else None,
+            expires_at=row.get("expiresAt"),
+            finished_at=row.get("finishedAt"),
+        )
+
+
+def _waiting(row: Document, endpoint: Endpoint | None, now: datetime) -> Waiting:
+    if endpoint and is_held(endpoint, now):
+        return "held"
+    if "waitingIn" in row:
+        return "behind_key"
+    if "wakeAt" in row and row["wakeAt"] > now:
+        return "retry" if row["attempts"] else "not_before"
+    return "ready"

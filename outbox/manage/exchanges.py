@@ -1,0 +1,71 @@
+"""`admin.exchanges`."""
+
+from outbox.errors import Conflict, InvalidInput
+from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.protection import Protected
+from outbox.manage.scope import Scope, check_room
+from outbox.manage.views import ExchangeInfo, Page
+from outbox.model.names import EVERY_TENANT, check_name
+from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
+
+MAX_EXCHANGES = 1000
+
+
+class Exchanges:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def add(self, name: str, type: str = "topic") -> ExchangeInfo:
+        """`type` is direct, topic or fanout. Raises Conflict if the name is taken."""
+        scope = self._scope
+        tenant = scope.one_tenant("add an exchange")
+        check_name("the exchange", name)
+        if type not in tuple(ExchangeType):
+            raise InvalidInput(f"exchange type {type!r:.40} is not one of direct, topic and fanout")
+        db = scope.db
+        is_new = name not in BUILT_IN_EXCHANGES and not db.exchanges.types(tenant, [name])
+        if is_new:
+            check_room("exchanges", db.exchanges.count(tenant) + 1, MAX_EXCHANGES)
+            if scope.restricted:
+                Protected(scope).check_exchange(name, "add")
+            is_new = db.exchanges.insert(tenant, name, ExchangeType(type))
+        scope.routes_changed()
+        if not is_new:
+            raise Conflict(f"the exchange {name!r} exists already: use it, or choose another name")
+        return ExchangeInfo(tenant, name, ExchangeType(type), built_in=False)
+
+    def get(self, name: str) -> ExchangeInfo:
+        tenant = self._scope.tenant
+        if kind := BUILT_IN_EXCHANGES.get(check_name("the exchange", name)):
+            return ExchangeInfo(tenant, name, kind, built_in=True)
+        if kind := self._scope.db.exchanges.types(tenant, [name]).get(name):
+            return ExchangeInfo(tenant, name, kind, built_in=False)
+        raise self._scope.missing("exchange", name)
+
+    def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
+        """By name. The first page also has the built-in ones, on top of `limit`."""
+        after = read_cursor(cursor, limit)
+        found = self._scope.db.exchanges.page(self._scope.tenant, after, limit)
+        built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
+        stored = [
+            ExchangeInfo(row["tenant"], row["name"], ExchangeType(row["type"]), built_in=False)
+            for row in found.rows
+        ]
+        return page_of(built_in + stored, found.next)
+
+    def delete(self, name: str) -> None:
+        """With the bindings from it and to it."""
+        scope = self._scope
+        if check_name("the exchange", name) in BUILT_IN_EXCHANGES:
+            raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
+        db = scope.db
+        existed = scope.tenant != EVERY_TENANT and bool(db.exchanges.types(scope.tenant, [name]))
+        if existed:
+            if scope.restricted:
+                Protected(scope).check_exchange(name, "delete")
+            db.bindings.remove_around_exchange(scope.tenant, name)
+            existed = db.exchanges.delete(scope.tenant, name)
+            db.bindings.remove_around_exchange(scope.tenant, name)  # any that raced with us
+        scope.routes_changed()
+        if not existed:
+            raise scope.missing("exchange", name)

@@ -1,0 +1,103 @@
+"""Cursors, and the checks that all listings share."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+import bson
+from bson import CodecOptions, DatetimeConversion, MaxKey, ObjectId
+from bson.errors import BSONError
+
+from outbox.errors import InvalidInput
+from outbox.manage.views import Page
+from outbox.model.fields import read_time
+from outbox.model.names import Status
+from outbox.store.browse import Position, bad_cursor
+
+T = TypeVar("T")
+
+DEFAULT_LIMIT = 50
+MAX_LIMIT = 1000
+MAX_CURSOR = 4096
+
+_CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
+    tz_aware=True, datetime_conversion=DatetimeConversion.DATETIME_AUTO
+)
+_NO_KEY = (list, bson.Regex, bson.Code, MaxKey)
+
+
+def read_cursor(cursor: str | None, limit: int) -> Position | None:
+    if type(limit) is not int or not 1 <= limit <= MAX_LIMIT:
+        raise InvalidInput(f"limit must be a whole number from 1 to {MAX_LIMIT:,}, not {limit!r}")
+    if not cursor:
+        return None
+    position = _unpack(cursor)
+    if not isinstance(position, list) or not position:
+        raise bad_cursor()
+    if any(isinstance(value, _NO_KEY) for value in position):
+        raise bad_cursor()
+    return position
+
+
+def page_of(items: Iterable[T], position: Position | None) -> Page[T]:
+    if position is None:
+        return Page(tuple(items), None)
+    # Only a malformed event has such a value, and only until the leader has failed it.
+    keys = [None if isinstance(key, _NO_KEY) or not _pack(key) else key for key in position]
+    return Page(tuple(items), _pack(keys))
+
+
+def to_ref(document_id: Any) -> str:
+    """Text that is safe in a URL, for an `_id` of any type."""
+    return str(document_id) if isinstance(document_id, ObjectId) else f"_{_pack(document_id)}"
+
+
+def from_ref(ref: str) -> Any:
+    if isinstance(ref, str) and re.fullmatch("[0-9a-f]{24}", ref):
+        return ObjectId(ref)
+    document_id = _unpack(ref[1:]) if isinstance(ref, str) and ref.startswith("_") else _INVALID
+    if document_id is _INVALID or isinstance(document_id, list | bson.Regex):
+        raise InvalidInput(f"{ref!r:.100} is not the ref of an event: take it from a listing")
+    return document_id
+
+
+def read_status(status: str | None, allowed: Sequence[Status]) -> Status | None:
+    if status is None:
+        return None
+    if not isinstance(status, str) or status.upper() not in allowed:
+        raise InvalidInput(f"status {status!r:.40} is not one of {', '.join(allowed)}")
+    return Status(status.upper())
+
+
+def read_period(since: object, until: object) -> tuple[datetime | None, datetime | None]:
+    start, end = read_time("since", since), read_time("until", until)
+    if start and end and end < start:
+        raise InvalidInput("until is before since, so nothing can match: swap them")
+    return _as_stored(start), _as_stored(end)
+
+
+def _as_stored(time: datetime | None) -> datetime | None:
+    return time.replace(microsecond=time.microsecond // 1000 * 1000) if time else None
+
+
+_INVALID = object()
+
+
+def _pack(value: object) -> str:
+    """Empty for text with invalid UTF-8, which can be read from MongoDB but not written."""
+    try:
+        return base64.urlsafe_b64encode(bson.encode({"": value})).decode().rstrip("=")
+    except (BSONError, ValueError):
+        return ""
+
+
+def _unpack(text: str) -> Any:
+    if not isinstance(text, str) or len(text) > MAX_CURSOR:
+        return _INVALID
+    try:
+        value = bson.decode(base64.urlsafe_b64decode(text + "=="), _CODEC)[""]
+    except (BSONError, ValueError, KeyError):
+        return _INVALID
+    return value if _pack(value) == text else _INVALID

@@ -1,0 +1,98 @@
+"""`admin.queues`, for the Webhooq routes: a queue with one of its links is a webhook endpoint."""
+
+from itertools import count
+
+from outbox.errors import Conflict, NotFound
+from outbox.manage import lifecycle
+from outbox.manage.bindings import Bindings
+from outbox.manage.exchanges import Exchanges
+from outbox.manage.scope import Scope, check_room
+from outbox.manage.views import BindingInfo
+from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
+from outbox.model.topology import check_binding_key
+from outbox.senders.targets import Target, open_target, webhook_target
+from outbox.store.endpoints import new_endpoint_id
+
+MAX_QUEUES = 10_000
+
+
+class Queues:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def add(self, name: str) -> None:
+        scope = self._scope
+        tenant = scope.one_tenant("add a queue")
+        check_name("the queue", name)
+        check_room("queues", scope.db.queues.count(tenant) + 1, MAX_QUEUES)
+        if not scope.db.queues.insert(tenant, name, scope.now()):
+            raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
+
+    def delete(self, name: str) -> None:
+        """With its endpoints."""
+        scope = self._scope
+        self._require(name)
+        self._remove_endpoints(name)
+        existed = scope.db.queues.delete(scope.tenant, name)
+        self._remove_endpoints(name)  # any that raced with us
+        if not existed:
+            raise scope.missing("queue", name)
+
+    def bind(self, name: str, url: str, *, source: str, key: str, method: str) -> BindingInfo:
+        """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""
+        scope = self._scope
+        networks = scope.backend.settings.allow_networks
+        target = webhook_target(url, method=method, allow_networks=networks)
+        check_binding_key(key)
+        Exchanges(scope).get(source)
+        self._require(name)
+        endpoint = self._endpoint_for(name, target)
+        if not scope.db.queues.exists(scope.tenant, name):
+            self._remove_endpoints(name)
+            raise scope.missing("queue", name)
+        return Bindings(scope).add(source, key, endpoint=endpoint.name)
+
+    def unbind(self, name: str, url: str, *, source: str, key: str, method: str) -> None:
+        """The endpoint stays, and so do the deliveries that it has."""
+        self._require(name)
+        if (endpoint := self._linked(name, url, method)) is None:
+            raise NotFound(f"the queue {name!r} was never bound with this link")
+        Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
+
+    def _require(self, name: str) -> None:
+        if not self._scope.db.queues.exists(self._scope.tenant, check_name("the queue", name)):
+            raise self._scope.missing("queue", name)
+
+    def _remove_endpoints(self, name: str) -> None:
+        for endpoint in self._scope.db.endpoints.of_queue(self._scope.tenant, name):
+            lifecycle.remove(self._scope, endpoint)
+
+    def _linked(self, name: str, url: str, method: str) -> Endpoint | None:
+        db = self._scope.db
+        for endpoint in db.endpoints.of_queue(self._scope.tenant, name):
+            stored = open_target(endpoint, db.box).secret
+            if (stored["url"], stored["method"]) == (url.strip(), method.upper()):
+                return endpoint
+        return None
+
+    def _endpoint_for(self, queue: str, target: Target) -> Endpoint:
+        scope = self._scope
+        while True:
+            # In this order: whoever takes the name after this look makes our insert fail.
+            name = self._free_name(queue)
+            if found := self._linked(queue, target.secret["url"], target.secret["method"]):
+                return found
+            new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
+            new = lifecycle.with_target(scope, new, target)
+            try:
+                return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)
+            except Conflict:
+                continue
+
+    def _free_name(self, queue: str) -> str:
+        db, tenant = self._scope.db, self._scope.tenant
+        known = {endpoint.name for endpoint in db.endpoints.of_queue(tenant, queue)}
+        suffixes = (f".{number}" if number > 1 else "" for number in count(1))
+        names = (queue[: MAX_NAME - len(suffix)] + suffix for suffix in suffixes)
+        return next(n for n in names if n not in known and not db.endpoints.find(tenant, n))

@@ -1,0 +1,192 @@
+"""What management returns. Only `NewToken` holds a secret."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict
+from pydantic.alias_generators import to_camel
+from pydantic_core import to_jsonable_python
+
+from outbox.model.endpoint import Kind, State
+from outbox.model.names import Status
+from outbox.model.topology import ExchangeType
+
+T = TypeVar("T")
+Waiting = Literal["held", "behind_key", "retry", "not_before", "ready"]
+
+
+@dataclass(frozen=True)
+class View:
+    __pydantic_config__ = ConfigDict(alias_generator=to_camel, validate_by_name=True)
+
+    def as_json(self) -> dict[str, Any]:
+        """As the HTTP API gives it: plain values under camelCase names."""
+        return {to_camel(one.name): _plain(getattr(self, one.name)) for one in fields(self)}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value.as_json() if isinstance(value, View) else to_jsonable_python(value)
+
+
+@dataclass(frozen=True)
+class Page(View, Generic[T]):
+    """A page may be short, or even empty, and not be the last. The last has no next cursor."""
+
+    items: tuple[T, ...]
+    next_cursor: str | None
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.items)
+
+
+@dataclass(frozen=True)
+class EndpointInfo(View):
+    """A destination. Credentials in `target` are masked."""
+
+    id: str
+    tenant: str
+    name: str
+    kind: Kind
+    target: dict[str, Any]
+    state: State
+    held: bool  # paused, disabled, asked to wait, or its circuit is open
+    max_concurrency: int
+    rate_limit: float | None
+    block_on_failure: bool
+    disabled_reason: str | None
+    failures: int
+    failing_since: datetime | None
+    last_error: str | None
+    hold_until: datetime | None
+    probe_at: datetime | None
+    revision: int
+    created_at: datetime | None
+
+
+@dataclass(frozen=True)
+class ExchangeInfo(View):
+    """Routes events by its bindings."""
+
+    tenant: str
+    name: str
+    type: ExchangeType
+    built_in: bool
+
+
+@dataclass(frozen=True)
+class BindingInfo(View):
+    """From the exchange `source` to an endpoint or an exchange, by name."""
+
+    tenant: str
+    source: str
+    key: str
+    endpoint: str | None
+    exchange: str | None
+
+
+@dataclass(frozen=True)
+class Published(View):
+    """`duplicate` says that an event with this id was stored already, and is unchanged."""
+
+    event_id: str
+    duplicate: bool
+
+
+@dataclass(frozen=True)
+class EventInfo(View):
+    """`ref` names the stored document, also if its eventId is malformed or a duplicate."""
+
+    ref: str
+    event_id: str | None
+    tenant: str
+    exchange: str
+    routing_key: str | None
+    ordering_key: str | None
+    status: Status
+    last_error: str | None
+    created_at: datetime | None
+    received_at: datetime | None
+    not_before: datetime | None
+    expires_at: datetime | None
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class EventDetail(EventInfo):
+    """With what is sent. A body that is not UTF-8 text is in `payloadBase64`."""
+
+    content_type: str | None
+    headers: dict[str, str]
+    payload: str | None = field(repr=False)
+    payload_base64: str | None = field(repr=False)
+    size: int
+
+
+@dataclass(frozen=True)
+class DeliveryInfo(View):
+    """One event to one endpoint. `waiting` says why a PENDING one is not being sent."""
+
+    id: str
+    tenant: str
+    event_id: str
+    event_ref: str
+    routing_key: str
+    ordering_key: str | None
+    endpoint_id: str
+    endpoint: str | None  # its name, until it is deleted
+    endpoint_tenant: str | None
+    status: Status
+    waiting: Waiting | None
+    blocks_key: bool  # it failed, and later events with its ordering key wait for an operator
+    attempts: int
+    failures: int
+    reason: str | None
+    last_error: str | None
+    created_at: datetime
+    due_at: datetime | None
+    expires_at: datetime | None
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class AttemptInfo(View):
+    """One try at a delivery. If it was `interrupted`, the event may have arrived."""
+
+    number: int
+    started_at: datetime | None
+    duration_ms: float | None
+    worker: str | None
+    outcome: str
+    status_code: int | None
+    error: str | None
+    response: str | None
+    interrupted: bool
+
+
+@dataclass(frozen=True)
+class Replayed(View):
+    """`skipped` counts those that matched, but need `force` or the administrator."""
+
+    replayed: int = 0
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class TokenInfo(View):
+    """A tenant's token, without its text."""
+
+    id: str
+    tenant: str
+    name: str
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class NewToken(TokenInfo):
+    """The only time that the token's text is shown."""
+
+    token: str = field(repr=False)
