@@ -10,6 +10,7 @@ FROM python:3.13-slim
 RUN useradd --uid 10001 --create-home outbox
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+ENV PYTHONPATH=/app CELERY_CONFIG_MODULE=celeryconfig
 WORKDIR /app
 COPY celeryconfig.py ./
 USER 10001

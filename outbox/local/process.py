@@ -40,6 +40,7 @@ class Process:
         self._child: subprocess.Popen[bytes] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
         self._log_start = 0
+        self._has_group = False
 
     def __enter__(self) -> Self:
         try:
@@ -98,6 +99,7 @@ class Process:
                 )
             except OSError as error:
                 raise ProcessError(f"cannot start {self.name}: {error}") from error
+        self._has_group = True
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(self.pid)],
             stdin=subprocess.PIPE,
@@ -158,14 +160,16 @@ class Process:
         self._kill_group()
 
     def _kill_group(self) -> None:
-        if self._guard is None:
+        if not self._has_group:
             return
         # macOS refuses to signal a group that holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, SIGKILL)
-        self._guard.kill()
-        self._guard.communicate()
-        self._guard = None
+        self._has_group = False
+        if self._guard:
+            self._guard.kill()
+            self._guard.communicate()
+            self._guard = None
         self._started().wait()
 
     def _started(self) -> subprocess.Popen[bytes]:

@@ -1,0 +1,41 @@
+"""What `outbox dev` and `outbox demo` both need to start and to stop."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from outbox.broker.connection import broker_label, connect
+from outbox.errors import ConfigurationError
+from outbox.local.process import Process
+from outbox.settings import Settings
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Make every polite way to end the process unwind like Ctrl-C, so that clean-up runs."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as handlers:
+        for number in numbers:
+            previous = signal.signal(number, signal.default_int_handler)
+            handlers.callback(signal.signal, number, previous)
+        yield
+
+
+def check_broker(settings: Settings) -> None:
+    """A worker would retry for ever; someone at a terminal wants to be told."""
+    with connect(settings) as broker:
+        try:
+            broker.connect()
+        except Exception as error:  # each transport has its own errors
+            raise ConfigurationError(
+                f"cannot reach the broker at {broker_label(settings)} ({error}): "
+                "start it, or unset OUTBOX_BROKER_URL to have one started"
+            ) from None
+
+
+def check_running(processes: list[Process]) -> None:
+    for process in processes:
+        if not process.running:
+            raise process.failure(f"ended with code {process.returncode}")
