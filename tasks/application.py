@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from celery import Celery, signals
+from celery.app import amqp
 
 from outbox import logs
-from outbox.broker.connection import connection_options, task_queue
+from outbox.broker.connection import Connection, connection_options, task_queue
 from outbox.broker.publisher import DELIVER_TASK, POLL_TASK, RECOVER_TASK
 from outbox.errors import ConfigurationError
 from outbox.settings import Settings, load_settings
@@ -19,13 +20,16 @@ from outbox.settings import Settings, load_settings
 _FLOWER_DEFAULTS = {"FLOWER_ADDRESS": "127.0.0.1", "FLOWER_MAX_TASKS": "20000"}
 
 
+class Messaging(amqp.AMQP):  # type: ignore[misc]
+    Connection = Connection
+
+
 def defaults(settings: Settings) -> dict[str, Any]:
     url = settings.broker_url.get_secret_value()
     connection = connection_options(settings)
     return {
         # CELERY_BROKER_URL, meant for some other app, would win over `broker_url` alone.
         **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url"), url),
-        "broker_transport": connection["transport"],
         "broker_transport_options": connection["transport_options"],
         "broker_use_ssl": connection["ssl"],
         "broker_connection_timeout": connection["connect_timeout"],
@@ -88,7 +92,7 @@ except ConfigurationError as error:
 for _name, _value in _FLOWER_DEFAULTS.items():
     os.environ.setdefault(_name, _value)
 
-app = Celery("outbox", set_as_current=False)
+app = Celery("outbox", amqp=Messaging, set_as_current=False)
 app.conf.update(_configuration | deployment_overrides())
 
 

@@ -3,8 +3,9 @@
 import ssl
 from typing import Any, Literal
 
+import kombu
 from amqp.exceptions import ChannelError
-from kombu import Connection, Queue
+from kombu import Queue
 from kombu.utils.url import parse_url
 
 from outbox.errors import ConfigurationError
@@ -14,6 +15,17 @@ from outbox.settings import Settings
 MAX_WAITING_TICKS = 8
 
 
+class Connection(kombu.Connection):  # type: ignore[misc]
+    """Uses our Redis transport under the usual scheme, which Flower reads from the URL."""
+
+    def get_transport_cls(self) -> Any:
+        if self.transport_cls in ("redis", "rediss"):
+            from outbox.broker.redis import Transport
+
+            return Transport
+        return super().get_transport_cls()
+
+
 def is_redis(settings: Settings) -> bool:
     return settings.broker_url.get_secret_value().startswith("redis")
 
@@ -21,7 +33,7 @@ def is_redis(settings: Settings) -> bool:
 def connection_options(settings: Settings) -> dict[str, Any]:
     """Keyword arguments for a kombu `Connection`."""
     url, timeout = settings.broker_url.get_secret_value(), settings.broker_timeout
-    options: dict[str, Any] = {"connect_timeout": timeout, "transport": None, "ssl": False}
+    options: dict[str, Any] = {"connect_timeout": timeout, "ssl": False}
     parts = _parts(settings)
     if url.startswith("rediss"):
         options["ssl"] = parts.get("ssl") or {"ssl_cert_reqs": ssl.CERT_REQUIRED}
@@ -31,7 +43,6 @@ def connection_options(settings: Settings) -> dict[str, Any]:
         timeouts = {"read_timeout": timeout, "write_timeout": timeout}
         return options | {"transport_options": {"confirm_publish": True, **timeouts}}
     return options | {
-        "transport": "outbox.broker.redis:Transport",
         "transport_options": {
             "socket_timeout": timeout,
             "socket_connect_timeout": timeout,

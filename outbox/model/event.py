@@ -24,7 +24,7 @@ _BY_SPELLING = {name.lower(): name for name in _DECISIVE}
 _KNOWN = frozenset(
     (
         *_DECISIVE,
-        *("_id", "status", "createdAt", "ref", "origin", "receivedAt", "revision", "claimToken"),
+        *("_id", "status", "createdAt", "outbox", "claimToken"),
         *("claimExpiresAt", "lastError", "finishedAt", "retainFrom"),
     )
 )
