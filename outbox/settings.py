@@ -64,6 +64,7 @@ class Settings(BaseSettings):
     old_secret_keys: Annotated[tuple[SecretStr, ...], NoDecode, Listed] = ()
     api_token: SecretStr | None = None
     tenant_from_host: bool = False
+    webhooq_expiry: Seconds = 12 * 3600
     allow_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode] = ()
     ca_file: FilePath | None = None
     proxy_url: SecretStr | None = None
