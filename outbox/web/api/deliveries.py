@@ -1,0 +1,76 @@
+"""Deliveries and their attempts."""
+
+from typing import Annotated, Literal
+
+from fastapi import Query
+
+from outbox.manage.paging import DEFAULT_LIMIT
+from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed
+from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Name, Since, Until, json_router
+from outbox.web.route import Caller
+
+router = json_router("deliveries")
+
+
+class Matching(Body):
+    """Which deliveries to replay. PENDING means those that wait for a retry."""
+
+    status: Literal["FAILED", "DONE", "PENDING"] = "FAILED"
+    endpoint: Name | None = None
+    since: Since = None
+    until: Until = None
+    force: bool = False
+
+
+@router.get("/deliveries")
+def list_deliveries(
+    admin: Caller,
+    status: Literal["PENDING", "CLAIMED", "DONE", "FAILED"] | None = None,
+    endpoint: Name | None = None,
+    event_id: Annotated[Key | None, Query(alias="eventId")] = None,
+    since: Since = None,
+    until: Until = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[DeliveryInfo]:
+    """Newest first."""
+    return admin.deliveries.list(
+        status=status,
+        endpoint=endpoint,
+        event_id=event_id,
+        since=since,
+        until=until,
+        cursor=cursor,
+        limit=limit,
+    )
+
+
+@router.get("/deliveries/{id}")
+def get_delivery(id: str, admin: Caller) -> DeliveryInfo:
+    return admin.deliveries.get(id)
+
+
+@router.get("/deliveries/{id}/attempts")
+def list_attempts(
+    id: str, admin: Caller, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
+) -> Page[AttemptInfo]:
+    """Newest first."""
+    return admin.deliveries.attempts(id, cursor=cursor, limit=limit)
+
+
+@router.post("/deliveries/{id}/replay")
+def replay_delivery(id: str, admin: Caller, force: Force = False) -> DeliveryInfo:
+    """Send a finished delivery again, or one that waits for a retry now."""
+    return admin.deliveries.replay(id, force=force)
+
+
+@router.post("/deliveries/{id}/cancel")
+def cancel_delivery(id: str, admin: Caller) -> DeliveryInfo:
+    """End one that waits as FAILED, or let a FAILED one stop blocking its ordering key."""
+    return admin.deliveries.cancel(id)
+
+
+@router.post("/delivery-replays")
+def replay_deliveries(wanted: Matching, admin: Caller) -> Replayed:
+    """Replay all that match, however many. It answers once all are reopened."""
+    return admin.deliveries.replay_matching(**dict(wanted))

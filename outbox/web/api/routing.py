@@ -1,0 +1,80 @@
+"""Exchanges and bindings."""
+
+from typing import Literal
+
+from outbox.manage.paging import DEFAULT_LIMIT
+from outbox.manage.views import BindingInfo, ExchangeInfo, Page
+from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
+from outbox.web.route import Caller
+
+router = json_router("routing")
+
+
+class NewExchange(Body):
+    """An exchange to add."""
+
+    name: Name
+    type: Literal["direct", "topic", "fanout"] = "topic"
+
+
+class NewBinding(Body):
+    """From the exchange `source` to either an `endpoint` or an `exchange`."""
+
+    source: Name = DEFAULT_EXCHANGE
+    key: Key
+    endpoint: Name | None = None
+    exchange: Name | None = None
+
+
+@router.post("/exchanges", status_code=201)
+def add_exchange(new: NewExchange, admin: Caller) -> ExchangeInfo:
+    return admin.exchanges.add(new.name, new.type)
+
+
+@router.get("/exchanges")
+def list_exchanges(
+    admin: Caller, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
+) -> Page[ExchangeInfo]:
+    """The first page also has the built-in ones, on top of `limit`."""
+    return admin.exchanges.list(cursor=cursor, limit=limit)
+
+
+@router.get("/exchanges/{name}")
+def get_exchange(name: Name, admin: Caller) -> ExchangeInfo:
+    return admin.exchanges.get(name)
+
+
+@router.delete("/exchanges/{name}", status_code=204)
+def delete_exchange(name: Name, admin: Caller) -> None:
+    """With the bindings from it and to it."""
+    admin.exchanges.delete(name)
+
+
+@router.post("/bindings", status_code=201)
+def add_binding(new: NewBinding, admin: Caller) -> BindingInfo:
+    """Every event published after the answer is routed by it. Repeating it is harmless."""
+    return admin.bindings.add(**dict(new))
+
+
+@router.get("/bindings")
+def list_bindings(
+    admin: Caller,
+    source: Name | None = None,
+    endpoint: Name | None = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[BindingInfo]:
+    return admin.bindings.list(source=source, endpoint=endpoint, cursor=cursor, limit=limit)
+
+
+@router.delete("/bindings", status_code=204)
+def remove_binding(
+    admin: Caller,
+    key: Key,
+    source: Name = DEFAULT_EXCHANGE,
+    endpoint: Name | None = None,
+    exchange: Name | None = None,
+) -> None:
+    """Deliveries that it has made already go on."""
+    admin.bindings.remove(source, key, endpoint=endpoint, exchange=exchange)

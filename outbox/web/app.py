@@ -1,0 +1,37 @@
+"""Puts the server together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from outbox.manage import Admin
+from outbox.settings import Settings, load_settings
+from outbox.store import Store
+from outbox.web import api, problems, webhooq
+from outbox.web.access import Access
+from outbox.web.guard import Guard
+from outbox.web.route import Turns
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    """It starts whether or not MongoDB is there, and answers 503 while it is not."""
+    settings = settings or load_settings()
+    store = Store.connect(settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        store.close()
+
+    # FastAPI's pages for the OpenAPI document load their scripts from another site.
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.state.settings = settings
+    app.state.store = store
+    app.state.access = Access(Admin.from_store(store, settings), settings)
+    app.state.turns = Turns(settings.mongo_timeout)
+    app.add_middleware(Guard, settings=settings)
+    problems.install(app)
+    api.install(app)
+    app.include_router(webhooq.router)
+    return app

@@ -1,0 +1,83 @@
+"""What every request must pass, whatever its route."""
+
+import re
+from contextlib import suppress
+from ipaddress import ip_address
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outbox.errors import Forbidden, InvalidInput, OutboxError
+from outbox.settings import Settings
+from outbox.web.problems import problem_for
+
+MAX_HEADER_BYTES = 32 * 1024
+MAX_HEADERS = 128
+MAX_TARGET = 8 * 1024
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
+_UNTIL_TOKEN = "while OUTBOX_API_TOKEN is not set: set it to serve others"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._is_open = settings.api_token is None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.setdefault("cache-control", "no-store")
+                headers.setdefault("x-content-type-options", "nosniff")
+            await send(message)
+
+        app = self._app
+        try:
+            _check_size(scope)
+            if self._is_open:
+                _check_local(scope)
+        except OutboxError as error:
+            app = problem_for(error)
+        return await app(scope, receive, send_guarded)
+
+
+def host_name(host: str) -> str:
+    """A Host header without its port, in lower case. Empty if it is malformed."""
+    match = _HOST.fullmatch(host.lower())
+    return match[1] or match[2] if match else ""
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        address = ip_address(host)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return host == "localhost"
+
+
+def _check_size(scope: Scope) -> None:
+    headers = scope["headers"]
+    if len(headers) > MAX_HEADERS:
+        raise InvalidInput(f"the request has {len(headers):,} headers: the limit is {MAX_HEADERS}")
+    if (size := sum(len(name) + len(value) for name, value in headers)) > MAX_HEADER_BYTES:
+        raise InvalidInput(f"the headers have {size:,} bytes: the limit is {MAX_HEADER_BYTES:,}")
+    if (size := len(scope["path"]) + len(scope["query_string"])) > MAX_TARGET:
+        raise InvalidInput(f"the path and query have {size:,} bytes: the limit is {MAX_TARGET:,}")
+
+
+def _check_local(scope: Scope) -> None:
+    """With no token to stop them, any web page could make a browser here send us requests."""
+    headers = Headers(scope=scope)
+    host = headers.get("host", "").lower()
+    name = host_name(host)
+    if scope.get("client") and not is_loopback(scope["client"][0]):
+        raise Forbidden(f"only this machine is served {_UNTIL_TOKEN}")
+    if not is_loopback(name) and not name.endswith(".localhost"):
+        raise Forbidden(f"the Host header must name localhost or a loopback address {_UNTIL_TOKEN}")
+    if any(
+        o.lower() not in (f"http://{host}", f"https://{host}") for o in headers.getlist("origin")
+    ):
+        raise Forbidden(f"a request from another Origin is refused {_UNTIL_TOKEN}")

@@ -1,0 +1,59 @@
+"""Runs the app under Uvicorn."""
+
+import logging
+import math
+import socket
+
+import uvicorn
+
+from outbox import logs
+from outbox.errors import ConfigurationError
+from outbox.settings import Settings
+from outbox.web.app import create_app
+from outbox.web.guard import MAX_HEADER_BYTES, is_loopback
+
+_SHORT_TOKEN = 16
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM, after which the requests under way may finish."""
+    check_address(settings, host)
+    logs.configure(settings.log_level, settings.log_format)
+    if settings.api_token and len(settings.api_token) < _SHORT_TOKEN:
+        log.warning("OUTBOX_API_TOKEN is short enough to guess: try `openssl rand -hex 32`")
+    config = uvicorn.Config(
+        create_app(settings),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
+        # Well above our own limit, whose answer says what was wrong.
+        h11_max_incomplete_event_size=32 * MAX_HEADER_BYTES,
+    )
+    with _listen(host, port) as listener:
+        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        uvicorn.Server(config).run([listener])
+
+
+def check_address(settings: Settings, host: str) -> None:
+    if settings.api_token is None and not is_loopback(host):
+        raise ConfigurationError(
+            f"anyone who reaches {host!r} would be the administrator: set OUTBOX_API_TOKEN, "
+            "as from `openssl rand -hex 32`, or listen on 127.0.0.1"
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise ConfigurationError(
+            f"cannot listen on port {port} of {host!r} ({error}): choose another --port or --host"
+        ) from None
+    # Inherited by each connection. Without it, a kept-alive client waits 40 ms for every body.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,190 @@
+"""The routes of Webhooq, an HTTP message broker: see docs/webhooq.md."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+from fastapi import APIRouter, Request, Response
+
+from outbox.errors import Conflict, InvalidInput, NotFound
+from outbox.manage import Admin
+from outbox.manage.event_views import CREDENTIAL_HEADERS
+from outbox.model.headers import is_reserved
+from outbox.model.names import check_name
+from outbox.web.access import bearer_token
+from outbox.web.route import Caller, GuardedRoute, read_body, settings_of
+
+MESSAGE_ID = "x-wq-msg-id"
+
+_PARAMETER = r'\s*;\s*([\w*.-]+)\s*(?:=\s*(?:"([^"]*)"|([^\s;,"]*)))?'
+_LINK = re.compile(rf"\s*<([^<>]*)>((?:{_PARAMETER})*+)\s*;?\s*(?:,|$)")
+_LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
+
+
+class _Route(GuardedRoute):
+    async def prepare(self, request: Request) -> Request:
+        advice = "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
+        request.state.body = await read_body(request, settings_of(request).max_payload, advice)
+        return request
+
+
+class _Link(NamedTuple):
+    url: str
+    method: str
+
+
+router = APIRouter(route_class=_Route, include_in_schema=False)
+
+
+@router.post("/exchange/{name}")
+def declare_or_publish(name: str, request: Request, admin: Caller) -> Response:
+    if "type" in request.query_params:
+        with _as_bad_request():
+            admin.exchanges.add(name, request.query_params["type"].lower())
+        return Response(status_code=201)
+    if not {"x-wq-rkey", "x-wq-routing-key"} & set(request.headers):
+        raise InvalidInput(
+            "give ?type=direct, topic or fanout to declare the exchange, "
+            "or a routing key in x-wq-rkey to publish on it"
+        )
+    return publish(name, request, admin)
+
+
+@router.post("/exchange/{name}/publish")
+def publish(name: str, request: Request, admin: Caller) -> Response:
+    event_id = _header(request, MESSAGE_ID) or str(uuid.uuid4())
+    with _as_bad_request():
+        admin.events.publish(
+            _routing_key(request),
+            request.state.body,
+            exchange=name,
+            event_id=event_id,
+            headers=_forwarded(request) | {MESSAGE_ID: event_id},
+            expires_at=timedelta(seconds=settings_of(request).webhooq_expiry),
+        )
+    return Response(status_code=202, headers={MESSAGE_ID: event_id.encode().decode("latin-1")})
+
+
+@router.delete("/exchange/{name}")
+def delete_exchange(name: str, admin: Caller) -> Response:
+    _require_possible("exchange", name)
+    with _as_bad_request(Conflict):
+        admin.exchanges.delete(name)
+    return Response(status_code=204)
+
+
+@router.post("/queue/{name}")
+def declare_queue(name: str, admin: Caller) -> Response:
+    with _as_bad_request():
+        admin.queues.add(name)
+    return Response(status_code=201)
+
+
+@router.delete("/queue/{name}")
+def delete_queue(name: str, admin: Caller) -> Response:
+    _require_possible("queue", name)
+    admin.queues.delete(name)
+    return Response(status_code=204)
+
+
+@router.post("/exchange/{name}/bind")
+def bind(name: str, request: Request, admin: Caller) -> Response:
+    with _as_bad_request():
+        _change_binding(name, request, admin, add=True)
+    return Response(status_code=201)
+
+
+@router.delete("/exchange/{name}/bind")
+def unbind(name: str, request: Request, admin: Caller) -> Response:
+    _change_binding(name, request, admin, add=False)
+    return Response(status_code=204)
+
+
+def _change_binding(source: str, request: Request, admin: Admin, *, add: bool) -> None:
+    key = _routing_key(request)
+    exchange, queue, link = (_header(request, f"x-wq-{n}") for n in ("exchange", "queue", "link"))
+    if exchange and not (queue or link):
+        (admin.bindings.add if add else admin.bindings.remove)(source, key, exchange=exchange)
+    elif exchange:
+        raise InvalidInput("give either x-wq-exchange, or x-wq-queue and x-wq-link, not both")
+    elif not queue:
+        raise InvalidInput("x-wq-queue is missing: give it with x-wq-link, or give x-wq-exchange")
+    elif not link:
+        raise InvalidInput(f"x-wq-link is missing: {_LINK_FORM}")
+    else:
+        url, method = _read_link(link)
+        change = admin.queues.bind if add else admin.queues.unbind
+        change(queue, url, source=source, key=key, method=method)
+
+
+def _read_link(text: str) -> _Link:
+    links, at = [], 0
+    while at < len(text):
+        if not (match := _LINK.match(text, at)):
+            raise InvalidInput(f"x-wq-link is malformed: {_LINK_FORM}")
+        found = re.findall(_PARAMETER, match[2])
+        parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
+        if "wq" in parameters.get("rel", "").lower().split():
+            links.append(_Link(match[1], parameters.get("wq-method", "POST")))
+        at = match.end()
+    if len(links) != 1:
+        raise InvalidInput(f'x-wq-link must have exactly one link with rel="wq": {_LINK_FORM}')
+    return links[0]
+
+
+def _routing_key(request: Request) -> str:
+    keys = {_header(request, name) for name in ("x-wq-rkey", "x-wq-routing-key")}
+    given = [key for key in keys if key is not None]
+    if not given:
+        raise InvalidInput("the routing key is missing: give x-wq-rkey, which may be empty")
+    if len(given) > 1:
+        raise InvalidInput("x-wq-rkey and x-wq-routing-key differ: give one of them")
+    return given[0]
+
+
+def _header(request: Request, name: str) -> str | None:
+    values = set(request.headers.getlist(name))
+    if len(values) > 1:
+        raise InvalidInput(f"{name} is given more than once, with different values: keep one")
+    return _as_text(name, values.pop()) if values else None
+
+
+def _forwarded(request: Request) -> dict[str, str]:
+    headers = request.headers
+    per_hop = ",".join(headers.getlist("connection")).lower().replace(" ", "").split(",")
+    token = bearer_token(headers.get("authorization"))
+    values = {name: ", ".join(headers.getlist(name)) for name in headers}
+    return {
+        name: _as_text(name, value)
+        for name, value in values.items()
+        if not is_reserved(name)
+        and name not in (*per_hop, *CREDENTIAL_HEADERS)
+        and not (token and token in value.split())
+    }
+
+
+def _as_text(name: str, value: str) -> str:
+    try:
+        return value.encode("latin-1").decode()
+    except UnicodeError:
+        raise InvalidInput(f"the header {name:.100} is not UTF-8: encode it") from None
+
+
+def _require_possible(what: str, name: str) -> None:
+    try:
+        check_name(f"the {what}", name)
+    except InvalidInput as error:
+        raise NotFound(str(error)) from None
+
+
+@contextmanager
+def _as_bad_request(*errors: type[Exception]) -> Iterator[None]:
+    """Where the JSON API answers 404 or 409, Webhooq's clients expect 400."""
+    caught = errors or (NotFound, Conflict)
+    try:
+        yield
+    except caught as error:
+        raise InvalidInput(str(error)) from None
