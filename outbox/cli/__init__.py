@@ -1,15 +1,18 @@
 """The `outbox` command. Commands import what is heavy when they run, so that help is quick."""
 
-import sys
-
 import click
 
 from outbox.cli.demo import demo
 from outbox.cli.dev import dev
-from outbox.errors import ConfigurationError, InvalidInput, OutboxError
+from outbox.cli.endpoint import endpoint
+from outbox.cli.exchange import exchange
+from outbox.cli.failures import Commands
+from outbox.cli.serve import serve
+from outbox.cli.status import doctor, init, status
+from outbox.cli.token import token
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="celery-mongo-outbox")
 def cli() -> None:
     """A transactional outbox for MongoDB, delivered through Celery."""
@@ -17,11 +20,14 @@ def cli() -> None:
 
 cli.add_command(demo)
 cli.add_command(dev)
+cli.add_command(doctor)
+cli.add_command(endpoint)
+cli.add_command(exchange)
+cli.add_command(init)
+cli.add_command(serve)
+cli.add_command(status)
+cli.add_command(token)
 
 
 def main() -> None:
-    try:
-        cli(prog_name="outbox")
-    except OutboxError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(2 if isinstance(error, ConfigurationError | InvalidInput) else 1)
+    cli(prog_name="outbox")

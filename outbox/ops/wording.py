@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from outbox.ops.status import Backlog
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _MOST_NAMES = 5
@@ -29,3 +33,10 @@ def some(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _MOST_NAMES
     return ", ".join(ordered[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def backlog_parts(backlog: "Backlog") -> str:
+    return (
+        f"{backlog.due} due, {backlog.held} held, {backlog.scheduled} scheduled, "
+        f"{backlog.waiting} waiting in order"
+    )

@@ -87,7 +87,7 @@ class Backlogs:
             scheduled=self._count("later", {"wakeAt": {"$gt": now}}, cap),
             waiting=self._count("waiting", {"waitingIn": _ANY_TEXT}, cap),
             in_flight=self._count("claimed", {"claimExpiresAt": _ANY_TIME}, cap),
-            failed=self._count("endpoint", {"endpoint": _ANY_TEXT, "status": Status.FAILED}, cap),
+            failed=self._count("failed", {"status": Status.FAILED}, cap),
             oldest_due_age=_age(times, now),
         )
 

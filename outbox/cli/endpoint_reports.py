@@ -1,0 +1,171 @@
+"""`outbox endpoint list`, `show`, `secret` and `test`."""
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from outbox.cli import output
+from outbox.cli.common import any_tenant, every, managing, managing_with_store, one_tenant
+from outbox.cli.failures import FAILED
+from outbox.errors import OutboxError
+from outbox.model.durations import to_seconds
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.ops.wording import backlog_parts, counted, span
+
+if TYPE_CHECKING:
+    from outbox.manage import Admin
+    from outbox.manage.views import AttemptInfo, EndpointInfo
+    from outbox.ops.status import Backlog
+
+_COUNTED_TOGETHER = 10
+_LOOK_EVERY = 0.1
+
+
+def destination(found: "EndpointInfo") -> str:
+    get = found.target.get
+    if "broker" in found.target:
+        return f"{get('task') or get('exchange')} on {get('broker')}"
+    return str(get("url") or get("function", ""))
+
+
+def _health(found: "EndpointInfo") -> output.Styled:
+    if found.state != "active":
+        return output.state(found.state)
+    return output.state("held" if found.held else "failing" if found.failures else "healthy")
+
+
+@click.command("list")
+@any_tenant
+def list_(tenant: str, as_json: bool) -> None:
+    """List endpoints with their health and backlog."""
+    from outbox.ops.status import endpoint_backlogs
+
+    backlogs: dict[str, Backlog] = {}
+    with managing_with_store(tenant) as (admin, store, _):
+        found = list(every(admin.endpoints.list))
+        with output.progress("Counting backlogs", len(found)) as advance:
+            for start in range(0, len(found), _COUNTED_TOGETHER):
+                ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
+                backlogs |= endpoint_backlogs(store, ids)
+                advance(len(ids))
+    if as_json:
+        output.emit({"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]})
+        return
+    output.table(
+        ["Tenant", "Name", "Health", ">Backlog", ">Failed", "Destination"],
+        (
+            [
+                one.tenant,
+                one.name,
+                _health(one),
+                backlogs[one.id].total,
+                backlogs[one.id].failed,
+                destination(one),
+            ]
+            for one in found
+        ),
+        empty="There is no endpoint. Add one: outbox endpoint add NAME URL --key PATTERN",
+    )
+
+
+@click.command()
+@click.argument("name")
+@one_tenant
+def show(name: str, tenant: str, as_json: bool) -> None:
+    """Show an endpoint's settings, bindings, health and backlog."""
+    from outbox.ops.status import endpoint_backlogs
+
+    with managing_with_store(tenant) as (admin, store, _):
+        found = admin.endpoints.get(name)
+        bindings = list(every(admin.bindings.list, endpoint=name))
+        backlog = endpoint_backlogs(store, [found.id])[found.id]
+    if as_json:
+        output.emit(found.as_json() | {"bindings": bindings, "backlog": backlog})
+        return
+    target, age = found.target.get, backlog.oldest_due_age
+    rate = f", {found.rate_limit:g} a second" if found.rate_limit else ""
+    output.facts(
+        {
+            "Name": found.name,
+            "Tenant": found.tenant,
+            "Kind": found.kind,
+            "Destination": f"{target('method', '')} {destination(found)}".strip(),
+            "Queue": target("queue"),
+            "Routing key": target("routingKey"),
+            "Headers": "; ".join(map(": ".join, target("headers", {}).items())) or None,
+            "Signing": target("signing"),
+            "Old secret until": target("overlapUntil"),
+            "Bindings": ", ".join(f"{one.key!r} from {one.source}" for one in bindings) or "none",
+            "Limits": f"{found.max_concurrency:,} at once{rate}",
+            "On failure": "its ordering key stops" if found.block_on_failure else None,
+            "Health": _health(found),
+            "Disabled for": found.disabled_reason,
+            "Failing": f"{counted(found.failures, 'attempt')} in a row" if found.failures else None,
+            "Failing since": found.failing_since,
+            "Last error": found.last_error,
+            "Next try": (found.probe_at or found.hold_until) if found.held else None,
+            "Backlog": backlog_parts(backlog),
+            "Deliveries": f"{backlog.in_flight} in flight, {backlog.failed} failed",
+            "Oldest due": None if age is None else span(age),
+        }
+    )
+
+
+@click.command()
+@click.argument("name")
+@one_tenant
+def secret(name: str, tenant: str, as_json: bool) -> None:
+    """Print what the receiver verifies signatures with."""
+    with managing(tenant) as admin:
+        key = admin.endpoints.secret(name)
+    output.result({"name": name, "secret": key}, key, as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--wait", default="30s", show_default=True, help="For the answer. 0 does not wait.")
+@one_tenant
+@click.pass_context
+def test(ctx: click.Context, name: str, wait: str, tenant: str, as_json: bool) -> None:
+    """Send a test event to this endpoint alone, and show the answer."""
+    patience = to_seconds(wait)
+    with managing(tenant) as admin:
+        event_id = admin.endpoints.send_test(name).event_id
+        attempt = None
+        if patience:
+            owner = admin.for_tenant(DEFAULT_TENANT if tenant == EVERY_TENANT else tenant)
+            with output.progress("Waiting for the answer"):
+                attempt = _first_attempt(owner, event_id, time.monotonic() + patience)
+        if patience and attempt is None:
+            held = admin.endpoints.get(name).held
+            why = f"{name} is held: resume it" if held else "run `outbox doctor`"
+            raise OutboxError(f"the test event {event_id} had no answer within {wait}: {why}")
+    if as_json:
+        output.emit({"eventId": event_id, "attempt": attempt})
+    elif attempt is None:
+        output.say(f"Published the test event {event_id}.")
+    else:
+        output.facts(
+            {
+                "Test event": event_id,
+                "Outcome": output.state(attempt.outcome),
+                "Status code": attempt.status_code,
+                "Took": f"{attempt.duration_ms or 0:g} ms",
+                "Error": attempt.error,
+                "Response": attempt.response,
+            }
+        )
+    ctx.exit(FAILED if attempt and attempt.outcome != "succeeded" else 0)
+
+
+def _first_attempt(admin: "Admin", event_id: str, deadline: float) -> "AttemptInfo | None":
+    while time.monotonic() < deadline:
+        for delivery in admin.deliveries.list(event_id=event_id):
+            if attempts := admin.deliveries.attempts(delivery.id).items:
+                return attempts[-1]
+        time.sleep(_LOOK_EVERY)
+    return None
+
+
+COMMANDS = [list_, show, secret, test]

@@ -1,0 +1,166 @@
+"""Tables, lines and JSON. Whatever is printed through here is text: never markup or an escape."""
+
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import click
+
+from outbox.model.names import DEFAULT_TENANT
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+T = TypeVar("T")
+
+# Controls, lone surrogates, and the marks that reverse the direction of what follows.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NEVER_WRAP = 10_000
+_COLOURS = {
+    "green": ("DONE", "succeeded", "active", "healthy", "ok", "create"),
+    "red": ("FAILED", "failed", "rejected", "gone", "disabled", "failing", "problem", "delete"),
+    "yellow": ("UNROUTED", "declined", "interrupted", "paused", "warning", "held", "update"),
+    "dim": ("skipped", "unchanged"),
+}
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str
+
+
+def state(word: object) -> Styled:
+    colour = next((name for name, words in _COLOURS.items() if word in words), "cyan")
+    return Styled(str(word), colour)
+
+
+def visible(text: str, *, keep: str = "") -> str:
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def say(*parts: object) -> None:
+    """One line, never wrapped, so that what is in it can be copied."""
+    from rich.text import Text
+
+    _console().print(Text.assemble(*map(_text, parts)), soft_wrap=True)
+
+
+def note(message: str) -> None:
+    """For the person, and so not on standard output."""
+    click.echo(visible(message), err=True)
+
+
+def block(text: str) -> None:
+    """Text of several lines, such as a payload."""
+    from rich.text import Text
+
+    _console().print(Text(visible(text.replace("\r\n", "\n"), keep="\n\t")), soft_wrap=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
+    """A name that starts with `>` aligns right. A first column of default tenants is left out."""
+    from rich import box
+    from rich.table import Table
+
+    rows = list(rows)
+    if columns[0] == "Tenant" and all(row[0] == DEFAULT_TENANT for row in rows):
+        columns, rows = columns[1:], [row[1:] for row in rows]
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        justify: Any = "right" if name.startswith(">") else "left"
+        grid.add_column(name.removeprefix(">"), justify=justify, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(_text, row))
+    if grid.row_count:
+        _console().print(grid)
+    elif empty:
+        say(empty)
+
+
+def facts(pairs: Mapping[str, object]) -> None:
+    """Names and values. A value that is None is left out."""
+    shown = {name: value for name, value in pairs.items() if value is not None}
+    width = max(map(len, shown), default=0) + 2
+    for name, value in shown.items():
+        say(Styled(name.ljust(width), "bold"), value)
+
+
+def emit(value: object) -> None:
+    """One line of JSON, in ASCII, with the names of fields in camelCase."""
+    click.echo(json.dumps(value, default=_plain))
+
+
+def result(value: object, message: str, as_json: bool) -> None:
+    if as_json:
+        emit(value)
+    else:
+        say(message)
+
+
+def listing(
+    items: Sequence[T],
+    columns: Sequence[str],
+    row: Callable[[T], Sequence[object]],
+    as_json: bool,
+    *,
+    empty: str = "",
+) -> None:
+    if as_json:
+        emit({"items": items})
+    else:
+        table(columns, map(row, items), empty=empty)
+
+
+@contextmanager
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes how many more are done. Only a terminal shows the bar."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task(doing, total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(highlight=False, width=None if sys.stdout.isatty() else _NEVER_WRAP)
+
+
+def _text(value: object) -> "Text":
+    from rich.text import Text
+
+    if isinstance(value, Styled):
+        return Text(visible(value.text), style=value.style)
+    if isinstance(value, datetime):
+        return Text(f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z")
+    return Text("" if value is None else visible(str(value)))
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_(.)", lambda found: found[1].upper(), name)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    if as_json := getattr(value, "as_json", None):
+        return as_json()
+    if dataclasses.is_dataclass(value):
+        return {_camel(one.name): getattr(value, one.name) for one in dataclasses.fields(value)}
+    raise TypeError(f"{type(value).__name__} has no JSON form")

@@ -1,0 +1,124 @@
+"""`outbox init`, `status` and `doctor`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from outbox.cli import output
+from outbox.cli.common import connected, json_option
+from outbox.cli.failures import FAILED
+from outbox.cli.output import Styled
+from outbox.errors import ConfigurationError
+from outbox.model.names import check_name
+from outbox.ops.wording import backlog_parts, counted, some, span
+
+if TYPE_CHECKING:
+    from outbox.ops.status import Cluster, Overview, Pulse
+
+_BARS = " ▁▂▃▄▅▆▇█"
+_CHART_MINUTES = 30
+
+
+@click.command()
+@json_option
+def init(as_json: bool) -> None:
+    """Create the collections and indexes. It is safe to repeat."""
+    with connected() as (store, settings):
+        store.schema.check_format()
+        created = sum(map(len, store.schema.missing_indexes().values()))
+        with output.progress("Building indexes"):
+            store.prepare()
+    if as_json:
+        output.emit({"database": settings.database_name, "indexesCreated": created})
+    else:
+        done = f"Indexes created: {created}." if created else "Nothing was missing."
+        output.say(f"The database {settings.database_name} is ready. {done}")
+
+
+@click.command()
+@click.option("--tenant", metavar="NAME", help="Only this tenant.  [default: all]")
+@json_option
+def status(tenant: str | None, as_json: bool) -> None:
+    """Show the backlog, the throughput and who leads."""
+    from outbox.ops.status import overview
+
+    if tenant is not None:
+        check_name("the tenant", tenant)
+    with connected() as (store, settings):
+        store.schema.check_format()
+        found = overview(store, settings, tenant=tenant, minutes=_CHART_MINUTES)
+    if as_json:
+        output.emit(found)
+        return
+    output.facts(_work(found) | _processes(found.cluster))
+    if found.cluster.leader is None or not found.cluster.workers:
+        output.say(Styled("Nothing is being delivered. `outbox doctor` says why.", "yellow"))
+
+
+def _work(found: "Overview") -> dict[str, object]:
+    events, backlog = found.events, found.deliveries
+    age, next_age = backlog.oldest_due_age, found.next_event_age
+    health = [f"{count:,} {name}" for name, count in found.endpoints.items() if count]
+    return {
+        "Tenant": found.tenant,
+        "Events": f"{events.pending} to route, {events.unrouted} unrouted, {events.failed} failed",
+        "Next event": None if next_age is None else f"written {span(next_age)} ago",
+        "Backlog": backlog_parts(backlog),
+        "Deliveries": f"{backlog.in_flight} in flight, {backlog.failed} failed",
+        "Oldest due": "nothing is due" if age is None else span(age),
+        "Succeeded": _chart([point.succeeded for point in found.series]),
+        "Failed": _chart([point.failed for point in found.series]),
+        "Endpoints": ", ".join(health) or "none",
+    }
+
+
+def _processes(cluster: "Cluster") -> dict[str, object]:
+    def last(pulse: "Pulse | None") -> object:
+        return f"{span(pulse.age)} ago" if pulse else Styled("never", "yellow")
+
+    names = [worker.name for worker in cluster.workers]
+    return {
+        "Leader": cluster.leader.node if cluster.leader else Styled("none", "red"),
+        "Workers": f"{len(names)}: {some(names)}" if names else Styled("none", "red"),
+        "Last tick": last(cluster.tick),
+        "Last poll": last(cluster.poll),
+        "Last recovery": last(cluster.recovery),
+    }
+
+
+def _chart(values: Sequence[int]) -> str:
+    top = max(values) or 1
+    bars = "".join(_BARS[-(-value * (len(_BARS) - 1) // top)] for value in values)
+    return f"{counted(sum(values), 'attempt')} in {len(values)} minutes  {bars}".rstrip()
+
+
+@click.command()
+@json_option
+@click.pass_context
+def doctor(ctx: click.Context, as_json: bool) -> None:
+    """Check the whole deployment, and name the fix for what is wrong.
+
+    Exits with 1 if there is a problem. It changes nothing.
+    """
+    from outbox.ops.doctor import diagnose
+    from outbox.ops.doctor.finding import problem
+
+    try:
+        with connected() as (store, settings), output.progress("Checking"):
+            findings = diagnose(store, settings)
+    except ConfigurationError as error:
+        fix = "Correct it in the environment or in .env. Nothing starts until then."
+        findings = [problem("settings", "invalid_settings", f"{error}.", fix)]
+    problems = sum(finding.level == "problem" for finding in findings)
+    if as_json:
+        output.emit({"ok": not problems, "findings": findings})
+    else:
+        for finding in findings:
+            level = Styled(finding.level.ljust(9), output.state(finding.level).style)
+            output.say(level, Styled(finding.check.ljust(11), "bold"), finding.message)
+            if finding.fix:
+                output.say(" " * 20, Styled("Fix: ", "bold"), finding.fix)
+        output.say()
+        output.say(f"Found {counted(problems, 'problem')}." if problems else "Found no problem.")
+    ctx.exit(FAILED if problems else 0)
