@@ -162,7 +162,7 @@ class Settings(BaseSettings):
 
 def load_settings(**overrides: Any) -> Settings:
     """Read the settings. The environment wins over `.env`, and `overrides` over both."""
-    from_files = {name: value for path in ENV_FILES for name, value in _read_env_file(path).items()}
+    from_files = read_env_files()
     in_environment = {name.upper() for name, value in os.environ.items() if value}
     known = {_variable(field): field for field in Settings.model_fields}
     for name in sorted({*from_files, *in_environment} - known.keys()):
@@ -182,6 +182,10 @@ def load_settings(**overrides: Any) -> Settings:
             for problem in error.errors()
         ]
         raise ConfigurationError("; ".join(problems)) from None
+
+
+def read_env_files() -> dict[str, str]:
+    return {name: value for path in ENV_FILES for name, value in _read_env_file(path).items()}
 
 
 def decode_text(data: bytes, source: str) -> str:
