@@ -1,10 +1,15 @@
 """Claiming events, and sorting out those that may not be routed: malformed, or out of turn."""
 
+import re
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
+from uuid import UUID
+
+from bson import Binary, Decimal128, ObjectId
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import id_bytes, identity, new_token
@@ -18,6 +23,11 @@ from outbox.store.deliveries import Routable
 from outbox.store.events import DUPLICATE
 
 _MAX_INT64 = 2**63 - 1
+_DECIMAL_DIGITS = 34
+# Exactly as `read_key` spells them.
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
+_OBJECT_ID = re.compile(r"[0-9a-f]{24}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Intake(NamedTuple):
@@ -110,6 +120,17 @@ def _in_turn(
 
 
 def _spellings(keys: set[str]) -> list[Any]:
-    """A raw insert may give the key 42 as a number."""
-    numbers = [int(key) for key in keys if key.isascii() and key.removeprefix("-").isdigit()]
-    return [*keys, *(number for number in numbers if abs(number) <= _MAX_INT64)]
+    """A raw insert may give a key as a number, an ObjectId or a UUID."""
+    return [*keys, *(typed for key in keys for typed in _typed(key))]
+
+
+def _typed(key: str) -> Iterator[Any]:
+    if _WHOLE_NUMBER.fullmatch(key):
+        if abs(number := int(key)) <= _MAX_INT64:
+            yield number
+        elif len(key.strip("-0")) <= _DECIMAL_DIGITS:
+            yield Decimal128(key)
+    if _OBJECT_ID.fullmatch(key):
+        yield ObjectId(key)
+    elif _UUID.fullmatch(key):
+        yield Binary.from_uuid(UUID(key))

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.invariants.rig import Rig
+
+
+@pytest.fixture
+def make_rig(settings):
+    rigs = []
+
+    def make(**overrides):
+        rigs.append(Rig(settings, **overrides))
+        rigs[-1].store.prepare()
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.store.close()
+
+
+@pytest.fixture
+def rig(make_rig):
+    """With one endpoint, which gets every event."""
+    rig = make_rig()
+    rig.add_endpoint("all")
+    return rig

@@ -1,0 +1,132 @@
+"""The product's steps on a real store, taken one at a time, with a clock that the test moves."""
+
+from datetime import UTC, datetime, timedelta
+
+from outbox.delivery.decide import decide
+from outbox.delivery.recording import record
+from outbox.delivery.starting import start
+from outbox.dispatch.dispatch import Memory, dispatch
+from outbox.dispatch.settle import settle
+from outbox.manage import Admin
+from outbox.model.delivery import new_token
+from outbox.model.reply import Outcome, Reply
+from outbox.store import Store
+from outbox.store.workers import Capacity
+from recovery.mongo import MongoRecoveryStore
+from recovery.phases import recover
+
+# What a leader times by the monotonic clock then lasts until `Rig.advance`, however slow we are.
+TIMELESS = {"poll_interval": 3600, "lease_time": 7200}
+
+
+class Clock:
+    """Each reading is a millisecond after the last, so tokens sort alike on every run."""
+
+    def __init__(self):
+        self.time = datetime.now(UTC).replace(microsecond=0)
+
+    def now(self):
+        self.time += timedelta(milliseconds=1)
+        return self.time
+
+    estimate = now
+
+
+class Broker:
+    def __init__(self):
+        self.messages = []
+
+    def publish(self, claims):
+        self.messages += claims
+        return {}
+
+    def take(self):
+        messages, self.messages = self.messages, []
+        return messages
+
+
+class BrokenBroker:
+    """Reports an error for each message. Given a broker, the messages arrive all the same."""
+
+    def __init__(self, broker=None):
+        self._broker = broker or Broker()
+
+    def publish(self, claims):
+        self._broker.publish(claims)
+        return {claim.delivery_id: ConnectionError("the broker is away") for claim in claims}
+
+
+class Rig:
+    def __init__(self, settings, **overrides):
+        self.settings = settings.model_copy(update=TIMELESS | overrides)
+        self.store = Store.connect(self.settings)
+        self.admin = Admin.from_store(self.store, self.settings)
+        self.events = self.store.collections.events
+        self.deliveries = self.store.collections.deliveries
+        self.attempts = self.store.collections.attempts
+        self.restart()
+
+    def restart(self):
+        self.store.clock = self.clock = Clock()
+        self.broker = Broker()
+        self.leaders = [Memory(Capacity(slots=100)) for _ in range(2)]
+
+    def add_endpoint(self, name, key="#", **options):
+        """Nothing is ever sent to it: `finish` makes up the reply."""
+        return self.admin.endpoints.add(name, "http://127.0.0.1:9/", keys=[key], **options).id
+
+    def advance(self, seconds):
+        self.clock.time += timedelta(seconds=seconds)
+        for memory in self.leaders:
+            memory.pace.resting.clear()
+            memory.blocked_keys.until.clear()
+
+    def expire_claims(self):
+        self.advance(self.settings.claim_timeout + 1)
+
+    def dispatch(self, leader=0, publisher=None):
+        publisher = publisher or self.broker
+        return dispatch(self.store, publisher, self.clock, self.settings, self.leaders[leader])
+
+    def start(self, claims, run_id=None):
+        run_id = run_id or new_token(self.clock.now())
+        return start(self.store, self.settings, claims, run_id, "worker") if claims else []
+
+    def finish(self, jobs, outcome=Outcome.SUCCEEDED):
+        for job in jobs:
+            if job.decision is None:
+                job.reply = Reply(outcome, outcome.value)
+                job.decision = decide(job.run, job.reply, self.settings)
+        record(self.store, self.settings, jobs, "worker")
+
+    def settle(self, limit=100):
+        return settle(self.store, self.clock.now(), limit)
+
+    def recover(self, publisher, **options):
+        return recover(MongoRecoveryStore(self.store, self.settings), publisher, **options)
+
+    def remove_finished(self):
+        now = self.clock.now()
+        return self.store.retention.remove_events(now, now, 100)
+
+    def drain(self, outcome=Outcome.SUCCEEDED):
+        """Work until nothing is due. Returns the eventIds that were sent, in order."""
+        sent = []
+        for _ in range(50):
+            result = self.dispatch()
+            jobs = self.start(self.broker.take())
+            sent += [job.claim.event_id for job in jobs if job.decision is None]
+            self.finish(jobs, outcome)
+            if not (self.settle().deliveries or result.more or result.events or jobs):
+                return sent
+        raise AssertionError(f"the leader never comes to rest; it sent {sent}")
+
+    def statuses(self):
+        return {row["eventId"]: row.get("status") for row in self.events.find({}, _STATUS)}
+
+
+_STATUS = {"eventId": 1, "status": 1}
+
+
+def event(event_id, **fields):
+    return {"eventId": event_id, "routingKey": "order.paid", "status": "PENDING"} | fields
