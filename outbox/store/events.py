@@ -13,6 +13,7 @@ from pymongo.errors import DuplicateKeyError, ExecutionTimeout, WriteError
 from pymongo.read_concern import ReadConcern
 
 from outbox.logs import describe
+from outbox.model.delivery import TOKEN_LENGTH
 from outbox.model.event import event_ref
 from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.store.collections import (
@@ -36,6 +37,7 @@ DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so thi
 _ONE_CLAIM_TIMEOUT = 0.5
 _SET_ASIDE_FOR = 10.0
 _WATCH_WAIT_MS = 1000
+_TOKEN = f"^[0-9a-f]{{{TOKEN_LENGTH}}}$"
 
 
 def _or_default(field: str, default: str) -> Document:
@@ -52,14 +54,30 @@ _KEY = {
 }
 
 
+# A producer may have a field of its own that is called `outbox`.
+_CLAIMED_BEFORE = {
+    "$cond": [
+        {"$eq": [{"$type": "$outbox.origin"}, "string"]},
+        {
+            "$and": [
+                {"$regexMatch": {"input": "$outbox.origin", "regex": _TOKEN}},
+                {"$eq": [{"$type": "$outbox.revision"}, "int"]},
+            ]
+        },
+        False,
+    ]
+}
+
+
 def _bookkeeping(token: str, now: datetime, key: Document) -> Document:
-    fields = {
-        "origin": {"$ifNull": ["$outbox.origin", token]},
-        "receivedAt": {"$ifNull": ["$outbox.receivedAt", now]},
-        "revision": {"$add": [{"$ifNull": ["$outbox.revision", 0]}, 1]},
+    first = {"origin": token, "receivedAt": now, "revision": 1}
+    later = {
+        "origin": "$outbox.origin",
+        "receivedAt": "$outbox.receivedAt",
+        "revision": {"$add": ["$outbox.revision", 1]},
     }
     # As an expression it replaces the field. A bare document would be merged into it.
-    return {"$mergeObjects": [key | fields]}
+    return {"$cond": [_CLAIMED_BEFORE, key | later, key | first]}
 
 
 class Events:
