@@ -45,7 +45,10 @@ def _or_default(field: str, default: str) -> Document:
 
 
 def _as_text(value: Document) -> Document:
-    return {"$convert": {"input": value, "to": "string", "onError": "$$REMOVE"}}
+    """Not `$convert`: for a UUID it fails the write in spite of `onError`."""
+    plain = {"$in": [{"$type": "$$value"}, ["string", "objectId", "int", "long", "double"]]}
+    text = {"$cond": [plain, {"$toString": "$$value"}, "$$REMOVE"]}
+    return {"$let": {"vars": {"value": value}, "in": text}}
 
 
 _KEY = {

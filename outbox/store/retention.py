@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from outbox.model.delivery import attempt_id
+from outbox.model.delivery import attempt_id, id_bytes
 from outbox.model.names import Status
 from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
 
@@ -48,7 +48,9 @@ class Retention:
     def _without(self, event_ids: list[Any], query: Document) -> list[Any]:
         """Those events that have no delivery matching `query`."""
         having = self._deliveries.distinct("event", {"event": among(event_ids)} | query)
-        return [event_id for event_id in event_ids if event_id not in having]
+        # Equality finds 1 for 1.0, and the bytes find NaN, which equals nothing.
+        encoded = set(map(id_bytes, having))
+        return [id_ for id_ in event_ids if id_bytes(id_) not in encoded and id_ not in having]
 
     def _remove(self, query: Document, index: str, limit: int) -> int:
         found = self._deliveries.find(query | _CLOSED, {"attempts": 1}, limit=limit)
