@@ -65,11 +65,15 @@ class Stale:
 
     def reserve(self, rows: Sequence[Document], token: str, now: datetime) -> set[str]:
         """Let a message with `token` start these claims, which stay expired. Returns their ids."""
+        # Its earlier messages may only be slow, so they stay valid. The oldest never give way:
+        # they are nearest their turn, and a full queue refuses the later ones.
+        oldest = {"$slice": ["$claimTokens", MAX_TOKENS // 2]}
+        rest = {"$slice": ["$claimTokens", MAX_TOKENS // 2, MAX_TOKENS]}
+        newest = {"$slice": [{"$concatArrays": [rest, [token]]}, -(MAX_TOKENS // 2)]}
         self._take_over(
             rows,
             now,
-            # Its earlier messages may only be slow, so they stay valid.
-            unstarted={"$push": {"claimTokens": {"$each": [token], "$slice": -MAX_TOKENS}}},
+            unstarted=[{"$set": {"claimTokens": {"$concatArrays": [oldest, newest]}}}],
             # This fences off the run that vanished. The next is a new attempt.
             started={
                 "$set": {"claimTokens": [token], "lastError": VANISHED},
@@ -95,7 +99,12 @@ class Stale:
         self._deliveries.update_many(query, update, hint=BY_ID)
 
     def _take_over(
-        self, rows: Sequence[Document], now: datetime, *, unstarted: Document, started: Document
+        self,
+        rows: Sequence[Document],
+        now: datetime,
+        *,
+        unstarted: Document | list[Document],
+        started: Document,
     ) -> int:
         by_run: dict[str | None, list[str]] = {}
         for row in rows:
