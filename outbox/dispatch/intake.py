@@ -39,7 +39,7 @@ class Intake(NamedTuple):
 
 @dataclass(slots=True)
 class BlockedKeys:
-    """Ordering keys that wait for another leader's claim, each until a monotonic time."""
+    """Ordering keys that wait for a claimed or stuck event, each until a monotonic time."""
 
     until: dict[str, float] = field(default_factory=dict)
 
@@ -111,7 +111,8 @@ def _in_turn(
         key = ordering_key_of(row)
         if row.get("claimToken") != token:
             stopped.add(key)
-            if key is not None and row.get("status") == Status.CLAIMED:
+            lasting = row.get("status") == Status.CLAIMED or store.events.is_stuck(row["_id"])
+            if key is not None and lasting:
                 blocked.until[key] = time.monotonic() + settings.poll_interval
         elif key not in stopped and (item := keyed.pop(id_bytes(row["_id"]), None)):
             cleared.append(item)

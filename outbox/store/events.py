@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 import bson
 import pymongo
 from pymongo.change_stream import CollectionChangeStream
-from pymongo.errors import DuplicateKeyError, ExecutionTimeout, WriteError
+from pymongo.errors import DuplicateKeyError, ExecutionTimeout, NetworkTimeout, WriteError
 from pymongo.read_concern import ReadConcern
 
 from outbox.logs import describe
@@ -35,7 +36,12 @@ CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
 DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
 
 _ONE_CLAIM_TIMEOUT = 0.5
+_ALONE_FOR = 2.0
 _SET_ASIDE_FOR = 10.0
+# For this long afterwards it is claimed alone, so that it cannot stop a batch again.
+_SUSPECT_FOR = 120.0
+# When a write waits for a transaction, either side may be the first to give up.
+_STOPPED = (WriteError, ExecutionTimeout, NetworkTimeout)
 _WATCH_WAIT_MS = 1000
 _TOKEN = f"^[0-9a-f]{{{TOKEN_LENGTH}}}$"
 
@@ -110,19 +116,27 @@ class Events:
             "claimExpiresAt": until,
             "outbox": _bookkeeping(token, now, _KEY),
         } | dict.fromkeys(("lastError", "finishedAt", "retainFrom"), "$$REMOVE")
+        suspects = [document_id for _, document_id in self._aside]
+        alone = [document_id for document_id in ids if document_id in suspects]
+        together = [document_id for document_id in ids if document_id not in suspects]
         try:
-            self._events.update_many(_pending(ids), [{"$set": change}], hint=BY_ID)
-        except (WriteError, ExecutionTimeout):
+            self._events.update_many(_pending(together), [{"$set": change}], hint=BY_ID)
+        except _STOPPED:
             # One document stopped the write half way: a duplicate, or one that cannot be written.
-            for document_id in ids:
+            alone = ids
+        give_up = time.monotonic() + _ALONE_FOR
+        for document_id in alone:
+            with self._or_set_aside(document_id):
                 self._claim_one(document_id, change, token, now)
+            if time.monotonic() > give_up:
+                return ids, True
         return ids, more
 
     def _candidates(self, limit: int, skip_keys: Collection[Any]) -> tuple[list[Any], bool]:
         query: Document = {"status": among(PENDING)}
-        self._aside = [entry for entry in self._aside if entry[0] > time.monotonic()]
-        if self._aside:
-            query["_id"] = {"$nin": [document_id for _, document_id in self._aside]}
+        self._aside = [entry for entry in self._aside if entry[0] > time.monotonic() - _SUSPECT_FOR]
+        if aside := self._set_aside():
+            query["_id"] = {"$nin": aside}
         if skip_keys:
             query["orderingKey"] = {"$nin": list(skip_keys)}
         found = self._events.find(
@@ -140,14 +154,27 @@ class Events:
                 ids.append(document["_id"])
         return ids, len(ids) == limit
 
+    def is_stuck(self, document_id: Any) -> bool:
+        """Whether the next claim will pass over this event though it is pending."""
+        return document_id in self._set_aside() or not _can_address(document_id)
+
+    def _set_aside(self) -> list[Any]:
+        return [document_id for until, document_id in self._aside if until > time.monotonic()]
+
     def _claim_one(self, document_id: Any, change: Document, token: str, now: datetime) -> None:
         try:
+            self._events.update_one(_pending([document_id]), [{"$set": change}], hint=BY_ID)
+        except DuplicateKeyError:
+            self._fail_unclaimed(_pending([document_id]), DUPLICATE, token, now)
+
+    @contextmanager
+    def _or_set_aside(self, document_id: Any) -> Iterator[None]:
+        try:
             with pymongo.timeout(_ONE_CLAIM_TIMEOUT):
-                try:
-                    self._events.update_one(_pending([document_id]), [{"$set": change}], hint=BY_ID)
-                except DuplicateKeyError:
-                    self._fail_unclaimed(_pending([document_id]), DUPLICATE, token, now)
-        except (WriteError, ExecutionTimeout) as error:
+                yield
+        except _STOPPED as error:
+            # This raises if the server is at fault, and not the document.
+            self._events.find_one({"_id": among([document_id])}, {"_id": 1})
             self._aside.append((time.monotonic() + _SET_ASIDE_FOR, document_id))
             log.warning(
                 "the event with _id %.100r is held by an open transaction or cannot be written, "
