@@ -55,7 +55,7 @@ def take_in(
     until = now + timedelta(seconds=settings.claim_timeout)
     ids, more = store.events.claim(token, now, until, limit, blocked.current())
     if not ids:
-        return Intake(token, 0, [], False)
+        return Intake(token, 0, [], more)
     found: dict[bytes, Routable] = {}
     malformed: dict[str, list[Any]] = defaultdict(list)
     for document in store.events.claimed(ids, token):

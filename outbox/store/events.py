@@ -14,7 +14,7 @@ from pymongo.errors import DuplicateKeyError, ExecutionTimeout, NetworkTimeout, 
 from pymongo.read_concern import ReadConcern
 
 from outbox.logs import describe
-from outbox.model.delivery import TOKEN_LENGTH
+from outbox.model.delivery import TOKEN_LENGTH, id_bytes
 from outbox.model.event import event_ref
 from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.store.collections import (
@@ -43,6 +43,8 @@ _SUSPECT_FOR = 120.0
 # When a write waits for a transaction, either side may be the first to give up.
 _STOPPED = (WriteError, ExecutionTimeout, NetworkTimeout)
 _WATCH_WAIT_MS = 1000
+_MAX_DOCUMENT = 16 * 1024 * 1024 - 8192
+_MAX_ID = 1024
 _TOKEN = f"^[0-9a-f]{{{TOKEN_LENGTH}}}$"
 
 
@@ -107,9 +109,9 @@ class Events:
 
         Returns their ids in order, and whether more may be waiting.
         """
-        ids, more = self._candidates(limit, skip_keys)
+        ids, more = self._candidates(limit, skip_keys, token, now)
         if not ids:
-            return [], False
+            return [], more
         change = {
             "status": Status.CLAIMED,
             "claimToken": token,
@@ -132,16 +134,19 @@ class Events:
                 return ids, True
         return ids, more
 
-    def _candidates(self, limit: int, skip_keys: Collection[Any]) -> tuple[list[Any], bool]:
+    def _candidates(
+        self, limit: int, skip_keys: Collection[Any], token: str, now: datetime
+    ) -> tuple[list[Any], bool]:
         query: Document = {"status": among(PENDING)}
         self._aside = [entry for entry in self._aside if entry[0] > time.monotonic() - _SUSPECT_FOR]
         if aside := self._set_aside():
             query["_id"] = {"$nin": aside}
         if skip_keys:
             query["orderingKey"] = {"$nin": list(skip_keys)}
-        found = self._events.find(
-            query, {"eventId": 1, "tenant": 1}, sort=ORDER, limit=limit, batch_size=limit
-        ).hint("queue")
+        fields = {"eventId": 1, "tenant": 1, "size": {"$bsonSize": "$$ROOT"}}
+        found = self._events.find(query, fields, sort=ORDER, limit=limit, batch_size=limit).hint(
+            "queue"
+        )
         ids: list[Any] = []
         keys = set()
         for document in found:
@@ -149,10 +154,22 @@ class Events:
             # A bulk write has no order. Of two equal events the later waits, and then loses.
             if key is not None and key in keys:
                 return ids, True
-            if _can_address(document["_id"]):
-                keys.add(key)
-                ids.append(document["_id"])
+            if not _can_address(document["_id"]):
+                continue
+            if error := _too_large(document, has_key=key is not None):
+                with self._or_set_aside(document["_id"]):
+                    self._fail_too_large(document["_id"], error, token, now)
+                return ids, True
+            keys.add(key)
+            ids.append(document["_id"])
         return ids, len(ids) == limit
+
+    def _fail_too_large(self, document_id: Any, error: str, token: str, now: datetime) -> None:
+        try:
+            self._fail_unclaimed(_pending([document_id]), error, token, now)
+        except WriteError:  # there is no room even for the reason
+            log.warning("the event with _id %.100r is FAILED: %s", document_id, error)
+            self._events.update_one(_pending([document_id]), {"$set": {"status": Status.FAILED}})
 
     def is_stuck(self, document_id: Any) -> bool:
         """Whether the next claim will pass over this event though it is pending."""
@@ -271,6 +288,16 @@ def _unchanged(document: Document) -> Document:
 
 def _finished(status: Status, now: datetime) -> Document:
     return {"status": status, "finishedAt": now, "retainFrom": now}
+
+
+def _too_large(candidate: Document, *, has_key: bool) -> str | None:
+    """Such an event would fail a write that a whole batch shares."""
+    # The claim copies the eventId and the tenant, and malformed ones may have any size.
+    if (size := candidate["size"]) > (_MAX_DOCUMENT if has_key else _MAX_DOCUMENT // 2):
+        return f"the document has {size:,} bytes, and no room for the outbox's fields: shrink it"
+    if len(id_bytes(candidate["_id"])) > _MAX_ID:
+        return f"_id is over the limit of {_MAX_ID:,} bytes: shorten it"
+    return None
 
 
 def _can_address(document_id: Any) -> bool:

@@ -9,6 +9,7 @@ from outbox.model.names import Status
 from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
 
 _CHUNK = 2000
+_MAX_ID_BYTES = 4 * 1024 * 1024
 _CLOSED = {"status": among([Status.DONE, Status.FAILED]), "settleAt": ABSENT, "headOf": ABSENT}
 
 
@@ -27,6 +28,8 @@ class Retention:
         old = {"retainFrom": {"$lte": cutoff}}
         found = self._events.find(old, {"_id": 1}, limit=limit).hint("retention")
         ids = [row["_id"] for row in found]
+        while len(ids) > 1 and sum(len(id_bytes(id_)) for id_ in ids) > _MAX_ID_BYTES:
+            del ids[len(ids) // 2 :]  # events that failed for their huge `_id` must fit a query
         if not ids:
             return 0
         self.remove_deliveries(self._without(ids, {"$nor": [_CLOSED]}))

@@ -1,0 +1,39 @@
+"""A document that leaves no room for our fields fails alone."""
+
+import bson
+import pytest
+
+from tests.invariants.rig import event
+
+MAX_DOCUMENT = 16 * 1024 * 1024
+
+
+@pytest.fixture(autouse=True)
+def _time_for_large_writes(monkeypatch):
+    monkeypatch.setattr("outbox.store.events._ONE_CLAIM_TIMEOUT", 20)
+
+
+def filled(document, room):
+    document["own"] = b""
+    document["own"] = bytes(MAX_DOCUMENT - room - len(bson.encode(document)))
+    return document
+
+
+@pytest.mark.parametrize("room", [0, 250])
+def test_a_document_at_the_size_limit_fails_and_the_others_go_on(rig, room):
+    huge = filled(event("huge", _id=1, notBefore="soon", orderingKey="k"), room)
+    rig.events.insert_many([huge, event("next", _id=2, orderingKey="k")])
+
+    assert rig.drain() == ["next"]
+    assert rig.statuses() == {"huge": "FAILED", "next": "DONE"}
+
+
+def test_huge_ids_fail_and_the_others_go_on(rig):
+    rig.events.insert_many([event(f"huge-{n}", _id=f"{n}{'x' * 2**20}") for n in range(17)])
+    rig.events.insert_one(event("plain"))
+
+    assert rig.drain() == ["plain"]
+    assert rig.events.count_documents({"status": "FAILED", "lastError": {"$regex": "^_id"}}) == 17
+    while rig.remove_finished():
+        pass
+    assert rig.statuses() == {}
