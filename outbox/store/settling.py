@@ -24,6 +24,7 @@ from outbox.store.collections import (
 
 _FIELDS = dict.fromkeys(("event", "status", "revision", "sole", "line", "headOf", "reason"), 1)
 _FINISHED = [Status.DONE, Status.FAILED]
+_PAST_ROUTING = [*_FINISHED, Status.ROUTED, Status.UNROUTED]
 
 
 class EventState(NamedTuple):
@@ -105,7 +106,7 @@ class Settling:
         """Write (revision as read, status, error) to events. False if any changed meanwhile."""
         updates = [
             UpdateMany(
-                {"_id": among(ids), "outbox.revision": revision},
+                {"_id": among(ids), "outbox.revision": revision, "status": among(_PAST_ROUTING)},
                 _to_status(status, error, now),
                 hint=BY_ID,
             )

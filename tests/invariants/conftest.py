@@ -1,10 +1,12 @@
 import pytest
 
+from tests.invariants.actors import intercept
 from tests.invariants.rig import Rig
 
 
 @pytest.fixture
-def make_rig(settings):
+def make_rig(settings, monkeypatch):
+    intercept(monkeypatch)
     rigs = []
 
     def make(**overrides):
