@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from pymongo import UpdateOne
+
 from outbox.model.delivery import Reason
 from outbox.model.names import Status
 from outbox.store import transitions
@@ -31,7 +33,15 @@ class Replays:
             "settleAt": now,
             "revision": {"$add": ["$revision", 1]},
         } | dict.fromkeys(_CLEARED, "$$REMOVE")
-        return self._update(ids, {"status": status, "finishedAt": PRESENT}, [{"$set": reopen}])
+        query: Document = {"status": status, "finishedAt": PRESENT}
+        update = [{"$set": reopen}]
+        # Ordered ones go strictly in turn: the leader may send each as soon as it is open.
+        ordered = self._deliveries.find(
+            {"_id": among(ids), "line": PRESENT}, {"_id": 1}, sort=[("seq", 1), ("event", 1)]
+        )
+        in_turn = [UpdateOne(row | query, update) for row in ordered.hint(BY_ID)]
+        reopened = self._deliveries.bulk_write(in_turn).matched_count if in_turn else 0
+        return reopened + self._update(ids, query | {"line": ABSENT}, update)
 
     def hasten(self, ids: Sequence[str], now: datetime) -> int:
         """Make those that wait for a retry due now. One that waits for `notBefore` stays."""
