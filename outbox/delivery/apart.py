@@ -9,6 +9,7 @@ import pickle
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -46,6 +47,8 @@ class Apart:
 
     async def call(self, key: str, job: Job) -> Reply:
         async with self._places:
+            if job.lost or time.monotonic() >= job.safe_until:
+                return Reply(Outcome.UNAVAILABLE, "the claim was lost while it waited its turn")
             child, reusable = await self._child(), False
             try:
                 async with asyncio.timeout(self._settings.handler_timeout + _START_ALLOWANCE):
