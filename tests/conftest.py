@@ -18,6 +18,7 @@ from tests.support.receiver import Receiver
 from tests.support.stack import Stack
 
 DEFAULT_PORTS = (27017, 6379, 5672)
+MAX_LOGS = 20
 REDIS_DATABASES = 256
 TEST_COMMANDS = ["--setParameter=enableTestCommands=1"]
 _redis_databases = itertools.cycle(range(REDIS_DATABASES))
@@ -34,7 +35,7 @@ def pytest_runtest_makereport(item):
     report = yield
     stack = getattr(item, "funcargs", {}).get("stack")
     if report.failed and stack:
-        for process in stack.processes:
+        for process in stack.processes[:MAX_LOGS]:
             report.sections.append((f"log of {process.name}", process.log[-8000:]))
     return report
 

@@ -32,9 +32,7 @@ def _reserve(port: int) -> bool:
     reservation = socket.socket(type=socket.SOCK_DGRAM)
     try:
         reservation.bind((LOOPBACK, port))
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((LOOPBACK, port))
+        socket.create_server((LOOPBACK, port)).close()
     except OSError:
         reservation.close()
         return False

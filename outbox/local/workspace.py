@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from outbox.errors import ConfigurationError, Conflict
-from outbox.local.ports import LOOPBACK, free_port
+from outbox.local.ports import LOOPBACK, free_port, is_listening
 from outbox.settings import DEV_ENV_FILE
 
 _USUAL_PORTS = {"api": 8000, "flower": 5555}
@@ -37,8 +37,8 @@ class Workspace:
 
     def port(self, name: str, wanted: int | None = None) -> int:
         """The wanted port; else last time's, or failing that any free one."""
-        port = free_port(wanted or self.kept.ports.get(name) or _USUAL_PORTS.get(name))
-        if wanted and port != wanted:
+        port = wanted or free_port(self.kept.ports.get(name) or _USUAL_PORTS.get(name))
+        if wanted and is_listening(wanted):
             raise ConfigurationError(f"port {wanted} is in use: choose another one for {name}")
         self.kept.ports[name] = port
         _write_private(self._path, self.kept.model_dump_json(indent=2))
