@@ -9,7 +9,7 @@ from outbox.dispatch.dispatch import Memory, dispatch
 from outbox.dispatch.result import DispatchResult, Publisher
 from outbox.dispatch.settle import settle
 from outbox.dispatch.upkeep import CHORES
-from outbox.dispatch.watcher import Watcher
+from outbox.dispatch.watcher import BUSY_EVENTS, Watcher
 from outbox.errors import FormatError
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 # Workers do not tell the leader when they finish. While claims are open it looks, this often.
 _QUICKEST, _SLOWEST = 0.005, 0.1
-_BUSY_EVENTS = 50
 _SETTLE_INTERVAL = 0.1
 _RETRY_WAIT = (0.1, 2.0)
 
@@ -101,7 +100,7 @@ class Term:
         return min(times) - now
 
     def _note(self, result: DispatchResult) -> None:
-        if result.events >= _BUSY_EVENTS:
+        if result.events >= BUSY_EVENTS:
             self._watcher.pause()
         errors = [error for _, error in result.outcomes if error]
         if errors:
@@ -131,16 +130,23 @@ class Term:
         outage = Outage(log, "do the upkeep")
         chores = list(CHORES)
         next_tick = 0.0
+        failed = False
         while not self._ended.is_set():
             try:
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + settings.poll_interval
-                    chores = list(CHORES)
+                    # Those that wait stay in front, or a slow one could starve them.
+                    chores += [chore for chore in CHORES if chore not in chores]
+                    if not failed:
+                        outage.ended()
+                    failed = False
                     store.stats.sample(store.clock.now())
-                chores = [chore for chore in chores if chore(store, settings, store.clock.now())]
-                outage.ended()
+                if chores:  # one that raises drops out until the next tick, and the others go on
+                    chore = chores.pop(0)
+                    if chore(store, settings, store.clock.now()):
+                        chores.append(chore)
             except Exception as error:
-                chores = []
+                failed = True
                 if not self._ended.is_set() and not self._database.failures:
                     outage.failed(error)
             if not chores:

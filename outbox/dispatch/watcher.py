@@ -12,6 +12,9 @@ from outbox.store import Store
 
 log = logging.getLogger(__name__)
 
+# This many new events for one pass make a leader busy.
+BUSY_EVENTS = 50
+
 _NO_CHANGE_STREAMS = 40573
 _REOPEN_WAIT = (0.1, 10.0)
 _STEADY_AFTER = 5.0
@@ -59,8 +62,12 @@ class Watcher:
     def _watch(self, outage: Outage) -> None:
         with self._store.events.watch_inserts() as stream:
             self._wake.set()  # for what was inserted while no stream was open
+            unanswered = 0
             # A dropped collection ends the stream without an error.
             while stream.alive and not self.paused and not self._ended.is_set():
                 if stream.try_next() is not None:
+                    unanswered = unanswered + 1 if self._wake.is_set() else 0
+                    if unanswered >= BUSY_EVENTS:
+                        self.pause()
                     self._wake.set()
                 outage.ended()

@@ -43,6 +43,7 @@ _SUSPECT_FOR = 120.0
 # When a write waits for a transaction, either side may be the first to give up.
 _STOPPED = (WriteError, ExecutionTimeout, NetworkTimeout)
 _WATCH_WAIT_MS = 1000
+_WATCH_BATCH = 100
 _MAX_DOCUMENT = 16 * 1024 * 1024 - 8192
 _MAX_ID = 1024
 _TOKEN = f"^[0-9a-f]{{{TOKEN_LENGTH}}}$"
@@ -271,7 +272,7 @@ class Events:
 
     def watch_inserts(self) -> CollectionChangeStream[Document]:
         stages: list[Document] = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]
-        return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS)
+        return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS, batch_size=_WATCH_BATCH)
 
 
 def _pending(ids: Sequence[Any]) -> Document:
