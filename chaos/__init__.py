@@ -1,0 +1,1 @@
+"""Delivers under seeded faults on real processes, then checks the result: `python -m chaos`."""

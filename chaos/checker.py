@@ -1,0 +1,168 @@
+"""Compares what was committed with what arrived. It does no I/O and trusts no status."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from chaos.cluster import TIMING
+from chaos.evidence import Attempt, Evidence, Key, Strike
+from chaos.receiver import Arrival
+from chaos.workload import BOOKS, CRASHER, ROUTES, WEBHOOKS, Sent
+
+# A worker reads its clock shortly before the start that it stamps.
+_SLACK = 0.5
+
+
+def check(evidence: Evidence) -> dict[str, list[str]]:
+    """What breaks each promise. All lists are empty if the run passed."""
+    return {name: list(find(evidence)) for name, find in CHECKS.items()}
+
+
+def lost(evidence: Evidence) -> Iterator[str]:
+    got = {(a.endpoint, a.event_id) for a in evidence.arrivals if a.status == 200}
+    got |= {(BOOKS, entry.event_id) for entry in evidence.entries}
+    for endpoint, event_id in sorted(_expected(evidence) - got):
+        if endpoint != CRASHER:
+            yield f"{event_id} never reached {endpoint}"
+
+
+def invented(evidence: Evidence) -> Iterator[str]:
+    expected = _expected(evidence)
+    for endpoint, event_id, _ in _received(evidence):
+        if (endpoint, event_id) not in expected:
+            why = "was aborted" if event_id in evidence.aborted else "was not meant for it"
+            yield f"{event_id} reached {endpoint}, but {why}"
+
+
+def damaged(evidence: Evidence) -> Iterator[str]:
+    for endpoint, event_id, digest in _received(evidence):
+        if (sent := evidence.committed.get(event_id)) and sent.digest != digest:
+            yield f"{event_id} reached {endpoint} with another body"
+    for arrival in evidence.arrivals:
+        if not arrival.signed:
+            yield f"{arrival.event_id} reached {arrival.endpoint} with a bad signature"
+
+
+def unfinished(evidence: Evidence) -> Iterator[str]:
+    for event_id, sent in evidence.committed.items():
+        wanted = "FAILED" if sent.routing_key == "poison" else "DONE"
+        if (status := evidence.statuses.get(event_id, "missing")) != wanted:
+            yield f"the event {event_id} is {status}, not {wanted}"
+    for (endpoint, event_id), delivery in evidence.deliveries.items():
+        ending = ("FAILED", "crashed") if endpoint == CRASHER else ("DONE", None)
+        if (delivery.status, delivery.reason) != ending:
+            yield f"the delivery of {event_id} to {endpoint} is {delivery.status}"
+
+
+def duplicates(evidence: Evidence) -> Counter[Key]:
+    """How often each event was accepted again."""
+    accepted = Counter((a.endpoint, a.event_id) for a in evidence.arrivals if a.status == 200)
+    return accepted - Counter(accepted.keys())
+
+
+def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
+    """Each needs an attempt of its own that is on record as cut short, by a fault that could."""
+    for key, count in duplicates(evidence).items():
+        attempts = _attempts(evidence, key)
+        # The last attempt is the one that counted.
+        excuses = sum(bool(_cut_short_by(attempt, evidence.strikes)) for attempt in attempts[:-1])
+        if count > excuses:
+            yield f"{key[1]} reached {key[0]} {count + 1} times, with the attempts {attempts}"
+
+
+def charged_for_our_faults(evidence: Evidence) -> Iterator[str]:
+    refusals = Counter((a.endpoint, a.event_id) for a in evidence.arrivals if a.status != 200)
+    for key, delivery in evidence.deliveries.items():
+        if delivery.failures > refusals[key]:
+            yield f"{key[1]} has {delivery.failures} failures, but {key[0]} refused {refusals[key]}"
+
+
+def wrong_balance(evidence: Evidence) -> Iterator[str]:
+    total = sum(sent.amount for sent in evidence.committed.values())
+    if evidence.balance != total:
+        yield f"the balance is {evidence.balance}, not {total}"
+    for event_id, count in Counter(entry.event_id for entry in evidence.entries).items():
+        if count > 1:
+            yield f"{event_id} was booked {count} times"
+
+
+def out_of_order(evidence: Evidence) -> Iterator[str]:
+    accepted = dict.fromkeys(a.event_id for a in evidence.arrivals if a.status == 200)
+    booked = (entry.event_id for entry in sorted(evidence.entries, key=lambda entry: entry.place))
+    for sent in _overtaken(evidence, [*accepted, *booked]):
+        yield f"{sent.event_id} came after a later event of {sent.ordering_key}"
+    for sent in late_repeats(evidence):
+        causes = (
+            strike.kind
+            for attempt in _attempts(evidence, (sent.routing_key, sent.event_id))
+            for strike in _cut_short_by(attempt, evidence.strikes)
+        )
+        if not any(kind.startswith("pause") for kind in causes):
+            yield f"{sent.event_id} was sent after a later event, though no paused worker had it"
+
+
+def late_repeats(evidence: Evidence) -> list[Sent]:
+    """Requests that came after one for a later event of their ordering key."""
+    return list(_overtaken(evidence, (arrival.event_id for arrival in evidence.arrivals)))
+
+
+def over_cap(evidence: Evidence) -> list[Arrival]:
+    return [a for a in evidence.arrivals if a.in_flight > WEBHOOKS[a.endpoint].cap]
+
+
+def over_cap_outside_faults(evidence: Evidence) -> Iterator[str]:
+    """Only a worker that goes on with a claim it has lost can add to the cap."""
+    excuses = [s for s in evidence.strikes if s.hits_every_worker or s.kind.startswith("pause")]
+    for arrival in over_cap(evidence):
+        if not any(s.began <= arrival.at <= s.healed + TIMING["request_timeout"] for s in excuses):
+            yield f"{arrival.endpoint} had {arrival.in_flight} requests at {arrival.at:.3f}"
+
+
+def _expected(evidence: Evidence) -> set[Key]:
+    committed = evidence.committed.values()
+    return {(name, sent.event_id) for sent in committed for name in ROUTES[sent.routing_key]}
+
+
+def _received(evidence: Evidence) -> Iterator[tuple[str, str, str]]:
+    yield from ((a.endpoint, a.event_id, a.digest) for a in evidence.arrivals)
+    yield from ((BOOKS, entry.event_id, entry.digest) for entry in evidence.entries)
+
+
+def _attempts(evidence: Evidence, key: Key) -> list[Attempt]:
+    return evidence.deliveries[key].attempts if key in evidence.deliveries else []
+
+
+def _cut_short_by(attempt: Attempt, strikes: Iterable[Strike]) -> list[Strike]:
+    if not (attempt.interrupted or attempt.outcome == "unavailable"):
+        return []
+    # Its claim was open until its outcome was stored, or would have been kept alive.
+    open_until = attempt.began + (attempt.duration or 0) + TIMING["claim_timeout"]
+    return [
+        strike
+        for strike in strikes
+        if (strike.hits_every_worker or strike.victim == attempt.pid)
+        and strike.began <= open_until
+        and attempt.began <= strike.healed + _SLACK
+    ]
+
+
+def _overtaken(evidence: Evidence, event_ids: Iterable[str]) -> Iterator[Sent]:
+    highest: dict[str, int] = defaultdict(int)
+    for event_id in event_ids:
+        if (sent := evidence.committed.get(event_id)) and sent.ordering_key:
+            if sent.number < highest[sent.ordering_key]:
+                yield sent
+            highest[sent.ordering_key] = max(sent.number, highest[sent.ordering_key])
+
+
+CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
+    "lost": lost,
+    "invented": invented,
+    "damaged or badly signed": damaged,
+    "left unfinished": unfinished,
+    "duplicates that no fault explains": unexplained_duplicates,
+    "attempts used up by our own faults": charged_for_our_faults,
+    "errors in the transactional balance": wrong_balance,
+    "out of order": out_of_order,
+    "over a cap outside a fault": over_cap_outside_faults,
+    "unasked exits and tracebacks": lambda evidence: evidence.complaints,
+}

@@ -1,0 +1,120 @@
+"""All that the checker judges: what producers and the receiver saw, and what MongoDB holds."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from chaos.cluster import Cluster, pid_of
+from chaos.producers import Producers
+from chaos.receiver import Arrival, read_ledger
+from chaos.workload import Sent
+
+# An endpoint's name and an eventId.
+Key = tuple[str, str]
+
+
+@dataclass
+class Strike:
+    """One fault as it happened. Times are Unix seconds: every process is on this machine."""
+
+    kind: str
+    alone: bool
+    began: float
+    healed: float = 0.0
+    # Whose attempts it can cut short. A fault of the broker or of beat, a clean stop and a wrong
+    # clock have neither, so they excuse nothing.
+    victim: int | None = None
+    hits_every_worker: bool = False
+    takeover: float | None = None
+    lost_messages: list[str] = field(default_factory=list)  # delivery ids
+
+
+class Attempt(NamedTuple):
+    began: float
+    duration: float | None  # None if its worker never told
+    pid: int
+    outcome: str
+    interrupted: bool = False
+
+
+class Delivery(NamedTuple):
+    id: str
+    status: str
+    attempts: list[Attempt]
+    failures: int = 0
+    reason: str | None = None
+
+
+class Entry(NamedTuple):
+    """What the transactional handler wrote for one event. `place` counts within its account."""
+
+    event_id: str
+    digest: str
+    place: int
+
+
+@dataclass
+class Evidence:
+    committed: dict[str, Sent]
+    aborted: set[str]
+    arrivals: list[Arrival]
+    entries: list[Entry]
+    balance: int
+    statuses: dict[str, str]  # by eventId
+    deliveries: dict[Key, Delivery]
+    strikes: list[Strike]
+    complaints: list[str]  # about the processes themselves
+
+
+def gather(cluster: Cluster, producers: Producers, strikes: list[Strike]) -> Evidence:
+    db = cluster.db
+    events = db.outbox_events.find({}, {"eventId": 1, "status": 1})
+    tracebacks = [
+        f"{process.log_path} has a traceback"
+        for process in cluster.processes
+        if b"Traceback" in process.log_path.read_bytes()
+    ]
+    return Evidence(
+        committed=producers.committed,
+        aborted=producers.aborted,
+        arrivals=read_ledger(cluster.ledger),
+        entries=[Entry(row["eventId"], row["digest"], row["place"]) for row in db.entries.find()],
+        balance=sum(account["balance"] for account in db.accounts.find()),
+        statuses={row["eventId"]: row.get("status", "PENDING") for row in events},
+        deliveries=_deliveries(cluster),
+        strikes=strikes,
+        complaints=cluster.unexpected_exits + tracebacks,
+    )
+
+
+def seconds(time: datetime) -> float:
+    return time.replace(tzinfo=UTC).timestamp()
+
+
+def _deliveries(cluster: Cluster) -> dict[Key, Delivery]:
+    db = cluster.db
+    names = {row["_id"]: row["name"] for row in db.outbox_endpoints.find()}
+    attempts: dict[str, list[Attempt]] = defaultdict(list)
+    for row in db.outbox_attempts.find(sort=[("_id", 1)]):
+        attempts[row["_id"].rpartition("-")[0]].append(_attempt(row))
+    return {
+        (names[row["endpoint"]], row["eventId"]): Delivery(
+            row["_id"],
+            row["status"],
+            attempts[row["_id"]],
+            row.get("failures", 0),
+            row.get("reason"),
+        )
+        for row in db.outbox_deliveries.find()
+    }
+
+
+def _attempt(row: dict[str, Any]) -> Attempt:
+    return Attempt(
+        seconds(row["startedAt"]),
+        row["durationMs"] / 1000 if "durationMs" in row else None,
+        pid_of(row["worker"]),
+        row["outcome"],
+        row.get("interrupted", False),
+    )

@@ -1,0 +1,133 @@
+"""Producers that commit and abort transactions at a steady rate, and remember which."""
+
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+from bson import Timestamp
+from pymongo import WriteConcern
+from pymongo.client_session import ClientSession
+from pymongo.database import Database
+from pymongo.errors import DuplicateKeyError, PyMongoError
+
+from chaos.workload import Sent, make_event
+from outbox import NewEvent, Outbox
+
+_PRODUCERS = ("library", "second", "raw")
+_MOST_PER_TRANSACTION = 20
+_ABORTED_SHARE = 0.1
+_GIVE_UP_AFTER = 300.0
+
+Batch = list[tuple[Sent, bytes]]
+
+
+class _Abort(Exception):
+    pass
+
+
+class Producers:
+    """Two publish through the library, and one inserts documents as any language would."""
+
+    def __init__(self, db: Database[Any], seed: int, rate: float) -> None:
+        self.committed: dict[str, Sent] = {}
+        self.aborted: set[str] = set()
+        self._db = db
+        self._outbox = Outbox(db)
+        self._seed = seed
+        self._rate = rate / len(_PRODUCERS)
+        self._stopped = threading.Event()
+        self._numbers = itertools.count()
+        self._threads = ThreadPoolExecutor(len(_PRODUCERS))
+
+    def __enter__(self) -> Self:
+        self._running = [self._threads.submit(self._produce, name) for name in _PRODUCERS]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._threads.shutdown()
+        self.check()
+
+    def check(self) -> None:
+        for producer in self._running:
+            if producer.done():
+                producer.result()
+
+    def publish(self, routing_key: str, count: int) -> list[str]:
+        """Commit events beside the steady load, and return their eventIds."""
+        rng = random.Random(f"{self._seed} {routing_key}")
+        numbers = itertools.islice(self._numbers, count)
+        events = [make_event(rng, routing_key, number, routing_key) for number in numbers]
+        for start in range(0, count, 200):
+            self._transact(events[start : start + 200])
+        return [sent.event_id for sent, _ in events]
+
+    def _produce(self, name: str) -> None:
+        rng = random.Random(f"{self._seed} {name}")
+        numbers = itertools.count()
+        due = time.monotonic()
+        while not self._stopped.wait(max(0, due - time.monotonic())):
+            size = rng.randint(1, _MOST_PER_TRANSACTION)
+            batch = [make_event(rng, name, next(numbers)) for _ in range(size)]
+            abort = rng.random() < _ABORTED_SHARE
+            self._transact(batch, raw=name == "raw", abort=abort)
+            if not abort:
+                due = max(due, time.monotonic() - 1) + size / self._rate
+
+    def _transact(self, batch: Batch, *, raw: bool = False, abort: bool = False) -> None:
+        """Repeats until the outcome is certain: the order's row tells if a lost commit held."""
+
+        def write(session: ClientSession) -> None:
+            self._db.orders.insert_one({"_id": batch[0][0].event_id}, session=session)
+            if raw:
+                self._db.outbox_events.insert_many(map(_document, batch), session=session)
+            else:
+                self._outbox.publish_many(map(_new_event, batch), session=session)
+            if abort:
+                raise _Abort
+
+        deadline = time.monotonic() + _GIVE_UP_AFTER
+        while True:
+            try:
+                with self._db.client.start_session() as session:
+                    session.with_transaction(write, write_concern=WriteConcern("majority"))
+            except _Abort:
+                self.aborted.update(sent.event_id for sent, _ in batch)
+                return
+            except DuplicateKeyError:
+                if not self._is_durable(batch):
+                    continue
+            except PyMongoError:
+                if time.monotonic() > deadline or self._stopped.wait(0.2):
+                    raise
+                continue
+            self.committed.update((sent.event_id, sent) for sent, _ in batch)
+            return
+
+    def _is_durable(self, batch: Batch) -> bool:
+        """A row that only a deposed primary has may yet be rolled back."""
+        orders = self._db.orders.with_options(write_concern=WriteConcern("majority"))
+        try:
+            touched = orders.update_one({"_id": batch[0][0].event_id}, {"$inc": {"seen": 1}})
+        except PyMongoError:
+            return False
+        return touched.matched_count == 1
+
+
+def _new_event(item: tuple[Sent, bytes]) -> NewEvent:
+    sent, body = item
+    return NewEvent(sent.routing_key, body, event_id=sent.event_id, ordering_key=sent.ordering_key)
+
+
+def _document(item: tuple[Sent, bytes]) -> dict[str, Any]:
+    sent, body = item
+    return {
+        "eventId": sent.event_id,
+        "routingKey": sent.routing_key,
+        "payload": body.decode(),
+        "orderingKey": sent.ordering_key,
+        "seq": Timestamp(0, 0),
+    }

@@ -1,0 +1,98 @@
+"""The figures of a run, as the Markdown table that docs/guarantees.md holds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from chaos import checker
+from chaos.cluster import TIMING
+from chaos.evidence import Evidence, Strike
+from chaos.run import Result
+from chaos.workload import WEBHOOKS
+
+_TAKEOVER = TIMING["lease_time"] + 2 * TIMING["poll_interval"]
+_RESEND = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
+_Row = tuple[str, str]
+
+
+def table(result: Result, problems: Mapping[str, list[str]]) -> str:
+    evidence = result.evidence
+    rows = [
+        *_size(result),
+        *((name, f"{len(found):,}") for name, found in problems.items()),
+        *_side_effects(evidence),
+        *_times(evidence),
+        *_large_crash(result),
+    ]
+    return "\n".join(["| figure | value |", "|---|--:|", *(f"| {a} | {b} |" for a, b in rows)])
+
+
+def _size(result: Result) -> Iterator[_Row]:
+    evidence = result.evidence
+    strikes = evidence.strikes
+    alone = sum(strike.alone for strike in strikes)
+    kinds = len({strike.kind for strike in strikes})
+    ordered = sum(sent.ordering_key is not None for sent in evidence.committed.values())
+    yield "length of the run", f"{result.duration:.0f} s"
+    yield "faults", f"{len(strikes)} of {kinds} kinds: {alone} alone, {len(strikes) - alone} mixed"
+    yield "events committed", f"{len(evidence.committed):,}"
+    yield "events aborted", f"{len(evidence.aborted):,}"
+    yield "deliveries", f"{len(evidence.deliveries):,}"
+    yield "events with an ordering key", f"{ordered:,}"
+    yield "payments booked by the transactional handler", f"{len(evidence.entries):,}"
+
+
+def _side_effects(evidence: Evidence) -> Iterator[_Row]:
+    peak = max((a.in_flight for a in evidence.arrivals if a.endpoint == "narrow"), default=0)
+    yield "duplicates", f"{checker.duplicates(evidence).total():,}"
+    yield (
+        "repeats that came after a later event of their key",
+        f"{len(checker.late_repeats(evidence))}",
+    )
+    yield "requests over a cap, faults included", f"{len(checker.over_cap(evidence)):,}"
+    yield f"most requests at once under a cap of {WEBHOOKS['narrow'].cap}", str(peak)
+
+
+def _times(evidence: Evidence) -> Iterator[_Row]:
+    """Of faults that struck alone: nothing can take over while the broker is away too."""
+    alone = [strike for strike in evidence.strikes if strike.alone]
+
+    def takeovers(*kinds: str) -> list[float]:
+        return [s.takeover for s in alone if s.kind in kinds and s.takeover is not None]
+
+    died = takeovers("kill-leader", "pause-leader")
+    yield "polling resumed after the leader died or froze", _longest(died, _TAKEOVER)
+    yield "polling resumed after SIGTERM to the leader", _longest(takeovers("term-leader"))
+    killed = [s for s in alone if s.kind in ("kill-worker", "kill-leader", "crash-handler")]
+    orphans = [wait for strike in killed for wait in _resent_after_death(evidence, strike)]
+    yield "a dead worker's claim was started again", _longest(orphans, _RESEND)
+    lost = {id_: strike.began for strike in alone for id_ in strike.lost_messages}
+    yield "a flushed message was sent again", _longest(_waits(evidence, lost), _RESEND)
+
+
+def _large_crash(result: Result) -> Iterator[_Row]:
+    if waits := _waits(result.evidence, result.stale_claims):
+        what = f"of {len(waits):,} claims whose messages were lost"
+        yield f"the first {what} was sent again", f"{min(waits):.1f} s (bound {_RESEND:g} s)"
+        yield f"the last {what} was sent again", f"{max(waits):.1f} s"
+
+
+def _resent_after_death(evidence: Evidence, strike: Strike) -> Iterator[float]:
+    for delivery in evidence.deliveries.values():
+        for cut, after in zip(delivery.attempts, delivery.attempts[1:], strict=False):
+            if cut.pid == strike.victim and cut.duration is None and after.began > strike.began:
+                yield after.began - strike.began
+
+
+def _waits(evidence: Evidence, since: Mapping[str, float]) -> list[float]:
+    """From a time for each delivery, until its next attempt."""
+    waits = []
+    for delivery in evidence.deliveries.values():
+        if (at := since.get(delivery.id)) is not None:
+            waits += [a.began - at for a in delivery.attempts if a.began > at][:1]
+    return waits
+
+
+def _longest(times: Iterable[float], bound: float | None = None) -> str:
+    if not (times := list(times)):
+        return "did not occur"
+    limit = f", bound {bound:g} s" if bound else ""
+    return f"{max(times):.1f} s (longest of {len(times):,}{limit})"
