@@ -1,5 +1,6 @@
 """Tables, lines and JSON. Whatever is printed through here is text: never markup or an escape."""
 
+import base64
 import dataclasses
 import json
 import re
@@ -25,7 +26,7 @@ _NEVER_WRAP = 10_000
 _COLOURS = {
     "green": ("DONE", "succeeded", "active", "healthy", "ok", "create"),
     "red": ("FAILED", "failed", "rejected", "gone", "disabled", "failing", "problem", "delete"),
-    "yellow": ("UNROUTED", "declined", "interrupted", "paused", "warning", "held", "update"),
+    "yellow": ("UNROUTED", "declined", "interrupted", "paused", "warning", "held", "undeclared"),
     "dim": ("skipped", "unchanged"),
 }
 
@@ -61,6 +62,15 @@ def block(text: str) -> None:
     from rich.text import Text
 
     _console().print(Text(visible(text.replace("\r\n", "\n"), keep="\n\t")), soft_wrap=True)
+
+
+def body(text: str | None, as_base64: str | None) -> None:
+    """Byte for byte, except on a terminal."""
+    data = base64.b64decode(as_base64 or "") if text is None else text.encode()
+    if sys.stdout.isatty():
+        block(data.decode(errors="backslashreplace"))
+    else:
+        click.echo(data, nl=False)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:

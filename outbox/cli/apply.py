@@ -1,0 +1,50 @@
+"""`outbox apply`."""
+
+import os
+
+import click
+
+from outbox.cli import files, output
+from outbox.cli.common import json_option, managing_with_store
+from outbox.errors import InvalidInput
+from outbox.model.names import DEFAULT_TENANT, check_name
+from outbox.ops.wording import counted
+
+
+@click.command()
+@click.argument("path", metavar="FILE")
+@click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@click.option("--prune", is_flag=True, help="Remove other bindings to what the file declares.")
+@click.option("--tenant", metavar="NAME", help="[default: the file's, else default]")
+@json_option
+def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bool) -> None:
+    """Declare exchanges, endpoints and bindings from a TOML file.
+
+    All of it is applied, or nothing. It never deletes an exchange or an endpoint.
+    """
+    from outbox.ops.apply import Applier
+    from outbox.ops.declaration import Source, read_declaration
+    from outbox.settings import read_env_files
+
+    source = Source(files.source_name(path), files.read_text(path))
+    file = read_declaration(source, read_env_files() | {n: v for n, v in os.environ.items() if v})
+    named = {check_name("the tenant", name) for name in (tenant, file.tenant) if name is not None}
+    if len(named) > 1:
+        raise InvalidInput(f"{source.name} is for the tenant {file.tenant!r}: leave --tenant out")
+    with (
+        managing_with_store(named.pop() if named else DEFAULT_TENANT) as (admin, store, settings),
+        output.progress("Checking" if dry_run else "Applying") as advance,
+    ):
+        applier = Applier(admin, store, settings, file, source)
+        changes = applier.apply(prune=prune, dry_run=dry_run, advance=lambda: advance(1))
+    if as_json:
+        output.emit({"dryRun": dry_run, "changes": changes})
+        return
+    output.table(
+        ["Action", "Kind", "Name", "Fields"],
+        ([output.state(one.action), one.kind, one.name, ", ".join(one.fields)] for one in changes),
+    )
+    made = counted(sum(one.action in ("create", "update", "delete") for one in changes), "change")
+    output.say(f"Dry run: {made} to make, and none was made." if dry_run else f"Made {made}.")
+    if any(one.action == "undeclared" for one in changes):
+        output.say("Undeclared bindings still route events. --prune removes them.")

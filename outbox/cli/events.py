@@ -1,0 +1,172 @@
+"""`outbox events` and `show`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from outbox.cli import output
+from outbox.cli.common import PAGE, any_tenant, every, managing, one_event, period, together
+from outbox.cli.output import Styled
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
+
+if TYPE_CHECKING:
+    from outbox.manage.views import AttemptInfo, DeliveryInfo, EventDetail, EventInfo
+
+_ERROR_WIDTH = 80
+_PAYLOAD_SHOWN = 4000
+_ATTEMPTS_SHOWN = 20
+_WAITS = {
+    "held": "held: its endpoint is paused, disabled or backing off",
+    "behind_key": "waits for an earlier event with its ordering key",
+    "retry": "waits for its retry, at ",
+    "not_before": "waits for its notBefore, at ",
+    "ready": "due, and waits for a worker or for room under its endpoint's limits",
+}
+_EXPLAINED = {
+    Status.PENDING: "Not routed yet. If it stays so, run `outbox doctor`.",
+    Status.CLAIMED: "It is being routed.",
+    Status.UNROUTED: "No binding matched. Add one, then run `outbox replay`.",
+}
+
+filters = together(
+    click.option(
+        "--status",
+        type=click.Choice([status.value for status in Status], case_sensitive=False),
+    ),
+    click.option("--key", "routing_key", help="The routing key, in full."),
+    click.option("--ordering-key"),
+)
+
+
+def shortened(text: str | None) -> str | None:
+    return text if text is None or len(text) <= _ERROR_WIDTH else text[: _ERROR_WIDTH - 3] + "..."
+
+
+@click.command()
+@filters
+@period
+@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=20, show_default=True)
+@click.option("--cursor", help="Go on where an earlier listing ended.")
+@any_tenant
+def events(limit: int, cursor: str | None, tenant: str, as_json: bool, **wanted: Any) -> None:
+    """List events, newest first."""
+    found: list[EventInfo] = []
+    with managing(tenant) as admin, output.progress("Searching", limit) as advance:
+        while True:
+            page = admin.events.list(cursor=cursor, limit=min(PAGE, limit - len(found)), **wanted)
+            found += page
+            advance(len(page.items))
+            if (cursor := page.next_cursor) is None or len(found) >= limit:
+                break
+    if as_json:
+        output.emit({"items": found, "nextCursor": cursor})
+        return
+    output.table(
+        ["Tenant", "Time", "Event", "Routing key", "Status", "Error"],
+        (
+            [
+                event.tenant,
+                event.received_at or event.created_at,
+                event.event_id or f"--ref {event.ref}",
+                event.routing_key,
+                output.state(event.status),
+                shortened(event.last_error),
+            ]
+            for event in found
+        ),
+        empty="No event matches.",
+    )
+    if cursor:
+        output.note("There may be more: raise --limit, or add a filter.")
+
+
+@click.command()
+@one_event
+@click.option("--payload", "only_payload", is_flag=True, help="Write the body alone, unchanged.")
+@any_tenant
+def show(
+    event_id: str | None, ref: str | None, only_payload: bool, tenant: str, as_json: bool
+) -> None:
+    """Show where an event is: its deliveries, their attempts and its payload."""
+    with managing(tenant) as admin:
+        event = admin.events.get(event_id, ref=ref)
+        if only_payload:
+            output.body(event.payload, event.payload_base64)
+            return
+        deliveries = [
+            (one, admin.deliveries.attempts(one.id, limit=PAGE if as_json else _ATTEMPTS_SHOWN))
+            for one in every(admin.deliveries.list, event_ref=event.ref)
+        ]
+    if as_json:
+        tried = [one.as_json() | {"history": page.items[::-1]} for one, page in deliveries]
+        output.emit(event.as_json() | {"deliveries": tried})
+        return
+    _show_event(event)
+    for delivery, attempts in deliveries:
+        _show_delivery(delivery, attempts.items[::-1])
+    _show_payload(event)
+
+
+def _show_event(event: "EventDetail") -> None:
+    output.facts(
+        {
+            "Event": event.event_id,
+            "Status": output.state(event.status),
+            "Error": event.last_error,
+            "Tenant": None if event.tenant == DEFAULT_TENANT else event.tenant,
+            "Exchange": None if event.exchange == DEFAULT_EXCHANGE else event.exchange,
+            "Routing key": event.routing_key,
+            "Ordering key": event.ordering_key,
+            "Headers": "; ".join(map(": ".join, event.headers.items())) or None,
+            "Created": event.created_at,
+            "Received": event.received_at,
+            "Not before": event.not_before,
+            "Expires": event.expires_at,
+            "Finished": event.finished_at,
+        }
+    )
+    if event.status in _EXPLAINED:
+        output.say(Styled(_EXPLAINED[event.status], "yellow"))
+
+
+def _show_delivery(delivery: "DeliveryInfo", attempts: "tuple[AttemptInfo, ...]") -> None:
+    why: list[object] = []
+    if delivery.waiting:
+        timed = delivery.waiting in ("retry", "not_before")
+        why = [", ", _WAITS[delivery.waiting], delivery.due_at if timed else None]
+    elif delivery.status is Status.FAILED:
+        why = [f" ({delivery.reason}): {delivery.last_error}"]
+    name = delivery.endpoint or "a deleted endpoint"
+    output.say()
+    output.say(Styled(f"To {name}: ", "bold"), output.state(delivery.status), *why)
+    if delivery.blocks_key:
+        advice = "Later events with its ordering key wait until you replay or cancel it."
+        output.say(Styled(advice, "yellow"))
+    output.table(
+        [">#", "Started", "Outcome", ">Code", ">ms", "Answer"],
+        (
+            [
+                attempt.number,
+                attempt.started_at,
+                output.state(attempt.outcome),
+                attempt.status_code,
+                attempt.duration_ms,
+                _answer(attempt),
+            ]
+            for attempt in attempts
+        ),
+    )
+
+
+def _answer(attempt: "AttemptInfo") -> str:
+    error, response = attempt.error or "", (attempt.response or "").strip()
+    return error if response in error else f"{error} {response}".strip()
+
+
+def _show_payload(event: "EventDetail") -> None:
+    output.say()
+    output.say(Styled("Payload", "bold"), f" ({event.content_type}, {event.size:,} bytes)")
+    if event.payload:
+        output.block(event.payload[:_PAYLOAD_SHOWN])
+    if event.payload is None or len(event.payload) > _PAYLOAD_SHOWN:
+        output.say(Styled("Add --payload for the whole of it.", "dim"))
