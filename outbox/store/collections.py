@@ -27,9 +27,11 @@ _CODEC: CodecOptions[Document] = CodecOptions(
 
 
 class Collections:
-    def __init__(self, db: Database[Any], prefix: str) -> None:
+    def __init__(self, db: Database[Any], prefix: str, *, in_transaction: bool = False) -> None:
+        # A transaction has its own concerns, and PyMongo sends these too if its session is bound.
+        level = None if in_transaction else "majority"
         self.db: Database[Document] = db.with_options(
-            _CODEC, ReadPreference.PRIMARY, WriteConcern("majority"), ReadConcern("majority")
+            _CODEC, ReadPreference.PRIMARY, WriteConcern(level), ReadConcern(level)
         )
         self.prefix = prefix
         self.events = self.named("events")

@@ -28,8 +28,11 @@ from outbox.store.workers import Workers
 class Store:
     """Safe to share between threads. Making one opens no connection."""
 
-    def __init__(self, db: Database[Any], settings: Settings) -> None:
-        self.collections = collections = Collections(db, settings.collection_prefix)
+    def __init__(
+        self, db: Database[Any], settings: Settings, *, in_transaction: bool = False
+    ) -> None:
+        collections = Collections(db, settings.collection_prefix, in_transaction=in_transaction)
+        self.collections = collections
         self.clock = ServerClock(collections)
         self.schema = Schema(collections)
         self.events = Events(collections)
