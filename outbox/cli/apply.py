@@ -5,7 +5,7 @@ import os
 import click
 
 from outbox.cli import files, output
-from outbox.cli.common import json_option, managing_with_store
+from outbox.cli.common import connected, json_option
 from outbox.errors import InvalidInput
 from outbox.model.names import DEFAULT_TENANT, check_name
 from outbox.ops.wording import counted
@@ -22,7 +22,7 @@ def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bo
 
     All of it is applied, or nothing. It never deletes an exchange or an endpoint.
     """
-    from outbox.ops.apply import Applier
+    from outbox.ops.apply import apply_declaration
     from outbox.ops.declaration import Source, read_declaration
     from outbox.settings import read_env_files
 
@@ -31,12 +31,11 @@ def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bo
     named = {check_name("the tenant", name) for name in (tenant, file.tenant) if name is not None}
     if len(named) > 1:
         raise InvalidInput(f"{source.name} is for the tenant {file.tenant!r}: leave --tenant out")
-    with (
-        managing_with_store(named.pop() if named else DEFAULT_TENANT) as (admin, store, settings),
-        output.progress("Checking" if dry_run else "Applying") as advance,
-    ):
-        applier = Applier(admin, store, settings, file, source)
-        changes = applier.apply(prune=prune, dry_run=dry_run, advance=lambda: advance(1))
+    tenant = named.pop() if named else DEFAULT_TENANT
+    with connected() as (store, settings), output.progress("Applying") as advance:
+        changes = apply_declaration(
+            store, settings, tenant, file, source, prune=prune, dry_run=dry_run, advance=advance
+        )
     if as_json:
         output.emit({"dryRun": dry_run, "changes": changes})
         return

@@ -23,7 +23,7 @@ from outbox.security import SecretBox
 from outbox.senders import targets
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.atomic import atomically
+from outbox.store.atomic import AtomicStore
 
 Action = Literal["create", "update", "unchanged", "delete", "undeclared"]
 # The source, the key, and one of an endpoint and an exchange.
@@ -40,32 +40,44 @@ class Change:
     fields: tuple[str, ...] = ()  # that an update changes. Never their values: some are secret.
 
 
+def apply_declaration(
+    store: Store,
+    settings: Settings,
+    tenant: str,
+    file: File,
+    source: Source,
+    *,
+    prune: bool,
+    dry_run: bool,
+    advance: Callable[[int], object],
+) -> list[Change]:
+    """A dry run does all the same, and then aborts: it fails wherever the real one would."""
+    if store.schema.is_standalone():
+        raise ConfigurationError(
+            "apply needs a transaction, and this mongod is standalone: see `outbox doctor`"
+        )
+    inner = AtomicStore(store, settings)
+    admin = Admin.from_store(inner, settings, tenant=tenant)
+
+    def work() -> list[Change]:
+        changes = []
+        for change in _Applier(admin, inner, settings, file, source).changes(prune):
+            changes.append(change)
+            advance(1)
+        return changes
+
+    return inner.atomically(work, commit=not dry_run)
+
+
 @dataclass(frozen=True)
-class Applier:
+class _Applier:
     admin: Admin
     store: Store
     settings: Settings
     file: File
     source: Source
 
-    def apply(self, *, prune: bool, dry_run: bool, advance: Callable[[], object]) -> list[Change]:
-        """A dry run does all the same, and then aborts: it fails wherever the real one would."""
-        if self.store.schema.is_standalone():
-            raise ConfigurationError(
-                "apply needs a transaction, and this mongod is standalone: see `outbox doctor`"
-            )
-        self.admin.exchanges.list(limit=1)  # creates the indexes, which a transaction cannot
-
-        def work() -> list[Change]:
-            changes = []
-            for change in self._changes(prune):
-                changes.append(change)
-                advance()
-            return changes
-
-        return atomically(self.store.collections, work, commit=not dry_run)
-
-    def _changes(self, prune: bool) -> Iterator[Change]:
+    def changes(self, prune: bool) -> Iterator[Change]:
         for name, exchange in self.file.exchanges.items():
             with self._at("exchanges", name):
                 yield Change(self._exchange(name, exchange), "exchange", name)

@@ -1,6 +1,7 @@
 """Several of the store's operations as one transaction."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import TypeVar
 
 import pymongo
@@ -8,7 +9,9 @@ from pymongo import WriteConcern
 from pymongo.client_session import ClientSession
 from pymongo.read_concern import ReadConcern
 
-from outbox.store.collections import Collections
+from outbox.settings import Settings
+from outbox.store.clock import ServerClock
+from outbox.store.store import Store
 
 T = TypeVar("T")
 
@@ -16,17 +19,34 @@ T = TypeVar("T")
 _TIMEOUT = 55
 
 
-def atomically(collections: Collections, work: Callable[[], T], *, commit: bool) -> T:
-    """`work` may run more than once. Without `commit`, all that it wrote is taken back."""
+class _ClockReadOnce(ServerClock):
+    """The command that asks for the time is not allowed in a transaction."""
 
-    def run(session: ClientSession) -> T:
-        # The clock's `hello` may be in a transaction, but cannot start one.
-        collections.meta.find_one({"_id": "format"})
-        result = work()
-        if not commit:
-            session.abort_transaction()
-        return result
+    def now(self) -> datetime:
+        return self.estimate()
 
-    client = collections.db.client
-    with pymongo.timeout(_TIMEOUT), client.start_session() as session, session.bind(False):
-        return session.with_transaction(run, ReadConcern("local"), WriteConcern("majority"))
+
+class AtomicStore(Store):
+    """For one transaction, on the connection of `store`."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        super().__init__(store.collections.db, settings, in_transaction=True)
+        store.prepare()
+        self.clock = _ClockReadOnce(self.collections)
+        self.clock.now()
+
+    def prepare(self) -> None:
+        """That was done beforehand, since a transaction cannot list or build indexes."""
+
+    def atomically(self, work: Callable[[], T], *, commit: bool) -> T:
+        """`work` may run more than once. Without `commit`, all that it wrote is taken back."""
+
+        def run(session: ClientSession) -> T:
+            result = work()
+            if not commit:
+                session.abort_transaction()
+            return result
+
+        client = self.collections.db.client
+        with pymongo.timeout(_TIMEOUT), client.start_session() as session, session.bind(False):
+            return session.with_transaction(run, ReadConcern("local"), WriteConcern("majority"))

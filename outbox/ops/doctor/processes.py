@@ -1,11 +1,12 @@
 """The broker, the lease, the workers and beat: each can only be judged in light of the others."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from urllib.parse import urlsplit
 
-from outbox.broker.connection import broker_label
+from outbox.broker.connection import MAX_WAITING_TICKS, broker_label
 from outbox.errors import ConfigurationError
 from outbox.logs import describe
 from outbox.ops.doctor.finding import Finding, ok, problem, skipped, warning
@@ -15,6 +16,8 @@ from outbox.ops.wording import counted, some, span
 from outbox.settings import Settings
 
 _DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "amqp": 5672, "amqps": 5671}
+_LONGEST_WATCH = 11.0
+_LOOK_EVERY = 0.2
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _SAME_BROKER = "Give every worker, beat and server the same OUTBOX_BROKER_URL, and restart them."
 _READ_THE_LOG = "Read the workers' logs for lines that start with `cannot`, then restart them."
@@ -96,7 +99,7 @@ class Processes:
         if self.ticks is None:
             return skipped("beat", "the broker")
         waiting = f"The broker holds {counted(self.ticks, 'tick')} from beat"
-        if not self.ticks:
+        if not self.ticks or (not self.cluster.workers and self._ticks_are_left_over(self.ticks)):
             return problem(
                 "beat",
                 "no_beat",
@@ -106,7 +109,8 @@ class Processes:
                 "OUTBOX_ENVIRONMENT.",
             )
         if not self.cluster.workers or broker.level == "problem":
-            return ok("beat", f"{waiting}, for a worker to take.")
+            full = " The queue is full, so they may be old." * (self.ticks >= MAX_WAITING_TICKS)
+            return ok("beat", f"{waiting}, for a worker to take.{full}")
         return problem(
             "beat",
             "ticks_not_taken",
@@ -114,6 +118,18 @@ class Processes:
             f"Start the workers without -Q, so that they read {self.settings.queue_name('poll')}. "
             + _READ_THE_LOG,
         )
+
+    def _ticks_are_left_over(self, before: int) -> bool:
+        """A stopping worker leaves a few ticks too. Only a running beat adds more."""
+        patience = 1 + 2 * self.settings.poll_interval
+        if before >= MAX_WAITING_TICKS or patience > _LONGEST_WATCH:
+            return False
+        deadline = time.monotonic() + patience
+        while ask_broker(self.settings)[1] == before:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(_LOOK_EVERY)
+        return False
 
     def _lease(self, cause: Finding | None) -> Finding:
         name, leader = self.cluster.lease, self.cluster.leader

@@ -1,0 +1,148 @@
+import pytest
+from pymongo.errors import AutoReconnect
+
+from outbox.manage.bindings import Bindings
+from outbox.store import clock
+
+SECRET = "whsec_" + "QUJD" * 8
+ENV = {"SHOP_SECRET": SECRET, "SHOP_TOKEN": "hunter2"}
+FILE = """\
+[exchanges.orders]
+type = "fanout"
+
+[endpoints.shop]
+url = "http://127.0.0.1:9/hook"
+keys = ["order.*", "refund.*"]
+secret = { env = "SHOP_SECRET" }
+headers.Authorization = { env = "SHOP_TOKEN" }
+rate_limit = 5
+
+[endpoints.jobs]
+kind = "celery"
+broker_url = "redis://127.0.0.1:9/0"
+task = "app.run"
+
+[[bindings]]
+key = "order.#"
+exchange = "orders"
+
+[[bindings]]
+source = "orders"
+key = ""
+endpoint = "jobs"
+"""
+
+
+@pytest.fixture
+def apply(outbox, tmp_path):
+    def run(text, *options, env=ENV, code=0, encoding="utf-8"):
+        (tmp_path / "outbox.toml").write_text(text, encoding, newline="")
+        argv = ("apply", tmp_path / "outbox.toml", *options)
+        if code:
+            return outbox(*argv, env=env, code=code).stderr
+        changes = outbox.json(*argv, env=env)["changes"]
+        return [
+            " ".join([one["action"], one["name"], *one["fields"]])
+            for one in changes
+            if one["action"] != "unchanged"
+        ]
+
+    return run
+
+
+@pytest.fixture
+def stored(store, db):
+    names = ("endpoints", "exchanges", "bindings", "meta")
+    return lambda: {name: list(db[f"outbox_{name}"].find()) for name in names}
+
+
+def test_a_dry_run_says_what_the_real_one_does_and_a_repeat_does_nothing(
+    apply, outbox, stored, monkeypatch
+):
+    monkeypatch.setattr(clock, "_RESYNC_AFTER", 0)
+    before = stored()
+    planned = apply(FILE, "--dry-run")
+    assert stored() == before
+    assert apply(FILE) == planned
+    assert planned == [
+        "create orders",
+        "create shop",
+        "create jobs",
+        "create events -> shop (order.*)",
+        "create events -> shop (refund.*)",
+        "create events -> exchange orders (order.#)",
+        "create orders -> jobs ()",
+    ]
+    assert outbox.json("endpoint", "secret", "shop")["secret"] == SECRET
+    after = stored()
+    assert apply(FILE.replace("\n", "\r\n\r\n"), encoding="utf-16") == []
+    assert stored() == after
+
+
+def test_it_updates_what_differs_even_where_that_is_masked(apply, outbox):
+    apply(FILE)
+    outbox("endpoint", "pause", "shop")
+    env = {"SHOP_SECRET": "whsec_" + "REVG" * 8, "SHOP_TOKEN": "hunter3"}
+    text = FILE.replace("rate_limit = 5", "").replace("redis://", "redis://:new@")
+    assert apply(text, env=env) == ["update shop rate_limit headers secret", "update jobs url"]
+    assert apply(text, env=env) == []
+    shop = outbox.json("endpoint", "show", "shop")
+    assert (shop["state"], shop["rateLimit"]) == ("paused", None)
+    assert "overlapUntil" in shop["target"]
+    assert "delete it first" in apply(FILE.replace("app.run", "app.walk"), code=1)
+
+
+def test_only_prune_removes_bindings_and_only_to_what_is_declared(apply, outbox):
+    apply(FILE)
+    outbox("endpoint", "add", "other", "http://127.0.0.1:9/", "--key", "#")
+    text = FILE.replace(', "refund.*"', "")
+    assert apply(text) == ["undeclared events -> shop (refund.*)"]
+    assert apply(text, "--prune") == ["delete events -> shop (refund.*)"]
+    keys = [one["key"] for one in outbox.json("exchange", "bindings", "events")["items"]]
+    assert keys == ["#", "order.#", "order.*"]
+
+
+def test_a_mistake_is_named_by_its_line_and_nothing_is_applied(apply, stored):
+    mistakes = [
+        ('"fanout"', "fanout", "line 2, column 8"),
+        (
+            "url = ",
+            "ulr = ",
+            "line 5: endpoints.shop.ulr: this is not a field here: did you mean url",
+        ),
+        ("SHOP_TOKEN", "UNSET", "line 8: endpoints.shop.headers.Authorization: the environment"),
+        ("rate_limit = 5", 'rate_limit = "5"', "line 9: endpoints.shop.rate_limit: input should"),
+        ("rate_limit = 5", "rate_limit = -5", "line 4: endpoints.shop: the rate limit must"),
+        ("redis://", "nonsense://", "line 11: endpoints.jobs: the broker URL must"),
+        ('endpoint = "jobs"', 'endpoint = "job"', "line 20: bindings[2]: there is no endpoint"),
+        (
+            "[exchanges.orders]",
+            "[[exchanges]]",
+            "line 1: exchanges: write each as [exchanges.NAME]",
+        ),
+    ]
+    before = stored()
+    for right, wrong, said in mistakes:
+        error = apply(FILE.replace(right, wrong, 1), code=2)
+        assert said in error
+        assert "hunter2" not in error
+    assert stored() == before
+
+
+def test_an_outage_half_way_leaves_nothing(apply, stored, monkeypatch):
+    def gone(*_, **__):
+        raise AutoReconnect("gone")
+
+    before = stored()
+    monkeypatch.setattr(Bindings, "add", gone)
+    apply(FILE, code=3)
+    assert stored() == before
+
+
+def test_the_tenant_and_secrets_from_a_dot_env(apply, outbox, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in ENV.items()))
+    text = 'tenant = "bank"\n' + FILE
+    assert "is for the tenant 'bank'" in apply(text, "--tenant", "shop", env={}, code=2)
+    apply(text, env={})
+    assert outbox.json("endpoint", "secret", "shop", "--tenant", "bank")["secret"] == SECRET
