@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from outbox.local.lifetime import check_broker, check_running, interruptible
+from outbox.local.lifetime import check_broker, check_running, interruptible, showing_logs
 from outbox.local.nodes import Nodes
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
@@ -47,7 +47,7 @@ The worker's log follows.
 
 
 def run(*, api_port: int | None, flower_port: int | None) -> None:
-    with suppress(KeyboardInterrupt), interruptible(), ExitStack() as running:
+    with suppress(KeyboardInterrupt), interruptible(), showing_logs(), ExitStack() as running:
         workspace = running.enter_context(open_workspace())
         # With last run's file gone, whatever is set has been set by the user.
         DEV_ENV_FILE.unlink(missing_ok=True)

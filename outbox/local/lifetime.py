@@ -1,12 +1,13 @@
 """What `outbox dev` and `outbox demo` both need to start and to stop."""
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from outbox.broker.connection import broker_label, connect
 from outbox.errors import ConfigurationError
-from outbox.local.process import Process
+from outbox.local.process import Process, ProcessError
 from outbox.settings import Settings
 
 
@@ -21,6 +22,19 @@ def interruptible() -> Iterator[None]:
             previous = signal.signal(number, signal.default_int_handler)
             handlers.callback(signal.signal, number, previous)
         yield
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    """A command's error is one line, so a failed child's log goes in front of it."""
+    try:
+        yield
+    except ProcessError as error:
+        summary, _, log = str(error).partition("\n")
+        if not log:
+            raise
+        print(log, file=sys.stderr)
+        raise ProcessError(f"{summary}: its log is above") from error
 
 
 def check_broker(settings: Settings) -> None:

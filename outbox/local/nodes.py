@@ -32,6 +32,8 @@ class Nodes:
             (self._home / package).unlink(missing_ok=True)
             (self._home / package).symlink_to(_INSTALLED_IN / package)
         self._env = _inherited(self._home) | _as_environment(settings)
+        if settings.log_level != "DEBUG":  # the line that says a worker is ready must be logged
+            self._env["OUTBOX_LOG_LEVEL"] = "INFO"
         self._workers: list[Process] = []
         self._listeners: dict[int, Process] = {}
 
@@ -67,7 +69,7 @@ class Nodes:
             process.kill()
 
     def _celery(self, name: str, *arguments: str) -> Process:
-        return self._python(name, "celery", "-A", "tasks", *arguments)
+        return self._python(name, "celery", "--quiet", "-A", "tasks", *arguments)
 
     def _python(self, name: str, module: str, *arguments: str) -> Process:
         argv = [sys.executable, "-P", "-m", module, *arguments]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,10 +18,30 @@ _GUARD = 'read -r _; kill -s KILL -- "-$0"'
 
 
 class ProcessError(OutboxError):
-    """A local process ended, or did not get ready. The message ends with its log."""
+    """A local process ended, or did not get ready. The message's later lines are from its log."""
 
 
-class Process:
+class Startable(ABC):
+    """In a `with` block it is started, and killed at the end."""
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    @abstractmethod
+    def start(self) -> Self: ...
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+
+class Process(Startable):
     """Runs in a process group of its own. After it has ended it can be started again."""
 
     def __init__(
@@ -41,16 +62,6 @@ class Process:
         self._guard: subprocess.Popen[bytes] | None = None
         self._log_start = 0
         self._has_group = False
-
-    def __enter__(self) -> Self:
-        try:
-            return self.start()
-        except BaseException:
-            self.kill()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
     @property
     def pid(self) -> int:
@@ -135,7 +146,7 @@ class Process:
 
     def failure(self, what: str) -> ProcessError:
         tail = "\n".join(line[:400] for line in self.log.splitlines()[-15:])
-        return ProcessError(f"{self.name} {what}. The end of {self.log_path}:\n{tail}")
+        return ProcessError(f"{self.name} {what}\nThe end of {self.log_path}:\n{tail}")
 
     def signal(self, number: int, *, group: bool = False) -> None:
         """Signal the process, or with `group` its children too."""

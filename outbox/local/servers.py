@@ -9,7 +9,7 @@ from pymongo.errors import ConnectionFailure, OperationFailure
 
 from outbox.local.binaries import MONGOD, REDIS_SERVER, locate
 from outbox.local.ports import LOOPBACK, free_port
-from outbox.local.process import Process
+from outbox.local.process import Process, Startable
 
 
 class Mongod(Process):
@@ -95,22 +95,12 @@ class _Member(Mongod):
         """The set does this, for all its members at once."""
 
 
-class ReplicaSet:
+class ReplicaSet(Startable):
     """Several members, each of which can be stopped and started on its own."""
 
     def __init__(self, folder: Path, *, size: int = 3, args: Sequence[str] = ()) -> None:
         self.members: list[Mongod] = [_Member(folder / str(n), args=args) for n in range(size)]
         self.url = "mongodb://" + ",".join(member.address for member in self.members)
-
-    def __enter__(self) -> Self:
-        try:
-            return self.start()
-        except BaseException:
-            self.kill()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
 
     def start(self) -> Self:
         for member in self.members:

@@ -49,7 +49,7 @@ def publish_as_printed(stack, dev):
 
 def test_dev_delivers_keeps_its_data_and_leaves_no_process(stack, application, receiver):
     (application / "ledger.py").write_text(HANDLER)
-    (application / ".env").write_text("OUTBOX_HANDLERS=ledger\n")
+    (application / ".env").write_text("OUTBOX_HANDLERS=ledger\nOUTBOX_LOG_LEVEL=ERROR\n")
     shared = application / ".outbox/dev.env"
     dev = start_dev(stack)
     first = dotenv_values(shared)
@@ -93,9 +93,10 @@ def test_dev_uses_named_servers_and_ends_when_a_child_dies(stack, application, o
     assert "outbox_events" in db.list_collection_names()
     assert "OUTBOX_MONGO_URL" not in dotenv_values(application / ".outbox/dev.env")
 
-    next(process for process in family if "beat" in " ".join(process.cmdline())).kill()
+    next(process for process in family if process.cmdline()[-1] == "beat").kill()
     assert dev.wait() == 1
-    assert "beat ended with code -9" in dev.log
+    assert "beat.log:\n" in dev.log
+    assert dev.log.endswith("beat ended with code -9: its log is above\n")
     wait_until_gone(family)
 
 

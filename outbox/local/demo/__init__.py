@@ -16,7 +16,7 @@ from outbox.broker.connection import connect
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.local.demo.receiver import MAX_ATTEMPTS, Receiver
 from outbox.local.demo.story import Story
-from outbox.local.lifetime import check_broker, interruptible
+from outbox.local.lifetime import check_broker, interruptible, showing_logs
 from outbox.local.nodes import Nodes
 from outbox.local.servers import Mongod, Redis
 from outbox.manage import Admin
@@ -35,7 +35,7 @@ _PACE = {
 
 def run() -> None:
     console = Console(highlight=False, markup=False)
-    with interruptible(), ExitStack() as running:
+    with interruptible(), showing_logs(), ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="outbox-demo-")))
         console.print("Starting MongoDB, Redis, three nodes and Flower ...")
         settings = _scratch_settings(running, folder)
