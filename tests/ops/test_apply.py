@@ -1,3 +1,7 @@
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 from pymongo.errors import AutoReconnect
 
@@ -146,3 +150,19 @@ def test_the_tenant_and_secrets_from_a_dot_env(apply, outbox, tmp_path, monkeypa
     assert "is for the tenant 'bank'" in apply(text, "--tenant", "shop", env={}, code=2)
     apply(text, env={})
     assert outbox.json("endpoint", "secret", "shop", "--tenant", "bank")["secret"] == SECRET
+
+
+def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    manual = manual.replace("https://shop.example", "http://127.0.0.1:9")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "events.jsonl").write_text(dict(blocks)["json"])
+    (tmp_path / "invoice.pdf").write_bytes(b"%PDF\xff")
+    lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]
+    need_a_worker = ("outbox tail", "outbox endpoint test")
+    for line in sorted(lines, key=lambda line: "publish" not in line):
+        if not line.startswith(need_a_worker):
+            outbox(*shlex.split(line)[1:])
+    env = ENV | {"JOBS_BROKER_URL": "redis://127.0.0.1:9"}
+    assert "create jobs" in apply(dict(blocks)["toml"], env=env)
