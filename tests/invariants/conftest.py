@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 from tests.invariants.actors import intercept
+from tests.invariants.machine import SETTINGS, Outbox, add_endpoints
 from tests.invariants.rig import Rig
 
 
@@ -25,3 +28,9 @@ def rig(make_rig):
     rig = make_rig()
     rig.add_endpoint("all")
     return rig
+
+
+@pytest.fixture
+def new_machine(make_rig):
+    rig = make_rig(**SETTINGS)
+    return partial(Outbox, rig, add_endpoints(rig))

@@ -1,0 +1,286 @@
+"""Leaders, workers, recovery and an operator, in any order, each held or killed at any call."""
+
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+from bson import Timestamp
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from pymongo.errors import AutoReconnect
+
+from outbox.dispatch.result import OutcomeNotStored
+from outbox.model.delivery import new_token
+from outbox.model.reply import Outcome
+from tests.invariants.actors import Actor, Stop, at_write
+from tests.invariants.ledger import FINISHED, Ledger, Role
+from tests.invariants.rig import BrokenBroker, event
+
+
+class Endpoint(NamedTuple):
+    keys: tuple[str, ...]
+    cap: int
+    blocks: bool
+
+
+ENDPOINTS = {"wide": Endpoint(("one", "two"), 5, False), "strict": Endpoint(("two",), 2, True)}
+SETTINGS = {"batch_size": 3, "max_attempts": 2, "max_crashes": 2, "breaker_threshold": 10**6}
+
+
+def stops(writes):
+    at_a_write = st.builds(
+        at_write, st.integers(0, writes - 1), st.sampled_from(["before", "halfway", "after"])
+    )
+    return st.one_of(st.none(), at_a_write, st.builds(Stop, st.integers(0, 3 * writes)))
+
+
+EVENTS = st.lists(
+    st.tuples(
+        st.sampled_from(["two", "one", "two", "none"]), st.sampled_from([None, "k", "k", "j"])
+    ),
+    min_size=1,
+    max_size=4,
+)
+OUTCOMES = st.sampled_from(
+    [Outcome.SUCCEEDED, Outcome.FAILED, Outcome.REJECTED, Outcome.UNAVAILABLE]
+)
+BROKERS = st.sampled_from(["up", "up", "up", "down", "unsure"])
+PICK = st.integers(0, 7)
+_MAX_ROUNDS = 200
+
+
+def add_endpoints(rig):
+    """By id. The history needs no more than their limits and bindings."""
+    return {
+        rig.admin.endpoints.add(
+            name, "http://127.0.0.1:9/", keys=keys, max_concurrency=cap, block_on_failure=blocks
+        ).id: Endpoint(keys, cap, blocks)
+        for name, (keys, cap, blocks) in ENDPOINTS.items()
+    }
+
+
+class Outbox(RuleBasedStateMachine):
+    def __init__(self, rig, endpoints):
+        super().__init__()
+        for collection in (rig.events, rig.deliveries, rig.attempts):
+            collection.delete_many({})
+        rig.restart()
+        self.rig = rig
+        self.ledger = Ledger(rig, endpoints)
+        self.held = []  # (actor, role)
+        self.running = []  # for each worker, the jobs that it has started
+        self.consumed = []  # messages
+        self.leaders_overlapped = self.ends_late = self.broken = False
+
+    @initialize(events=EVENTS, steps=st.integers(0, 3), late=st.booleans())
+    def begin(self, events, steps, late):
+        """A history is short, so it gets a head start."""
+        self.ends_late = late
+        self.insert_and_dispatch(events)
+        if steps > 0:
+            self.settle()
+            self.dispatch()
+        if steps > 1:
+            self.start()
+        if steps > 2:
+            self.work_without_a_fault(Outcome.REJECTED)
+
+    @rule(events=EVENTS)
+    def insert(self, events):
+        for routing_key, key in events:
+            number = len(self.ledger.inserted)
+            # The ids fall, so only `seq` has the order.
+            document = event(f"e{number}", _id=-number, routingKey=routing_key, seq=Timestamp(0, 0))
+            document |= {"payload": f"body {number}"} | ({"orderingKey": key} if key else {})
+            self.ledger.inserted[document["eventId"]] = document
+            self.rig.events.insert_one(document)
+
+    @rule(leader=st.integers(0, 1), broker=BROKERS, stop=stops(5))
+    def dispatch(self, leader=0, broker="up", stop=None):
+        def work():
+            try:
+                self.rig.dispatch(leader, self._publisher(broker))
+            except OutcomeNotStored as error:
+                raise error.store_error from None
+
+        self._act(Role("leader"), work, stop)
+
+    @rule(events=EVENTS, leader=st.integers(0, 1), stop=stops(5))
+    def insert_and_dispatch(self, events, leader=0, stop=None):
+        self.insert(events)
+        self.dispatch(leader, stop=stop)
+
+    @rule(seconds=st.sampled_from([31, 31, 20, 1]))
+    def let_time_pass(self, seconds):
+        self.rig.advance(seconds)
+
+    @precondition(lambda self: self.rig.broker.messages)
+    @rule(pick=PICK)
+    def lose_a_message(self, pick):
+        self.rig.broker.messages.remove(_pick(self.rig.broker.messages, pick))
+
+    @precondition(lambda self: self.rig.broker.messages or self.consumed)
+    @rule(skip=st.integers(0, 2), count=st.integers(1, 6), repeat=st.booleans(), stop=stops(1))
+    def start(self, skip=0, count=100, repeat=False, stop=None):
+        """With `repeat` the broker also delivers every earlier message again, however stale."""
+        messages = self.rig.broker.messages
+        first = skip if skip < len(messages) else 0
+        claims = messages[first : first + count]
+        del messages[first : first + count]
+        self.consumed += claims
+        if repeat or not claims:
+            claims = list(self.consumed)
+        run_id = new_token(self.rig.clock.now())
+
+        def work():
+            if jobs := _persist(partial(self.rig.start, claims, run_id)):
+                self.running.append(jobs)
+
+        received = frozenset((claim.delivery_id, claim.token) for claim in claims)
+        self._act(Role("worker", run_id, received), work, stop)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=PICK, outcome=OUTCOMES, stop=stops(3))
+    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, stop=None):
+        jobs = self.running.pop(pick % len(self.running))
+        for job in jobs:
+            assert job.event.body == self.ledger.inserted[job.claim.event_id]["payload"].encode()
+            self.ledger.replies[job.run.delivery_id][outcome] += 1
+        work = partial(_persist, partial(self.rig.finish, jobs, outcome))
+        self._act(Role("worker", jobs[0].run.id), work, stop)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=PICK)
+    def keep_alive(self, pick=0):
+        runs = [job.run for job in _pick(self.running, pick)]
+        until = self.rig.clock.now() + timedelta(seconds=self.rig.settings.claim_timeout)
+        self._act(Role("worker", runs[0].id), partial(self.rig.store.runs.keep_alive, runs, until))
+
+    @rule(
+        wait=st.sampled_from([31, 0]),
+        broker=st.sampled_from(["up", "up", "down", "unsure", None]),
+        limit=st.integers(0, 3),
+        refill=st.booleans(),
+        stop=stops(4),
+    )
+    def recover(self, wait=0, broker="up", limit=0, refill=True, stop=None):
+        def work():
+            result = self.rig.recover(self._publisher(broker), batch_limit=limit, refill=refill)
+            assert result.error is None or isinstance(result.error, AutoReconnect), result.error
+            assert limit == 0 or result.recovered <= limit, "recovery went past its limit"
+
+        self.rig.advance(wait)
+        self._act(Role("recovery"), work, stop)
+
+    @rule(limit=st.sampled_from([100, 100, 1]), stop=stops(4))
+    def settle(self, limit=100, stop=None):
+        self._act(Role("settler"), partial(self.rig.settle, limit), stop)
+
+    @precondition(lambda self: self.rig.broker.messages or self.running)
+    @rule(outcome=OUTCOMES)
+    def work_without_a_fault(self, outcome=Outcome.SUCCEEDED):
+        """Takes a history further than single steps would."""
+        if self.rig.broker.messages:
+            self.start()
+        while self.running:
+            self.finish(outcome=outcome)
+        self.settle()
+        self.dispatch()
+
+    @precondition(lambda self: self._with_status(*FINISHED))
+    @rule(pick=PICK)
+    def replay(self, pick=0):
+        row = _pick(self._with_status(*FINISHED), pick)
+        replay = self.rig.store.replays.replay
+        self._act(
+            Role("replay"), partial(replay, [row["_id"]], row["status"], self.rig.clock.now())
+        )
+
+    @precondition(lambda self: self.ledger.deliveries)
+    @rule(pick=PICK)
+    def cancel(self, pick=0):
+        self._cancel([_pick(list(self.ledger.deliveries), pick)])
+
+    # No leader is paused for as long as the retention, which is days.
+    @precondition(lambda self: self._with_status(*FINISHED) and not self._is_held("leader"))
+    @rule(stop=stops(3))
+    def remove_finished(self, stop=None):
+        self._act(Role("retention"), self.rig.remove_finished, stop)
+
+    @precondition(lambda self: self.held)
+    @rule(pick=PICK, fate=st.sampled_from(["go on", "go on", "error", "die"]))
+    def resume(self, pick=0, fate="go on"):
+        actor, role = self.held.pop(pick % len(self.held))
+        self._checked(role, partial(actor.resume, fate))
+
+    def teardown(self):
+        try:
+            if not self.broken:
+                self._come_to_rest()
+                self.ledger.check_the_end()
+        finally:
+            for actor, _ in self.held:
+                actor.resume("die")
+
+    def _come_to_rest(self):
+        self.start(repeat=True)
+        if self.ends_late:  # whoever is held or running goes on only after others took over
+            self.recover(wait=31)
+            self.dispatch(leader=1)
+            self.start()
+        while self.held:
+            self.resume()
+        for _ in range(_MAX_ROUNDS):
+            before = (self.ledger.deliveries, self.ledger.events)
+            self.work_without_a_fault()
+            rows = self.ledger.deliveries.values()
+            if blocking := [r["_id"] for r in rows if r["status"] == "FAILED" and "headOf" in r]:
+                self._cancel(blocking)
+            if before == (self.ledger.deliveries, self.ledger.events):
+                self.recover(wait=31)
+                self.settle()
+                self.dispatch()
+                if before == (self.ledger.deliveries, self.ledger.events):
+                    return
+        raise AssertionError("it never comes to rest")
+
+    def _act(self, role, work, stop=None):
+        def begin():
+            if (actor := Actor(work, stop)).paused:
+                self.held.append((actor, role))
+
+        if role.name == "leader" and self._is_held("leader"):
+            self.leaders_overlapped = True
+        self._checked(role, begin)
+
+    def _checked(self, role, step):
+        self.broken = True
+        step()
+        self.ledger.observe(role)
+        assert self.leaders_overlapped or self.ledger.within_caps(), "a cap was exceeded"
+        self.broken = False
+
+    def _cancel(self, ids):
+        self._act(Role("cancel"), partial(self.rig.store.replays.cancel, ids, self.rig.clock.now()))
+
+    def _publisher(self, state):
+        broker = self.rig.broker
+        return {"up": broker, "down": BrokenBroker(), "unsure": BrokenBroker(broker)}.get(state)
+
+    def _is_held(self, name):
+        return any(role.name == name for _, role in self.held)
+
+    def _with_status(self, *statuses):
+        return [row for row in self.ledger.deliveries.values() if row["status"] in statuses]
+
+
+def _pick(items, number):
+    return items[number % len(items)]
+
+
+def _persist(write):
+    """As the engine does."""
+    try:
+        return write()
+    except AutoReconnect:
+        return write()
