@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from outbox.manage import Admin
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
-from outbox.web import api, probes, problems, webhooq
+from outbox.web import api, dashboard, probes, problems, webhooq
 from outbox.web.access import Access
 from outbox.web.guard import Guard
 from outbox.web.route import Turns
@@ -35,4 +35,5 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.include_router(probes.router(store, settings))
     api.install(app)
     app.include_router(webhooq.router)
+    dashboard.install(app)
     return app

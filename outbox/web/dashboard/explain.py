@@ -1,0 +1,144 @@
+"""Why something has not arrived, in plain words, and what can be done about it. No I/O."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
+from outbox.model.delivery import Reason
+from outbox.model.endpoint import Kind, State
+from outbox.model.names import SYSTEM_EXCHANGE, Status
+from outbox.ops.status import Cluster
+from outbox.ops.wording import counted
+from outbox.web.dashboard.formats import relative, utc
+
+Action = Literal["replay", "repeat", "retry", "resume", "release", "cancel"]
+
+_DOCTOR = "Run `outbox doctor` to find out why."
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    text: str
+    actions: tuple[Action, ...] = ()  # the most fitting first
+
+
+def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | None) -> str | None:
+    """None where its deliveries tell the story."""
+    if event.status is Status.UNROUTED and event.exchange == SYSTEM_EXCHANGE:
+        return (
+            "This is one of the outbox's own notices, and no endpoint is bound to its key on "
+            f"“{SYSTEM_EXCHANGE}”. That needs no mending unless you want such notices."
+        )
+    if event.status is Status.UNROUTED:
+        return (
+            f"No binding on the exchange “{event.exchange}” matched its routing key "
+            f"“{event.routing_key or ''}”, so it went nowhere. Bind an endpoint to that key, "
+            "then route it again."
+        )
+    if event.status in (Status.PENDING, Status.CLAIMED):
+        stalled = cluster is not None and cluster.leader is None
+        cause = f" No worker leads, so nothing is being routed. {_DOCTOR}" if stalled else ""
+        return f"It is stored safely, and waits to be routed to its endpoints.{cause}"
+    if event.status is Status.FAILED and not has_deliveries:
+        return "It was never sent, and cannot be replayed as it is. Publish a mended event."
+    return None
+
+
+def explain_delivery(
+    delivery: DeliveryInfo, endpoint: EndpointInfo | None, cluster: Cluster | None, now: datetime
+) -> Explanation:
+    """`cluster` is for the administrator alone."""
+    if delivery.status is Status.DONE:
+        return Explanation(f"Delivered {_at(delivery.finished_at, now)}.", ("repeat",))
+    if delivery.status is Status.FAILED:
+        return _failed(delivery)
+    if delivery.status is Status.CLAIMED:
+        return Explanation(_stalled(endpoint, cluster) or "It is being sent now.")
+    if delivery.waiting == "held" and endpoint:
+        return Explanation(f"Held. {explain_endpoint(endpoint, now)}", ("resume", "cancel"))
+    if delivery.waiting == "behind_key":
+        text = (
+            f"It waits behind an earlier event with the ordering key “{delivery.ordering_key}”, "
+            "and follows once that has finished."
+        )
+        return Explanation(text, ("cancel",))
+    if delivery.waiting == "retry":
+        text = f"The last attempt did not succeed. The retry is {_at(delivery.due_at, now)}."
+        return Explanation(text, ("retry", "cancel"))
+    if delivery.waiting == "not_before":
+        text = f"Its producer scheduled it: it is sent {_at(delivery.due_at, now)}."
+        return Explanation(text, ("cancel",))
+    return Explanation(_stalled(endpoint, cluster) or _due(endpoint), ("cancel",))
+
+
+def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
+    """None if all is well."""
+    if endpoint.state is State.PAUSED:
+        return "The endpoint is paused. Nothing is sent to it until it is resumed."
+    if endpoint.state is State.DISABLED:
+        because = f", because {endpoint.disabled_reason}" if endpoint.disabled_reason else ""
+        return f"The endpoint was disabled{because}. Nothing is sent to it until it is resumed."
+    if endpoint.hold_until and endpoint.hold_until > now:
+        return (
+            "The endpoint asked for a break, with Retry-After. "
+            f"Sending goes on {_at(endpoint.hold_until, now)}."
+        )
+    failures = f"The endpoint has failed {counted(endpoint.failures, 'attempt')} in a row"
+    if endpoint.probe_at:
+        return (
+            f"{failures}, so it gets one probe at a time until one succeeds. "
+            f"The next is due {relative(max(endpoint.probe_at, now), now)}."
+        )
+    return f"{failures}. Its deliveries are being retried." if endpoint.failures else None
+
+
+def explain_cluster(cluster: Cluster) -> str | None:
+    if not cluster.workers:
+        return f"No worker is running, so nothing is being sent. {_DOCTOR}"
+    if cluster.leader is None:
+        return f"No worker leads, so nothing is being sent. {_DOCTOR}"
+    return None
+
+
+def _failed(delivery: DeliveryInfo) -> Explanation:
+    reasons: dict[str | None, str] = {
+        Reason.EXHAUSTED: f"Given up after {counted(delivery.failures, 'failed attempt')}.",
+        Reason.CRASHED: "Given up, because the process that sent it crashed again and again.",
+        Reason.REJECTED: "The endpoint rejected it for good, so it was not retried.",
+        Reason.EXPIRED: "It expired before it could be delivered.",
+        Reason.CANCELLED: "It was cancelled.",
+    }
+    text = reasons.get(delivery.reason, "It could not be sent.")
+    if delivery.endpoint is None:
+        return Explanation(f"{text} Its endpoint is deleted, so it cannot be replayed.")
+    if delivery.blocks_key:
+        text += f" Later events with the ordering key “{delivery.ordering_key}” wait behind it."
+        return Explanation(text, ("replay", "release"))
+    return Explanation(f"{text} It is sent again only if you replay it.", ("replay",))
+
+
+def _stalled(endpoint: EndpointInfo | None, cluster: Cluster | None) -> str | None:
+    if cluster is None:
+        return None
+    if problem := explain_cluster(cluster):
+        return problem
+    if endpoint and endpoint.kind is Kind.HANDLER:
+        handler = f"{endpoint.tenant}:{endpoint.name}"
+        if not any(handler in worker.handlers for worker in cluster.workers):
+            return "No running worker has this handler: name its module in OUTBOX_HANDLERS."
+    return None
+
+
+def _due(endpoint: EndpointInfo | None) -> str:
+    if endpoint is None:
+        return "Its endpoint is deleted, so it is about to end."
+    rate = f" and {endpoint.rate_limit:g} a second" if endpoint.rate_limit else ""
+    return (
+        "It is due, and waits for its turn: "
+        f"the endpoint takes {endpoint.max_concurrency:,} at once{rate}."
+    )
+
+
+def _at(time: datetime | None, now: datetime) -> str:
+    return f"{relative(time, now)}, at {utc(time)}" if time else "now"

@@ -1,0 +1,49 @@
+"""Times, sizes and destinations as the pages show them."""
+
+from datetime import datetime
+
+from outbox.manage.views import EndpointInfo
+from outbox.model.endpoint import Kind
+from outbox.ops.wording import span
+
+
+def utc(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def relative(time: datetime, now: datetime) -> str:
+    seconds = (time - now).total_seconds()
+    distance = abs(seconds)
+    if distance < 1:
+        return "now"
+    text = f"{distance:.0f}s" if distance < 10 else span(distance)
+    return f"in {text}" if seconds > 0 else f"{text} ago"
+
+
+def size(count: int) -> str:
+    if count < 1024:
+        return f"{count:,} B"
+    return f"{count / 1024:.1f} KiB" if count < 1024**2 else f"{count / 1024**2:.1f} MiB"
+
+
+def milliseconds(duration: float) -> str:
+    return f"{duration:.0f} ms" if duration < 1000 else span(duration / 1000)
+
+
+def sentence(message: str) -> str:
+    return message[:1].upper() + message[1:].removesuffix(".") + "."
+
+
+def destination(endpoint: EndpointInfo) -> str:
+    target = endpoint.target
+    if not target and endpoint.kind is not Kind.HANDLER:
+        return "Managed by the administrator"
+    match endpoint.kind:
+        case Kind.WEBHOOK:
+            return str(target["url"])
+        case Kind.CELERY:
+            return f"Task {target['task']} on {target['broker']}"
+        case Kind.KOMBU:
+            return f"Exchange {target['exchange']} on {target['broker']}"
+        case Kind.HANDLER:
+            return "Transactional handler" if target.get("transactional") else "Handler"

@@ -1,0 +1,70 @@
+"""Reading a posted form, and refusing one that another site sent."""
+
+import hashlib
+import hmac
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import parse_qsl
+
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+
+from outbox.errors import Forbidden, InvalidInput
+from outbox.web.dashboard.sessions import SESSION_COOKIE
+from outbox.web.route import read_body
+
+Number = TypeVar("Number", int, float)
+
+FORM_COOKIE = "outbox_form"
+MAX_FORM_BYTES = 256 * 1024
+MAX_FIELDS = 200
+
+
+def form_token(request: Request, nonce: str) -> str:
+    """Tied to the session, since a sibling host or port can plant the nonce's cookie."""
+    session = request.cookies.get(SESSION_COOKIE, "")
+    return hashlib.sha256(f"{nonce}\n{session}".encode()).hexdigest()
+
+
+async def read_form(request: Request) -> QueryParams:
+    if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
+        raise Forbidden("this form was sent from another site, so nothing was changed")
+    body = await read_body(request, MAX_FORM_BYTES, "shorten the form's fields")
+    try:
+        fields = parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise InvalidInput(f"a form is UTF-8 text with at most {MAX_FIELDS} fields") from None
+    form = QueryParams([*fields])
+    nonce, given = request.cookies.get(FORM_COOKIE), form.get("csrf", "")
+    if not nonce or not hmac.compare_digest(given.encode(), form_token(request, nonce).encode()):
+        raise Forbidden(
+            "this form is out of date or not from this site, so nothing was changed: "
+            "allow cookies, reload its page and send it again"
+        )
+    return form
+
+
+def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number | None:
+    """None for an empty field."""
+    try:
+        return kind(text) if text.strip() else None
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise InvalidInput(f"{label} must be {wanted}, not {text!r:.40}") from None
+
+
+def read_lines(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def read_headers(text: str) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for number, line in enumerate(read_lines(text), 1):
+        name, colon, value = (part.strip() for part in line.partition(":"))
+        # The line is not quoted, since it may hold a credential.
+        if not colon:
+            raise InvalidInput(f"header {number} has no colon: write it as Name: value")
+        if name in headers:
+            raise InvalidInput(f"header {number} repeats an earlier name: join their values")
+        headers[name] = value
+    return headers

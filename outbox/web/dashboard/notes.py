@@ -1,0 +1,39 @@
+"""What the next page says about an action. A cookie carries its name and counts, never text."""
+
+import re
+
+NOTE_COOKIE = "outbox_note"
+
+_NOTES = {
+    "replayed": "Queued to be sent again: {count}.",
+    "replayed_part": (
+        "Queued to be sent again: {count}. More remain: replay once more to go on with them."
+    ),
+    "rerouted": "Queued to be routed again: {count}.",
+    "rerouted_part": (
+        "Queued to be routed again: {count}. More remain: narrow the period to reach them."
+    ),
+    "hastened": "The retry is due now.",
+    "cancelled": "The delivery is cancelled.",
+    "paused": "The endpoint is paused. Its deliveries are held until you resume it.",
+    "resumed": "The endpoint is resumed. Its held deliveries follow at its own pace.",
+    "tested": "The test event is published. This is its page.",
+    "saved": "The changes are saved.",
+    "bound": "The binding is added. It routes the events that are published from now on.",
+    "unbound": "The binding is removed.",
+    "deleted": "The endpoint is deleted.",
+}
+_SKIPPED = " Skipped: {skipped}, which had nothing to replay or need the administrator."
+
+
+def write_note(name: str, count: int = 0, skipped: int = 0) -> str:
+    return f"{name}.{count}.{skipped}"
+
+
+def read_note(cookie: str) -> str | None:
+    match = re.fullmatch(r"(\w+)\.([0-9]{1,12})\.([0-9]{1,12})", cookie)
+    if not match or match[1] not in _NOTES:
+        return None
+    count, skipped = int(match[2]), int(match[3])
+    text = _NOTES[match[1]] + (_SKIPPED if skipped else "")
+    return text.format(count=f"{count:,}", skipped=f"{skipped:,}")

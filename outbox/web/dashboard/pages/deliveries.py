@@ -1,0 +1,52 @@
+"""The list of deliveries, and one delivery with all its attempts."""
+
+from starlette.responses import Response
+
+from outbox.errors import InvalidInput, NotFound
+from outbox.manage import Admin
+from outbox.manage.views import DeliveryInfo, Page
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.web.dashboard.standing import DELIVERY_BADGES
+from outbox.web.dashboard.stories import Stories
+from outbox.web.dashboard.visit import Visit
+
+_FILTERS = ("status", "endpoint", "since", "until")
+_ATTEMPTS = 50
+
+
+def show(visit: Visit) -> Response:
+    found: Page[DeliveryInfo] = Page((), None)
+    problem = None
+    try:
+        admin, endpoint = chosen_endpoint(visit)
+        found = admin.deliveries.list(
+            status=visit.query("status"),
+            endpoint=endpoint,
+            cursor=visit.query("cursor"),
+            **visit.period(),
+        )
+    except (InvalidInput, NotFound) as error:
+        problem = str(error)
+    return visit.page(
+        "deliveries",
+        http_status=400 if problem else 200,
+        found=found,
+        problem=problem,
+        filters={name: visit.query(name) or "" for name in _FILTERS},
+        statuses=DELIVERY_BADGES,
+    )
+
+
+def show_one(visit: Visit) -> Response:
+    delivery = visit.admin.deliveries.get(visit.path("id"))
+    story = Stories(visit).tell(delivery, attempts=_ATTEMPTS, cursor=visit.query("cursor"))
+    return visit.page("delivery", story=story)
+
+
+def chosen_endpoint(visit: Visit) -> tuple[Admin, str | None]:
+    """The filter is NAME, or TENANT/NAME. Across tenants, a bare name is the default tenant's."""
+    admin, text = visit.admin, (visit.query("endpoint") or "").strip()
+    owner, _, name = text.rpartition("/")
+    if visit.spans_tenants and name:
+        return admin.for_tenant(owner or DEFAULT_TENANT), name
+    return admin if owner in ("", EVERY_TENANT) else admin.for_tenant(owner), name or None

@@ -1,0 +1,144 @@
+"""Sending again: one, those that were selected, or all that match.
+
+A button names the status that its page showed. So a stale page, or a second click, cannot repeat
+what has been delivered since.
+"""
+
+import time
+from collections.abc import Callable
+
+from starlette.responses import Response
+
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
+from outbox.manage.views import DeliveryInfo, Replayed
+from outbox.model.names import Status
+from outbox.web.dashboard.pages.deliveries import chosen_endpoint
+from outbox.web.dashboard.visit import Visit
+
+# A request must end before a proxy gives up on it.
+BULK_SECONDS = 20
+
+_FILTERS = ("status", "endpoint", "routing_key", "since", "until")
+_PREVIEW = 100
+
+
+class _OutOfTime(Exception):
+    def __init__(self, so_far: Replayed) -> None:
+        self.so_far = so_far
+
+
+def replay_event(visit: Visit) -> Response:
+    ref = visit.path("ref")
+    status, result = _replay_event(visit, ref)
+    note = "rerouted" if status is Status.UNROUTED else "replayed"
+    return visit.redirect(visit.links.to("events", ref), note, result.replayed, result.skipped)
+
+
+def replay_events(visit: Visit) -> Response:
+    return _each_selected(visit, "events", lambda ref: _replay_event(visit, ref))
+
+
+def replay_delivery(visit: Visit) -> Response:
+    seen = _as_seen(visit)
+    visit.admin.deliveries.replay(seen.id, force=bool(visit.form.get("force")))
+    note = "hastened" if seen.status is Status.PENDING else "replayed"
+    return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), note, 1)
+
+
+def replay_deliveries(visit: Visit) -> Response:
+    def replay(delivery_id: str) -> None:
+        _require(visit.admin.deliveries.get(delivery_id).status, Status.FAILED)
+        visit.admin.deliveries.replay(delivery_id)
+
+    return _each_selected(visit, "deliveries", replay)
+
+
+def cancel_delivery(visit: Visit) -> Response:
+    seen = _as_seen(visit)
+    visit.admin.deliveries.cancel(seen.id)
+    return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), "cancelled")
+
+
+def confirm_matching(visit: Visit) -> Response:
+    (admin, endpoint), period = chosen_endpoint(visit), visit.period()
+    status, key = _bulk_status(visit), visit.query("routing_key")
+    found = (
+        admin.events.list(status=status, routing_key=key, limit=_PREVIEW, **period)
+        if status is Status.UNROUTED
+        else admin.deliveries.list(status=status, endpoint=endpoint, limit=_PREVIEW, **period)
+    )
+    filters = {name: visit.query(name) for name in _FILTERS}
+    return visit.page(
+        "replay", status=status, found=found, filters=filters, period=period, tenant=admin.tenant
+    )
+
+
+def replay_matching(visit: Visit) -> Response:
+    (admin, endpoint), period = chosen_endpoint(visit), visit.period()
+    status, key = _bulk_status(visit), visit.query("routing_key")
+    listing, note = (
+        ("events", "rerouted") if status is Status.UNROUTED else ("deliveries", "replayed")
+    )
+    deadline = time.monotonic() + BULK_SECONDS
+
+    def progress(so_far: Replayed) -> None:
+        if time.monotonic() >= deadline:
+            raise _OutOfTime(so_far)
+
+    try:
+        if status is Status.UNROUTED:
+            result = admin.events.replay_unrouted(routing_key=key, progress=progress, **period)
+        else:
+            result = admin.deliveries.replay_matching(
+                endpoint=endpoint, progress=progress, **period
+            )
+    except _OutOfTime as stop:
+        result, note = stop.so_far, f"{note}_part"
+    url = visit.links.to(listing, **{name: visit.query(name) for name in _FILTERS})
+    return visit.redirect(url, note, result.replayed, result.skipped)
+
+
+def _bulk_status(visit: Visit) -> Status:
+    """A filter that would be ignored is refused, since the replay would be wider than asked."""
+    foreign = {"FAILED": "routing_key", "UNROUTED": "endpoint"}
+    status = visit.query("status") or ""
+    if status not in foreign or visit.query(foreign[status]):
+        raise InvalidInput(
+            "replay either FAILED deliveries, by endpoint and period, or UNROUTED events, by "
+            "routing key and period"
+        )
+    return Status(status)
+
+
+def _replay_event(visit: Visit, ref: str) -> tuple[Status, Replayed]:
+    status = visit.admin.events.get(ref=ref).status
+    _require(status, Status.FAILED, Status.UNROUTED)
+    return status, visit.admin.events.replay(ref=ref)
+
+
+def _as_seen(visit: Visit) -> DeliveryInfo:
+    delivery = visit.admin.deliveries.get(visit.path("id"))
+    _require(delivery.status, visit.form.get("status", ""))
+    # A repeat ends as DONE again, and only its count of attempts shows that it happened.
+    if delivery.status is Status.DONE and visit.form.get("attempts") != str(delivery.attempts):
+        raise Conflict("it has been sent again since that page was shown: look at it again")
+    return delivery
+
+
+def _require(status: Status, *expected: str) -> None:
+    if status not in expected:
+        raise Conflict(f"it has become {status} since that page was shown: look at it again")
+
+
+def _each_selected(visit: Visit, listing: str, replay: Callable[[str], object]) -> Response:
+    selected = dict.fromkeys(visit.form.getlist("selected"))
+    if not selected:
+        raise InvalidInput(f"no {listing} were selected: select those to replay")
+    skipped = 0
+    for name in selected:
+        try:
+            replay(name)
+        except (Conflict, Forbidden, InvalidInput, NotFound):
+            skipped += 1
+    url = visit.back(visit.links.to(listing))
+    return visit.redirect(url, "replayed", len(selected) - skipped, skipped)

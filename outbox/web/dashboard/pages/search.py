@@ -1,0 +1,83 @@
+"""The search box: whatever id or key someone has in hand leads to its page."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from urllib.parse import unquote
+
+from starlette.responses import Response
+
+from outbox.errors import InvalidInput, NotFound
+from outbox.manage import Admin
+from outbox.manage.views import EndpointInfo, EventInfo
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.web.dashboard.visit import Visit
+
+_ROWS = 10
+_ENDPOINTS_CHECKED = 500
+_DELIVERY_ID = re.compile(r"[0-9a-f]{40}-[0-9a-f]{24}")
+_TASK_ID = re.compile(r"(.+):[0-9a-f]{16}-[0-9a-f]{24}:[0-9a-f]{24}")
+
+
+def find(visit: Visit) -> Response:
+    admin, links = visit.admin, visit.links
+    text = (visit.query("q") or "").strip()
+    if not text:
+        return visit.redirect(links.to("events"))
+    if _DELIVERY_ID.fullmatch(text):
+        with suppress(NotFound):
+            return visit.redirect(links.to("deliveries", admin.deliveries.get(text).id))
+    by_id = _by_id(admin, text)
+    if len(by_id) == 1:
+        return visit.redirect(links.to("events", by_id[0].ref))
+    found = {
+        "event_id": by_id,
+        "ordering_key": _events(admin, ordering_key=text),
+        "routing_key": _events(admin, routing_key=text),
+    }
+    groups = {field: events for field, events in found.items() if events}
+    endpoints = _endpoints(admin, text)
+    if len(groups) == 1 and not endpoints and not by_id:
+        return visit.redirect(links.to("events", **dict.fromkeys(groups, text)))
+    if len(endpoints) == 1 and not groups:
+        return visit.redirect(links.to("endpoints", endpoints[0].tenant, endpoints[0].name))
+    return visit.page("search", text=text, groups=groups, endpoints=endpoints)
+
+
+def _by_id(admin: Admin, text: str) -> Sequence[EventInfo]:
+    """By eventId, else by the webhook-id that a receiver saw, a task's id or the `_id`."""
+    if found := _events(admin, event_id=text):
+        return found
+    if match := _TASK_ID.fullmatch(text):
+        return _events(admin, event_id=match[1])
+    tenant, _, escaped = text.rpartition(":")
+    tenant = tenant or DEFAULT_TENANT
+    with suppress(InvalidInput, NotFound):
+        if escaped and unquote(escaped) != text and admin.tenant in (tenant, EVERY_TENANT):
+            return _events(admin.for_tenant(tenant), event_id=unquote(escaped))
+        return [admin.events.get(ref=text)]
+    return ()
+
+
+def _events(
+    admin: Admin,
+    *,
+    event_id: str | None = None,
+    routing_key: str | None = None,
+    ordering_key: str | None = None,
+) -> Sequence[EventInfo]:
+    try:
+        return admin.events.list(
+            event_id=event_id, routing_key=routing_key, ordering_key=ordering_key, limit=_ROWS
+        ).items
+    except InvalidInput:  # no event can have such a key
+        return ()
+
+
+def _endpoints(admin: Admin, text: str) -> Sequence[EndpointInfo]:
+    if admin.tenant == EVERY_TENANT:
+        listed = admin.endpoints.list(limit=_ENDPOINTS_CHECKED)
+        return [endpoint for endpoint in listed if endpoint.name == text][:_ROWS]
+    with suppress(InvalidInput, NotFound):
+        return [admin.endpoints.get(text)]
+    return ()

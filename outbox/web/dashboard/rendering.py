@@ -1,0 +1,33 @@
+"""The template environment. Everything that goes into a page is escaped."""
+
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from outbox.ops.wording import counted, span
+from outbox.web.dashboard import formats, payloads, standing
+
+templates = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+templates.filters |= {
+    "counted": counted,
+    "span": span,
+    "utc": formats.utc,
+    "relative": formats.relative,
+    "size": formats.size,
+    "milliseconds": formats.milliseconds,
+    "sentence": formats.sentence,
+    "number": "{:,}".format,
+    "visible": payloads.visible,
+    "destination": formats.destination,
+    "event_badge": standing.event_badge,
+    "delivery_badge": standing.delivery_badge,
+    "endpoint_badge": standing.endpoint_badge,
+    "attempt_badge": standing.attempt_badge,
+}

@@ -1,0 +1,66 @@
+"""Every page and action, by path. Plain Starlette routes stay out of the OpenAPI document."""
+
+from fastapi import FastAPI
+from starlette.routing import Route
+
+from outbox.web.dashboard import assets
+from outbox.web.dashboard.pages import (
+    deliveries,
+    endpoint_forms,
+    endpoints,
+    event,
+    events,
+    overview,
+    replays,
+    search,
+    sign_in,
+)
+from outbox.web.dashboard.site import Site, no_such_page
+
+_ENDPOINT = "/ui/endpoints/{owner}/{name}"
+
+PAGES = {
+    "/": overview.show,
+    "/ui": overview.show,
+    "/ui/search": search.find,
+    "/ui/events": events.show,
+    "/ui/events/{ref}": event.show,
+    "/ui/events/{ref}/payload": event.download,
+    "/ui/deliveries": deliveries.show,
+    "/ui/deliveries/{id}": deliveries.show_one,
+    "/ui/replay": replays.confirm_matching,
+    "/ui/endpoints": endpoints.show,
+    "/ui/endpoints/new": endpoint_forms.show_new,
+    _ENDPOINT: endpoints.show_one,
+    f"{_ENDPOINT}/edit": endpoint_forms.show_edit,
+}
+ACTIONS = {
+    "/ui/sign-out": sign_in.sign_out,
+    "/ui/events/replay": replays.replay_events,
+    "/ui/events/{ref}/replay": replays.replay_event,
+    "/ui/deliveries/replay": replays.replay_deliveries,
+    "/ui/deliveries/{id}/replay": replays.replay_delivery,
+    "/ui/deliveries/{id}/cancel": replays.cancel_delivery,
+    "/ui/replay": replays.replay_matching,
+    "/ui/endpoints/new": endpoint_forms.add,
+    f"{_ENDPOINT}/edit": endpoint_forms.edit,
+    f"{_ENDPOINT}/rotate": endpoint_forms.rotate,
+    f"{_ENDPOINT}/pause": endpoints.pause,
+    f"{_ENDPOINT}/resume": endpoints.resume,
+    f"{_ENDPOINT}/test": endpoints.send_test,
+    f"{_ENDPOINT}/bind": endpoints.bind,
+    f"{_ENDPOINT}/unbind": endpoints.unbind,
+    f"{_ENDPOINT}/delete": endpoints.delete,
+}
+
+
+def install(app: FastAPI) -> None:
+    site = Site(app.state.access, app.state.store, app.state.settings)
+    app.router.routes += [
+        Route("/ui/static/{name}", assets.serve),
+        Route("/ui/sign-in", site.public(sign_in.show)),
+        Route("/ui/sign-in", site.public(sign_in.sign_in), methods=["POST"]),
+        *(Route(path, site.private(view)) for path, view in PAGES.items()),
+        *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),
+        Route("/ui/{rest:path}", site.private(no_such_page)),
+    ]

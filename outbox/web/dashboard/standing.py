@@ -1,0 +1,66 @@
+"""Where an event, a delivery, an attempt or an endpoint stands, in a word and a colour."""
+
+from typing import Literal, NamedTuple
+
+from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo
+from outbox.model.delivery import Reason
+from outbox.model.endpoint import State
+from outbox.model.names import Status
+
+Tone = Literal["good", "bad", "warn", "info", "idle"]
+
+
+class Badge(NamedTuple):
+    label: str
+    tone: Tone
+
+
+EVENT_BADGES = {
+    Status.PENDING: Badge("Pending", "info"),
+    Status.CLAIMED: Badge("Routing", "info"),
+    Status.ROUTED: Badge("Under way", "info"),
+    Status.DONE: Badge("Delivered", "good"),
+    Status.FAILED: Badge("Failed", "bad"),
+    Status.UNROUTED: Badge("Unrouted", "warn"),
+}
+DELIVERY_BADGES = {
+    Status.PENDING: Badge("Waiting", "info"),
+    Status.CLAIMED: Badge("Sending", "info"),
+    Status.DONE: Badge("Delivered", "good"),
+    Status.FAILED: Badge("Failed", "bad"),
+}
+_WAITING = {
+    "held": Badge("Held", "warn"),
+    "behind_key": Badge("In line", "warn"),
+    "retry": Badge("Retrying", "warn"),
+    "not_before": Badge("Scheduled", "idle"),
+    "ready": Badge("Due", "info"),
+}
+
+
+def event_badge(status: Status) -> Badge:
+    return EVENT_BADGES[status]
+
+
+def delivery_badge(delivery: DeliveryInfo) -> Badge:
+    if delivery.reason == Reason.CANCELLED:
+        return Badge("Cancelled", "idle")
+    return _WAITING[delivery.waiting] if delivery.waiting else DELIVERY_BADGES[delivery.status]
+
+
+def attempt_badge(attempt: AttemptInfo) -> Badge:
+    tones: dict[str, Tone] = {"succeeded": "good", "interrupted": "warn", "unavailable": "warn"}
+    label = f"HTTP {attempt.status_code}" if attempt.status_code else attempt.outcome.capitalize()
+    return Badge(label, tones.get(attempt.outcome, "bad"))
+
+
+def endpoint_badge(endpoint: EndpointInfo) -> Badge:
+    if endpoint.state is State.PAUSED:
+        return Badge("Paused", "idle")
+    if endpoint.state is State.DISABLED:
+        return Badge("Disabled", "bad")
+    if endpoint.probe_at:
+        return Badge("Down", "bad")
+    if endpoint.held:
+        return Badge("Backing off", "warn")
+    return Badge("Failing", "warn") if endpoint.failures else Badge("Healthy", "good")

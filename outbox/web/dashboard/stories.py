@@ -1,0 +1,85 @@
+"""Gathers what a page tells about one delivery."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+
+from outbox.errors import NotFound
+from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, Page
+from outbox.model.endpoint import Kind
+from outbox.model.names import EVERY_TENANT, Status
+from outbox.ops import status
+from outbox.web.dashboard.explain import Explanation, explain_delivery
+from outbox.web.dashboard.visit import Visit
+
+_EARLIER_EVENTS = 200
+_CANDIDATES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    delivery: DeliveryInfo
+    endpoint: EndpointInfo | None  # None once it is deleted, or if it is not the visitor's to see
+    explanation: Explanation
+    attempts: Page[AttemptInfo]
+    blocker: DeliveryInfo | None  # what it waits behind, if that was found
+
+
+class Stories:
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._ahead: dict[str, list[DeliveryInfo]] = {}
+
+    @cached_property
+    def cluster(self) -> status.Cluster | None:
+        visit = self._visit
+        return status.cluster(visit.store, visit.settings) if visit.is_administrator else None
+
+    def tell(self, delivery: DeliveryInfo, *, attempts: int, cursor: str | None = None) -> Story:
+        visit, endpoint = self._visit, self._endpoint(delivery)
+        explanation = explain_delivery(delivery, endpoint, self.cluster, visit.now)
+        if not (endpoint and may_control(visit, endpoint)):
+            explanation = replace(explanation, actions=())
+        return Story(
+            delivery,
+            endpoint,
+            explanation,
+            visit.admin.deliveries.attempts(delivery.id, cursor=cursor, limit=attempts),
+            self._blocker(delivery) if delivery.waiting == "behind_key" else None,
+        )
+
+    def _endpoint(self, delivery: DeliveryInfo) -> EndpointInfo | None:
+        visit, owner = self._visit, delivery.endpoint_tenant
+        if delivery.endpoint and owner and (visit.is_administrator or owner != EVERY_TENANT):
+            with suppress(NotFound):
+                return visit.admin.for_tenant(owner).endpoints.get(delivery.endpoint)
+        return None
+
+    def _blocker(self, delivery: DeliveryInfo) -> DeliveryInfo | None:
+        if delivery.event_ref not in self._ahead:
+            self._ahead[delivery.event_ref] = list(self._heads_before(delivery))
+        ahead = self._ahead[delivery.event_ref]
+        return next((one for one in ahead if one.endpoint_id == delivery.endpoint_id), None)
+
+    def _heads_before(self, delivery: DeliveryInfo) -> Iterable[DeliveryInfo]:
+        """The head of a line is most likely the oldest event under way, or the latest to fail."""
+        admin = self._visit.admin.for_tenant(delivery.tenant)
+        until = delivery.created_at + timedelta(milliseconds=1)
+        events = admin.events.list(
+            ordering_key=delivery.ordering_key, until=until, limit=_EARLIER_EVENTS
+        )
+        under_way = [event for event in events if event.status is Status.ROUTED]
+        failed = [event for event in events if event.status is Status.FAILED]
+        for event in under_way[-_CANDIDATES:] + failed[:_CANDIDATES]:
+            with suppress(NotFound):
+                for one in admin.deliveries.list(event_ref=event.ref):
+                    is_open = one.status in (Status.PENDING, Status.CLAIMED)
+                    if one.blocks_key or (is_open and one.waiting != "behind_key"):
+                        yield one
+
+
+def may_control(visit: Visit, endpoint: EndpointInfo) -> bool:
+    """Which buttons to offer. `Admin` is what enforces it."""
+    return visit.is_administrator or endpoint.kind is Kind.WEBHOOK
