@@ -31,7 +31,7 @@ def settle(store: Store, now: datetime, limit: int) -> Settled:
     if not changed:
         return Settled(0, 0)
     blocking = _announce_failures(store, changed, now)
-    promoted = _advance_lines(store, changed, blocking)
+    promoted = _advance_lines(store, changed, blocking, now)
     # One without a revision has only just joined its line: its event has nothing to follow yet.
     unfinished = _roll_up(store, [delivery for delivery in changed if "revision" in delivery], now)
     store.settling.mark_settled([d for d in changed if d["_id"] not in unfinished])
@@ -56,13 +56,13 @@ def _needs_a_look(delivery: Document) -> bool:
     return delivery["reason"] not in _NEVER_BLOCK
 
 
-def _advance_lines(store: Store, changed: list[Document], blocking: set[str]) -> int:
+def _advance_lines(store: Store, changed: list[Document], blocking: set[str], now: datetime) -> int:
     lines = {delivery["line"] for delivery in changed if "line" in delivery}
     if not lines:
         return 0
     ended = [d for d in changed if "headOf" in d and d["status"] in (Status.DONE, Status.FAILED)]
     store.settling.release_heads([d for d in ended if d["_id"] not in blocking])
-    return store.settling.promote(lines)
+    return store.settling.promote(lines, now)
 
 
 def _roll_up(store: Store, changed: list[Document], now: datetime) -> set[str]:

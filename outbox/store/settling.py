@@ -138,7 +138,7 @@ class Settling:
     def release_heads(self, deliveries: Sequence[Document]) -> None:
         self._update_unchanged(deliveries, {"$unset": unset("headOf")})
 
-    def promote(self, lines: Collection[str]) -> int:
+    def promote(self, lines: Collection[str], now: datetime) -> int:
         """Make the first waiting delivery the head of each line that has none."""
         heads = self._deliveries.find({"headOf": among(lines)}, {"headOf": 1, "_id": 0})
         headless = set(lines) - {row["headOf"] for row in heads.hint("head")}
@@ -153,7 +153,7 @@ class Settling:
             hint="waiting",
         )
         ids = [row["first"] for row in firsts]
-        due = {"$lte": ["$dueAt", "$$NOW"]}
+        due = {"$lte": ["$dueAt", now]}
         become_head = {
             "headOf": "$line",
             "waitingIn": "$$REMOVE",

@@ -1,12 +1,12 @@
 """Leaders, workers, recovery and an operator, in any order, each held or killed at any call."""
 
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from typing import NamedTuple
 
 from bson import Timestamp
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from pymongo.errors import AutoReconnect
 
 from outbox.dispatch.result import OutcomeNotStored
@@ -49,6 +49,20 @@ PICK = st.integers(0, 7)
 _MAX_ROUNDS = 200
 
 
+def only_if(condition):
+    """Not `precondition`: what Hypothesis draws must not depend on the order of random ids."""
+
+    def decorate(step):
+        @wraps(step)
+        def guarded(self, *args, **kwargs):
+            if condition(self):
+                step(self, *args, **kwargs)
+
+        return guarded
+
+    return decorate
+
+
 def add_endpoints(rig):
     """By id. The history needs no more than their limits and bindings."""
     return {
@@ -72,8 +86,8 @@ class Outbox(RuleBasedStateMachine):
         self.consumed = []  # messages
         self.leaders_overlapped = self.ends_late = self.broken = False
 
-    @initialize(events=EVENTS, steps=st.integers(0, 3), late=st.booleans())
-    def begin(self, events, steps, late):
+    @initialize(events=EVENTS, steps=st.integers(0, 3), late=st.booleans(), stop=stops(3))
+    def begin(self, events, steps, late, stop):
         """A history is short, so it gets a head start."""
         self.ends_late = late
         self.insert_and_dispatch(events)
@@ -84,6 +98,7 @@ class Outbox(RuleBasedStateMachine):
             self.start()
         if steps > 2:
             self.work_without_a_fault(Outcome.REJECTED)
+        self.insert_and_dispatch(events, stop=stop)
 
     @rule(events=EVENTS)
     def insert(self, events):
@@ -114,13 +129,13 @@ class Outbox(RuleBasedStateMachine):
     def let_time_pass(self, seconds):
         self.rig.advance(seconds)
 
-    @precondition(lambda self: self.rig.broker.messages)
     @rule(pick=PICK)
+    @only_if(lambda self: self.rig.broker.messages)
     def lose_a_message(self, pick):
         self.rig.broker.messages.remove(_pick(self.rig.broker.messages, pick))
 
-    @precondition(lambda self: self.rig.broker.messages or self.consumed)
     @rule(skip=st.integers(0, 2), count=st.integers(1, 6), repeat=st.booleans(), stop=stops(1))
+    @only_if(lambda self: self.rig.broker.messages or self.consumed)
     def start(self, skip=0, count=100, repeat=False, stop=None):
         """With `repeat` the broker also delivers every earlier message again, however stale."""
         messages = self.rig.broker.messages
@@ -139,8 +154,8 @@ class Outbox(RuleBasedStateMachine):
         received = frozenset((claim.delivery_id, claim.token) for claim in claims)
         self._act(Role("worker", run_id, received), work, stop)
 
-    @precondition(lambda self: self.running)
     @rule(pick=PICK, outcome=OUTCOMES, stop=stops(3))
+    @only_if(lambda self: self.running)
     def finish(self, pick=0, outcome=Outcome.SUCCEEDED, stop=None):
         jobs = self.running.pop(pick % len(self.running))
         for job in jobs:
@@ -149,8 +164,8 @@ class Outbox(RuleBasedStateMachine):
         work = partial(_persist, partial(self.rig.finish, jobs, outcome))
         self._act(Role("worker", jobs[0].run.id), work, stop)
 
-    @precondition(lambda self: self.running)
     @rule(pick=PICK)
+    @only_if(lambda self: self.running)
     def keep_alive(self, pick=0):
         runs = [job.run for job in _pick(self.running, pick)]
         until = self.rig.clock.now() + timedelta(seconds=self.rig.settings.claim_timeout)
@@ -176,7 +191,6 @@ class Outbox(RuleBasedStateMachine):
     def settle(self, limit=100, stop=None):
         self._act(Role("settler"), partial(self.rig.settle, limit), stop)
 
-    @precondition(lambda self: self.rig.broker.messages or self.running)
     @rule(outcome=OUTCOMES)
     def work_without_a_fault(self, outcome=Outcome.SUCCEEDED):
         """Takes a history further than single steps would."""
@@ -187,8 +201,8 @@ class Outbox(RuleBasedStateMachine):
         self.settle()
         self.dispatch()
 
-    @precondition(lambda self: self._with_status(*FINISHED))
     @rule(pick=PICK)
+    @only_if(lambda self: self._with_status(*FINISHED))
     def replay(self, pick=0):
         row = _pick(self._with_status(*FINISHED), pick)
         replay = self.rig.store.replays.replay
@@ -196,19 +210,19 @@ class Outbox(RuleBasedStateMachine):
             Role("replay"), partial(replay, [row["_id"]], row["status"], self.rig.clock.now())
         )
 
-    @precondition(lambda self: self.ledger.deliveries)
     @rule(pick=PICK)
+    @only_if(lambda self: self.ledger.deliveries)
     def cancel(self, pick=0):
         self._cancel([_pick(list(self.ledger.deliveries), pick)])
 
     # No leader is paused for as long as the retention, which is days.
-    @precondition(lambda self: self._with_status(*FINISHED) and not self._is_held("leader"))
     @rule(stop=stops(3))
+    @only_if(lambda self: self._with_status(*FINISHED) and not self._is_held("leader"))
     def remove_finished(self, stop=None):
         self._act(Role("retention"), self.rig.remove_finished, stop)
 
-    @precondition(lambda self: self.held)
     @rule(pick=PICK, fate=st.sampled_from(["go on", "go on", "error", "die"]))
+    @only_if(lambda self: self.held)
     def resume(self, pick=0, fate="go on"):
         actor, role = self.held.pop(pick % len(self.held))
         self._checked(role, partial(actor.resume, fate))
@@ -224,7 +238,10 @@ class Outbox(RuleBasedStateMachine):
 
     def _come_to_rest(self):
         self.start(repeat=True)
+        for pick in range(len(self.running)):
+            self.keep_alive(pick)
         if self.ends_late:  # whoever is held or running goes on only after others took over
+            self.insert_and_dispatch([("two", "k")], leader=1)
             self.recover(wait=31)
             self.dispatch(leader=1)
             self.start()
