@@ -22,15 +22,19 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
     node: "Node | None" = None
 
+    def create(self, worker: Any) -> None:
+        """Before any pool process is forked."""
+        if worker.pool_cls.__module__ not in _POOLS:
+            log.critical(
+                "cannot start: the outbox needs Celery's threads pool: leave out --pool, and "
+                "start a second worker to use a second core"
+            )
+            raise SystemExit(2)
+
     def start(self, worker: Any) -> None:
         from tasks.node import Node  # beat and Flower do without all that it imports
 
         try:
-            if worker.pool_cls.__module__ not in _POOLS:
-                raise ConfigurationError(
-                    "the outbox needs Celery's threads pool: leave out --pool, and start a "
-                    "second worker to use a second core"
-                )
             name = f"{worker.hostname}:{os.getpid()}"
             NodeStep.node = Node(worker.app, settings, name, worker.hostname, maybe_shutdown)
         except ConfigurationError as error:

@@ -33,7 +33,8 @@ class Reply:
 
     @property
     def error(self) -> str:
-        return storable(f"{self.summary}: {self.detail}" if self.detail else self.summary)
+        detail = self.detail or self.excerpt.strip()
+        return storable(f"{self.summary}: {detail}" if detail else self.summary)
 
 
 def storable(error: str) -> str:

@@ -1,0 +1,109 @@
+"""One dispatch pass, and the fence that its messages meet."""
+
+import dataclasses
+
+import pytest
+from pymongo.errors import AutoReconnect
+
+from outbox import NewEvent
+from outbox.dispatch.dispatch import dispatch
+from outbox.dispatch.result import OutcomeNotStored
+from outbox.store import Store, transitions
+from tests.core.support import Leader, ago, count, delivery, event
+
+
+@pytest.fixture(autouse=True)
+def _hook(add_endpoint):
+    add_endpoint()
+
+
+def publish(outbox, ids):
+    outbox.publish_many(NewEvent("a", event_id=str(event_id)) for event_id in ids)
+
+
+def test_a_pass_handles_one_bounded_batch(db, outbox, leader):
+    publish(outbox, range(7))
+    result = leader.run(batch_size=3)
+    assert (result.claimed, result.published, result.failed) == (3, ("0", "1", "2"), ())
+    assert result.more
+    assert (count(db.outbox_events, "ROUTED"), count(db.outbox_events, "PENDING")) == (3, 4)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.events = 0
+
+
+def test_a_wide_fan_out_is_cut_into_passes(db, outbox, leader, add_endpoint):
+    for number in range(19):
+        add_endpoint(f"more{number}")
+    publish(outbox, range(4))
+    leader.run(batch_size=4)
+    assert db.outbox_deliveries.count_documents({}) == 40
+    leader.run(batch_size=4)
+    assert (db.outbox_deliveries.count_documents({}), count(db.outbox_events, "ROUTED")) == (80, 4)
+
+
+def test_a_task_id_begins_with_the_event_and_ends_with_the_token(db, outbox, leader):
+    publish(outbox, ["evt_1"])
+    (outcome,) = leader.run().outcomes
+    (token,) = delivery(db, "evt_1")["claimTokens"]
+    assert outcome.claim.task_id.startswith("evt_1:")
+    assert outcome.claim.task_id.endswith(f":{token}")
+
+
+def test_a_failed_publish_is_rescheduled_and_the_batch_goes_on(db, outbox, leader):
+    publish(outbox, "abc")
+    leader.outlet.failing = {"b"}
+    result = leader.run()
+    assert (result.published, result.failed, len(result.outcomes)) == (("a", "c"), ("b",), 3)
+    waiting = delivery(db, "b")
+    assert (waiting["status"], waiting.get("failures", 0)) == ("PENDING", 0)
+    assert waiting["dueAt"] > waiting["createdAt"]
+
+
+def test_an_outcome_that_cannot_be_stored_names_the_event_and_both_causes(
+    store, outbox, leader, monkeypatch
+):
+    def away(*_):
+        raise AutoReconnect("no primary")
+
+    publish(outbox, ["evt_1"])
+    leader.outlet.failing = {"evt_1"}
+    monkeypatch.setattr(store.deliveries, "release_unstarted", away)
+    with pytest.raises(OutcomeNotStored, match=r"evt_1.*no route.*no primary") as caught:
+        leader.run()
+    assert isinstance(caught.value.publish_error, OSError)
+    assert isinstance(caught.value.store_error, AutoReconnect)
+
+
+def test_only_the_first_message_with_the_right_token_starts(db, store, outbox, leader):
+    publish(outbox, "a")
+    (claim,) = (outcome.claim for outcome in leader.run().outcomes)
+    now = store.clock.now()
+    assert store.runs.start([claim._replace(token="stale")], "r0", "w", now, now) == []
+    (run,) = store.runs.start([claim, claim], "r1", "w", now, now)
+    assert store.runs.start([claim], "r2", "w", now, now) == []
+    done = transitions.to_done(now)
+    assert store.runs.finish([([dataclasses.replace(run, id="r2")], done)]) == 0
+    assert store.runs.finish([([run], done)]) == 1
+    assert delivery(db, "a")["status"] == "DONE"
+
+
+def test_an_event_held_by_a_transaction_does_not_stop_the_others(
+    db, settings, outbox, mongo_client
+):
+    publish(outbox, "abc")
+    store = Store.connect(settings.model_copy(update={"mongo_timeout": 2}))
+    with mongo_client.start_session() as session, session.start_transaction():
+        db.outbox_events.update_one({"eventId": "a"}, {"$set": {"note": 1}}, session=session)
+        assert Leader(store, settings).run().published == ("b", "c")
+    store.close()
+    assert event(db, "a")["status"] == "PENDING"
+
+
+def test_due_times_follow_the_clock_that_is_passed_in(db, store, settings, outbox, leader):
+    class Tomorrow:
+        def now(self):
+            return ago(-86400)
+
+    outbox.publish("a", event_id="e", not_before=ago(-3600))
+    assert leader.run().claimed == 0
+    assert dispatch(store, leader.outlet, Tomorrow(), settings, leader.memory).published == ("e",)

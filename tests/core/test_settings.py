@@ -1,0 +1,105 @@
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from outbox import ConfigurationError, logs
+from outbox.settings import Settings, load_settings
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("30", 30),
+        ("0.5", 0.5),
+        ("500ms", 0.5),
+        ("30s", 30),
+        ("5m", 300),
+        ("12h", 43200),
+        ("7d", 604800),
+    ],
+)
+def test_durations(monkeypatch, text, seconds):
+    monkeypatch.setenv("OUTBOX_RETENTION", text)
+    assert load_settings().retention == seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("RETENTION", "-1", "not a duration"),
+        ("RETENTION", "nan", "not a duration"),
+        ("POLL_INTERVAL", "0", "greater than 0"),
+        ("CLAIM_TIMEOUT", "15", "longer than OUTBOX_REQUEST_TIMEOUT"),
+        ("LEASE_TIME", "1", "longer than OUTBOX_POLL_INTERVAL"),
+        ("BATCH_SIZE", "many", "integer"),
+        ("ALLOW_NETWORKS", "10.0.0.0/8, nonsense", "nonsense"),
+        ("SECRET_KEY", "hush", "32 or more"),
+        ("MONGO_URL", "postgres://user:hush@db", "mongodb://"),
+        ("BROKER_URL", "sqs://hush@", "redis://"),
+    ],
+)
+def test_a_bad_value_is_named_and_no_secret_is_shown(monkeypatch, name, value, said):
+    monkeypatch.setenv(f"OUTBOX_{name}", value)
+    with pytest.raises(ConfigurationError, match=f"OUTBOX_{name}.*{said}") as caught:
+        load_settings()
+    assert "hush" not in str(caught.value)
+
+
+def test_any_longer_claim_and_lease_are_valid():
+    settings = load_settings(claim_timeout="15.001", lease_time="1001ms")
+    assert (settings.claim_timeout, settings.lease_time) == (15.001, pytest.approx(1.001))
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("mongodb://a:1,b:2/shop?w=1", "shop"),
+        ("mongodb://a/?replicaSet=x/y", "outbox"),
+        ("mongodb://a", "outbox"),
+    ],
+)
+def test_the_database_is_the_urls_path(url, name):
+    assert load_settings(mongo_url=url).database_name == name
+
+
+def test_the_environment_wins_over_the_file(monkeypatch):
+    Path(".env").write_text("OUTBOX_BATCH_SIZE=7\nOUTBOX_HANDLERS=a.b, c\nOTHER=1\n")
+    monkeypatch.setenv("OUTBOX_BATCH_SIZE", "8")
+    settings = load_settings()
+    assert (settings.batch_size, settings.handlers) == (8, ("a.b", "c"))
+
+
+def test_a_mistyped_name_gets_a_suggestion(monkeypatch, caplog):
+    monkeypatch.setenv("OUTBOX_MAX_ATEMPTS", "3")
+    load_settings()
+    assert "did you mean OUTBOX_MAX_ATTEMPTS?" in caplog.text
+
+
+def test_the_manual_lists_every_setting():
+    listed = set(re.findall(r"^\| `OUTBOX_(\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
+    assert listed == {name.upper() for name in Settings.model_fields}
+
+
+def test_users_text_cannot_forge_a_log_line():
+    record = logging.makeLogRecord({"name": "outbox.x", "msg": "a\nb\x1b[2J", "eventId": 'c\n"d"'})
+    assert logs.TextFormatter().format(record).endswith(r'a\nb\x1b[2J eventId="c\n\"d\""')
+
+
+def test_an_outage_is_one_line_without_credentials(caplog):
+    caplog.set_level(logging.INFO, "test")
+    outage = logs.Outage(logging.getLogger("test"), "poll")
+    for _ in range(100):
+        outage.failed(OSError("no route to redis://user:hush@broker/0"))
+    outage.ended()
+    outage.ended()
+    assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"]
+    assert "redis://broker/0" in caplog.text
