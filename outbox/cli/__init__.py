@@ -1,5 +1,8 @@
 """The `outbox` command. Commands import what is heavy when they run, so that help is quick."""
 
+import io
+import sys
+
 import click
 
 from outbox.cli.apply import apply
@@ -42,4 +45,6 @@ cli.add_command(token)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
     cli(prog_name="outbox")

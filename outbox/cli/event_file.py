@@ -134,6 +134,8 @@ class _Reader:
 
     def _unexpected(self, wanted: str) -> NoReturn:
         found = self._text[self._at : self._at + 20].partition("\n")[0]
+        if found[:1] in ("]", "}") and self._text[: self._at].rstrip().endswith(","):
+            self.fail(f"JSON allows no comma before {found[0]!r}: remove it")
         self.fail(f"expected {wanted}, but found {repr(found) if found else 'the end'}")
 
     def _current_line(self) -> int:

@@ -23,6 +23,9 @@ T = TypeVar("T")
 # Controls, lone surrogates, and the marks that reverse the direction of what follows.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NEVER_WRAP = 10_000
+# People copy from these columns, so the others wrap first.
+_COPIED = ("Event", "Id", "Name")
+_LONGEST_WHOLE = 40
 _COLOURS = {
     "green": ("DONE", "succeeded", "active", "healthy", "ok", "create"),
     "red": ("FAILED", "failed", "rejected", "gone", "disabled", "failing", "problem", "delete"),
@@ -54,7 +57,7 @@ def say(*parts: object) -> None:
 
 def note(message: str) -> None:
     """For the person, and so not on standard output."""
-    click.echo(visible(message), err=True)
+    click.echo(visible(message, keep="\n"), err=True)
 
 
 def block(text: str) -> None:
@@ -82,11 +85,13 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: st
     if columns[0] == "Tenant" and all(row[0] == DEFAULT_TENANT for row in rows):
         columns, rows = columns[1:], [row[1:] for row in rows]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in columns:
+    cells = [[_text(value) for value in row] for row in rows]
+    for at, name in enumerate(columns):
         justify: Any = "right" if name.startswith(">") else "left"
-        grid.add_column(name.removeprefix(">"), justify=justify, overflow="fold")
-    for row in rows:
-        grid.add_row(*map(_text, row))
+        whole = name in _COPIED and all(len(row[at]) <= _LONGEST_WHOLE for row in cells)
+        grid.add_column(name.removeprefix(">"), justify=justify, overflow="fold", no_wrap=whole)
+    for row in cells:
+        grid.add_row(*row)
     if grid.row_count:
         _console().print(grid)
     elif empty:
@@ -131,9 +136,9 @@ def listing(
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes how many more are done. Only a terminal shows the bar."""
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    columns = (doing, BarColumn(), "{task.fields[count]}", TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(
         *columns,
@@ -142,8 +147,13 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], N
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task(doing, total=total)
-        yield lambda done: bar.advance(task, done)
+        task = bar.add_task(doing, total=total, count="")
+
+        def advance(more: int) -> None:
+            done = int(bar.tasks[0].completed) + more
+            bar.update(task, completed=done, count=f"{done:,}" + (f"/{total:,}" if total else ""))
+
+        yield advance
 
 
 def _console() -> "Console":

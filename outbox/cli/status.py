@@ -1,5 +1,6 @@
 """`outbox init`, `status` and `doctor`."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -90,6 +91,7 @@ def _processes(cluster: "Cluster") -> dict[str, object]:
 def _chart(values: Sequence[int]) -> str:
     top = max(values) or 1
     bars = "".join(_BARS[-(-value * (len(_BARS) - 1) // top)] for value in values)
+    bars = bars if sys.stdout.encoding.lower().startswith("utf") else ""
     return f"{counted(sum(values), 'attempt')} in {len(values)} minutes  {bars}".rstrip()
 
 

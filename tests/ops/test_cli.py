@@ -180,6 +180,13 @@ def test_mongodb_away_is_one_line(outbox, argv):
     assert "hunter2" not in line
 
 
+def test_a_locale_without_utf_8(outbox, stack):
+    outbox("publish", "réglée")
+    listing = stack.run("outbox", "events", PYTHONIOENCODING="ascii")
+    assert listing.wait() == 0
+    assert r"r\xe9gl\xe9e" in listing.log
+
+
 def test_help_loads_nothing_heavy():
     code = "import sys, outbox.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

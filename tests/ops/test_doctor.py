@@ -2,12 +2,16 @@
 
 import json
 import signal
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from pymongo import MongoClient
 
+from outbox.broker.publisher import KombuPublisher
 from outbox.local.ports import free_port
+from outbox.ops.doctor.database import check_server
+from outbox.settings import Settings
 from tests.support.waiting import wait_for
 from tests.web.server import Server
 
@@ -147,6 +151,32 @@ def test_two_environments_on_one_set_of_collections(doctor, heartbeat):
 def test_another_name_for_the_broker_is_no_problem(doctor, heartbeat, redis_url, host, level):
     heartbeat(broker=redis_url.replace("127.0.0.1", host))
     assert doctor()[ORDER.index("broker")]["level"] == level
+
+
+def test_workers_that_leave_the_ticks_in_the_broker(doctor, heartbeat, settings, db):
+    heartbeat()
+    assert problems(doctor()) == {"no_leader"}
+    db.outbox_pulses.drop()
+    with closing(KombuPublisher(settings)) as publisher:
+        publisher.tick()
+    assert problems(doctor()) == {"ticks_not_taken"}
+
+
+def test_a_wrong_password_is_no_outage(doctor, mongo_url):
+    findings = doctor(OUTBOX_MONGO_URL=mongo_url.replace("://", "://me:wrong@"))
+    assert problems(findings) == {"mongodb_refuses"}
+
+
+@pytest.mark.parametrize(
+    ("hello", "cause"),
+    [
+        ({"maxWireVersion": 13}, "old_mongodb"),
+        ({"setName": "rs", "hosts": ["a", "b"], "arbiters": ["c"]}, "arbiter"),
+        ({"msg": "isdbgrid"}, None),
+    ],
+)
+def test_other_kinds_of_server(hello, cause):
+    assert check_server({"maxWireVersion": 25} | hello, Settings()).cause == cause
 
 
 def test_a_handler_that_no_worker_has(doctor, heartbeat, seed):

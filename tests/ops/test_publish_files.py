@@ -57,6 +57,7 @@ def test_a_bad_line_is_named_and_nothing_is_stored(outbox, db):
         '{"routingKey": "k", "tenant": "bank"}': "--tenant",
         '{"routingKey": "k", "payload": "' + "x" * 101 + '"}': "OUTBOX_MAX_PAYLOAD",
         '{"routingKey": "k"': "found the end",
+        '[{"routingKey": "k"},]': "no comma before ']'",
         "routingKey,payload": "expected an event",
     }
     good = '{"routingKey": "k"}\n' * 1001 + "\n"
