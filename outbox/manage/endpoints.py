@@ -13,7 +13,13 @@ from outbox.manage.scope import Scope
 from outbox.manage.views import EndpointInfo, Page, Published
 from outbox.model.durations import to_seconds
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, SYSTEM_EXCHANGE
+from outbox.model.names import (
+    DEFAULT_EXCHANGE,
+    DEFAULT_TENANT,
+    EVERY_TENANT,
+    SYSTEM_EXCHANGE,
+    TEST_KEY_PREFIX,
+)
 from outbox.senders import targets
 from outbox.senders.targets import Target
 from outbox.store.endpoints import new_endpoint_id, to_endpoint
@@ -176,7 +182,7 @@ class Endpoints:
         """Publish an event that reaches this endpoint alone, whatever its bindings."""
         endpoint = self._scope.own_endpoint(name, "test")
         event_id = self._scope.db.outbox.publish(
-            f"outbox.test.{endpoint.id}",
+            TEST_KEY_PREFIX + endpoint.id,
             {"type": "outbox.test", "endpoint": name},
             exchange=SYSTEM_EXCHANGE,
             tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,

@@ -83,7 +83,8 @@ class Events:
         else:
             found = scope.db.events.page(wanted, after, limit)
         views = (summary(row, restricted=scope.restricted) for row in found.rows)
-        return page_of(views, found.next)
+        # One that was claimed while the page was read is in it twice.
+        return page_of({view.ref: view for view in views}.values(), found.next)
 
     def replay(
         self, event_id: Key | None = None, *, ref: str | None = None, force: bool = False

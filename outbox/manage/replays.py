@@ -10,7 +10,6 @@ from outbox.manage.event_views import summary
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.scope import Scope
 from outbox.manage.views import EventInfo, Replayed
-from outbox.model.delivery import TOKEN_LENGTH
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import Status
 from outbox.routing import RoutingTable
@@ -71,26 +70,11 @@ def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Re
             refused = refusal(scope, endpoint, status, force)
             if refused and wanted.endpoint_id:
                 raise refused
-            batches = db.deliveries.batches(replace(wanted, endpoint_id=endpoint.id), MAX_LIMIT)
-            for batch in _by_whole_claims(batches):
+            for batch in db.deliveries.batches(replace(wanted, endpoint_id=endpoint.id), MAX_LIMIT):
                 if refused:
                     yield Replayed(skipped=len(batch))
                 else:
                     yield Replayed(reopen(scope, batch, status))
-
-
-def _by_whole_claims(batches: Iterable[list[str]]) -> Iterator[list[str]]:
-    """The ids of events that were claimed together are in no order, so they must stay together."""
-    held: list[str] = []
-    for batch in batches:
-        last = held[-1][:TOKEN_LENGTH] if held else ""
-        together = sum(id_.startswith(last) for id_ in batch)
-        held += batch[:together]
-        if together < len(batch):
-            yield held
-            held = batch[together:]
-    if held:
-        yield held
 
 
 def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: bool) -> Replayed:

@@ -82,7 +82,7 @@ def walk(
     With `blur`, a descending page may stop early. It rounds a position down, so that the cursor
     tells nothing of a document that did not match, which may be another tenant's.
     """
-    if after is not None and len(after) != len(scans[0].order):
+    if after is not None and (len(after) != len(scans[0].order) or after[0] == MinKey()):
         raise bad_cursor()
     if scans[0].ascending:
         return _ascend(scans[0], query, fields, after, limit)

@@ -85,21 +85,24 @@ class DeliveryBrowser:
         return Found(rows[:limit], [edge] if edge else None)
 
     def batches(self, wanted: DeliveryFilter, size: int) -> Iterator[list[str]]:
-        """The ids of all that match one endpoint and one status, oldest first."""
+        """The ids of all that match one endpoint and one status, oldest first.
+
+        Ids of one millisecond are in no order, so a batch never ends among them.
+        """
         low, high = wanted.id_range
-        while True:
-            ids = {"$gt": low, "$lt": high}
-            query = {"endpoint": wanted.endpoint_id, "status": wanted.status, "_id": ids}
-            found = self._deliveries.find(query, {"tenant": 1}, sort=[("_id", 1)], limit=size)
-            rows = list(found.hint("endpoint").batch_size(size))
+        while rows := self._between(wanted, low, high, size):
+            last = rows[-1]["_id"]
+            low = last[:_TIME_DIGITS] + _AFTER_ANY_ID
+            rows += self._between(wanted, last, min(low, high), 0)
             # Picked here, so that other tenants' deliveries cannot make one query long.
-            if mine := [
-                row["_id"] for row in rows if wanted.tenant in (EVERY_TENANT, row["tenant"])
-            ]:
-                yield mine
-            if len(rows) < size:
-                return
-            low = rows[-1]["_id"]
+            if ids := [r["_id"] for r in rows if wanted.tenant in (EVERY_TENANT, r["tenant"])]:
+                yield ids
+
+    def _between(self, wanted: DeliveryFilter, low: str, high: str, limit: int) -> list[Document]:
+        ids = {"$gt": low, "$lt": high}
+        query = {"endpoint": wanted.endpoint_id, "status": wanted.status, "_id": ids}
+        found = self._deliveries.find(query, {"tenant": 1}, sort=[("_id", 1)], limit=limit)
+        return list(found.hint("endpoint").batch_size(limit))
 
     def _scan(self, index: str, equal: Document) -> TextScan:
         return TextScan(self._deliveries, index, equal, _ORDER)

@@ -50,7 +50,6 @@ class EventBrowser:
         spellings = _spellings(event_id)
         keyless = {"outbox.eventId": ABSENT}
         searches: list[tuple[str, Document]] = [
-            ("key", {"outbox.eventId": event_id}),
             ("event_id", keyless | {"eventId": event_id}),
             *(
                 ("event_id", keyless | {"eventId": {"$eq": number, "$type": "number"}})
@@ -62,11 +61,15 @@ class EventBrowser:
         query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
         if wanted.status:
             query["status"] = among(PENDING) if wanted.status is Status.PENDING else wanted.status
-        return [
+        others = [
             row
             for index, search in searches
             for row in self._events.find(search | query, _SUMMARY, hint=index)
         ]
+        # Last, or an event that is claimed between the searches would be missed by both.
+        keyed = list(self._events.find({"outbox.eventId": event_id} | query, _SUMMARY, hint="key"))
+        ids = [row["_id"] for row in keyed]
+        return keyed + [row for row in others if row["_id"] not in ids]
 
     def page(self, wanted: EventFilter, cursor: Position | None, limit: int) -> Found:
         """Those not yet claimed, then the rest. A position starts with the number of its part."""

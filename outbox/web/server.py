@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import socket
 
 import uvicorn
@@ -23,6 +24,16 @@ def serve(settings: Settings, host: str, port: int) -> None:
     logs.configure(settings.log_level, settings.log_format)
     if settings.api_token and len(settings.api_token) < _SHORT_TOKEN:
         log.warning("OUTBOX_API_TOKEN is short enough to guess: try `openssl rand -hex 32`")
+    server = make_server(settings)
+    # Uvicorn raises the signal again once it has stopped, which would make that look a failure.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    with _listen(host, port) as listener:
+        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        server.run([listener])
+
+
+def make_server(settings: Settings) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(settings),
         log_config=None,
@@ -33,9 +44,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         # Well above our own limit, whose answer says what was wrong.
         h11_max_incomplete_event_size=32 * MAX_HEADER_BYTES,
     )
-    with _listen(host, port) as listener:
-        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        uvicorn.Server(config).run([listener])
+    return uvicorn.Server(config)
 
 
 def check_address(settings: Settings, host: str) -> None:

@@ -4,9 +4,8 @@ import socket
 import threading
 
 import requests
-import uvicorn
 
-from outbox.web import create_app
+from outbox.web.server import make_server
 from tests.support.waiting import wait_for
 
 ADMIN_TOKEN = "the-administrators-token-for-tests"
@@ -35,10 +34,7 @@ class Server:
         listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._port = listener.getsockname()[1]
-        config = uvicorn.Config(
-            create_app(settings), log_config=None, access_log=False, timeout_graceful_shutdown=5
-        )
-        self._server = uvicorn.Server(config)
+        self._server = make_server(settings)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         wait_for(lambda: self._server.started, interval=0.005)

@@ -138,7 +138,7 @@ def get_event(event_id: EventId, admin: Caller) -> EventDetail:
     return admin.events.get(event_id)
 
 
-@router.post("/events/{eventId:path}/replay")
+@router.post("/event-replays/{eventId:path}")
 def replay_event(event_id: EventId, admin: Caller, force: Force = False) -> Replayed:
     """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
     return admin.events.replay(event_id, force=force)

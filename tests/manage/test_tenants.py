@@ -1,0 +1,119 @@
+import bson
+import pytest
+
+from outbox import Forbidden, NotFound, Reject, handler
+from outbox.manage.views import Replayed
+from tests.manage.helpers import BROKER, URL, only
+
+
+@pytest.fixture
+def tenant(admin, drain):
+    """A token for the default tenant, where the deployment's `ledger` has failed an event."""
+
+    @handler("ledger", keys="#", exchange="inner")
+    def book(event):
+        raise Reject("hunter2")
+
+    for name in ("outer", "inner"):
+        admin.exchanges.add(name)
+    admin.bindings.add("outer", "#", exchange="inner")
+    admin.events.publish("k", exchange="outer", event_id="e")
+    drain()
+    return admin.restricted()
+
+
+def test_a_tenant_cannot_touch_the_deployments_endpoints(admin, tenant):
+    admin.endpoints.add_celery("task", BROKER, "shop.book")
+    failed = only(tenant.deliveries.list()).id
+    endpoints, bindings = tenant.endpoints, tenant.bindings
+    acts = [
+        lambda: endpoints.add_celery("new", BROKER, "shop.book"),
+        lambda: endpoints.add_kombu("new", BROKER, "orders"),
+        lambda: endpoints.update("task", url=BROKER),
+        lambda: bindings.add("events", "#", endpoint="ledger"),
+        lambda: bindings.add("events", "#", endpoint="task"),
+        lambda: bindings.remove("inner", "#", endpoint="ledger"),
+        lambda: bindings.remove("outer", "#", exchange="inner"),
+        lambda: tenant.exchanges.delete("inner"),
+        lambda: tenant.exchanges.delete("outer"),
+        lambda: tenant.deliveries.replay(failed, force=True),
+        lambda: tenant.deliveries.cancel(failed),
+        lambda: tenant.deliveries.replay_matching(endpoint="ledger"),
+        lambda: tenant.events.replay("e"),
+        lambda: tenant.for_tenant("acme"),
+        lambda: tenant.for_tenant("*"),
+        lambda: tenant.tokens.revoke("any"),
+        *(endpoints.reseal, tenant.tokens.create, tenant.tokens.list),
+    ]
+    for act in acts:
+        with pytest.raises(Forbidden):
+            act()
+    for name in ("pause", "resume", "delete", "send_test", "secret", "rotate_secret", "update"):
+        for endpoint in ("ledger", "task"):
+            with pytest.raises(Forbidden):
+                getattr(endpoints, name)(endpoint)
+    assert tenant.deliveries.replay_matching() == Replayed(0, skipped=1)
+    assert tenant.for_tenant("default").is_restricted
+
+
+def test_a_tenant_sees_neither_their_targets_nor_their_errors(admin, tenant):
+    def seen_by(viewer):
+        delivery = only(viewer.deliveries.list())
+        attempts = viewer.deliveries.attempts(delivery.id)
+        events = viewer.events
+        return [repr(one) for one in (delivery, attempts, events.get("e"), events.list())]
+
+    assert all("hunter2" in text for text in seen_by(admin))
+    assert "book" in repr(admin.endpoints.get("ledger"))
+    assert tenant.endpoints.get("ledger").target == {}
+    assert "hunter2" not in "".join(seen_by(tenant))
+    admin.endpoints.delete("ledger")
+    assert "hunter2" not in "".join(seen_by(tenant))
+
+
+def test_a_tenant_can_undo_its_own_routes(tenant):
+    tenant.exchanges.add("mine")
+    tenant.bindings.add("mine", "#", exchange="outer")
+    tenant.bindings.remove("mine", "#", exchange="outer")
+    tenant.bindings.add("mine", "#", exchange="outer")
+    tenant.exchanges.delete("mine")
+    assert {binding.source for binding in tenant.bindings.list()} == {"inner", "outer"}
+
+
+def test_a_tenant_cannot_reroute_old_events_to_them(admin, tenant, drain):
+    tenant.events.publish("old", event_id="old")
+    drain()
+    admin.bindings.add("events", "old", endpoint="ledger")
+    with pytest.raises(Forbidden):
+        tenant.events.replay("old")
+    assert tenant.events.replay_unrouted(routing_key="old") == Replayed(0, skipped=1)
+    assert admin.events.replay("old") == Replayed(1)
+
+
+def test_tenants_share_neither_routes_nor_event_ids(admin, drain, receiver):
+    acme, zeta = (admin.for_tenant(name).restricted() for name in ("acme", "zeta"))
+    acme.endpoints.add("a", receiver.url(), keys="#")
+    receipts = [one.events.publish("k", event_id="same") for one in (acme, zeta, zeta)]
+    assert [receipt.duplicate for receipt in receipts] == [False, False, True]
+    with pytest.raises(Forbidden):
+        zeta.events.publish("k", tenant="acme")
+    with pytest.raises(NotFound):
+        zeta.bindings.add("events", "#", endpoint="a")
+    with pytest.raises(NotFound):
+        zeta.events.get(ref=acme.events.get("same").ref)
+    drain()
+    assert [request.webhook_id for request in receiver.requests] == ["acme:same"]
+    assert zeta.endpoints.add("a", URL).tenant == "zeta"
+
+
+def test_a_token_is_stored_hashed_and_can_be_revoked(admin, db):
+    acme = admin.for_tenant("acme")
+    new = acme.tokens.create("ci")
+    assert new.token.rpartition("_")[2].encode() not in bson.encode(db.outbox_tokens.find_one())
+    assert new.token not in repr(new)
+    assert admin.tokens.verify(new.token) == only(acme.tokens.list())
+    assert admin.tokens.verify(new.token[:-8] + "0" * 8) is None
+    with pytest.raises(NotFound):
+        admin.tokens.revoke(new.id)
+    acme.tokens.revoke(new.id)
+    assert admin.tokens.verify(new.token) is None

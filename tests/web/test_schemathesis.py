@@ -1,0 +1,54 @@
+"""No worker runs, and the server never looks up or calls an endpoint's URL."""
+
+import json
+import subprocess
+import sys
+
+from outbox import testing
+from tests.manage.helpers import only
+from tests.web.server import ADMIN_TOKEN
+
+# Real ids among the generated ones, so that the answers with content are checked too.
+CONFIG = """
+[checks.negative_data_rejection]
+expected-statuses = [400, 404, 409, 413]
+[dictionaries.names]
+values = ["shop", "orders", "events"]
+[dictionaries.ids]
+values = {ids}
+[dictionaries.urls]
+values = ["http://127.0.0.1:9/hook"]
+[parameters]
+"query.tenant" = "default"
+"path.name" = {{ dictionary = "names", probability = 0.7 }}
+"path.id" = {{ dictionary = "ids", probability = 0.7 }}
+"body.endpoint" = {{ dictionary = "names", probability = 0.7 }}
+"path.eventId" = "e"
+"path.ref" = "{ref}"
+"body.url" = {{ dictionary = "urls", probability = 0.7 }}
+"""
+
+
+def test_generated_requests_find_no_500_and_no_mismatch(
+    api, admin, db, settings, receiver, tmp_path
+):
+    receiver.respond = lambda request: (500, {}, "no")
+    admin.endpoints.add("shop", receiver.url(), keys="#")
+    admin.exchanges.add("orders")
+    admin.events.publish("k", {"n": 1}, event_id="e", ordering_key="one")
+    testing.drain(db, **dict(settings) | {"max_attempts": 1})
+    ids = [only(admin.deliveries.list()).id, admin.tokens.create().id]
+    config = CONFIG.format(ids=json.dumps(ids), ref=admin.events.get("e").ref)
+    (tmp_path / "schemathesis.toml").write_text(config)
+    command = [
+        *(sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/api/v1/openapi.json"),
+        *("--header", f"Authorization: Bearer {ADMIN_TOKEN}", "--seed=1", "--max-examples=10"),
+        *("--phases=coverage,fuzzing", "--generation-database=none", "--no-color"),
+        *("--suppress-health-check=all", "--request-timeout=60", "--checks=all"),
+        # A schema cannot say that a URL must be one, or that `until` must follow `since`.
+        "--exclude-checks=positive_data_acceptance",
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Tested: 33" in result.stdout
+    assert len(receiver.requests) == 1
