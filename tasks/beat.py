@@ -1,6 +1,7 @@
 """Beat's scheduler. It keeps no file, so any number may run, and it outlives a broker outage."""
 
 import logging
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,8 @@ from tasks.application import settings
 
 log = logging.getLogger("outbox.beat")
 
+_CLOCK_STEP = 0.5
+
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
     producer = None  # Celery's own would reconnect, with a traceback, for each tick
@@ -20,6 +23,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._outage = Outage(log, "send ticks to OUTBOX_BROKER_URL")
+        self._clock_offset = time.time() - time.monotonic()
         super().__init__(*args, **kwargs)
 
     def setup_schedule(self) -> None:
@@ -29,6 +33,17 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
             settings.poll_interval,
             settings.lease_name("poll"),
         )
+
+    def tick(self, *args: Any, **kwargs: Any) -> float:
+        """Celery goes by the wall clock: if that is set back, it sends nothing for as long."""
+        offset = time.time() - time.monotonic()
+        if offset < self._clock_offset - _CLOCK_STEP:
+            for entry in self.schedule.values():
+                entry.last_run_at = entry.default_now()
+            self._heap = None
+        self._clock_offset = offset
+        # The clock may be set back in the middle of this tick, too.
+        return min(float(super().tick(*args, **kwargs)), settings.poll_interval)
 
     def install_default_entries(self, data: Any) -> None:
         """Celery's one entry cleans a result backend, and there is none."""
