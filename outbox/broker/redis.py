@@ -1,5 +1,7 @@
 """Kombu's Redis transport, made to outlive restarts, to bound tick queues and to fetch in bulk."""
 
+import socket
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -36,6 +38,25 @@ class Channel(base.Channel):  # type: ignore[misc]
             for item in self._fetcher().rpop(queue, min(room or _FETCH, _FETCH)) or ():
                 self.connection._deliver(loads(item), queue)
         return result
+
+    def basic_cancel(self, consumer_tag: str) -> Any:
+        result = super().basic_cancel(consumer_tag)
+        if self._in_poll and not self.active_queues:
+            with suppress(redis.RedisError, OSError):  # then recovery sends the message again
+                self._end_fetch()
+        return result
+
+    def _end_fetch(self) -> None:
+        """Else a stopping worker's last BRPOP takes a message, and holds it while it drains."""
+        connection, self._in_poll = self._in_poll, None
+        try:
+            # Redis ends the command when it reads this, and what it had answered still arrives.
+            if connection._sock is not None:
+                socket.socket.shutdown(connection._sock, socket.SHUT_WR)
+                if taken := connection.read_response():
+                    self._fetcher().rpush(*taken)
+        finally:
+            connection.disconnect()
 
     def _fetcher(self) -> Any:
         if "_fetch_client" not in self.__dict__:
