@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from outbox.delivery.apart import Apart
 from outbox.delivery.calling import Caller
 from outbox.delivery.job import Job
+from outbox.delivery.stalls import Stalls
 from outbox.handlers import Handler, handler_key
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
@@ -32,6 +33,7 @@ class Sending:
         self._webhooks = WebhookSender(settings, box)
         self._brokers = BrokerSender(settings, box)
         self._caller = Caller(store, settings, worker, handlers)
+        self._stalls = Stalls()
         self._apart = Apart(settings, worker)
 
     async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
@@ -45,16 +47,21 @@ class Sending:
             return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")
 
     async def close(self) -> None:
+        self._stalls.close()
         self._apart.close()
         await self._webhooks.close()
         await self._brokers.close()
         await self._caller.close()
 
     async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
-        if endpoint.kind is Kind.WEBHOOK:
-            return await self._webhooks.send(endpoint, event, self._clock.estimate())
         if endpoint.kind is not Kind.HANDLER:
-            return await self._brokers.send(endpoint, event, self._clock.estimate())
+            sender = self._webhooks if endpoint.kind is Kind.WEBHOOK else self._brokers
+            stalls = self._stalls.count()
+            reply = await sender.send(endpoint, event, self._clock.estimate())
+            unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None
+            if unanswered and self._stalls.count() > stalls:
+                return Reply(Outcome.UNAVAILABLE, f"{reply.summary}, while the worker stood still")
+            return reply
         key = handler_key(endpoint.tenant, endpoint.name)
         if key not in self._handlers:
             summary = "this worker lacks the handler: give every worker the same OUTBOX_HANDLERS"

@@ -1,0 +1,34 @@
+"""Notices when the event loop has stood still, as in a paused process or machine.
+
+A request that times out meanwhile says nothing about its endpoint: the answer may lie unread.
+"""
+
+import asyncio
+import time
+
+_LOOK_EVERY = 0.25
+_STALL = 1.0
+
+
+class Stalls:
+    """Make and use it on one event loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._count = 0
+        self._seen = time.monotonic()
+        self._look()
+
+    def count(self) -> int:
+        """How many there have been."""
+        now = time.monotonic()
+        self._count += now - self._seen > _LOOK_EVERY + _STALL
+        self._seen = now
+        return self._count
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _look(self) -> None:
+        self.count()
+        self._timer: asyncio.TimerHandle = self._loop.call_later(_LOOK_EVERY, self._look)
