@@ -12,6 +12,7 @@ from outbox.dispatch.router import Router
 from outbox.dispatch.turns import choose
 from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim, new_token
+from outbox.model.names import SYSTEM_EXCHANGE
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.clock import Clock
@@ -104,7 +105,9 @@ class _Pass:
         unrouted = store.events.mark_unrouted(nowhere, token, self._clock.now())
         store.events.release([item.document_id for item in intake.routable[len(routes) :]], token)
         store.stats.count("events", routed, outcome="routed")
-        store.stats.count("events", unrouted, outcome="unrouted")
+        # Nobody has to listen to the outbox's own events, so those must not raise an alert.
+        own = sum(item.exchange == SYSTEM_EXCHANGE for item, to in routes if not to)
+        store.stats.count("events", max(0, unrouted - own), outcome="unrouted")
 
     def _fan_out(
         self, routes: list[tuple[Routable, tuple[str, ...]]], allowance: Allowance

@@ -37,8 +37,13 @@ class Stale:
 
     def events(self, now: datetime, limit: int) -> list[Document]:
         fields = {"claimExpiresAt": 1, "claimToken": 1, "outbox.eventId": 1}
-        found = self._events.find(_expired_event(now), fields, sort=_OLDEST_FIRST, limit=limit)
-        return list(found.hint("queue"))
+        endless = {"status": Status.CLAIMED, "claimExpiresAt": {"$not": {"$type": "date"}}}
+        found = self._events.find(_expired(now), fields, sort=_OLDEST_FIRST, limit=limit)
+        rows = [
+            *self._events.find(endless, fields, limit=limit).hint("queue"),
+            *found.hint("claimed"),
+        ]
+        return rows[: limit or None]
 
     def reset_events(self, ids: Sequence[Any], now: datetime) -> int:
         update = {"$set": {"status": Status.PENDING}, "$unset": CLAIM_FIELDS}

@@ -111,8 +111,12 @@ def test_deleting_an_endpoint_ends_its_deliveries_once(
     drain()
     admin.endpoints.delete("hook")
     drain()
-    ended = [(d["status"], d["lastError"], d["revision"]) for d in db.outbox_deliveries.find()]
-    assert ended == [("FAILED", "the endpoint was deleted", 1)] * 3
+    ended = list(db.outbox_deliveries.find())
+    assert [(d["status"], d["lastError"]) for d in ended] == [
+        ("FAILED", "the endpoint was deleted")
+    ] * 3
+    drain()
+    assert list(db.outbox_deliveries.find()) == ended
     assert (count(db.outbox_events, "FAILED"), receiver.requests) == (3, [])
 
 

@@ -52,7 +52,7 @@ def test_an_insert_wakes_the_leader_between_ticks(
     [
         ([], {"OUTBOX_LEASE_TIME": "soon"}, "OUTBOX_LEASE_TIME: 'soon' is not a duration"),
         ([], {"OUTBOX_HANDLERS": "nowhere"}, "OUTBOX_HANDLERS names 'nowhere'"),
-        (["--pool", "prefork", "-c", "1"], {}, "leave out --pool"),
+        (["--pool", "processes", "-c", "1"], {}, "leave out --pool"),
     ],
 )
 def test_a_worker_that_cannot_work_says_why_and_exits(stack, arguments, env, named):
