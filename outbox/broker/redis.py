@@ -14,6 +14,8 @@ _FETCH = 200
 
 
 class Channel(base.Channel):  # type: ignore[misc]
+    _in_poll: Any  # the connection on which a BRPOP is open
+
     def _connparams(self, asynchronous: bool = False) -> Any:
         # After a lost connection kombu restores unacked messages through the collected one. The
         # AttributeError that this raises would end the worker; a connection error does not.
