@@ -46,7 +46,7 @@ def answer_times(database):
             "/ui/events",
             "/ui/events?status=FAILED",
             "/ui/events?status=PENDING",
-            "/ui/events?key=order.7",
+            "/ui/events?routing_key=order.7",
             "/ui/deliveries",
             "/ui/deliveries?status=FAILED",
             "/ui/deliveries?status=PENDING",

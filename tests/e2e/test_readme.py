@@ -1,0 +1,49 @@
+"""The README's walk, with its own commands, and the links of every page."""
+
+import re
+
+import pytest
+
+from outbox.local.ports import free_port, is_listening
+from tests.support.stack import ROOT, Stack
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_walk_leads_to_a_verified_event(tmp_path):
+    walk = (ROOT / "README.md").read_text().partition("## Your first event")[2]
+    port = free_port()
+    # The tests' environment is installed and active already: tests/local installs the package.
+    scripts = [
+        re.sub(r"(?m)^.*\.venv/bin/activate.*\n", "", block).replace("9000", str(port))
+        for block in re.findall(r"```sh\n(.*?)```", walk, re.DOTALL)
+    ]
+    start, listen, publish = scripts
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    with Stack(tmp_path, {"PYTHONPATH": None}) as shell:
+        dev = shell.run(
+            "sh", "-ec", f"exec {start.strip()} --port {free_port()} --flower-port {free_port()}"
+        )
+        dev.wait_for_log("The outbox is running")
+        receiver = shell.run("sh", "-ec", listen)
+        receiver.wait_until(lambda: is_listening(port), "listen")
+        producer = shell.run("sh", "-ec", publish)
+        assert producer.wait() == 0
+        assert "order.paid" in producer.log
+        receiver.wait_for_log("""verified evt_1 b'{"_id":42,"total":"19.90"}'""")
+        assert dev.stop(60) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
