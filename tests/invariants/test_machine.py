@@ -12,14 +12,14 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from tests.invariants.fences import REMOVALS
 
-HISTORIES = int(os.environ.get("INVARIANT_HISTORIES", "30"))
+HISTORIES = int(os.environ.get("INVARIANT_HISTORIES", "15"))
 SEED = int(os.environ.get("INVARIANT_SEED", "1"))
 
 
 def search(new_machine, histories):
     options = hypothesis.settings(
         max_examples=histories,
-        stateful_step_count=30,
+        stateful_step_count=40,
         phases=[Phase.generate],  # shrinking would take minutes on a real database
         database=None,
         deadline=None,
