@@ -119,5 +119,5 @@ def test_a_backlog_of_events_and_a_long_line_cost_one_batch(
     assert keys <= 150
     db.outbox_deliveries.update_one({"headOf": {"$exists": True}}, {"$unset": {"headOf": ""}})
     line = db.outbox_deliveries.find_one()["line"]
-    promoted, keys = profile(db, lambda: store.settling.promote([line]))
+    promoted, keys = profile(db, lambda: store.settling.promote([line], store.clock.now()))
     assert (promoted, keys <= 10) == (1, True)
