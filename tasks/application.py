@@ -62,6 +62,9 @@ def defaults(settings: Settings) -> dict[str, Any]:
         "worker_cancel_long_running_tasks_on_connection_loss": True,
         "worker_send_task_events": True,
         "control_exchange": f"outbox.{settings.environment}",
+        # RabbitMQ would lock out the second of two workers that share a name, as on one machine.
+        "control_queue_exclusive": False,
+        "control_queue_durable": True,
         "event_exchange": f"outbox.{settings.environment}.events",
     }
 
