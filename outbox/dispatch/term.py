@@ -4,6 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from pymongo.errors import PyMongoError
 
 from outbox.dispatch.dispatch import Memory, dispatch
 from outbox.dispatch.result import DispatchResult, Publisher
@@ -60,6 +63,8 @@ class Term:
                     raise
                 except Exception as error:
                     self._database.failed(error)
+                    with suppress(PyMongoError):
+                        self._store.schema.mend_after(error)
                     self._ended.wait(backoff(self._database.failures, *_RETRY_WAIT))
                     continue
                 if self._broker.failures > publish_failures:

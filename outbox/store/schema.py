@@ -99,6 +99,11 @@ class Schema:
         )
         self.create_indexes()
 
+    def mend_after(self, error: Exception) -> None:
+        """If `error` says that an index is gone, as with a dropped collection, make it again."""
+        if "hint provided does not correspond to an existing index" in str(error):
+            self.prepare()
+
     def missing_indexes(self) -> dict[str, list[IndexModel]]:
         missing = {}
         for name, wanted in INDEXES.items():
