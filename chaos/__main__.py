@@ -32,16 +32,21 @@ _COUNT = click.IntRange(min=0)
     default=Options.stale,
     help="Begin with this many claims whose messages are lost.",
 )
+@click.option("--members", type=click.Choice([1, 3]), default=3, help="Of the replica set.")
 @click.option("--keep", is_flag=True, help="Keep the logs and data of a run that passed.")
 def main(only: tuple[str, ...], keep: bool, **values: Any) -> None:
     """Deliver under faults, on servers of its own, and check that every promise held."""
+    possible = [kind for kind in FAULTS if values["members"] > 1 or not kind.endswith("primary")]
+    kinds = tuple(dict.fromkeys(only or possible))
+    if not set(kinds) <= set(possible):
+        raise click.UsageError("a fault of the primary needs --members 3")
     for name in list(os.environ):
         if name.upper().startswith(("OUTBOX_", "CELERY_")):
             del os.environ[name]
     folder = Path(tempfile.mkdtemp(prefix="outbox-chaos-"))
     os.chdir(folder)  # away from any .env
     click.echo(f"Logs and data are in {folder}", err=True)
-    options = Options(kinds=tuple(dict.fromkeys(only or FAULTS)), **values)
+    options = Options(kinds=kinds, **values)
     try:
         with interruptible():
             result = run(options, folder, lambda line: click.echo(line, err=True))

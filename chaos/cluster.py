@@ -32,15 +32,20 @@ TIMING = {
     "request_timeout": 4,
     "claim_timeout": 6,
     "recovery_interval": 1,
-    "mongo_timeout": 3,
     "broker_timeout": 2,
     "retry_initial": 0.2,
     "retry_max": 1,
     "max_crashes": 6,
     "worker_slots": 100,
+    "batch_size": 100,
 }
-# A killed worker's open transaction holds its documents until MongoDB ends it.
-TRANSACTION_LIFETIME = 4
+_MONGO_PARAMETERS = (
+    # A killed worker's open transaction holds its documents until MongoDB ends it.
+    "transactionLifetimeLimitSeconds=4",
+    # Members that share their cores would else spend them on copying each write by itself.
+    "oplogFetcherUsesExhaust=false",
+    "oplogBatchDelayMillis=10",
+)
 _ROOT = Path(__file__).parents[1]
 
 
@@ -93,8 +98,8 @@ class Cluster:
         self.ledger, self.crash_notes = folder / "ledger.jsonl", folder / "crashes.txt"
         self.crash_notes.write_text("")
         self.unexpected_exits: list[str] = []
-        lifetime = f"--setParameter=transactionLifetimeLimitSeconds={TRANSACTION_LIFETIME}"
-        self.mongo = stack.enter_context(ReplicaSet(folder, size=members, args=[lifetime]))
+        args = [f"--setParameter={parameter}" for parameter in _MONGO_PARAMETERS]
+        self.mongo = stack.enter_context(ReplicaSet(folder, size=members, args=args))
         self.redis = stack.enter_context(Redis(folder))
         values: dict[str, Any] = TIMING | {
             "mongo_url": f"{self.mongo.url}/chaos?replicaSet=rs0",

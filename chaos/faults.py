@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from signal import SIGCONT, SIGSTOP, SIGTERM
 from typing import NamedTuple
@@ -68,6 +69,8 @@ def signal_processes(send: Callable[[Scene, list[Process]], None], whom: str, sc
     with ExitStack() as stack:
         for process in processes:
             stack.enter_context(cluster.taking(process))
+        if whom != "beat":
+            _wait_until_busy(scene, processes[0])
         scene.begin()
         send(scene, processes)
         if whom == "leader" and scene.strike.alone:
@@ -81,6 +84,17 @@ def signal_processes(send: Callable[[Scene, list[Process]], None], whom: str, sc
             if send is _terminate and (code := process.wait()) not in (0, CRASH_CODE):
                 cluster.unexpected_exits.append(str(process.failure(f"met SIGTERM with {code}")))
             process.spawn()
+
+
+def _wait_until_busy(scene: Scene, worker: Process) -> None:
+    """For a while only: another fault may have stopped all delivery."""
+    sending = {
+        "claimExpiresAt": {"$gt": datetime.now(UTC)},
+        "worker": {"$regex": f":{worker.pid}$"},
+    }
+    deliveries = scene.cluster.db.outbox_deliveries
+    with suppress(Stuck):
+        wait_for(lambda: deliveries.find_one(sending), "work", 10 if scene.strike.alone else 1)
 
 
 def _time_takeover(scene: Scene, old: int) -> None:

@@ -19,6 +19,7 @@ from outbox import NewEvent, Outbox
 _PRODUCERS = ("library", "second", "raw")
 _MOST_PER_TRANSACTION = 20
 _ABORTED_SHARE = 0.1
+_LONGEST_GAP = 2.0
 _GIVE_UP_AFTER = 300.0
 
 Batch = list[tuple[Sent, bytes]]
@@ -34,6 +35,7 @@ class Producers:
     def __init__(self, db: Database[Any], seed: int, rate: float) -> None:
         self.committed: dict[str, Sent] = {}
         self.aborted: set[str] = set()
+        self.eased = False  # to a tenth of the rate
         self._db = db
         self._outbox = Outbox(db)
         self._seed = seed
@@ -75,7 +77,8 @@ class Producers:
             abort = rng.random() < _ABORTED_SHARE
             self._transact(batch, raw=name == "raw", abort=abort)
             if not abort:
-                due = max(due, time.monotonic() - 1) + size / self._rate
+                rate = self._rate / 10 if self.eased else self._rate
+                due = max(due, time.monotonic() - 1) + min(size / rate, _LONGEST_GAP)
 
     def _transact(self, batch: Batch, *, raw: bool = False, abort: bool = False) -> None:
         """Repeats until the outcome is certain: the order's row tells if a lost commit held."""

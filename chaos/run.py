@@ -18,6 +18,7 @@ from chaos.stale import lose_messages
 # By then whatever a fault made stale has been sent again, so the next one is measured alone.
 _AFTERMATH = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
 _LEAST_CALM = 1.0
+_BACKLOG_SECONDS = 10
 _OPEN = {"status": {"$in": [None, "PENDING", "CLAIMED", "ROUTED"]}}
 
 
@@ -57,6 +58,12 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
             counts = f"{len(producers.committed):7,} committed {_open_events(cluster):6,} open"
             say(f"{time.monotonic() - began:4.0f} s {counts}  {text}")
 
+        def catch_up() -> None:
+            """A machine that cannot keep up with the rate makes the run longer, not endless."""
+            producers.eased = True
+            _drain(cluster, options.patience, down_to=round(_BACKLOG_SECONDS * options.rate))
+            producers.eased = False
+
         stale = lose_messages(cluster, producers, options.stale)
         cluster.start_beats(stack)
         if stale:
@@ -65,12 +72,14 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
         with producers:
             for episode in episodes:
                 wait_for(cluster.is_whole, "every process to be up")
+                catch_up()
                 time.sleep(_LEAST_CALM)
                 kinds = " + ".join(step.kind for step in episode)
                 progress(f"fault {len(strikes) + 1} of {options.faults}: {kinds}")
                 strikes += _play(episode, cluster, producers, rng)
                 producers.check()
             while len(producers.committed) < options.events:
+                catch_up()
                 progress("no more faults")
                 missing = options.events - len(producers.committed)
                 time.sleep(min(10, max(0.2, missing / options.rate)))
@@ -106,9 +115,9 @@ def _open_events(cluster: Cluster) -> int:
     return wait_for(lambda: [events.count_documents(_OPEN)], "MongoDB")[0]
 
 
-def _drain(cluster: Cluster, patience: float) -> None:
+def _drain(cluster: Cluster, patience: float, down_to: int = 0) -> None:
     fewest, since = _open_events(cluster), time.monotonic()
-    while fewest and time.monotonic() - since < patience:
+    while fewest > down_to and time.monotonic() - since < patience:
         time.sleep(0.25)
         if (left := _open_events(cluster)) < fewest:
             fewest, since = left, time.monotonic()

@@ -39,7 +39,7 @@ ROUTES = {
     "burst": ("burst",),
     "poison": (CRASHER,),
 }
-_MIX = {"plain": 60, "shared": 10, "slow": 8, "narrow": 6, "ordered": 10, "payment": 6}
+_MIX = {"plain": 73, "shared": 5, "slow": 6, "narrow": 3, "ordered": 8, "payment": 5}
 _KEYS_PER_PRODUCER = 12
 
 

@@ -1,0 +1,60 @@
+"""The fault runner in short, and with a safeguard switched off to show that its checker bites."""
+
+import shutil
+
+import pytest
+
+from chaos.checker import check, duplicates
+from chaos.report import table
+from chaos.run import Options, run
+
+
+@pytest.fixture
+def trial(tmp_path):
+    def trial(**options):
+        result = run(
+            Options(**{"events": 100, "rate": 40, "members": 1} | options), tmp_path, print
+        )
+        problems = check(result.evidence)
+        print(table(result, problems), *result.evidence.strikes, sep="\n")
+        return result.evidence, {name: found for name, found in problems.items() if found}
+
+    yield trial
+    for data in tmp_path.glob("*/mongodb"):
+        shutil.rmtree(data)
+
+
+def test_no_promise_breaks_under_faults_of_processes_and_the_broker(trial):
+    kinds = ("kill-leader", "pause-worker", "flush-redis", "crash-handler", "clock-behind")
+    evidence, problems = trial(
+        kinds=kinds, faults=5, mixed=True, stale=200, modules=("tests.faults.twice",)
+    )
+
+    assert problems == {}
+    assert sorted(strike.kind for strike in evidence.strikes) == sorted(kinds)
+    assert evidence.aborted
+    assert evidence.balance > 0
+    assert [d.reason for d in evidence.deliveries.values() if d.status != "DONE"] == ["crashed"]
+
+
+def test_no_promise_breaks_when_a_replica_set_loses_its_primary(trial):
+    kinds = ("step-down-primary", "kill-primary")
+    evidence, problems = trial(kinds=kinds, faults=2, members=3, rate=25)
+
+    assert problems == {}
+    assert len(evidence.strikes) == 2
+
+
+def test_the_checker_finds_losses_with_recovery_off(trial):
+    modules = ("tests.faults.no_recovery",)
+    _, problems = trial(faults=0, events=20, stale=20, patience=8, modules=modules)
+
+    assert sum("never reached burst" in problem for problem in problems["lost"]) == 20
+    assert any("is CLAIMED" in problem for problem in problems["left unfinished"])
+
+
+def test_the_checker_finds_duplicates_with_the_fenced_start_off(trial):
+    modules = ("tests.faults.twice", "tests.faults.no_fence")
+    evidence, problems = trial(faults=0, patience=8, modules=modules)
+
+    assert len(problems["duplicates that no fault explains"]) == len(duplicates(evidence)) > 0
