@@ -17,7 +17,7 @@ class Decision(NamedTuple):
     error: str | None = None
     wait: float = 0.0  # for PENDING
     reason: Reason | None = None  # for FAILED
-    count: Literal["failures", "crashes"] | None = None
+    counter: Literal["failures", "crashes"] | None = None
 
 
 DONE = Decision(Status.DONE)
@@ -30,7 +30,7 @@ def decide(run: Run, reply: Reply, settings: Settings) -> Decision:
         return DONE
     error = reply.error
     if outcome is Outcome.REJECTED:
-        return Decision(Status.FAILED, error, reason=Reason.REJECTED, count="failures")
+        return Decision(Status.FAILED, error, reason=Reason.REJECTED, counter="failures")
     own_wait = min(settings.retry_max, _LONGEST_OWN_WAIT)
     if outcome is Outcome.GONE:
         return Decision(Status.PENDING, error)
@@ -40,13 +40,13 @@ def decide(run: Run, reply: Reply, settings: Settings) -> Decision:
     if outcome is Outcome.INTERRUPTED:
         if run.crashes + 1 >= settings.max_crashes:
             error = crashed_too_often(settings.max_crashes)
-            return Decision(Status.FAILED, error, reason=Reason.CRASHED, count="crashes")
+            return Decision(Status.FAILED, error, reason=Reason.CRASHED, counter="crashes")
         wait = backoff(run.crashes, settings.retry_initial, own_wait) if run.crashes else 0
-        return Decision(Status.PENDING, error, wait, count="crashes")
+        return Decision(Status.PENDING, error, wait, counter="crashes")
     if run.failures + 1 >= settings.max_attempts:
-        return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, count="failures")
+        return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, counter="failures")
     wait = backoff(run.failures + 1, settings.retry_initial, settings.retry_max)
     if reply.retry_after is not None:
         asked = reply.retry_after
         wait = asked if outcome is Outcome.DECLINED else max(asked, wait)
-    return Decision(Status.PENDING, error, wait, count="failures")
+    return Decision(Status.PENDING, error, wait, counter="failures")

@@ -54,9 +54,9 @@ def _transition(decision: Decision, now: datetime) -> Document:
     if decision.status is Status.DONE:
         return transitions.to_done(now)
     if decision.reason:
-        return transitions.to_failed(now, decision.reason, decision.error or "", decision.count)
+        return transitions.to_failed(now, decision.reason, decision.error or "", decision.counter)
     due = now + timedelta(seconds=decision.wait)
-    return transitions.to_pending(due, decision.error, decision.count)
+    return transitions.to_pending(due, decision.error, decision.counter)
 
 
 def _count(store: Store, job: Job, now: datetime) -> None:

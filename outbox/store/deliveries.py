@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from pymongo.errors import BulkWriteError
+from pymongo.errors import BulkWriteError, PyMongoError
 
 from outbox.model.delivery import Claim, Reason, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
@@ -153,16 +153,29 @@ class Deliveries:
         return [(row["readyFor"], row["_id"]) for row in found.hint("ready")]
 
     def claim(self, ids: Sequence[str], token: str, until: datetime) -> list[Claim]:
-        """Claim those of `ids` that are still ready. After an error, calling again is safe."""
-        self._deliveries.update_many(
-            {"_id": among(ids), "status": Status.PENDING, "readyFor": PRESENT},
-            {
-                "$set": {"status": Status.CLAIMED, "claimTokens": [token], "claimExpiresAt": until},
-                "$unset": unset("readyFor"),
-                "$inc": {"attempts": 1},
-            },
-            hint=BY_ID,
-        )
+        """Claim those of `ids` that are still ready."""
+        try:
+            self._deliveries.update_many(
+                {"_id": among(ids), "status": Status.PENDING, "readyFor": PRESENT},
+                {
+                    "$set": {
+                        "status": Status.CLAIMED,
+                        "claimTokens": [token],
+                        "claimExpiresAt": until,
+                    },
+                    "$unset": unset("readyFor"),
+                    "$inc": {"attempts": 1},
+                },
+                hint=BY_ID,
+            )
+        except PyMongoError:
+            # It may have got some way. Unread, those claims would have to wait for recovery.
+            if not (claims := self._claimed(ids, token)):
+                raise
+            return claims
+        return self._claimed(ids, token)
+
+    def _claimed(self, ids: Sequence[str], token: str) -> list[Claim]:
         query = {"_id": among(ids), "claimTokens": token}
         found = self._deliveries.find(query, {"eventId": 1}, batch_size=len(ids) + 1).hint(BY_ID)
         event_ids = {row["_id"]: row["eventId"] for row in found}

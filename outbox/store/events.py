@@ -10,7 +10,13 @@ from typing import Any
 import bson
 import pymongo
 from pymongo.change_stream import CollectionChangeStream
-from pymongo.errors import DuplicateKeyError, ExecutionTimeout, NetworkTimeout, WriteError
+from pymongo.errors import (
+    DuplicateKeyError,
+    ExecutionTimeout,
+    NetworkTimeout,
+    PyMongoError,
+    WriteError,
+)
 from pymongo.read_concern import ReadConcern
 
 from outbox.logs import describe
@@ -127,6 +133,11 @@ class Events:
         except _STOPPED:
             # One document stopped the write half way: a duplicate, or one that cannot be written.
             alone = ids
+        except PyMongoError:
+            # It may have got some way. Unread, those claims would have to wait for recovery.
+            if not self._events.find_one(_held(ids, token), {"_id": 1}, hint=BY_ID):
+                raise
+            return ids, True
         give_up = time.monotonic() + _ALONE_FOR
         for document_id in alone:
             with self._or_set_aside(document_id):

@@ -107,3 +107,21 @@ def test_due_times_follow_the_clock_that_is_passed_in(db, store, settings, outbo
     outbox.publish("a", event_id="e", not_before=ago(-3600))
     assert leader.run().claimed == 0
     assert dispatch(store, leader.outlet, Tomorrow(), settings, leader.memory).published == ("e",)
+
+
+@pytest.mark.parametrize("kind", ["events", "deliveries"])
+def test_claims_are_read_back_after_an_error(store, outbox, leader, kind):
+    collection = getattr(store.collections, kind)
+    write = collection.update_many
+
+    def lose_the_answer(*arguments, **options):
+        del collection.update_many
+        write(*arguments, **options)
+        raise AutoReconnect("connection closed")
+
+    publish(outbox, "ab")
+    if kind == "deliveries":
+        Leader(store, leader.settings, slots=0).run()
+    collection.update_many = lose_the_answer
+    assert sorted(leader.run().published) == ["a", "b"]
+    assert "update_many" not in vars(collection)
