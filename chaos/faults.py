@@ -211,7 +211,8 @@ def crash_in_handler(scene: Scene) -> None:
     [event_id] = scene.producers.publish("poison", 1)
     crashes = wait_for(lambda: notes.read_text().splitlines()[before:], "the handler to crash")
     pid, at = crashes[0].split()
-    scene.strike.victim, scene.strike.began = int(pid), float(at)
+    scene.strike.victim = int(pid)
+    scene.strike.began = time.time() - (time.monotonic() - float(at))
     failed = {"eventId": event_id, "status": "FAILED"}
     wait_for(lambda: events.find_one(failed), "the crashing handler's event to fail", 180)
 

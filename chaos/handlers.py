@@ -29,5 +29,5 @@ def book(event: Event, session: ClientSession) -> None:
 @handler(CRASHER, keys="poison")
 def crash(event: Event) -> None:
     with open(os.environ["CHAOS_CRASHES"], "a") as notes:
-        notes.write(f"{os.getpid()} {time.time()}\n")
+        notes.write(f"{os.getpid()} {time.monotonic()}\n")  # this node's wall clock may be wrong
     os._exit(CRASH_CODE)

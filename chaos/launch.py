@@ -14,17 +14,20 @@ from celery.__main__ import main
 
 def follow(path: Path) -> None:
     true_start = time.time() - time.monotonic()
-    offset = float(path.read_text())
-    traveller = time_machine.travel(time.time() + offset).start()
+    traveller = time_machine.travel(time.time()).start()
+
+    def move(offset: float) -> float:
+        traveller.move_to(true_start + time.monotonic() + offset)
+        time.time()  # it runs on from its first reading
+        return offset
 
     def watch(offset: float) -> None:
         while True:
             time.sleep(0.2)
             if (wanted := float(path.read_text())) != offset:
-                offset = wanted
-                traveller.move_to(true_start + time.monotonic() + offset)
+                offset = move(wanted)
 
-    threading.Thread(target=watch, args=[offset], daemon=True).start()
+    threading.Thread(target=watch, args=[move(float(path.read_text()))], daemon=True).start()
 
 
 if __name__ == "__main__":
