@@ -115,7 +115,7 @@ def _failed(delivery: DeliveryInfo) -> Explanation:
     if delivery.blocks_key:
         text += f" Later events with the ordering key “{delivery.ordering_key}” wait behind it."
         return Explanation(text, ("replay", "release"))
-    return Explanation(f"{text} It is sent again only if you replay it.", ("replay",))
+    return Explanation(f"{text} Only a replay sends it again.", ("replay",))
 
 
 def _stalled(endpoint: EndpointInfo | None, cluster: Cluster | None) -> str | None:
@@ -141,4 +141,7 @@ def _due(endpoint: EndpointInfo | None) -> str:
 
 
 def _at(time: datetime | None, now: datetime) -> str:
-    return f"{relative(time, now)}, at {utc(time)}" if time else "now"
+    if time is None:
+        return "now"
+    stamp = f"{time:%H:%M:%S} UTC" if time.date() == now.date() else utc(time)
+    return f"{relative(time, now)}, at {stamp}"

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from outbox.manage.views import EndpointInfo
+from outbox.manage.views import AttemptInfo, EndpointInfo
 from outbox.model.endpoint import Kind
 from outbox.ops.wording import span
 
@@ -32,6 +32,12 @@ def milliseconds(duration: float) -> str:
 
 def sentence(message: str) -> str:
     return message[:1].upper() + message[1:].removesuffix(".") + "."
+
+
+def says_more(attempt: AttemptInfo) -> bool:
+    """Whether its error adds anything to its status code and its response, which it may quote."""
+    rest = (attempt.error or "").removeprefix(f"HTTP {attempt.status_code}").removeprefix(":")
+    return not "".join((attempt.response or "").split()).startswith("".join(rest.split()))
 
 
 def destination(endpoint: EndpointInfo) -> str:

@@ -7,11 +7,11 @@ NOTE_COOKIE = "outbox_note"
 _NOTES = {
     "replayed": "Queued to be sent again: {count}.",
     "replayed_part": (
-        "Queued to be sent again: {count}. More remain: replay once more to go on with them."
+        "Queued to be sent again: {count}. Time ran out: replay once more for any that remain."
     ),
     "rerouted": "Queued to be routed again: {count}.",
     "rerouted_part": (
-        "Queued to be routed again: {count}. More remain: narrow the period to reach them."
+        "Queued to be routed again: {count}. Time ran out: narrow the period for any that remain."
     ),
     "hastened": "The retry is due now.",
     "cancelled": "The delivery is cancelled.",

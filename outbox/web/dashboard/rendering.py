@@ -26,8 +26,15 @@ templates.filters |= {
     "number": "{:,}".format,
     "visible": payloads.visible,
     "destination": formats.destination,
+    "says_more": formats.says_more,
     "event_badge": standing.event_badge,
     "delivery_badge": standing.delivery_badge,
     "endpoint_badge": standing.endpoint_badge,
     "attempt_badge": standing.attempt_badge,
 }
+
+
+def compile_templates() -> None:
+    """At start-up, so that a server's first visitor does not wait for it."""
+    for name in templates.list_templates():
+        templates.get_template(name)

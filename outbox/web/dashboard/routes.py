@@ -15,6 +15,7 @@ from outbox.web.dashboard.pages import (
     search,
     sign_in,
 )
+from outbox.web.dashboard.rendering import compile_templates
 from outbox.web.dashboard.site import Site, no_such_page
 
 _ENDPOINT = "/ui/endpoints/{owner}/{name}"
@@ -55,6 +56,7 @@ ACTIONS = {
 
 
 def install(app: FastAPI) -> None:
+    compile_templates()
     site = Site(app.state.access, app.state.store, app.state.settings)
     app.router.routes += [
         Route("/ui/static/{name}", assets.serve),

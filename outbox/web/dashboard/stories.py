@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 
@@ -41,7 +41,9 @@ class Stories:
         visit, endpoint = self._visit, self._endpoint(delivery)
         explanation = explain_delivery(delivery, endpoint, self.cluster, visit.now)
         if not (endpoint and may_control(visit, endpoint)):
-            explanation = replace(explanation, actions=())
+            theirs = explanation.actions and delivery.endpoint and delivery.status != Status.DONE
+            suffix = " Only the administrator can act on it." if theirs else ""
+            explanation = Explanation(explanation.text + suffix)
         return Story(
             delivery,
             endpoint,

@@ -1,40 +1,26 @@
 """The list of deliveries, and one delivery with all its attempts."""
 
+from typing import Any
+
 from starlette.responses import Response
 
-from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import DeliveryInfo, Page
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.web.dashboard.pages.listing import listing
 from outbox.web.dashboard.standing import DELIVERY_BADGES
 from outbox.web.dashboard.stories import Stories
 from outbox.web.dashboard.visit import Visit
 
-_FILTERS = ("status", "endpoint", "since", "until")
 _ATTEMPTS = 50
 
 
 def show(visit: Visit) -> Response:
-    found: Page[DeliveryInfo] = Page((), None)
-    problem = None
-    try:
+    def find(**filters: Any) -> Page[DeliveryInfo]:
         admin, endpoint = chosen_endpoint(visit)
-        found = admin.deliveries.list(
-            status=visit.query("status"),
-            endpoint=endpoint,
-            cursor=visit.query("cursor"),
-            **visit.period(),
-        )
-    except (InvalidInput, NotFound) as error:
-        problem = str(error)
-    return visit.page(
-        "deliveries",
-        http_status=400 if problem else 200,
-        found=found,
-        problem=problem,
-        filters={name: visit.query(name) or "" for name in _FILTERS},
-        statuses=DELIVERY_BADGES,
-    )
+        return admin.deliveries.list(endpoint=endpoint, **filters)
+
+    return listing(visit, "deliveries", DELIVERY_BADGES, ["endpoint"], find)
 
 
 def show_one(visit: Visit) -> Response:

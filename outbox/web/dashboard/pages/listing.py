@@ -1,0 +1,37 @@
+"""What the lists of events and of deliveries share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from outbox.errors import InvalidInput, NotFound
+from outbox.manage.views import Page
+from outbox.model.names import Status
+from outbox.web.dashboard.standing import Badge
+from outbox.web.dashboard.visit import Visit
+
+
+def listing(
+    visit: Visit,
+    template: str,
+    statuses: Mapping[Status, Badge],
+    own_filters: Sequence[str],
+    find: Callable[..., Page[Any]],
+) -> Response:
+    """`find` gets the status, the period and the cursor. A bad filter is shown beside its form."""
+    problem = None
+    try:
+        found = find(status=visit.query("status"), cursor=visit.query("cursor"), **visit.period())
+    except (InvalidInput, NotFound) as error:
+        found, problem = Page((), None), str(error)
+    return visit.page(
+        template,
+        http_status=400 if problem else 200,
+        found=found,
+        problem=problem,
+        filters={
+            name: visit.query(name) or "" for name in ("status", *own_filters, "since", "until")
+        },
+        statuses=statuses,
+    )

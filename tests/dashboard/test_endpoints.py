@@ -1,0 +1,101 @@
+import logging
+from datetime import UTC, datetime, timedelta
+
+from standardwebhooks import Webhook
+
+from tests.dashboard.visitor import Visitor
+from tests.web.server import ADMIN_TOKEN
+
+
+def test_a_secret_is_shown_by_the_post_that_made_it_and_nowhere_else(
+    operator, admin, receiver, drain, caplog
+):
+    caplog.set_level(logging.DEBUG, "outbox")
+    form = operator.open("/ui/endpoints/new")
+    added = form.press("Add the endpoint", name="billing", url=receiver.url(), keys="a.*\r\nb\r\n")
+    page = added.follow("Go to the endpoint")
+    rotated = page.press("Rotate secret")
+    old, new = added.texts("#secret") + rotated.texts("#secret")
+    reloaded = page.press("Rotate secret", 409)
+    assert admin.endpoints.secret("billing") == new != old
+    assert [binding.key for binding in admin.bindings.list()] == ["a.*", "b"]
+
+    test = rotated.press("Send a test event")
+    drain()
+    (request,) = receiver.requests
+    for secret in (old, new):
+        Webhook(secret).verify(request.body, dict(request.headers))
+    assert operator.open(test.path).texts("#heading .badge") == ["Delivered"]
+    later = [reloaded, test, operator.open(page.path), page.follow("Edit")]
+    elsewhere = [one.response.text for one in later] + [caplog.text]
+    elsewhere += [f"{one.path} {one.response.headers}" for one in (added, rotated)]
+    assert not [text for text in elsewhere if old[6:] in text or new[6:] in text]
+
+
+def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin, receiver):
+    admin.endpoints.add("taken", receiver.url())
+    typed = {"name": "billing", "url": receiver.url(), "keys": "order.*", "rate_limit": "2.5"}
+    form = operator.open("/ui/endpoints/new")
+    for change, cause in (
+        ({"name": "taken"}, "exists already"),
+        ({"name": "a b"}, "not a valid name"),
+        ({"owner": "*"}, "one tenant"),
+        ({"url": "ftp://127.0.0.1/"}, "http"),
+        ({"max_concurrency": "many"}, "must be a whole number"),
+        ({"rate_limit": "nan"}, "rate limit must be"),
+        ({"headers": "A: 1\nno colon"}, "Header 2 has no colon"),
+        ({"source": "absent"}, "no exchange 'absent'"),
+        ({"secret": "hush"}, "whsec_"),
+    ):
+        page = form.press("Add the endpoint", 400, **typed | change)
+        assert cause in page.texts("[role=alert]")[0]
+        assert (typed | change | {"secret": ""}).items() <= page.form("Add the endpoint")[1].items()
+    assert [endpoint.name for endpoint in admin.endpoints.list()] == ["taken"]
+
+
+def test_editing_keeps_the_credentials_that_it_masks(operator, admin, receiver, drain):
+    url, headers = receiver.url("/hook?key=hush"), {"Authorization": "Bearer hush"}
+    admin.endpoints.add("billing", url, keys="old", headers=headers, rate_limit=5)
+    page = operator.open("/ui/endpoints").follow("billing")
+    form = page.follow("Edit")
+    assert "hush" not in page.response.text + form.response.text
+    form.press("Save", max_concurrency="7", rate_limit="", block_on_failure="on")
+    page.press("Remove")
+    page.press("Bind", key="new")
+    saved = admin.endpoints.get("billing")
+    assert (saved.max_concurrency, saved.rate_limit, saved.block_on_failure) == (7, None, True)
+
+    for key in ("old", "new"):
+        admin.events.publish(key, event_id=key)
+    paused = page.press("Pause")
+    assert drain().succeeded == ()
+    assert "1 held" in operator.open("/ui/endpoints").text
+    paused.press("Resume")
+    assert drain().succeeded == ("new",)
+    (request,) = receiver.requests
+    assert (request.target, request.headers["authorization"]) == ("/hook?key=hush", "Bearer hush")
+
+
+def test_each_kind_of_ill_health_is_named_and_explained(operator, admin, db, receiver):
+    soon = datetime.now(UTC) + timedelta(hours=1)
+    states = {
+        "Disabled": ({"state": "disabled", "disabledReason": "it is gone"}, "because it is gone"),
+        "Down": ({"failures": 20, "probeAt": soon}, "one probe at a time"),
+        "Backing off": ({"holdUntil": soon}, "Retry-After"),
+        "Failing": ({"failures": 2, "lastError": "HTTP 502"}, "2 attempts in a row"),
+    }
+    for number, (label, (fields, words)) in enumerate(states.items()):
+        endpoint = admin.endpoints.add(f"hook-{number}", receiver.url())
+        db.outbox_endpoints.update_one({"_id": endpoint.id}, {"$set": fields})
+        page = operator.open("/").follow(endpoint.name)
+        assert page.texts(".heading .badge") == [label]
+        assert words in page.text
+        assert ("Resume" in page.buttons) == (label != "Failing")
+
+
+def test_only_the_administrator_is_told_what_the_server_lacks(serve, admin, receiver):
+    url = serve(secret_key=None)
+    for token, is_told in ((ADMIN_TOKEN, True), (admin.tokens.create().token, False)):
+        form = Visitor(url).sign_in(token).open("/ui/endpoints/new")
+        page = form.press("Add the endpoint", 503, name="billing", url=receiver.url())
+        assert ("OUTBOX_SECRET_KEY" in page.text) == is_told
