@@ -19,7 +19,7 @@ from outbox.store.collections import Document
 Position = list[Any]
 
 # The first is added to the page size. Most pages end there.
-WINDOWS = (50, 2000, 15_000)
+WINDOWS = (50, 1000, 9000)
 
 
 class Found(NamedTuple):

@@ -114,7 +114,7 @@ class EventBrowser:
 
     def _parts(self, wanted: EventFilter) -> Iterator[tuple[list[Scan], Document]]:
         query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
-        if wanted.status in (None, Status.PENDING):
+        if wanted.status is Status.PENDING or not (wanted.status or wanted.until):
             unclaimed = {} if wanted.status else {_RECEIVED: ABSENT}
             for spelling in PENDING:
                 yield [self._queue(spelling)], query | unclaimed
