@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from pymongo.database import Database
 
 from outbox.model.delivery import Reason, crashed_too_often, id_bytes, new_token
+from outbox.model.endpoint import Kind
 from outbox.settings import Settings, load_settings
 from outbox.store import Store, transitions
+from outbox.store.abandoned import end_transactions
 from outbox.store.collections import Document
 from recovery.protocols import StaleClaim
 
@@ -76,6 +78,8 @@ class MongoRecoveryStore:
         rows = self._stale.deliveries(self._now(), limit, exclude)
         named = {row["endpoint"] for row in rows if row.get("endpoint")}
         endpoints = self._store.endpoints.load(named, with_target=False)
+        handlers = {id_ for id_, endpoint in endpoints.items() if endpoint.kind is Kind.HANDLER}
+        self._end_transactions([row for row in rows if row.get("endpoint") in handlers])
         claims = []
         for row in rows:
             endpoint = endpoints.get(row.get("endpoint", ""))
@@ -90,6 +94,12 @@ class MongoRecoveryStore:
                 )
             )
         return claims
+
+    def _end_transactions(self, rows: Sequence[Document]) -> None:
+        if workers := {row["worker"] for row in rows if "worker" in row}:
+            alive = self._store.workers.capacity(self._now()).workers
+            if dead := workers - alive:
+                end_transactions(self._store.collections, dead)
 
     def _verdict(
         self, row: Document, *, has_destination: bool

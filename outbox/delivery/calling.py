@@ -18,6 +18,7 @@ from outbox.logs import describe
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.abandoned import handler_app_name
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Caller:
         self._threads = DaemonThreads("outbox-handler")
         self._loop: LoopThread | None = None
         # Not the store's client: a handler's own queries are not bound by OUTBOX_MONGO_TIMEOUT.
+        self._url = settings.mongo_url.get_secret_value()
+        self._app_name = handler_app_name(worker)
         self._client: MongoClient[Any] | None = None
         self._async_client: AsyncMongoClient[Any] | None = None
         self._lock = threading.Lock()
@@ -71,7 +74,7 @@ class Caller:
                 return _RETURNED
             with self._lock:
                 if self._client is None:
-                    self._client = MongoClient(self._settings.mongo_url.get_secret_value())
+                    self._client = MongoClient(self._url, appname=self._app_name)
             return self._transaction(handler, job).run(self._client)
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
             return _reply_to(error, handler, job)
@@ -82,7 +85,7 @@ class Caller:
                 await handler.function(job.event)
                 return _RETURNED
             if self._async_client is None:
-                self._async_client = AsyncMongoClient(self._settings.mongo_url.get_secret_value())
+                self._async_client = AsyncMongoClient(self._url, appname=self._app_name)
             return await self._transaction(handler, job).run_async(self._async_client)
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():

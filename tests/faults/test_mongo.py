@@ -70,3 +70,19 @@ def test_a_change_stream_that_fails_or_ends_is_reopened_without_spinning(site, o
     assert "queue" in site.db.outbox_events.index_information()
     assert [request.webhook_id for request in site.receiver.requests].count("after") == 1
     assert "Traceback" not in worker.log
+
+
+def test_a_dead_workers_open_transaction_does_not_hold_up_its_successor(site, stack, own_mongo):
+    own_mongo.command("setParameter", transactionLifetimeLimitSeconds=3600)
+    site.db.accounts.insert_one({"_id": "main", "balance": 0})
+    [first] = site.start(
+        handlers="tests.faults.hanging", claim_timeout=5, request_timeout=4.9, lease_time=3
+    )
+    site.publish(1)
+    wait_for(site.db.marks.find_one)
+
+    first.kill()
+    stack.worker()
+
+    site.wait_until_done()
+    assert site.db.accounts.find_one()["balance"] == 1

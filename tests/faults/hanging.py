@@ -1,0 +1,14 @@
+"""For OUTBOX_HANDLERS: a transactional handler whose first attempt never ends."""
+
+import time
+
+from outbox import handler
+
+
+@handler("books", keys="#", transactional=True)
+def book(event, session):
+    db = session.client.get_default_database()
+    db.accounts.update_one({"_id": "main"}, {"$inc": {"balance": 1}}, session=session)
+    if event.attempt == 1:
+        db.marks.insert_one({})
+        time.sleep(600)
