@@ -13,7 +13,7 @@ from chaos.evidence import Evidence, Strike, gather
 from chaos.faults import FAULTS, Scene
 from chaos.plan import Episode, Step, plan
 from chaos.producers import Producers
-from chaos.stale import lose_messages
+from chaos.stale import lose_messages, start_the_clock
 
 # By then whatever a fault made stale has been sent again, so the next one is measured alone.
 _AFTERMATH = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
@@ -64,9 +64,10 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
             _drain(cluster, options.patience, down_to=round(_BACKLOG_SECONDS * options.rate))
             producers.eased = False
 
-        stale = lose_messages(cluster, producers, options.stale)
+        lose_messages(cluster, producers, options.stale)
         cluster.start_beats(stack)
-        if stale:
+        wait_for(cluster.leader, "a leader")
+        if stale := start_the_clock(cluster):
             progress(f"{len(stale):,} claims have lost their messages")
             _drain(cluster, options.patience)
         with producers:

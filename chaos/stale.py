@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 from chaos.cluster import Cluster
-from chaos.evidence import seconds
 from chaos.producers import Producers
 from outbox.dispatch.dispatch import Memory, dispatch
 from outbox.model.delivery import Claim
@@ -17,15 +17,23 @@ class _Void:
         return {}
 
 
-def lose_messages(cluster: Cluster, producers: Producers, count: int) -> dict[str, float]:
-    """Call it while nobody leads. Returns when each claim was made, by delivery id."""
+def lose_messages(cluster: Cluster, producers: Producers, count: int) -> None:
+    """Call it while nobody leads. The claims do not expire until `start_the_clock`."""
     producers.publish("burst", count)
-    settings = cluster.settings.model_copy(update={"mongo_timeout": 60})
+    patient = {"mongo_timeout": 120, "claim_timeout": 3600, "batch_size": 1000}
+    settings = cluster.settings.model_copy(update=patient)
     memory = Memory(Capacity(slots=count))
     with closing(Store.connect(settings)) as store:
         while dispatch(store, _Void(), store.clock, settings, memory).claimed:
             pass
-    return {
-        row["_id"]: seconds(row["claimExpiresAt"]) - settings.claim_timeout
-        for row in cluster.db.outbox_deliveries.find({"status": "CLAIMED"})
-    }
+
+
+def start_the_clock(cluster: Cluster) -> dict[str, float]:
+    """Date every claim to this moment, so that all expire at once. Returns it by delivery id."""
+    deliveries, claimed = cluster.db.outbox_deliveries, {"status": "CLAIMED"}
+    ids = deliveries.distinct("_id", claimed)
+    now = datetime.now(UTC)
+    until = now + timedelta(seconds=cluster.settings.claim_timeout)
+    untouched = {"claimExpiresAt": {"$gt": until + timedelta(minutes=1)}}
+    deliveries.update_many(claimed | untouched, {"$set": {"claimExpiresAt": until}})
+    return dict.fromkeys(ids, now.timestamp())
