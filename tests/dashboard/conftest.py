@@ -1,14 +1,9 @@
 import pytest
 
-from outbox import Admin, handlers, testing
+from outbox import handlers, testing
 from tests.dashboard.visitor import Visitor
-from tests.web.server import ADMIN_TOKEN, Server
-
-
-@pytest.fixture
-def admin(settings):
-    with Admin.connect(settings) as admin:
-        yield admin
+from tests.web.conftest import admin, serve  # noqa: F401
+from tests.web.server import ADMIN_TOKEN
 
 
 @pytest.fixture
@@ -24,23 +19,8 @@ def drain(db, settings, monkeypatch):
 
 
 @pytest.fixture
-def serve(settings):
-    """Start a server with changed settings, and return its URL."""
-    servers = []
-
-    def start(**changes):
-        values = dict(settings) | {"api_token": ADMIN_TOKEN} | changes
-        servers.append(Server(type(settings)(**values)))
-        return servers[-1].client(None).url
-
-    yield start
-    for server in servers:
-        server.stop()
-
-
-@pytest.fixture
-def site(serve):
-    return serve()
+def site(serve):  # noqa: F811
+    return serve().url
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_the_cookie_hides_the_token_and_is_secure_behind_tls(site):
 
 
 def test_a_session_holds_on_any_server_until_its_token_or_its_time_ends(serve, admin, monkeypatch):
-    first, second, changed = serve(), serve(), serve(api_token="another token altogether")
+    first, second, changed = serve().url, serve().url, serve(api_token="another token").url
     token = admin.for_tenant("acme").tokens.create()
     operator, tenant = Visitor(first).sign_in(ADMIN_TOKEN), Visitor(first).sign_in(token.token)
     for url, signed_out in ((changed, True), (second, False)):
@@ -76,7 +76,7 @@ def test_a_session_holds_on_any_server_until_its_token_or_its_time_ends(serve, a
 
 
 def test_without_a_token_there_is_no_sign_in_and_only_loopback_is_served(serve):
-    visitor = Visitor(serve(api_token=None))
+    visitor = Visitor(serve(api_token=None).url)
     page = visitor.open("/ui/sign-in")
     assert (page.path, page.texts("h1")) == ("/", ["Overview"])
     assert "Sign out" not in page.response.text
@@ -87,7 +87,7 @@ def test_without_a_token_there_is_no_sign_in_and_only_loopback_is_served(serve):
 @pytest.mark.parametrize("api_token", [ADMIN_TOKEN, None])
 def test_a_form_from_elsewhere_changes_nothing(serve, admin, api_token):
     admin.endpoints.add("billing", URL)
-    url = serve(api_token=api_token)
+    url = serve(api_token=api_token).url
     visitor, other = (Visitor(url).sign_in(api_token) if api_token else Visitor(url) for _ in "ab")
     action, fields = visitor.open("/ui/endpoints/default/billing").form("Pause")
     _, others = other.open("/ui/endpoints/default/billing").form("Pause")
@@ -165,8 +165,8 @@ def test_a_tenant_sees_itself_alone_and_none_of_the_deployment(
 
 
 def test_without_mongodb_each_page_is_a_friendly_503(serve):
-    url = serve(mongo_url=f"mongodb://user:hush@127.0.0.1:{free_port()}/x", mongo_timeout=0.05)
-    visitor = Visitor(url)
+    away = serve(mongo_url=f"mongodb://user:hush@127.0.0.1:{free_port()}/x", mongo_timeout=0.05)
+    visitor = Visitor(away.url)
     sign_in = visitor.open("/ui/sign-in")
     tenants_token = f"obx_{'0' * 16}_{'0' * 64}"
     answers = [sign_in.press("Sign in", 503, token=token) for token in (tenants_token, ADMIN_TOKEN)]

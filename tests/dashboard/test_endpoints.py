@@ -94,7 +94,7 @@ def test_each_kind_of_ill_health_is_named_and_explained(operator, admin, db, rec
 
 
 def test_only_the_administrator_is_told_what_the_server_lacks(serve, admin, receiver):
-    url = serve(secret_key=None)
+    url = serve(secret_key=None).url
     for token, is_told in ((ADMIN_TOKEN, True), (admin.tokens.create().token, False)):
         form = Visitor(url).sign_in(token).open("/ui/endpoints/new")
         page = form.press("Add the endpoint", 503, name="billing", url=receiver.url())
