@@ -43,6 +43,11 @@ def answer_times(database):
         }
         for path in (
             "/",
+            "/?period=48h",
+            "/?tenant=default",
+            "/ui/search?q=absent",
+            "/ui/replay?status=FAILED",
+            "/ui/deliveries?endpoint=default/endpoint-0",
             "/ui/events",
             "/ui/events?status=FAILED",
             "/ui/events?status=PENDING",
