@@ -54,8 +54,8 @@ class Stale:
         return self._take_over(
             rows,
             now,
-            unstarted=transitions.to_pending(now),
-            started=transitions.to_pending(now, VANISHED, "crashes"),
+            unstarted=transitions.to_old_place(now),
+            started=transitions.to_old_place(now, VANISHED, "crashes"),
         )
 
     def fail(self, rows: Sequence[Document], now: datetime, reason: Reason, error: str) -> set[str]:

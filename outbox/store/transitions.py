@@ -49,3 +49,10 @@ def to_pending(due: datetime, error: str | None = None, count: str | None = None
     if count:
         update["$inc"] = {count: 1}
     return update
+
+
+def to_old_place(now: datetime, error: str | None = None, count: str | None = None) -> Document:
+    """PENDING, and due since it last was: it must not wait behind its endpoint's backlog again."""
+    update = to_pending(now, error, count)
+    del update["$set"]["dueAt"]
+    return update
