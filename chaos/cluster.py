@@ -36,8 +36,8 @@ TIMING = {
     "retry_initial": 0.2,
     "retry_max": 1,
     "max_crashes": 6,
-    "worker_slots": 100,
-    "batch_size": 100,
+    "worker_slots": 250,
+    "batch_size": 300,
 }
 _MONGO_PARAMETERS = (
     # A killed worker's open transaction holds its documents until MongoDB ends it.

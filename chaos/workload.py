@@ -20,7 +20,7 @@ class Webhook(NamedTuple):
 
 
 WEBHOOKS = {
-    "plain": Webhook(cap=50, delay=0, refuses=True),
+    "plain": Webhook(cap=400, delay=0, refuses=True),
     "audit": Webhook(cap=50, delay=0),
     # So that every worker has requests in flight whenever a fault strikes.
     "slow": Webhook(cap=50, delay=0.7),
