@@ -45,6 +45,10 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         # The clock may be set back in the middle of this tick, too.
         return min(float(super().tick(*args, **kwargs)), settings.poll_interval)
 
+    def adjust(self, n: float, drift: float = 0) -> float:
+        """Celery wakes 10 ms early, and then spins until the tick is due."""
+        return n
+
     def install_default_entries(self, data: Any) -> None:
         """Celery's one entry cleans a result backend, and there is none."""
 

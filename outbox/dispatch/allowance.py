@@ -24,6 +24,8 @@ class Pace:
     turn: str = ""
     # Endpoints that had more ready deliveries than they could be sent.
     backlogged: set[str] = field(default_factory=set)
+    # Endpoints that were given all the room they had.
+    filled: set[str] = field(default_factory=set)
     # Endpoints that are not worth a look before a time on the monotonic clock.
     resting: dict[str, float] = field(default_factory=dict)
     # For rate limits: the time on the monotonic clock at which the next delivery is earned.
@@ -35,7 +37,10 @@ class Pace:
 
 
 class Allowance:
-    """For one pass. Only the leader claims, so these limits hold across all workers."""
+    """Only the leader claims, so these limits hold across all workers.
+
+    For the same reason, one that is used again can only overestimate the open claims.
+    """
 
     def __init__(
         self, store: Store, settings: Settings, capacity: Capacity, pace: Pace, now: datetime
@@ -44,9 +49,7 @@ class Allowance:
         self._settings = settings
         self._capacity = capacity
         self._pace = pace
-        self._now = now
-        self._monotonic = time.monotonic()
-        pace.forget_the_past(self._monotonic)
+        self.move_to(now)
         self._endpoints: dict[str, Endpoint | None] = {}
         self.outstanding: Counter[str] = Counter()
         self.free_slots = capacity.slots
@@ -55,6 +58,11 @@ class Allowance:
             # What a dead worker had started takes no slot from the living.
             if worker is None or worker in capacity.workers:
                 self.free_slots -= claims
+
+    def move_to(self, now: datetime) -> None:
+        self._now = now
+        self._monotonic = time.monotonic()
+        self._pace.forget_the_past(self._monotonic)
 
     def load(self, endpoint_ids: Iterable[str]) -> None:
         if unknown := set(endpoint_ids) - self._endpoints.keys():
@@ -66,13 +74,18 @@ class Allowance:
 
     def full(self) -> Collection[str]:
         """Endpoints with a backlog that a search for ready deliveries should step over."""
-        busy = self._pace.backlogged & self.outstanding.keys()
+        pace = self._pace
+        busy = pace.filled & pace.backlogged & self.outstanding.keys()
         self.load(busy)
-        return {id_ for id_ in busy if not self._room(id_)} | self._pace.resting.keys()
+        pace.filled = {id_ for id_ in busy if not self._room(id_)}
+        return pace.filled | pace.resting.keys()
 
     def take(self, endpoint_id: str, wanted: int) -> int:
         """Grant up to `wanted` claims on a loaded endpoint."""
-        granted = max(0, min(wanted, self.free_slots, self._room(endpoint_id)))
+        room = self._room(endpoint_id)
+        granted = max(0, min(wanted, self.free_slots, room))
+        if granted == room:
+            self._pace.filled.add(endpoint_id)
         endpoint = self._endpoints[endpoint_id]
         if granted and endpoint:
             self.free_slots -= granted

@@ -35,13 +35,24 @@ class Memory:
     blocked_keys: BlockedKeys = field(default_factory=BlockedKeys)
     event_limit: int | None = None  # lowered while events fan out widely
     failed_publishes: int = 0  # in a row
+    allowance: Allowance | None = None  # of the last pass
 
 
 def dispatch(
-    store: Store, publisher: Publisher, clock: Clock, settings: Settings, memory: Memory
+    store: Store,
+    publisher: Publisher,
+    clock: Clock,
+    settings: Settings,
+    memory: Memory,
+    *,
+    only_new: bool = False,
 ) -> DispatchResult:
-    """Handle one bounded batch. If it raises, recovery takes over the claims that it left."""
-    return _Pass(store, publisher, clock, settings, memory).run()
+    """Handle one bounded batch. If it raises, recovery takes over the claims that it left.
+
+    With `only_new` it looks for no due deliveries and counts no open claims, unless an endpoint
+    has a backlog. That saves a new event three round trips or four.
+    """
+    return _Pass(store, publisher, clock, settings, memory).run(only_new)
 
 
 class _Pass:
@@ -58,12 +69,16 @@ class _Pass:
         self._ordered = False
         self._more = False
 
-    def run(self) -> DispatchResult:
+    def run(self, only_new: bool) -> DispatchResult:
         store, settings, memory = self._store, self._settings, self._memory
         now = self._clock.now()
-        self._more = store.deliveries.wake(now, settings.batch_size) == settings.batch_size
-        allowance = Allowance(store, settings, memory.capacity, memory.pace, now)
-        self._send_ready(allowance)
+        if allowance := memory.allowance if only_new else None:
+            allowance.move_to(now)
+        if allowance is None or not memory.pace.backlogged <= memory.pace.resting.keys():
+            self._more = store.deliveries.wake(now, settings.batch_size) == settings.batch_size
+            allowance = Allowance(store, settings, memory.capacity, memory.pace, now)
+            memory.allowance = allowance
+            self._send_ready(allowance)
         limit = memory.event_limit or settings.batch_size
         intake = take_in(store, settings, memory.blocked_keys, self._clock.now(), limit)
         if intake.routable:

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 # Workers do not tell the leader when they finish. While claims are open it looks, this often.
 _QUICKEST, _SLOWEST = 0.005, 0.1
 _SETTLE_INTERVAL = 0.1
+# In between, a pass that an insert has caused deals with new events alone.
+_FULL_PASS_INTERVAL = 0.5
 _RETRY_WAIT = (0.1, 2.0)
 
 
@@ -41,7 +43,7 @@ class Term:
         self._database = Outage(log, "poll")
         self._broker = Outage(log, "publish to the broker")
         self._wait = _QUICKEST
-        self._next_tick = self._next_settle = 0.0
+        self._next_tick = self._next_settle = self._next_full_pass = 0.0
         self._lines_moving = False
 
     def end(self) -> None:
@@ -54,10 +56,11 @@ class Term:
             threading.Thread(target=job, name=f"outbox-{name}", daemon=True).start()
         try:
             while not self._ended.is_set() and not lease_lost():
+                woken = self._wake.is_set()
                 self._wake.clear()
                 publish_failures = self._broker.failures
                 try:
-                    wait = self._round()
+                    wait = self._round(woken)
                     self._database.ended()
                 except FormatError:
                     raise
@@ -77,19 +80,25 @@ class Term:
         finally:
             self._ended.set()
 
-    def _round(self) -> float:
+    def _round(self, woken: bool) -> float:
         """Returns how long there is nothing to do, unless an event arrives."""
         store, settings = self._store, self._settings
         if tick := time.monotonic() >= self._next_tick:
             store.schema.check_format()
             self._memory.capacity = store.workers.capacity(store.clock.now())
             self._next_tick = time.monotonic() + settings.poll_interval
-        result = dispatch(store, self._publisher, store.clock, settings, self._memory)
+        only_new = woken and not tick and time.monotonic() < self._next_full_pass
+        if not only_new:
+            self._next_full_pass = time.monotonic() + _FULL_PASS_INTERVAL
+        result = dispatch(
+            store, self._publisher, store.clock, settings, self._memory, only_new=only_new
+        )
         self._note(result)
         if tick:
             store.workers.note_pulse("poll", self._node, store.clock.now())
         settled_more = self._settle(result)
         if result.more or settled_more:
+            self._next_full_pass = 0
             return 0
         if result.claimed or result.events:
             self._wait = _QUICKEST
