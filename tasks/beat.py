@@ -2,13 +2,12 @@
 
 import logging
 import time
-from contextlib import suppress
 from typing import Any
 
 from celery import beat
 from kombu import Producer
 
-from outbox.broker.connection import connect
+from outbox.broker.connection import connect, discard
 from outbox.logs import Outage
 from tasks.application import settings
 
@@ -59,7 +58,6 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         except Exception as error:
             self._outage.failed(error.__context__ or error)
             failed, self._producer = self._producer, None
-            with suppress(Exception):
-                failed.connection.collect(socket_timeout=settings.broker_timeout)
+            discard(failed, settings)
         else:
             self._outage.ended()

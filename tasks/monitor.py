@@ -6,14 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from celery.events.event import get_exchange
 from celery.utils.time import utcoffset
 from kombu import Producer
 
-from outbox.broker.connection import connect
+from outbox.broker.connection import connect, discard
 from outbox.broker.publisher import DELIVER_TASK
 from outbox.delivery.job import Report
 from outbox.model.delivery import Claim
@@ -70,8 +69,7 @@ class Monitor:
                 self._publish(json.dumps(events))
             except Exception:  # the consumer reports a broker that is away
                 producer, self._producer = self._producer, None
-                with suppress(Exception):
-                    producer.connection.collect(socket_timeout=self._settings.broker_timeout)
+                discard(producer, self._settings)
                 return
 
     def _publish(self, body: str) -> None:

@@ -1,6 +1,7 @@
 """Broker connections on which every call is bounded in time, and the queues."""
 
 import ssl
+from contextlib import suppress
 from typing import Any, Literal
 
 import kombu
@@ -59,6 +60,13 @@ def connect(settings: Settings) -> Connection:
     options = connection_options(settings)
     options["transport_options"]["max_retries"] = 0
     return Connection(settings.broker_url.get_secret_value(), **options)
+
+
+def discard(producer: Any, settings: Settings) -> None:
+    """Drop the connection of a producer, if there is one, without waiting for a dead broker."""
+    if producer is not None:
+        with suppress(Exception):
+            producer.connection.collect(socket_timeout=settings.broker_timeout)
 
 
 def broker_label(settings: Settings) -> str:

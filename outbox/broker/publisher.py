@@ -3,13 +3,12 @@
 import json
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from amqp.exceptions import MessageNacked
 from kombu import Producer
 
-from outbox.broker.connection import connect, queue_depth, task_queue
+from outbox.broker.connection import connect, discard, queue_depth, task_queue
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
 
@@ -67,9 +66,7 @@ class KombuPublisher:
 
     def close(self) -> None:
         producer, self._producer = self._producer, None
-        if producer is not None:
-            with suppress(Exception):
-                producer.connection.collect(socket_timeout=self._settings.broker_timeout)
+        discard(producer, self._settings)
 
     def _open(self) -> Any:
         if self._producer is None:
