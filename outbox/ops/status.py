@@ -89,7 +89,7 @@ def overview(
         events=events,
         next_event_age=backlogs.next_event_age(now) if tenant is None else None,
         deliveries=deliveries,
-        endpoints=backlogs.endpoint_health(tenant, now),
+        endpoints=store.stats.health.counts(tenant, now),
         series=store.stats.series.read(tenant, now, minutes),
         cluster=cluster(store, settings),
     )

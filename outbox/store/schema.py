@@ -14,6 +14,7 @@ from outbox.store.collections import (
     is_standalone,
 )
 from outbox.store.events import DUPLICATE
+from outbox.store.stats_health import UNWELL
 from outbox.store.stats_series import KEEP_POINTS
 
 _BUILD_TIMEOUT = 3600
@@ -69,7 +70,12 @@ INDEXES: dict[str, list[IndexModel]] = {
         ),
     ],
     "attempts": [],
-    "endpoints": [_index("name", "tenant", "name", unique=True), _partial("announce", "announce")],
+    "endpoints": [
+        _index("name", "tenant", "name", unique=True),
+        _index("tenant", "tenant", "_id"),
+        _partial("announce", "announce"),
+        IndexModel("tenant", name="unwell", partialFilterExpression=UNWELL),
+    ],
     "exchanges": [_index("name", "tenant", "name", unique=True)],
     "bindings": [
         _index("binding", "tenant", "source", "key", "endpoint", "exchange", unique=True),

@@ -18,6 +18,7 @@ from outbox.leader import Happening
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Collections, Document, duplicates_in
 from outbox.store.stats_backlog import Backlogs
+from outbox.store.stats_health import Health
 from outbox.store.stats_series import Sampler, Series, point_key
 
 # Upper bounds in seconds. They are stored, in milliseconds, as field names.
@@ -55,6 +56,7 @@ class Stats:
         self._counters = collections.named("counters")
         self._points = collections.named("series")
         self.backlogs = Backlogs(collections)
+        self.health = Health(collections)
         self.series = Series(collections)
         self._sampler = Sampler(self.backlogs, self.series)
         self._lock = threading.Lock()

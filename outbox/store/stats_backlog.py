@@ -93,13 +93,12 @@ class Backlogs:
 
     def of_tenant(self, tenant: str, now: datetime, cap: int) -> Backlog:
         """Of the tenant's own endpoints."""
-        found = self._endpoints.find({"tenant": tenant}, {"_id": 1}, batch_size=_ONE_BATCH)
-        ids = [row["_id"] for row in found]
-        return self._of(self._having(ids), *self.ready_queues(now, ids), now, cap)
+        having = self._having(self._endpoints.distinct("_id", {"tenant": tenant}, hint="tenant"))
+        return self._of(having, *self.ready_queues(now, having[Status.PENDING]), now, cap)
 
     def of_endpoints(self, ids: Collection[str], now: datetime, cap: int) -> dict[str, Backlog]:
         having = self._having(ids)
-        due_since, held = self.ready_queues(now, ids)
+        due_since, held = self.ready_queues(now, having[Status.PENDING])
         return {
             id_: self._of(
                 {status: some & {id_} for status, some in having.items()},
@@ -144,18 +143,6 @@ class Backlogs:
         found = self._endpoints.find({"_id": among(ids)}, {"tenant": 1}, batch_size=_ONE_BATCH)
         return {row["_id"]: row["tenant"] for row in found.hint(BY_ID)}
 
-    def endpoint_health(self, tenant: str | None, now: datetime) -> dict[str, int]:
-        """How many endpoints are `healthy`, `failing`, `paused` and `disabled`."""
-        failing = {"$or": [{"$gt": ["$failures", 0]}, {"$gt": ["$holdUntil", now]}]}
-        active = {"$cond": [failing, "failing", "healthy"]}
-        health = {"$cond": [{"$eq": ["$state", State.ACTIVE]}, active, "$state"]}
-        stages: list[Document] = [
-            {"$match": {} if tenant is None else {"tenant": tenant}},
-            {"$group": {"_id": health, "n": {"$sum": 1}}},
-        ]
-        counts = {row["_id"]: row["n"] for row in self._endpoints.aggregate(stages)}
-        return dict.fromkeys(("healthy", "failing", "paused", "disabled"), 0) | counts
-
     def events(self, tenant: str | None, cap: int) -> EventCounts:
         def count(status: object) -> Count:
             if tenant is None:
@@ -197,16 +184,20 @@ class Backlogs:
     def _having(self, ids: Collection[str]) -> dict[Status, set[str]]:
         """Which of the endpoints have any delivery in each status, at one index key each."""
 
-        def having(status: Status) -> set[str]:
+        def having(some: Collection[str], *statuses: Status) -> set[str]:
+            if not some:
+                return set()
             stages: list[Document] = [
-                {"$match": {"endpoint": among(ids), "status": status}},
+                {"$match": {"endpoint": among(some), "status": among(statuses)}},
                 {"$group": {"_id": "$endpoint"}},
             ]
             rows = self._deliveries.aggregate(stages, hint="endpoint", batchSize=_ONE_BATCH)
             return {row["_id"] for row in rows}
 
         statuses = (Status.PENDING, Status.CLAIMED, Status.FAILED)
-        return {status: having(status) if ids else set() for status in statuses}
+        # Most have none at all, and so are looked up once.
+        busy = having(ids, *statuses)
+        return {status: having(busy, status) for status in statuses}
 
     def _of(
         self,

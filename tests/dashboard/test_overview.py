@@ -65,3 +65,28 @@ def test_the_overview_shows_the_chosen_tenants_figures(operator, admin, db, rece
     page = operator.open("/", period="48h")
     assert page.texts(".tile strong")[0] == "9,999"
     assert page.texts(".tile small")[0] == "99.9% of attempts succeeded"
+
+
+def test_the_overview_names_the_worst_endpoints_among_many(operator, admin, db, receiver):
+    admin.endpoints.add("healthy", receiver.url())
+    healthy, soon = db.outbox_endpoints.find_one(), datetime.now(UTC) + timedelta(hours=1)
+    states = {f"a-{number}": {} for number in range(600)} | {
+        "s-rested": {"holdUntil": soon - timedelta(hours=2)},
+        "t-paused": {"state": "paused", "probeAt": soon},
+        "u-paused": {"state": "paused"},
+        "v-failing": {"failures": 2},
+        "w-down": {"failures": 20, "probeAt": soon},
+        "x-disabled": {"state": "disabled"},
+        "y-backing-off": {"holdUntil": soon, "tenant": "acme"},
+    }
+    db.outbox_endpoints.insert_many(
+        healthy | {"_id": f"{number:024}", "name": name} | state
+        for number, (name, state) in enumerate(states.items())
+    )
+
+    def named(**query):
+        return operator.open("/", **query).texts(".list a.strong")
+
+    assert named() == ["w-down", "x-disabled", "y-backing-off", "v-failing"]
+    assert named(tenant="default") == ["w-down", "x-disabled", "v-failing", "t-paused"]
+    assert named(tenant="acme") == ["y-backing-off"]

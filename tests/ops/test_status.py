@@ -144,3 +144,26 @@ def test_no_query_reads_more_than_its_cap(store, settings, seed, db, low_cap, te
         assert not query.get("hasSortStage"), query["command"]
         assert query["keysExamined"] <= 115, query["command"]
         assert query["docsExamined"] <= 21, query["command"]
+
+
+def test_a_tenants_overview_looks_up_each_quiet_endpoint_once(store, settings, seed, db):
+    quiet = 300
+    for number in range(quiet):
+        seed.deliveries(seed.endpoint(f"quiet-{number}"), "done", 3)
+    busy = seed.endpoint("busy", failures=3)
+    for place in PLACES:
+        seed.deliveries(busy, place)
+
+    db.command("profile", 2)
+    found = overview(store, settings, tenant="default")
+    db.command("profile", 0)
+
+    assert found.endpoints == {"healthy": quiet, "failing": 1, "paused": 0, "disabled": 0}
+    assert found.deliveries.failed == Count(1)
+
+    def examined(what, collection):
+        queries = db.system.profile.find({"ns": f"{db.name}.outbox_{collection}"})
+        return sum(query[f"{what}Examined"] for query in queries)
+
+    assert quiet <= examined("keys", "deliveries") < quiet * 1.2
+    assert examined("docs", "endpoints") < 5

@@ -1,20 +1,21 @@
 """The first page: is anything wrong, and where."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 from starlette.responses import Response
 
-from outbox.errors import InvalidInput
+from outbox.errors import InvalidInput, NotFound
+from outbox.manage.views import EndpointInfo
 from outbox.model.names import Status
 from outbox.ops.status import overview
 from outbox.web.dashboard.charts import charts
 from outbox.web.dashboard.explain import explain_cluster
-from outbox.web.dashboard.standing import endpoint_badge
 from outbox.web.dashboard.visit import Visit
 
 PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
 
-_ENDPOINTS_CHECKED = 500
 _ROWS = 4
-_WORST_FIRST = ("bad", "warn", "idle")
 
 
 def show(visit: Visit) -> Response:
@@ -22,8 +23,7 @@ def show(visit: Visit) -> Response:
     if period not in PERIODS:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
     # First, since it also creates the indexes that the counts rely on.
-    endpoints = admin.endpoints.list(limit=_ENDPOINTS_CHECKED).items
-    unwell = [one for tone in _WORST_FIRST for one in endpoints if endpoint_badge(one).tone == tone]
+    failures = admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items
     tenant = None if visit.spans_tenants else admin.tenant
     found = overview(visit.store, visit.settings, tenant=tenant, minutes=PERIODS[period])
     cluster = found.cluster if visit.is_administrator else None
@@ -37,8 +37,14 @@ def show(visit: Visit) -> Response:
         backlog=found.deliveries,
         health=found.endpoints,
         charts=charts(found.series),
-        unwell=unwell[:_ROWS],
-        failures=admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items,
+        unwell=list(_unwell(visit, tenant)),
+        failures=failures,
         cluster=cluster,
         problem=explain_cluster(cluster) if cluster else None,
     )
+
+
+def _unwell(visit: Visit, tenant: str | None) -> Iterator[EndpointInfo]:
+    for owner, name in visit.store.stats.health.worst(tenant, visit.now, _ROWS):
+        with suppress(NotFound):  # deleted meanwhile
+            yield visit.admin.for_tenant(owner).endpoints.get(name)
