@@ -12,6 +12,7 @@ from outbox.cli.endpoint import endpoint
 from outbox.cli.events import events, show
 from outbox.cli.exchange import exchange
 from outbox.cli.failures import Commands
+from outbox.cli.lifetime import short_lived
 from outbox.cli.publish import publish
 from outbox.cli.replay import cancel, replay
 from outbox.cli.serve import serve
@@ -47,4 +48,5 @@ cli.add_command(token)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
-    cli(prog_name="outbox")
+    with short_lived():
+        cli(prog_name="outbox")
