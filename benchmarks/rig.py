@@ -50,7 +50,8 @@ class Rig:
 
     def process(self, *arguments, env=()):
         """A Python child at default settings, whatever this shell or folder has set."""
-        ours = ("OUTBOX_", "CELERY_")
+        # An installed package starts from cached bytecode, so a checkout must be able to as well.
+        ours = ("OUTBOX_", "CELERY_", "PYTHONDONTWRITEBYTECODE")
         inherited = {name: text for name, text in os.environ.items() if not name.startswith(ours)}
         name = f"process-{next(self._names)}"
         return Process(

@@ -178,7 +178,7 @@ class Cluster:
     def _add_endpoints(self, port: int) -> None:
         for name in ("orders", "accounts", "entries"):
             self.db.create_collection(name)
-        with Admin.connect(self.settings.model_copy(update={"mongo_timeout": 60})) as admin:
+        with Admin.connect(self.settings.changed(mongo_timeout=60)) as admin:
             for name, webhook in WEBHOOKS.items():
                 admin.endpoints.add(
                     name,

@@ -21,7 +21,7 @@ def lose_messages(cluster: Cluster, producers: Producers, count: int) -> None:
     """Call it while nobody leads. The claims do not expire until `start_the_clock`."""
     producers.publish("burst", count)
     patient = {"mongo_timeout": 120, "claim_timeout": 3600, "batch_size": 1000}
-    settings = cluster.settings.model_copy(update=patient)
+    settings = cluster.settings.changed(**patient)
     memory = Memory(Capacity(slots=count))
     with closing(Store.connect(settings)) as store:
         while dispatch(store, _Void(), store.clock, settings, memory).claimed:

@@ -144,7 +144,7 @@ class _Worker:
 
 def _settings_for(db: Database[Any], overrides: dict[str, Any]) -> Settings:
     settings = load_settings(**overrides)
-    if "mongo_url" in settings.model_fields_set and settings.database_name == db.name:
+    if "mongo_url" in settings.given and settings.database_name == db.name:
         return settings
     # Transactional handlers open a client of their own, which must reach this very database.
     db.command("ping")

@@ -11,7 +11,7 @@ from outbox.local.nodes import Nodes
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
 from outbox.local.workspace import Workspace, open_workspace
-from outbox.settings import DEV_ENV_FILE, Settings, load_settings
+from outbox.settings import DEFAULTS, DEV_ENV_FILE, Settings, load_settings
 from outbox.store import Store
 
 LOOPBACK_NETWORKS = ("127.0.0.0/8", "::1/128")
@@ -83,7 +83,7 @@ def _own_servers(workspace: Workspace, theirs: Settings) -> dict[str, Process]:
     def is_ours(name: str) -> bool:
         # A user who copied our URL into .env still means our server.
         url = getattr(theirs, f"{name}_url").get_secret_value()
-        return f"{name}_url" not in theirs.model_fields_set or url == workspace.url(name)
+        return f"{name}_url" not in theirs.given or url == workspace.url(name)
 
     return {
         name: server(workspace.folder, port=workspace.port(name))
@@ -112,7 +112,7 @@ def _guide(settings: Settings, ours: dict[str, str], **urls: str) -> str:
     # The user's own URLs may hold passwords.
     mongo = ours.get("mongo_url")
     prefix = settings.collection_prefix
-    is_default = prefix == Settings.model_fields["collection_prefix"].default
+    is_default = prefix == DEFAULTS["collection_prefix"]
     return _GUIDE.format(
         **urls,
         mongo=mongo or "the one in OUTBOX_MONGO_URL",

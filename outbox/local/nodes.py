@@ -9,11 +9,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from pydantic import SecretStr
-
 from outbox.local.ports import LOOPBACK, is_listening
 from outbox.local.process import Process
-from outbox.settings import Settings
+from outbox.settings import Secret, Settings
 
 WORKER_READY = "ready to deliver"
 _INSTALLED_IN = Path(__file__).resolve().parents[2]
@@ -89,14 +87,14 @@ def _inherited(home: Path) -> dict[str, str]:
 def _as_environment(settings: Settings) -> dict[str, str]:
     return {
         f"OUTBOX_{name.upper()}": _as_text(value)
-        for name, value in settings
-        if name in settings.model_fields_set and value is not None
+        for name, value in settings.given.items()
+        if value is not None
     }
 
 
 def _as_text(value: object) -> str:
     match value:
-        case SecretStr():
+        case Secret():
             return value.get_secret_value()
         case tuple():
             return ",".join(map(_as_text, value))

@@ -13,7 +13,7 @@ from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, check_name
 from outbox.publishing.documents import Key, NewEvent, Time, draft, draft_all
 from outbox.publishing.steps import Steps, run, run_async
 from outbox.publishing.writer import Writer
-from outbox.settings import Settings, load_settings
+from outbox.settings import DEFAULTS, Settings, load_settings
 
 
 class Receipt(NamedTuple):
@@ -160,9 +160,5 @@ async def publish_with_receipts_async(
 
 def _load_only(**given: object) -> Settings:
     """Read the settings given as None. One that only workers use must not stop a producer."""
-    others = {
-        name: field.get_default(call_default_factory=True)
-        for name, field in Settings.model_fields.items()
-        if name not in given
-    }
+    others = {name: default for name, default in DEFAULTS.items() if name not in given}
     return load_settings(**others, **{name: v for name, v in given.items() if v is not None})

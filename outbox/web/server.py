@@ -22,7 +22,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
     """Until SIGINT or SIGTERM, after which the requests under way may finish."""
     check_address(settings, host)
     logs.configure(settings.log_level, settings.log_format)
-    if settings.api_token and len(settings.api_token) < _SHORT_TOKEN:
+    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORT_TOKEN:
         log.warning("OUTBOX_API_TOKEN is short enough to guess: try `openssl rand -hex 32`")
     server = make_server(settings)
     # Uvicorn raises the signal again once it has stopped, which would make that look a failure.

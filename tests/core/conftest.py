@@ -46,7 +46,7 @@ def drain(db, settings):
     """Delivers what is due. With `finish`, goes on through retries until no event is open."""
 
     def run(finish=False, **overrides):
-        values = {name: getattr(settings, name) for name in settings.model_fields_set}
+        values = dict(settings.given)
         values |= (
             {"retry_initial": 0.01, "retry_max": 0.01}
             if finish

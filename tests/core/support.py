@@ -29,7 +29,7 @@ class Leader:
         self.memory = Memory(Capacity(slots))
 
     def run(self, **overrides):
-        settings = self.settings.model_copy(update=overrides)
+        settings = self.settings.changed(**overrides)
         return dispatch(self.store, self.outlet, self.store.clock, settings, self.memory)
 
 

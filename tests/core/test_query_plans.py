@@ -113,7 +113,7 @@ def test_a_backlog_of_events_and_a_long_line_cost_one_batch(
     for _ in range(5):
         leader.run()
         settle(store, store.clock.now(), 1000)
-    leader.settings = settings.model_copy(update={"batch_size": 10})
+    leader.settings = settings.changed(batch_size=10)
     result, keys = whole_round(db, store, settings, leader)
     assert result.events == 10
     assert keys <= 150

@@ -280,7 +280,7 @@ def test_claims_that_have_not_expired_are_left_alone(outbox, leader, claims, out
 def test_full_passes_follow_at_once_and_hopeless_claims_starve_none(db, store, settings, stale):
     stale(deliveries="abcdefg")
     db.outbox_deliveries.update_many({"eventId": {"$lte": "d"}}, {"$set": {"failures": 20}})
-    job = RecoveryJob(store, settings.model_copy(update={"recovery_batch_limit": 2}))
+    job = RecoveryJob(store, settings.changed(recovery_batch_limit=2))
     passes = job.run(catch_up=True).value
     assert sum(result.abandoned for result in passes) == 4
     assert sum(result.recovered for result in passes) == 3

@@ -1,11 +1,12 @@
 import logging
 import re
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
 
 from outbox import ConfigurationError, logs
-from outbox.settings import Settings, load_settings
+from outbox.settings import DEFAULTS, load_settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +42,15 @@ def test_durations(monkeypatch, text, seconds):
         ("CLAIM_TIMEOUT", "15", "longer than OUTBOX_REQUEST_TIMEOUT"),
         ("LEASE_TIME", "1", "longer than OUTBOX_POLL_INTERVAL"),
         ("BATCH_SIZE", "many", "integer"),
+        ("BATCH_SIZE", "1.5", "integer"),
+        ("BATCH_SIZE", "0", "from 1 to 10,000"),
+        ("BATCH_SIZE", "10001", "from 1 to 10,000"),
+        ("RECOVERY_REFILL", "maybe", "true or false"),
+        ("LOG_LEVEL", "loud", "DEBUG, INFO, WARNING or ERROR"),
+        ("ENVIRONMENT", "a:b", "letters, digits"),
+        ("COLLECTION_PREFIX", "shop\n", "letters, digits"),
+        ("CA_FILE", "absent.pem", "no file 'absent.pem'"),
+        ("PROXY_URL", "socks5://hush@proxy", "http:// or https://"),
         ("ALLOW_NETWORKS", "10.0.0.0/8, nonsense", "nonsense"),
         ("SECRET_KEY", "hush", "32 or more"),
         ("MONGO_URL", "postgres://user:hush@db", "mongodb://"),
@@ -52,6 +62,41 @@ def test_a_bad_value_is_named_and_no_secret_is_shown(monkeypatch, name, value, s
     with pytest.raises(ConfigurationError, match=f"OUTBOX_{name}.*{said}") as caught:
         load_settings()
     assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("batch_size", " 10_000 ", 10_000),
+        ("recovery_batch_limit", "0", 0),
+        ("recovery_refill", "Off", False),
+        ("tenant_from_host", "1", True),
+        ("log_level", "debug", "DEBUG"),
+        ("handler_path", "a/b", Path("a/b")),
+        ("allow_networks", "10.1.2.3/8,, ::1", (ip_network("10.0.0.0/8"), ip_network("::1"))),
+        ("batch_size", "", 500),
+    ],
+)
+def test_values_as_people_write_them(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"OUTBOX_{name.upper()}", text)
+    settings = load_settings()
+    assert getattr(settings, name) == value
+    assert getattr(settings.changed(retention=1), name) == value
+
+
+def test_every_bad_value_is_named_at_once():
+    with pytest.raises(ConfigurationError, match=r"OUTBOX_BATCH: .*_SLOTS: .*_RETENTION: "):
+        load_settings(batch=1, worker_slots=True, retention=None)
+
+
+def test_settings_hide_their_secrets_and_cannot_be_changed():
+    settings = load_settings(
+        mongo_url="mongodb://u:hush@db", old_secret_keys="hush", api_token="hush"
+    )
+    assert settings.old_secret_keys[0].get_secret_value() == "hush"
+    assert "hush" not in f"{settings} {vars(settings)} {settings.api_token}"
+    with pytest.raises(AttributeError):
+        settings.batch_size = 1
 
 
 def test_any_longer_claim_and_lease_are_valid():
@@ -86,7 +131,7 @@ def test_a_mistyped_name_gets_a_suggestion(monkeypatch, caplog):
 
 def test_the_manual_lists_every_setting():
     listed = set(re.findall(r"^\| `OUTBOX_(\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
-    assert listed == {name.upper() for name in Settings.model_fields}
+    assert listed == {name.upper() for name in DEFAULTS}
 
 
 def test_users_text_cannot_forge_a_log_line():

@@ -58,7 +58,7 @@ class BrokenBroker:
 
 class Rig:
     def __init__(self, settings, **overrides):
-        self.settings = settings.model_copy(update=TIMELESS | overrides)
+        self.settings = settings.changed(**TIMELESS | overrides)
         self.store = Store.connect(self.settings)
         self.admin = Admin.from_store(self.store, self.settings)
         self.events = self.store.collections.events

@@ -129,7 +129,7 @@ def test_resume_revives_a_disabled_endpoint(admin, drain, receiver):
 
 
 def test_deleting_ends_every_pending_delivery_with_a_reason(settings, drain, db):
-    with Admin.connect(settings.model_copy(update={"batch_size": 2})) as admin:
+    with Admin.connect(settings.changed(batch_size=2)) as admin:
         admin.endpoints.add("a", URL, keys="#")
         admin.endpoints.pause("a")
         for number in range(5):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -191,3 +192,18 @@ def test_help_loads_nothing_heavy():
     code = "import sys, outbox.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"pymongo", "pydantic", "rich", "celery", "kombu", "fastapi"}.isdisjoint(loaded)
+
+
+def test_status_loads_little_and_does_not_wait_for_the_drivers_threads(store, outbox_env):
+    code = """
+import atexit, sys
+from pymongo.periodic_executor import PeriodicExecutor
+from outbox.cli import main
+PeriodicExecutor.join = lambda *_: print("waited")
+atexit.register(lambda: print(*sys.modules))
+main()
+"""
+    command = [sys.executable, "-c", code, "status"]
+    words = subprocess.check_output(command, text=True, env=os.environ | outbox_env).split()
+    assert {"Backlog", "pymongo"} <= set(words)
+    assert {"waited", "pydantic", "celery", "kombu", "fastapi", "cryptography"}.isdisjoint(words)

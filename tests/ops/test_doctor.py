@@ -56,7 +56,7 @@ def test_it_follows_a_deployment_as_its_processes_come_and_go(
     doctor, outbox, outbox_env, stack, settings, redis_server
 ):
     outbox_env["OUTBOX_LEASE_TIME"] = stack.env["OUTBOX_LEASE_TIME"] = "2"
-    server = Server(settings.model_copy(update={"lease_time": 2}))
+    server = Server(settings.changed(lease_time=2))
     client = server.client(None)
 
     def expect(*causes, **env):

@@ -20,7 +20,7 @@ from outbox.local.lifetime import check_broker, interruptible, showing_logs
 from outbox.local.nodes import Nodes
 from outbox.local.servers import Mongod, Redis
 from outbox.manage import Admin
-from outbox.settings import Settings, load_settings
+from outbox.settings import DEFAULTS, Settings, load_settings
 from outbox.store import Store
 
 _PACE = {
@@ -64,7 +64,6 @@ def run() -> None:
 def _scratch_settings(running: ExitStack, folder: Path) -> Settings:
     """Only the servers' URLs come from outside. Fresh names keep clear of what is on them."""
     name = f"demo_{secrets.token_hex(4)}"
-    defaults = {field: about.default for field, about in Settings.model_fields.items()}
     chosen = {
         "mongo_url": os.environ.get("OUTBOX_MONGO_URL")
         or running.enter_context(Mongod(folder)).url,
@@ -76,7 +75,7 @@ def _scratch_settings(running: ExitStack, folder: Path) -> Settings:
         "allow_networks": "127.0.0.1/32",
     }
     with chdir(folder):
-        return load_settings(**(defaults | _PACE | chosen))
+        return load_settings(**(DEFAULTS | _PACE | chosen))
 
 
 def _connect(running: ExitStack, settings: Settings) -> Database[dict[str, Any]]:

@@ -105,7 +105,7 @@ def _doubts(settings: Settings) -> Iterator[Finding]:
     if settings.old_secret_keys and not settings.secret_key:
         message = "OUTBOX_OLD_SECRET_KEYS is set, but OUTBOX_SECRET_KEY is not."
         yield warning("settings", "contradiction", message, "Set OUTBOX_SECRET_KEY to the new key.")
-    if settings.api_token and len(settings.api_token) < _SHORTEST_TOKEN:
+    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORTEST_TOKEN:
         message = "OUTBOX_API_TOKEN is short enough to guess."
         yield warning("settings", "weak_token", message, "Use one from `openssl rand -hex 32`.")
     if wide := [str(network) for network in settings.allow_networks if network.prefixlen == 0]:
