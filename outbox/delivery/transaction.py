@@ -1,12 +1,15 @@
 """Running a handler in the transaction that also marks its delivery DONE."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient, ReadPreference, WriteConcern
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.client_session import ClientSession
+from pymongo.errors import OperationFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 from pymongo.results import UpdateResult
 
@@ -23,6 +26,13 @@ _OPTIONS: dict[str, Any] = {
     "write_concern": WriteConcern("majority"),
     "read_preference": ReadPreference.PRIMARY,
 }
+_NO_SUCH_TRANSACTION = 251
+# A failover aborts one try. This many in a row are the handler's own doing.
+_MAX_ABORTS = 3
+
+
+class TransactionAborted(Exception):
+    """Its name and message go on record as the attempt's error."""
 
 
 class ClaimLost(Exception):
@@ -42,30 +52,61 @@ class Transaction:
         self._job = job
         self._began = time.monotonic()
         self._try_began: float | None = None
+        self._aborts = 0  # in a row
 
     def run(self, client: MongoClient[Any]) -> Reply:
         def body(session: ClientSession) -> None:
-            self._before_try()
-            refuse_awaitable(self._handler.function(self._job.event, session))
-            db = client[self._store.collections.db.name]
-            for name, query, update, upsert in self._done(session.in_transaction):
-                _check(db[name].update_one(query, update, upsert, session=session))
+            with self._one_try():
+                refuse_awaitable(self._handler.function(self._job.event, session))
+                db = client[self._store.collections.db.name]
+                for name, query, update, upsert in self._done(session.in_transaction):
+                    _check(db[name].update_one(query, update, upsert, session=session))
 
         with client.start_session() as session:
-            session.with_transaction(body, **_OPTIONS)
-        return COMMITTED
+            while True:
+                with self._again_if_aborted():
+                    session.with_transaction(body, **_OPTIONS)
+                    return COMMITTED
 
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
         async def body(session: AsyncClientSession) -> None:
-            self._before_try()
-            await self._handler.function(self._job.event, session)
-            db = client[self._store.collections.db.name]
-            for name, query, update, upsert in self._done(session.in_transaction):
-                _check(await db[name].update_one(query, update, upsert, session=session))
+            with self._one_try():
+                await self._handler.function(self._job.event, session)
+                db = client[self._store.collections.db.name]
+                for name, query, update, upsert in self._done(session.in_transaction):
+                    _check(await db[name].update_one(query, update, upsert, session=session))
 
         async with client.start_session() as session:
-            await session.with_transaction(body, **_OPTIONS)
-        return COMMITTED
+            while True:
+                with self._again_if_aborted():
+                    await session.with_transaction(body, **_OPTIONS)
+                    return COMMITTED
+
+    @contextmanager
+    def _one_try(self) -> Iterator[None]:
+        """The driver takes every abort for a passing fault, which would cost no attempt, ever."""
+        aborts, self._aborts = self._aborts, 0
+        self._before_try()
+        try:
+            yield
+        except OperationFailure as error:
+            if error.code == _NO_SUCH_TRANSACTION:
+                self._aborts = aborts + 1
+            if self._aborts < _MAX_ABORTS:
+                raise
+            raise TransactionAborted(
+                f"MongoDB aborted it {_MAX_ABORTS} times in a row. The handler must not catch a "
+                "write's error, such as a duplicate key, nor outlast the transaction's lifetime"
+            ) from error
+
+    @contextmanager
+    def _again_if_aborted(self) -> Iterator[None]:
+        """The driver gives up after two minutes, which a slow handler uses up in fewer tries."""
+        try:
+            yield
+        except PyMongoError:
+            if not self._aborts:
+                raise
 
     def _before_try(self) -> None:
         """Keeping the claim alive writes to the delivery, which conflicts with our DONE.

@@ -3,8 +3,11 @@
 import asyncio
 import functools
 import threading
+from contextlib import suppress
 
 import pytest
+from pymongo.errors import DuplicateKeyError
+from pymongo.synchronous import client_session
 
 from outbox import ConfigurationError, Conflict, NewEvent, Reject, Retry, handler, handlers
 from recovery import MongoRecoveryStore, recover
@@ -132,6 +135,33 @@ def test_the_writes_of_a_failed_attempt_are_rolled_back(db, outbox, drain, ledge
     drain(finish=True)
     assert balance(db) == 5
     assert [attempt["outcome"] for attempt in attempts(db)] == ["failed", "succeeded"]
+
+
+@pytest.mark.parametrize("driver_retries", [True, False])
+@pytest.mark.parametrize("aborts", [2, 3])
+def test_a_handler_that_keeps_aborting_its_transaction_uses_up_attempts(
+    db, outbox, drain, monkeypatch, aborts, driver_retries
+):
+    monkeypatch.setattr(client_session, "_within_time_limit", lambda *_: driver_retries)
+    db.seen.insert_one({"_id": 1})
+    tries = []
+
+    @handler("ledger", keys="#", transactional=True)
+    def careless(event, session):
+        add(event, session)
+        tries.append(event.attempt)
+        if len(tries) <= aborts:
+            with suppress(DuplicateKeyError):
+                session.client[db.name].seen.insert_one({"_id": 1}, session=session)
+
+    outbox.publish("a", "5", event_id="e")
+    drain(max_attempts=1)
+    assert tries == [1, 1, 1]
+    if aborts == 2:
+        assert (event(db, "e")["status"], balance(db)) == ("DONE", 5)
+    else:
+        assert (event(db, "e")["status"], balance(db)) == ("FAILED", 0)
+        assert "must not catch a write's error" in event(db, "e")["lastError"]
 
 
 def test_nothing_commits_once_the_claim_is_lost(db, settings, outbox, drain, ledger):

@@ -24,7 +24,7 @@ def test_a_standalone_mongod_is_polled_and_the_log_says_so(
     (worker,) = start(OUTBOX_MONGO_URL=url, OUTBOX_ENVIRONMENT="staging")
     assert "the lease is staging:outbox:poll" in worker.log
     worker.wait_for_log("falling back to polling")
-    with Admin.connect(type(settings)(**dict(settings) | {"mongo_url": url})) as admin:
+    with Admin.connect(settings.changed(mongo_url=url)) as admin:
         admin.endpoints.add("hook", receiver.url(), keys=["#"])
     with MongoClient(url) as client:
         db = client.get_default_database()

@@ -13,7 +13,7 @@ def drain(db, settings, monkeypatch):
 
     def run(retries=0):
         limits = {"max_attempts": retries + 1, "retry_initial": 3600, "retry_max": 3600}
-        return testing.drain(db, **dict(settings) | limits)
+        return testing.drain(db, **settings.given | limits)
 
     return run
 

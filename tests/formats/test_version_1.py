@@ -19,7 +19,7 @@ def test_all_that_was_stored_is_read_and_all_that_was_open_is_delivered(db, sett
     for line in Path(__file__).with_name("version_1.jsonl").read_text().splitlines():
         entry = json_util.loads(line)
         db[entry["collection"]].insert_one(entry["document"])
-    settings = type(settings)(**dict(settings) | {"secret_key": KEY})
+    settings = settings.changed(secret_key=KEY)
     admin = Admin.from_store(Store(db, settings), settings)
 
     assert admin.tokens.verify(TOKEN).tenant == "acme"

@@ -13,4 +13,4 @@ def admin(settings):
 def drain(db, settings, monkeypatch):
     """Deliver all that is due. One failure is final, unless the test says otherwise."""
     monkeypatch.setattr(handlers, "declared", {})
-    return lambda **changes: testing.drain(db, **dict(settings) | {"max_attempts": 1} | changes)
+    return lambda **changes: testing.drain(db, **settings.given | {"max_attempts": 1} | changes)

@@ -159,7 +159,7 @@ def test_both_secrets_sign_during_the_overlap_and_only_the_new_after(admin, drai
 def test_reseal_lets_the_old_key_go(admin, settings):
     def with_keys(key, old=()):
         keys = {"secret_key": key * 32, "old_secret_keys": old}
-        return Admin.connect(type(settings)(**dict(settings) | keys))
+        return Admin.connect(settings.changed(**keys))
 
     admin.for_tenant("acme").endpoints.add("a", URL)
     admin.endpoints.add("a", URL)

@@ -24,7 +24,7 @@ def serve(settings):
         servers.append(
             Server(
                 type(settings)(
-                    **dict(settings) | changes,
+                    **settings.given | changes,
                 )
             )
         )
@@ -107,7 +107,7 @@ def test_each_fault_alone_makes_it_unhealthy(store, settings, fault):
     for pulse in ("tick", "poll"):
         age = timedelta(seconds=301 if pulse == fault else 200)
         store.workers.note_pulse(pulse, "w", store.clock.now() - age)
-    health = check_health(store, type(settings)(**dict(settings) | changes))
+    health = check_health(store, settings.changed(**changes))
     assert health.ok is (fault is None)
 
 

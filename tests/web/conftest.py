@@ -16,7 +16,7 @@ def serve(settings):
     servers = []
 
     def start(**changes):
-        values = dict(settings) | {"api_token": ADMIN_TOKEN} | changes
+        values = settings.given | {"api_token": ADMIN_TOKEN} | changes
         servers.append(Server(type(settings)(**values)))
         return servers[-1].client(values["api_token"])
 

@@ -76,7 +76,7 @@ def test_every_route_with_another_tenants_token_and_with_none(
     victim.queues.bind("theirs", URL, source="theirs", key="#", method="POST")
     victim.events.publish("k", event_id="theirs")
     victim.events.publish("unrouted", event_id="theirs-unrouted")
-    testing.drain(db, **dict(settings) | {"max_attempts": 1})
+    testing.drain(db, **settings.given | {"max_attempts": 1})
     victim.events.publish("k", event_id="theirs-unclaimed")
     ids = {"ref": victim.events.get("theirs").ref, "id": only(victim.deliveries.list()).id}
     revoked = victim.tokens.create()

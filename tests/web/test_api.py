@@ -125,7 +125,7 @@ def test_finding_replaying_and_cancelling(api, admin, db, settings, receiver):
     for number in range(3):
         admin.events.publish("k", event_id=f"e/{number}")
     admin.events.publish("lost", event_id="lost", expires_at=timedelta(days=1))
-    testing.drain(db, **dict(settings) | {"max_attempts": 1})
+    testing.drain(db, **settings.given | {"max_attempts": 1})
 
     wanted = {"status": "FAILED", "endpoint": "a", "since": "2020-01-01T00:00:00+01:00", "limit": 2}
     first = ok(api.get("deliveries", params=wanted))

@@ -36,7 +36,7 @@ def test_generated_requests_find_no_500_and_no_mismatch(
     admin.endpoints.add("shop", receiver.url(), keys="#")
     admin.exchanges.add("orders")
     admin.events.publish("k", {"n": 1}, event_id="e", ordering_key="one")
-    testing.drain(db, **dict(settings) | {"max_attempts": 1})
+    testing.drain(db, **settings.given | {"max_attempts": 1})
     ids = [only(admin.deliveries.list()).id, admin.tokens.create().id]
     config = CONFIG.format(ids=json.dumps(ids), ref=admin.events.get("e").ref)
     (tmp_path / "schemathesis.toml").write_text(config)
