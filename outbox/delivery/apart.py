@@ -22,6 +22,9 @@ from outbox.settings import Settings
 from outbox.store import Store
 
 MAX_CHILDREN = 4
+# A pause, a delete, an expiry or a stop is not seen by a job that waits, so it waits no longer.
+_PLACE_WAIT = 2.0
+_QUARANTINE = 120.0
 _IDLE_LIFE = 30.0
 _START_ALLOWANCE = 60.0
 _CHILD = "import sys; from outbox.delivery.apart import serve; serve(int(sys.argv[1]))"
@@ -44,29 +47,46 @@ class Apart:
         self._worker = worker
         self._places = asyncio.Semaphore(MAX_CHILDREN)
         self._idle: dict[_Child, asyncio.TimerHandle] = {}
+        self._quarantined_until: dict[str, float] = {}
 
-    async def call(self, key: str, job: Job) -> Reply:
-        async with self._places:
+    def is_needed(self, key: str, job: Job) -> bool:
+        """A handler that has just crashed a child may have more such events in its backlog."""
+        return job.run.crashes > 0 or time.monotonic() < self._quarantined_until.get(key, 0)
+
+    async def call(self, key: str, job: Job) -> Reply | None:
+        """None if the handler was not called, since no child was free."""
+        try:
+            async with asyncio.timeout(_PLACE_WAIT):
+                await self._places.acquire()
+        except TimeoutError:
+            return None
+        try:
             if job.lost or time.monotonic() >= job.safe_until:
-                return Reply(Outcome.UNAVAILABLE, "the claim was lost while it waited its turn")
-            child, reusable = await self._child(), False
-            try:
-                async with asyncio.timeout(self._settings.handler_timeout + _START_ALLOWANCE):
-                    _send(child.writer, (key, job))
-                    reply: Reply = await _receive(child.reader)
-                reusable = True
-            except (asyncio.IncompleteReadError, ConnectionError):
-                code = await child.process.wait()
-                return Reply(Outcome.INTERRUPTED, f"the handler's process crashed with code {code}")
-            except TimeoutError:
-                return Reply(Outcome.INTERRUPTED, "the handler's process stopped answering")
-            finally:
-                if reusable:
-                    loop = asyncio.get_running_loop()
-                    self._idle[child] = loop.call_later(_IDLE_LIFE, self._retire, child)
-                else:
-                    child.end()
-            return reply
+                return None
+            return await self._call_in_child(key, job)
+        finally:
+            self._places.release()
+
+    async def _call_in_child(self, key: str, job: Job) -> Reply:
+        child, reusable = await self._child(), False
+        try:
+            async with asyncio.timeout(self._settings.handler_timeout + _START_ALLOWANCE):
+                _send(child.writer, (key, job))
+                reply: Reply = await _receive(child.reader)
+            reusable = True
+        except (asyncio.IncompleteReadError, ConnectionError):
+            self._quarantined_until[key] = time.monotonic() + _QUARANTINE
+            code = await child.process.wait()
+            return Reply(Outcome.INTERRUPTED, f"the handler's process crashed with code {code}")
+        except TimeoutError:
+            return Reply(Outcome.INTERRUPTED, "the handler's process stopped answering")
+        finally:
+            if reusable:
+                loop = asyncio.get_running_loop()
+                self._idle[child] = loop.call_later(_IDLE_LIFE, self._retire, child)
+            else:
+                child.end()
+        return reply
 
     def close(self) -> None:
         for child in list(self._idle):

@@ -36,11 +36,12 @@ class Sending:
         self._stalls = Stalls()
         self._apart = Apart(settings, worker)
 
-    async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
+    async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
+        """None if nothing was sent, and the claim is to be handed back."""
         try:
             with delivery_span(event, endpoint.name) as job.event:
-                reply = await self._send(job, endpoint, job.event)
-                record_reply(event, reply)
+                if reply := await self._send(job, endpoint, job.event):
+                    record_reply(event, reply)
                 return reply
         except Exception as error:  # such as no memory, thread or process to be had
             log.exception("could not make the attempt", extra={"eventId": event.event_id})
@@ -53,7 +54,7 @@ class Sending:
         await self._brokers.close()
         await self._caller.close()
 
-    async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply:
+    async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         if endpoint.kind is not Kind.HANDLER:
             sender = self._webhooks if endpoint.kind is Kind.WEBHOOK else self._brokers
             stalls = self._stalls.count()
@@ -66,4 +67,5 @@ class Sending:
         if key not in self._handlers:
             summary = "this worker lacks the handler: give every worker the same OUTBOX_HANDLERS"
             return Reply(Outcome.UNAVAILABLE, summary)
-        return await (self._apart if job.run.crashes else self._caller).call(key, job)
+        place = self._apart if self._apart.is_needed(key, job) else self._caller
+        return await place.call(key, job)

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from outbox.delivery.apart import Apart
-from outbox.model.reply import Outcome
 from tests.invariants.rig import event
 
 
@@ -18,4 +17,4 @@ def test_a_suspect_whose_claim_is_over_does_not_run(rig, change):
 
     reply = asyncio.run(Apart(rig.settings, "worker").call("default:all", job))
 
-    assert reply.outcome is Outcome.UNAVAILABLE
+    assert reply is None
