@@ -36,7 +36,9 @@ def note_health(store: Store, settings: Settings, jobs: Iterable[Job], now: date
         elif reply.outcome is Outcome.GONE:
             gone[endpoint.id] = endpoint
         elif reply.outcome is Outcome.FAILED:
-            failures[endpoint.id].append(reply)
+            if not job.counted:
+                failures[endpoint.id].append(reply)
+            job.counted = True
             if reply.retry_after:
                 holds[endpoint.id] = max(reply.retry_after, holds.get(endpoint.id, 0))
     if recovered:

@@ -23,6 +23,8 @@ class Job:
     duration: float = 0.0
     decision: Decision | None = None
     lost: bool = False
+    # Toward its endpoint's failures. Recording may be repeated, and must count it once at most.
+    counted: bool = False
 
 
 class Report(NamedTuple):

@@ -4,7 +4,9 @@ from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import pytest
+from pymongo.errors import AutoReconnect
 
+from outbox.store.runs import Runs
 from tests.core.support import ago, count, delivery, event
 from tests.support.waiting import wait_for
 
@@ -126,3 +128,21 @@ def test_a_paused_endpoint_holds_its_events_then_gets_them_at_its_pace(
     # A slow machine can only make these later. The first six are the burst of a tenth of a second.
     starts = sorted(attempt["startedAt"] for attempt in db.outbox_attempts.find())
     assert all((at - resumed).total_seconds() >= (n - 6) / 50 for n, at in enumerate(starts))
+
+
+def test_an_outcome_that_is_stored_on_a_later_try_counts_once(
+    db, outbox, drain, receiver, monkeypatch
+):
+    finish, outages = Runs.finish, [AutoReconnect("no primary")] * 2
+
+    def flaky(runs, groups):
+        if outages:
+            raise outages.pop()
+        return finish(runs, groups)
+
+    monkeypatch.setattr(Runs, "finish", flaky)
+    receiver.respond = lambda request: 500
+    outbox.publish("a", event_id="e")
+    drain()
+    assert not outages
+    assert stored_endpoint(db)["failures"] == delivery(db, "e")["failures"] == 1
