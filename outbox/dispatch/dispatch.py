@@ -1,5 +1,6 @@
 """One dispatch pass: claim due deliveries, route new events, and publish a task for each claim."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -46,24 +47,34 @@ def dispatch(
     memory: Memory,
     *,
     only_new: bool = False,
+    lease_lost: Callable[[], bool] = lambda: False,
 ) -> DispatchResult:
     """Handle one bounded batch. If it raises, recovery takes over the claims that it left.
 
     With `only_new` it looks for no due deliveries and counts no open claims, unless an endpoint
     has a backlog. That saves a new event three round trips or four.
+
+    Once the lease is lost it claims no delivery: the next leader may have used the same room.
     """
-    return _Pass(store, publisher, clock, settings, memory).run(only_new)
+    return _Pass(store, publisher, clock, settings, memory, lease_lost).run(only_new)
 
 
 class _Pass:
     def __init__(
-        self, store: Store, publisher: Publisher, clock: Clock, settings: Settings, memory: Memory
+        self,
+        store: Store,
+        publisher: Publisher,
+        clock: Clock,
+        settings: Settings,
+        memory: Memory,
+        lease_lost: Callable[[], bool],
     ) -> None:
         self._store = store
         self._publisher = publisher
         self._clock = clock
         self._settings = settings
         self._memory = memory
+        self._lease_lost = lease_lost
         self._outcomes: list[ClaimOutcome] = []
         self._claim_time = timedelta(seconds=settings.claim_timeout)
         self._ordered = False
@@ -96,7 +107,7 @@ class _Pass:
         choice = choose(self._store, allowance, self._memory.pace, limit)
         self._more |= choice.more
         now = self._clock.now()
-        if choice.delivery_ids:
+        if choice.delivery_ids and not self._lease_lost():
             token = new_token(now)
             self._publish(deliveries.claim(choice.delivery_ids, token, now + self._claim_time))
         for endpoint_id in choice.deleted_endpoints:
@@ -148,6 +159,8 @@ class _Pass:
         if allowance.free_slots > 0:
             allowance.load({document["endpoint"] for document in ready} - pace.backlogged)
         now = self._clock.now()
+        if self._lease_lost():
+            return []
         token, until = new_token(now), now + self._claim_time
         room = self._settings.batch_size - len(self._outcomes)
         claims: list[Claim] = []

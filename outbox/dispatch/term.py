@@ -60,7 +60,7 @@ class Term:
                 self._wake.clear()
                 publish_failures = self._broker.failures
                 try:
-                    wait = self._round(woken)
+                    wait = self._round(woken, lease_lost)
                     self._database.ended()
                 except FormatError:
                     raise
@@ -80,7 +80,7 @@ class Term:
         finally:
             self._ended.set()
 
-    def _round(self, woken: bool) -> float:
+    def _round(self, woken: bool, lease_lost: Callable[[], bool]) -> float:
         """Returns how long there is nothing to do, unless an event arrives."""
         store, settings = self._store, self._settings
         if tick := time.monotonic() >= self._next_tick:
@@ -91,7 +91,13 @@ class Term:
         if not only_new:
             self._next_full_pass = time.monotonic() + _FULL_PASS_INTERVAL
         result = dispatch(
-            store, self._publisher, store.clock, settings, self._memory, only_new=only_new
+            store,
+            self._publisher,
+            store.clock,
+            settings,
+            self._memory,
+            only_new=only_new,
+            lease_lost=lease_lost,
         )
         self._note(result)
         if tick:

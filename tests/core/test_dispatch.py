@@ -6,6 +6,7 @@ import pytest
 from pymongo.errors import AutoReconnect
 
 from outbox import NewEvent
+from outbox.dispatch.allowance import Allowance
 from outbox.dispatch.dispatch import dispatch
 from outbox.dispatch.result import OutcomeNotStored
 from outbox.store import Store, transitions
@@ -125,3 +126,28 @@ def test_claims_are_read_back_after_an_error(store, outbox, leader, kind):
     collection.update_many = lose_the_answer
     assert sorted(leader.run().published) == ["a", "b"]
     assert "update_many" not in vars(collection)
+
+
+@pytest.mark.parametrize("routed_before", [False, True])
+def test_a_leader_that_froze_in_a_pass_adds_nothing_to_its_successors_claims(
+    db, admin, store, settings, outbox, leader, monkeypatch, routed_before
+):
+    admin.endpoints.update("hook", max_concurrency=3)
+    publish(outbox, range(6))
+    if routed_before:
+        Leader(store, settings, slots=0).run()
+    successor, counted, load = Leader(store, settings), [], Allowance.load
+
+    def freeze_after_counting(allowance, ids):
+        if not counted:
+            counted.append(True)
+            publish(outbox, range(6, 9))
+            assert successor.run(batch_size=3).claimed == 3
+        return load(allowance, ids)
+
+    monkeypatch.setattr(Allowance, "load", freeze_after_counting)
+    dispatch(
+        store, leader.outlet, store.clock, settings, leader.memory, lease_lost=lambda: bool(counted)
+    )
+    assert (count(db.outbox_deliveries, "CLAIMED"), leader.outlet.sent) == (3, [])
+    assert count(db.outbox_deliveries, "PENDING") == 6
