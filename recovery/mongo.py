@@ -1,6 +1,5 @@
 """The outbox's collections as a recovery store."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime, timedelta
@@ -56,7 +55,7 @@ class MongoRecoveryStore:
     def list_stale(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
         self._store.schema.check_format()
         events = [_event(row) for row in self._stale.events(self._now(), limit)]
-        both = list(heapq.merge(events, self._deliveries(limit, exclude), key=_expiry))
+        both = sorted(events + self._deliveries(limit, exclude), key=_expiry)
         return both[: limit or None]
 
     def reset(self, claims: Sequence[StaleClaim]) -> int:

@@ -43,7 +43,6 @@ INDEXES: dict[str, list[IndexModel]] = {
         EVENT_ID_INDEX,
         _index("queue", "status", "seq", "_id"),
         _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
-        _partial("claimed", "claimExpiresAt"),
         _partial("retention", "retainFrom"),
         _by_time("received"),
         _by_time("tenant", "outbox.tenant"),

@@ -36,14 +36,9 @@ class Stale:
         return list(self._deliveries.find(query, sort=_OLDEST_FIRST, limit=limit).hint("claimed"))
 
     def events(self, now: datetime, limit: int) -> list[Document]:
+        """In routing order. Few are CLAIMED at a time, so their expiry is worth no index."""
         fields = {"claimExpiresAt": 1, "claimToken": 1, "outbox.eventId": 1}
-        endless = {"status": Status.CLAIMED, "claimExpiresAt": {"$not": {"$type": "date"}}}
-        found = self._events.find(_expired(now), fields, sort=_OLDEST_FIRST, limit=limit)
-        rows = [
-            *self._events.find(endless, fields, limit=limit).hint("queue"),
-            *found.hint("claimed"),
-        ]
-        return rows[: limit or None]
+        return list(self._events.find(_expired_event(now), fields, limit=limit).hint("queue"))
 
     def reset_events(self, ids: Sequence[Any], now: datetime) -> int:
         update = {"$set": {"status": Status.PENDING}, "$unset": CLAIM_FIELDS}
