@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import timedelta
 
 from outbox.errors import Conflict, InvalidInput, OutboxError
 from outbox.manage.bindings import bind
@@ -71,6 +72,9 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     store = db.store
     db.bindings.remove_to_endpoint(endpoint.id)
     scope.routes_changed()
+    # Should we stop just after the delete, the leader still frees the blocked lines, and ends them.
+    once_deleted = scope.now() + timedelta(seconds=3 * db.settings.mongo_timeout)
+    store.replays.reconsider_blocked_lines(endpoint.id, once_deleted)
     db.endpoints.delete(endpoint.id)
     db.bindings.remove_to_endpoint(endpoint.id)  # any that raced with us
     scope.routes_changed()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -92,9 +92,15 @@ class EventBrowser:
         return Found(rows, None)
 
     def unrouted(self, wanted: EventFilter, start: Position | None, limit: int) -> Found:
-        """Those that match among the next `limit` UNROUTED events, oldest first."""
+        """Those that match among the next `limit` UNROUTED events or more, oldest first.
+
+        Events that were claimed together are in no order here, so a batch never ends among them.
+        """
         scan = Scan(self._events, "troubled", {"status": Status.UNROUTED}, _BY_TIME, True)
         rows, start = walk([scan], {}, {_RECEIVED: 1}, start or _time_bounds(wanted)[0], limit)
+        if start:
+            rest, start = start, [start[0] + timedelta(milliseconds=1), MinKey()]
+            rows += scan.find({}, {"_id": 1}, rest, start)
         query = {"_id": among(row["_id"] for row in rows)}
         query |= _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
         if start and wanted.until and start[0] >= wanted.until:

@@ -10,6 +10,7 @@ from outbox.model.delivery import Reason
 from outbox.model.names import Status
 from outbox.store import transitions
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
+from outbox.store.events import ORDER
 
 CANCELLED = "cancelled by an operator"
 _CLEARED = ("finishedAt", "reason", "failures", "crashes", "expiresAt", "sole", "orphanedAt")
@@ -58,20 +59,26 @@ class Replays:
         }
         return self._update(ids, query, transitions.to_failed(now, Reason.CANCELLED, CANCELLED))
 
-    def reconsider_blocked_lines(self, endpoint_id: str, now: datetime) -> int:
-        """Call it once the endpoint is deleted, or no longer blocks on failure."""
+    def reconsider_blocked_lines(self, endpoint_id: str, at: datetime) -> int:
+        """For an endpoint that is deleted by then, or no longer blocks on failure."""
         lines = {"$gt": f"{endpoint_id}:", "$lt": f"{endpoint_id};"}
         query = {"headOf": lines, "status": Status.FAILED}
-        update = {"$set": {"settleAt": now}, "$inc": {"revision": 1}}
+        update = {"$set": {"settleAt": at}, "$inc": {"revision": 1}}
         return self._deliveries.update_many(query, update, hint="head").matched_count
 
     def reroute(self, document_ids: Sequence[Any]) -> int:
         """Send UNROUTED events through today's bindings."""
-        return self._events.update_many(
-            {"_id": among(document_ids), "status": Status.UNROUTED},
-            {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")},
-            hint=BY_ID,
-        ).matched_count
+        query: Document = {"_id": among(document_ids), "status": Status.UNROUTED}
+        update = {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")}
+        # Here too ordered ones go in turn: one that is still UNROUTED does not hold its key.
+        ordered = self._events.find(query | {"orderingKey": PRESENT}, {"_id": 1}, sort=ORDER)
+        in_turn = [
+            UpdateOne(query | {"_id": among([row["_id"]])}, update, hint=BY_ID)
+            for row in ordered.hint(BY_ID)
+        ]
+        reopened = self._events.bulk_write(in_turn).matched_count if in_turn else 0
+        others = self._events.update_many(query | {"orderingKey": ABSENT}, update, hint=BY_ID)
+        return reopened + others.matched_count
 
     def _update(
         self, ids: Sequence[str], query: Document, update: Document | list[Document]

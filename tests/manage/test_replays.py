@@ -1,10 +1,14 @@
 from datetime import timedelta
 
 import pytest
+from bson import Timestamp
+from pymongo.errors import AutoReconnect
 
 from outbox import Conflict, handler
 from outbox.manage import replays
 from outbox.manage.views import Replayed
+from outbox.store.catalog import EndpointCatalog
+from outbox.store.clock import ServerClock
 from tests.manage.helpers import only
 
 
@@ -121,6 +125,21 @@ def test_unrouted_events_take_todays_bindings(admin, drain, receiver, monkeypatc
     assert {event.status for event in acme.events.list()} == {"UNROUTED"}
 
 
+def test_unrouted_events_are_reopened_in_their_keys_order(admin, db, drain, receiver, monkeypatch):
+    monkeypatch.setattr(replays, "MAX_LIMIT", 2)
+    raw = {"routingKey": "k", "orderingKey": "one", "seq": Timestamp(0, 0)}
+    for numbers in (range(5), range(5, 8)):
+        for number in numbers:
+            db.outbox_events.insert_one({"_id": -number, "payload": str(number)} | raw)
+        drain()
+    admin.endpoints.add("a", receiver.url(), keys="#")
+    reopening = [{"$match": {"updateDescription.updatedFields.status": "PENDING"}}]
+    with db.outbox_events.watch(reopening) as changes:
+        assert admin.events.replay_unrouted(progress=lambda _: drain()) == Replayed(8)
+        assert [-next(changes)["documentKey"]["_id"] for _ in range(8)] == list(range(8))
+    assert [request.json() for request in receiver.requests] == list(range(8))
+
+
 def test_cancel_ends_a_waiting_delivery_once(admin, drain, receiver, failing):
     admin.endpoints.pause("a")
     admin.events.publish("k", event_id="e")
@@ -158,3 +177,26 @@ def test_a_blocked_key_waits_for_an_operator(admin, drain, receiver, failing, ac
     act(admin, head.id)
     drain()
     assert [request.json() for request in receiver.requests[1:]] == arrive
+
+
+def test_a_delete_that_stops_half_way_strands_no_blocked_key(
+    admin, settings, drain, failing, monkeypatch
+):
+    admin.endpoints.update("a", block_on_failure=True)
+    for number in (1, 2, 3):
+        admin.events.publish("k", number, ordering_key="order:42")
+    drain()
+    delete = EndpointCatalog.delete
+
+    def delete_and_stop(catalog, endpoint_id):
+        delete(catalog, endpoint_id)
+        raise AutoReconnect("no primary")
+
+    monkeypatch.setattr(EndpointCatalog, "delete", delete_and_stop)
+    with pytest.raises(AutoReconnect):
+        admin.endpoints.delete("a")
+    later = timedelta(seconds=4 * settings.mongo_timeout)
+    estimate = ServerClock.estimate
+    monkeypatch.setattr(ServerClock, "estimate", lambda clock: estimate(clock) + later)
+    drain()
+    assert [event.status for event in admin.events.list(routing_key="k")] == ["FAILED"] * 3
