@@ -71,7 +71,7 @@ class Overview:
 def overview(
     store: Store, settings: Settings, *, tenant: str | None = None, minutes: int = 60
 ) -> Overview:
-    """Of all tenants, or of one tenant's events and own endpoints. Counts stop at a cap."""
+    """Of all tenants, or of one. Counts stop at a cap."""
     if not 1 <= minutes <= MAX_MINUTES:
         raise InvalidInput(f"the charts cover 1 to {MAX_MINUTES:,} minutes, not {minutes}")
     now, backlogs = store.clock.now(), store.stats.backlogs

@@ -19,6 +19,7 @@ from outbox.store.stats_series import KEEP_POINTS
 
 _BUILD_TIMEOUT = 3600
 _FORGET_WORKERS_AFTER = 3600
+_FAILED = {"status": "FAILED"}
 
 
 def _index(name: str, *fields: str, unique: bool = False) -> IndexModel:
@@ -61,7 +62,8 @@ INDEXES: dict[str, list[IndexModel]] = {
         _partial("head", "headOf", unique=True),
         _partial("orphaned", "orphanedAt"),
         _index("tenant", "tenant", "_id"),
-        IndexModel(["status", "_id"], name="failed", partialFilterExpression={"status": "FAILED"}),
+        IndexModel(["status", "_id"], name="failed", partialFilterExpression=_FAILED),
+        IndexModel(["tenant", "status"], name="tenant_failed", partialFilterExpression=_FAILED),
         IndexModel(
             "expiresAt",
             name="expiry",

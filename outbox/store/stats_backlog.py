@@ -1,7 +1,7 @@
 """How much work is waiting. Every count reads an index alone, and stops at a cap."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -92,12 +92,16 @@ class Backlogs:
         )
 
     def of_tenant(self, tenant: str, now: datetime, cap: int) -> Backlog:
-        """Of the tenant's own endpoints."""
-        having = self._having(self._endpoints.distinct("_id", {"tenant": tenant}, hint="tenant"))
-        return self._of(having, *self.ready_queues(now, having[Status.PENDING]), now, cap)
+        """What is open at the tenant's own endpoints, and all of its deliveries that failed."""
+        ids = self._endpoints.distinct("_id", {"tenant": tenant}, hint="tenant")
+        busy = self._having(ids, Status.PENDING, Status.CLAIMED)
+        having = {Status.PENDING: busy, Status.CLAIMED: busy, Status.FAILED: set()}
+        failed = self._count("tenant_failed", {"tenant": tenant, "status": Status.FAILED}, cap)
+        return replace(self._of(having, *self.ready_queues(now, busy), now, cap), failed=failed)
 
     def of_endpoints(self, ids: Collection[str], now: datetime, cap: int) -> dict[str, Backlog]:
-        having = self._having(ids)
+        statuses = (Status.PENDING, Status.CLAIMED, Status.FAILED)
+        having = {status: self._having(ids, status) for status in statuses}
         due_since, held = self.ready_queues(now, having[Status.PENDING])
         return {
             id_: self._of(
@@ -181,23 +185,16 @@ class Backlogs:
             return Count(min(row["mine"], cap), "exact" if row["seen"] <= cap else "at_least")
         return Count()
 
-    def _having(self, ids: Collection[str]) -> dict[Status, set[str]]:
-        """Which of the endpoints have any delivery in each status, at one index key each."""
-
-        def having(some: Collection[str], *statuses: Status) -> set[str]:
-            if not some:
-                return set()
-            stages: list[Document] = [
-                {"$match": {"endpoint": among(some), "status": among(statuses)}},
-                {"$group": {"_id": "$endpoint"}},
-            ]
-            rows = self._deliveries.aggregate(stages, hint="endpoint", batchSize=_ONE_BATCH)
-            return {row["_id"] for row in rows}
-
-        statuses = (Status.PENDING, Status.CLAIMED, Status.FAILED)
-        # Most have none at all, and so are looked up once.
-        busy = having(ids, *statuses)
-        return {status: having(busy, status) for status in statuses}
+    def _having(self, ids: Collection[str], *statuses: Status) -> set[str]:
+        """Which of the endpoints have a delivery in any of the statuses, at one index key each."""
+        stages: list[Document] = [
+            {"$match": {"endpoint": among(ids), "status": among(statuses)}},
+            {"$group": {"_id": "$endpoint"}},
+        ]
+        if not ids:
+            return set()
+        rows = self._deliveries.aggregate(stages, hint="endpoint", batchSize=_ONE_BATCH)
+        return {row["_id"] for row in rows}
 
     def _of(
         self,

@@ -38,7 +38,7 @@ class Seeder:
             "later": {"status": "PENDING", "wakeAt": due},
             "waiting": {"status": "PENDING", "waitingIn": f"{endpoint}:t:key"},
             "claimed": {"status": "CLAIMED", "claimExpiresAt": due},
-            "failed": {"status": "FAILED"},
+            "failed": {"status": "FAILED", "tenant": "default"},
             "done": {"status": "DONE"},
         }[place]
         self.collections.deliveries.insert_many(

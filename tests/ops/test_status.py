@@ -146,7 +146,7 @@ def test_no_query_reads_more_than_its_cap(store, settings, seed, db, low_cap, te
         assert query["docsExamined"] <= 21, query["command"]
 
 
-def test_a_tenants_overview_looks_up_each_quiet_endpoint_once(store, settings, seed, db):
+def test_a_tenants_overview_reads_one_key_for_each_quiet_endpoint(store, settings, seed, db):
     quiet = 300
     for number in range(quiet):
         seed.deliveries(seed.endpoint(f"quiet-{number}"), "done", 3)
