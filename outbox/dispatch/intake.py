@@ -53,12 +53,12 @@ def take_in(
 ) -> Intake:
     token = new_token(now)
     until = now + timedelta(seconds=settings.claim_timeout)
-    ids, more = store.events.claim(token, now, until, limit, blocked.current())
+    ids, documents, more = store.events.claim(token, now, until, limit, blocked.current())
     if not ids:
         return Intake(token, 0, [], more)
     found: dict[bytes, Routable] = {}
     malformed: dict[str, list[Any]] = defaultdict(list)
-    for document in store.events.claimed(ids, token):
+    for document in documents:
         try:
             found[id_bytes(document["_id"])] = _read(store, settings, document, token)
         except InvalidEvent as error:

@@ -7,7 +7,7 @@ from bson import CodecOptions, DatetimeConversion
 from pymongo import ReadPreference, WriteConcern
 from pymongo.collection import Collection
 from pymongo.database import Database
-from pymongo.errors import BulkWriteError
+from pymongo.errors import BulkWriteError, WriteConcernError
 from pymongo.read_concern import ReadConcern
 
 Document = dict[str, Any]
@@ -60,6 +60,33 @@ def among(values: Iterable[Any]) -> Document:
 
 def unset(*fields: str) -> Document:
     return dict.fromkeys(fields, "")
+
+
+def update_and_read(
+    collection: Collection[Document],
+    query: Document,
+    update: Document | list[Document],
+    fields: Document | None = None,
+) -> list[Document]:
+    """The one document that `query` names by `_id`, as it is afterwards, if it matched.
+
+    Not `find_one_and_update`: to be able to retry that, the server stores a copy of the document.
+    """
+    reply = collection.database.command(
+        {
+            "findAndModify": collection.name,
+            "query": query,
+            "update": update,
+            "new": True,
+            "fields": fields or {},
+            "hint": BY_ID,
+            "writeConcern": collection.write_concern.document,
+        },
+        codec_options=collection.codec_options,
+    )
+    if error := reply.get("writeConcernError"):
+        raise WriteConcernError(error["errmsg"], error["code"], error)
+    return [reply["value"]] if reply["value"] else []
 
 
 def duplicates_in(error: BulkWriteError) -> set[int]:

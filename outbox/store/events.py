@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import bson
 import pymongo
@@ -14,6 +14,7 @@ from pymongo.errors import (
     DuplicateKeyError,
     ExecutionTimeout,
     NetworkTimeout,
+    OperationFailure,
     PyMongoError,
     WriteError,
 )
@@ -31,6 +32,7 @@ from outbox.store.collections import (
     among,
     is_standalone,
     unset,
+    update_and_read,
 )
 
 log = logging.getLogger(__name__)
@@ -98,6 +100,12 @@ def _bookkeeping(token: str, now: datetime, key: Document) -> Document:
     return {"$cond": [_CLAIMED_BEFORE, key | later, key | first]}
 
 
+class Claimed(NamedTuple):
+    ids: list[Any]  # that were tried, in order
+    documents: Iterable[Document]  # of those that are ours. They stream, since bodies can be large
+    more: bool  # may be waiting
+
+
 class Events:
     def __init__(self, collections: Collections) -> None:
         self._events = collections.events
@@ -111,14 +119,11 @@ class Events:
         until: datetime,
         limit: int,
         skip_keys: Collection[Any] = (),
-    ) -> tuple[list[Any], bool]:
-        """Try to claim the oldest pending events. `claimed` reads back which of them are ours.
-
-        Returns their ids in order, and whether more may be waiting.
-        """
+    ) -> Claimed:
+        """Try to claim the oldest pending events."""
         ids, more = self._candidates(limit, skip_keys, token, now)
         if not ids:
-            return [], more
+            return Claimed([], (), more)
         change = {
             "status": Status.CLAIMED,
             "claimToken": token,
@@ -128,23 +133,30 @@ class Events:
         suspects = [document_id for _, document_id in self._aside]
         alone = [document_id for document_id in ids if document_id in suspects]
         together = [document_id for document_id in ids if document_id not in suspects]
+        held = self._events.find(_held(ids, token), batch_size=len(ids) + 1, hint=BY_ID)
+        lone = len(ids) == len(together) == 1  # a quiet system, in which each round trip is latency
+        # findAndModify does not tell a document's fault from the server's. The next write does.
+        stopped = (*_STOPPED, OperationFailure) if lone else _STOPPED
         try:
+            if lone:
+                found = update_and_read(self._events, _pending(ids), [{"$set": change}])
+                return Claimed(ids, found, more)
             self._events.update_many(_pending(together), [{"$set": change}], hint=BY_ID)
-        except _STOPPED:
+        except stopped:
             # One document stopped the write half way: a duplicate, or one that cannot be written.
             alone = ids
         except PyMongoError:
             # It may have got some way. Unread, those claims would have to wait for recovery.
             if not self._events.find_one(_held(ids, token), {"_id": 1}, hint=BY_ID):
                 raise
-            return ids, True
+            return Claimed(ids, held, True)
         give_up = time.monotonic() + _ALONE_FOR
         for document_id in alone:
             with self._or_set_aside(document_id):
                 self._claim_one(document_id, change, token, now)
             if time.monotonic() > give_up:
-                return ids, True
-        return ids, more
+                return Claimed(ids, held, True)
+        return Claimed(ids, held, more)
 
     def _candidates(
         self, limit: int, skip_keys: Collection[Any], token: str, now: datetime
@@ -218,10 +230,6 @@ class Events:
             "outbox": _bookkeeping(token, now, {"tenant": _KEY["tenant"]}),
         }
         self._events.update_one(query, [{"$set": change}], hint=BY_ID)
-
-    def claimed(self, ids: Sequence[Any], token: str) -> Iterator[Document]:
-        """The events that `token` holds. They stream, since bodies can be large."""
-        return self._events.find(_held(ids, token), batch_size=len(ids) + 1).hint(BY_ID)
 
     def unrouted_in_order(self, keys: Collection[Any], limit: int) -> list[Document]:
         """The first events with these ordering keys that nobody has routed, claimed or not."""

@@ -10,7 +10,14 @@ from pymongo.errors import BulkWriteError
 from outbox.model.delivery import Claim, Run, attempt_id
 from outbox.model.reply import Outcome, Reply
 from outbox.store import transitions
-from outbox.store.collections import BY_ID, Collections, Document, among, duplicates_in
+from outbox.store.collections import (
+    BY_ID,
+    Collections,
+    Document,
+    among,
+    duplicates_in,
+    update_and_read,
+)
 from outbox.store.deliveries import unstarted
 
 _COUNTS = ("attempts", "failures", "crashes")
@@ -60,17 +67,18 @@ class Runs:
         """Start the claims that nobody has started. Repeating it with one `run_id` is safe."""
         started = {"run": run_id, "worker": worker, "startedAt": now, "claimExpiresAt": until}
         mine_too = {"run": among([None, run_id])}  # a repeat renews what the first try started
-        updates = [
-            UpdateMany(
-                query | mine_too,
-                {"$set": started | {"startedBy": query["claimTokens"]}},
-                hint=BY_ID,
-            )
+        writes = [
+            (query | mine_too, {"$set": started | {"startedBy": query["claimTokens"]}})
             for query in unstarted(claims)
         ]
-        self._deliveries.bulk_write(updates, ordered=False)
-        query = {"_id": among(claim.delivery_id for claim in claims), "run": run_id}
-        found = self._deliveries.find(query, _RUN_FIELDS, batch_size=len(claims) + 1)
+        found: Iterable[Document]
+        if len(claims) == 1:  # a quiet system, in which each round trip is latency
+            found = update_and_read(self._deliveries, *writes[0], _RUN_FIELDS)
+        else:
+            updates = [UpdateMany(*write, hint=BY_ID) for write in writes]
+            self._deliveries.bulk_write(updates, ordered=False)
+            ours = {"_id": among(claim.delivery_id for claim in claims), "run": run_id}
+            found = self._deliveries.find(ours, _RUN_FIELDS, batch_size=len(claims) + 1, hint=BY_ID)
         return [
             Run(
                 run_id,
@@ -86,7 +94,7 @@ class Runs:
                 now,
                 row.get("expiresAt"),
             )
-            for row in found.hint(BY_ID)
+            for row in found
         ]
 
     def keep_alive(self, runs: Sequence[Run], until: datetime) -> set[str]:

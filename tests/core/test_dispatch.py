@@ -3,13 +3,15 @@
 import dataclasses
 
 import pytest
-from pymongo.errors import AutoReconnect
+from pymongo import WriteConcern
+from pymongo.errors import AutoReconnect, WriteConcernError
 
 from outbox import NewEvent
 from outbox.dispatch.allowance import Allowance
 from outbox.dispatch.dispatch import dispatch
 from outbox.dispatch.result import OutcomeNotStored
-from outbox.store import Store, transitions
+from outbox.store import Store, events, transitions
+from outbox.store.collections import update_and_read
 from tests.core.support import Leader, ago, count, delivery, event
 
 
@@ -126,6 +128,26 @@ def test_claims_are_read_back_after_an_error(store, outbox, leader, kind):
     collection.update_many = lose_the_answer
     assert sorted(leader.run().published) == ["a", "b"]
     assert "update_many" not in vars(collection)
+
+
+@pytest.mark.parametrize(
+    "error", [AutoReconnect("connection closed"), WriteConcernError("no majority", 64)], ids=repr
+)
+def test_a_lone_claim_is_read_back_after_an_error(outbox, leader, monkeypatch, error):
+    def lose_the_answer(*arguments):
+        update_and_read(*arguments)
+        raise error
+
+    monkeypatch.setattr(events, "update_and_read", lose_the_answer)
+    publish(outbox, "a")
+    assert leader.run().published == ("a",)
+
+
+def test_a_write_that_too_few_members_confirmed_is_not_read(db):
+    db.things.insert_one({"_id": 1})
+    things = db.things.with_options(write_concern=WriteConcern(w=5))
+    with pytest.raises(WriteConcernError):
+        update_and_read(things, {"_id": 1}, {"$set": {"ours": True}})
 
 
 @pytest.mark.parametrize("routed_before", [False, True])

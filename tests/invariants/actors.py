@@ -11,10 +11,12 @@ from typing import Literal, NamedTuple
 from pymongo.collection import Collection
 from pymongo.errors import AutoReconnect
 
+from outbox.store import events, runs
+
 _READS = ("find", "aggregate", "distinct")
 _WRITES = (
     *("insert_many", "update_one", "update_many", "bulk_write", "delete_many"),
-    "find_one_and_update",
+    *("find_one_and_update", "update_and_read"),
 )
 _PATIENCE = 120
 
@@ -106,7 +108,8 @@ def intercept(monkeypatch):
         return wrapper
 
     for name in _READS + _WRITES:
-        monkeypatch.setattr(Collection, name, wrap(getattr(Collection, name)))
+        for owner in (events, runs) if name == "update_and_read" else (Collection,):
+            monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
 
 
 def _halves(name, subject):

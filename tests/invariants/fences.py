@@ -26,6 +26,13 @@ def _start_what_runs(monkeypatch):
     monkeypatch.setattr(runs, "UpdateMany", update)
 
 
+def _start_one_that_runs(monkeypatch):
+    fenced = runs.update_and_read
+    monkeypatch.setattr(
+        runs, "update_and_read", lambda it, query, *rest: fenced(it, _without(query, "run"), *rest)
+    )
+
+
 def _route_out_of_turn(monkeypatch):
     monkeypatch.setattr(intake, "_in_turn", lambda store, settings, blocked, events, token: events)
 
@@ -36,6 +43,7 @@ def _remove_what_is_open(monkeypatch):
 
 REMOVALS = {
     "first to start": _start_what_runs,
+    "first to start a lone claim": _start_one_that_runs,
     "own run": _drop_from(runs, "_running", "run"),
     "still expired": _drop_from(stale, "_expired", "claimExpiresAt"),
     "in turn": _route_out_of_turn,

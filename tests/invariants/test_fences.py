@@ -14,6 +14,12 @@ def repeated_message(outbox):
     outbox.start(repeat=True)
 
 
+def repeated_messages(outbox):
+    outbox.insert_and_dispatch(ONE * 2)
+    outbox.start()
+    outbox.start(repeat=True)
+
+
 def late_outcome(outbox):
     outbox.insert_and_dispatch(ONE)
     outbox.start()
@@ -54,7 +60,8 @@ def play(outbox, history):
 @pytest.mark.parametrize(
     ("fence", "history", "broken_rule"),
     [
-        ("first to start", repeated_message, "a running claim was taken"),
+        ("first to start", repeated_messages, "a running claim was taken"),
+        ("first to start a lone claim", repeated_message, "a running claim was taken"),
         ("own run", late_outcome, "a claim that is not its own"),
         ("still expired", late_keep_alive, "a live claim was taken"),
         ("in turn", takeover, "routed past an earlier one"),
