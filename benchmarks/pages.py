@@ -1,5 +1,6 @@
 """How long the dashboard, the API, /metrics and `outbox status` take on a full database."""
 
+import os
 import re
 import time
 
@@ -28,6 +29,8 @@ def answer_times(database):
 
     def run_status():
         with rig.process("-m", "outbox", "status", env=database.env) as command:
+            # `wait` alone looks only every 50 ms.
+            os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
             if command.wait():
                 raise RuntimeError(command.log)
 
