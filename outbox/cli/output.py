@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -49,10 +50,12 @@ def visible(text: str, *, keep: str = "") -> str:
 
 
 def say(*parts: object) -> None:
-    """One line, never wrapped, so that what is in it can be copied."""
-    from rich.text import Text
-
-    _console().print(Text.assemble(*map(_text, parts)), soft_wrap=True)
+    """One line, never wrapped, so that what is in it can be copied. It needs no Rich to load."""
+    plain = (
+        not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    )
+    pieces = map(_styled, parts)
+    print("".join(piece.text if plain else _painted(piece) for piece in pieces), flush=True)
 
 
 def note(message: str) -> None:
@@ -165,11 +168,23 @@ def _console() -> "Console":
 def _text(value: object) -> "Text":
     from rich.text import Text
 
+    return Text(*_styled(value))
+
+
+def _styled(value: object) -> Styled:
     if isinstance(value, Styled):
-        return Text(visible(value.text), style=value.style)
+        return Styled(visible(value.text), value.style)
     if isinstance(value, datetime):
-        return Text(f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z")
-    return Text("" if value is None else visible(str(value)))
+        return Styled(f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z", "")
+    return Styled("" if value is None else visible(str(value)), "")
+
+
+def _painted(piece: Styled) -> str:
+    """A style is a colour, `bold` or `dim`."""
+    text, style = piece
+    if style in ("bold", "dim"):
+        return click.style(text, bold=style == "bold" or None, dim=style == "dim" or None)
+    return click.style(text, fg=style) if style else text
 
 
 def _camel(name: str) -> str:

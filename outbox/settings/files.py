@@ -5,8 +5,6 @@ import io
 import re
 from pathlib import Path
 
-from dotenv.parser import parse_stream
-
 from outbox.errors import ConfigurationError
 from outbox.settings.table import PREFIX
 
@@ -41,6 +39,8 @@ def decode_text(data: bytes, source: str) -> str:
 def _read_env_file(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
+    from dotenv.parser import parse_stream
+
     values = {}
     for entry in parse_stream(io.StringIO(decode_text(path.read_bytes(), str(path)))):
         text = entry.original.string

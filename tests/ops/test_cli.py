@@ -7,6 +7,7 @@ import sys
 import pytest
 from standardwebhooks import Webhook
 
+from outbox.cli import output
 from outbox.local.ports import free_port
 from tests.support.waiting import wait_for
 
@@ -206,4 +207,16 @@ main()
     command = [sys.executable, "-c", code, "status"]
     words = subprocess.check_output(command, text=True, env=os.environ | outbox_env).split()
     assert {"Backlog", "pymongo"} <= set(words)
-    assert {"waited", "pydantic", "celery", "kombu", "fastapi", "cryptography"}.isdisjoint(words)
+    assert {"waited", "pydantic", "rich", "celery", "kombu", "fastapi", "cryptography"}.isdisjoint(
+        words
+    )
+
+
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_lines_are_coloured_on_a_terminal_unless_that_is_off(capsys, monkeypatch, no_colour):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", no_colour)
+    output.say(output.Styled("Leader ", "bold"), output.state("FAILED"), " \x1b[2J")
+    painted = "\x1b[1mLeader \x1b[0m\x1b[31mFAILED\x1b[0m"
+    assert capsys.readouterr().out == f"{'Leader FAILED' if no_colour else painted} \\x1b[2J\n"
