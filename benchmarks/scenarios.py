@@ -72,6 +72,13 @@ def scale(rig, size):
                     "at scale",
                     measures.throughput(database, processes, size.backlog, size.endpoints),
                 )
+
+
+def answers(rig, size):
+    """With as many events as three runs of `scale` end with."""
+    with rig.database() as database:
+        stored = size.history + 3 * size.backlog
+        add_history(database, stored, data.add_endpoints(database, size.endpoints))
         with database.outbox():
             for figures in itertools.islice(pages.answer_times(database), size.runs):
                 yield "answer times in ms", figures
@@ -93,5 +100,5 @@ def idle(rig, size):
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (throughput, variants, slow, latency, scale, publishing, idle)
+    for scenario in (throughput, variants, slow, latency, scale, answers, publishing, idle)
 }
