@@ -1,48 +1,54 @@
-"""The `outbox` command. Commands import what is heavy when they run, so that help is quick."""
+"""The `outbox` command. Only the chosen command loads, and what is heavy only when it runs."""
 
 import io
 import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 
 import click
 
-from outbox.cli.apply import apply
-from outbox.cli.demo import demo
-from outbox.cli.dev import dev
-from outbox.cli.endpoint import endpoint
-from outbox.cli.events import events, show
-from outbox.cli.exchange import exchange
 from outbox.cli.failures import Commands
 from outbox.cli.lifetime import short_lived
-from outbox.cli.publish import publish
-from outbox.cli.replay import cancel, replay
-from outbox.cli.serve import serve
-from outbox.cli.status import doctor, init, status
-from outbox.cli.tail import tail
-from outbox.cli.token import token
+
+# Each command is the function of its name, in this module of the package.
+_MODULES = {
+    "apply": "apply",
+    "cancel": "replay",
+    "demo": "demo",
+    "dev": "dev",
+    "doctor": "status",
+    "endpoint": "endpoint",
+    "events": "events",
+    "exchange": "exchange",
+    "init": "status",
+    "publish": "publish",
+    "replay": "replay",
+    "serve": "serve",
+    "show": "events",
+    "status": "status",
+    "tail": "tail",
+    "token": "token",
+}
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+class _OnDemand(Mapping[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+@click.group(
+    cls=Commands, commands=_OnDemand(), context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="celery-mongo-outbox")
 def cli() -> None:
     """A transactional outbox for MongoDB, delivered through Celery."""
-
-
-cli.add_command(apply)
-cli.add_command(cancel)
-cli.add_command(demo)
-cli.add_command(dev)
-cli.add_command(doctor)
-cli.add_command(endpoint)
-cli.add_command(events)
-cli.add_command(exchange)
-cli.add_command(init)
-cli.add_command(publish)
-cli.add_command(replay)
-cli.add_command(serve)
-cli.add_command(show)
-cli.add_command(status)
-cli.add_command(tail)
-cli.add_command(token)
 
 
 def main() -> None:

@@ -190,7 +190,8 @@ def test_a_locale_without_utf_8(outbox, stack):
 
 
 def test_help_loads_nothing_heavy():
-    code = "import sys, outbox.cli; print(*sys.modules)"
+    show_help = "outbox.cli.cli(['--help'], standalone_mode=False)"
+    code = f"import sys, outbox.cli; {show_help}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"pymongo", "pydantic", "rich", "celery", "kombu", "fastapi"}.isdisjoint(loaded)
 
