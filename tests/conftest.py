@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 import socket
 import uuid
 from contextlib import chdir
@@ -25,6 +26,8 @@ _redis_databases = itertools.cycle(range(REDIS_DATABASES))
 
 
 def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         if name.upper().startswith(("OUTBOX_", "CELERY_", "FLOWER_")):
             del os.environ[name]
