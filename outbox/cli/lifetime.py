@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Imports make about this many objects, and next to no garbage.
+# Imports make many objects and next to no garbage. `serve` and `dev` keep this threshold too.
 _COLLECT_AFTER = 200_000
 
 
