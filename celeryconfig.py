@@ -1,4 +1,4 @@
-"""This deployment's Celery settings, on top of the defaults in tasks/application.py.
+"""This deployment's Celery settings, on top of the defaults in outbox/celery/application.py.
 
 The outbox's own settings are environment variables: see docs/settings.md.
 """

@@ -7,9 +7,9 @@ import uuid
 from bson import Timestamp
 
 from benchmarks.rig import SECRET
+from outbox.endpoints.targets import webhook_target
 from outbox.security import SecretBox
-from outbox.senders.targets import webhook_target
-from outbox.store.endpoints import new_endpoint_id
+from outbox.store.catalog.endpoints import new_endpoint_id
 
 PAYLOAD_BYTES = 1024
 _TEXT = random.Random(0).randbytes(1 << 20).hex()

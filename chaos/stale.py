@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 from chaos.cluster import Cluster
 from chaos.producers import Producers
-from outbox.dispatch.dispatch import Memory, dispatch
+from outbox.dispatch.dispatch import DispatchState, dispatch
 from outbox.model.delivery import Claim
 from outbox.store import Store
-from outbox.store.workers import Capacity
+from outbox.store.monitoring.workers import Capacity
 
 
 class _Void:
@@ -22,9 +22,9 @@ def lose_messages(cluster: Cluster, producers: Producers, count: int) -> None:
     producers.publish("burst", count)
     patient = {"mongo_timeout": 120, "claim_timeout": 3600, "batch_size": 1000}
     settings = cluster.settings.changed(**patient)
-    memory = Memory(Capacity(slots=count))
+    state = DispatchState(Capacity(slots=count))
     with closing(Store.connect(settings)) as store:
-        while dispatch(store, _Void(), store.clock, settings, memory).claimed:
+        while dispatch(store, _Void(), store.clock, settings, state).claimed:
             pass
 
 

@@ -8,22 +8,22 @@ from typing import Any
 
 from pymongo.database import Database
 
-from outbox.delivery.declaring import declare_handlers
 from outbox.delivery.engine import Engine
-from outbox.delivery.job import Report
-from outbox.dispatch.allowance import Pace
-from outbox.dispatch.dispatch import Memory, dispatch
+from outbox.dispatch.budget import Throttle
+from outbox.dispatch.dispatch import DispatchState, dispatch
 from outbox.dispatch.settle import settle
 from outbox.dispatch.upkeep import CHORES, remove_finished
+from outbox.endpoints.handler.declaring import declare_handlers
 from outbox.errors import InvalidEvent, InvalidInput, OutboxError
 from outbox.handlers import load_handlers
 from outbox.model.delivery import Claim
 from outbox.model.event import Event, parse_event
+from outbox.model.job import Report
 from outbox.model.payload import to_json
 from outbox.routing import topic_matches
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
-from outbox.store.workers import Capacity
+from outbox.store.monitoring.workers import Capacity
 
 __all__ = ["Drained", "assert_not_published", "assert_published", "drain", "published"]
 
@@ -94,23 +94,23 @@ def drain(db: Database[Any], **settings: Any) -> Drained:
     store.prepare()
     handlers = load_handlers(options.handlers, options.handler_path)
     declare_handlers(store, handlers.values())
-    memory = Memory(Capacity(options.worker_slots, frozenset(), frozenset(handlers)))
+    state = DispatchState(Capacity(options.worker_slots, frozenset(), frozenset(handlers)))
     worker = _Worker(store, options, handlers)
     try:
         for _ in range(MAX_ROUNDS):
-            if not _round(store, options, memory, worker):
+            if not _round(store, options, state, worker):
                 return worker.drained()
     finally:
         worker.engine.stop(options.shutdown_timeout)
     raise OutboxError(f"still busy after {MAX_ROUNDS:,} rounds: does a handler publish in a loop?")
 
 
-def _round(store: Store, settings: Settings, memory: Memory, worker: "_Worker") -> bool:
+def _round(store: Store, settings: Settings, state: DispatchState, worker: "_Worker") -> bool:
     """Returns whether it did anything."""
     clock = store.clock
     more = [chore(store, settings, clock.now()) for chore in CHORES if chore is not remove_finished]
-    memory.pace = Pace()
-    result = dispatch(store, worker, clock, settings, memory)
+    state.throttle = Throttle()
+    result = dispatch(store, worker, clock, settings, state)
     worker.wait()
     settled = settle(store, clock.now(), settings.batch_size)
     return bool(result.events or result.claimed or result.more or settled.deliveries or any(more))
@@ -156,7 +156,7 @@ def _settings_for(db: Database[Any], overrides: dict[str, Any]) -> Settings:
 def _all_events(db: Database[Any], prefix: str | None) -> list[Event]:
     settings = load_settings(**({"collection_prefix": prefix} if prefix else {}))
     events = []
-    for document in Store(db, settings).events.in_order():
+    for document in Store(db, settings).event_queries.in_order():
         try:
             events.append(parse_event(document, max_payload=settings.max_payload))
         except InvalidEvent as error:

@@ -18,6 +18,8 @@ from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
 from tests.support.stack import Stack
 
+pytest_plugins = ["tests.support.fixtures"]
+
 DEFAULT_PORTS = (27017, 6379, 5672)
 MAX_LOGS = 20
 REDIS_DATABASES = 256

@@ -1,27 +1,13 @@
 """Turning a reply into the delivery's next status. No I/O happens here."""
 
-from typing import Literal, NamedTuple
-
 from outbox.model.backoff import backoff
-from outbox.model.delivery import Reason, Run, crashed_too_often
+from outbox.model.delivery import DONE, Decision, Reason, Run, crashed_too_often
 from outbox.model.names import Status
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 
 # A fault of our own is not the endpoint's, so the delivery looks again at least this often.
 _LONGEST_OWN_WAIT = 60.0
-
-
-class Decision(NamedTuple):
-    status: Status
-    error: str | None = None
-    wait: float = 0.0  # for PENDING
-    reason: Reason | None = None  # for FAILED
-    counter: Literal["failures", "crashes"] | None = None
-
-
-DONE = Decision(Status.DONE)
-HAND_BACK = Decision(Status.PENDING)
 
 
 def decide(run: Run, reply: Reply, settings: Settings) -> Decision:

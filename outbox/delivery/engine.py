@@ -15,18 +15,18 @@ from functools import partial
 from typing import TypeVar
 
 from outbox.delivery.decide import decide
-from outbox.delivery.job import Job, Report
 from outbox.delivery.recording import record, report
-from outbox.delivery.sending import Sending
+from outbox.delivery.senders import Senders
 from outbox.delivery.starting import start
-from outbox.delivery.threads import DaemonThreads, LoopThread
 from outbox.handlers import Handler
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim, new_token
+from outbox.model.job import Job, Report
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.threads import DaemonThreads, LoopThread
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Engine:
         self._thread.stop()
 
     async def _open(self, handlers: Mapping[str, Handler]) -> None:
-        self._sending = Sending(self._store, self._settings, self._worker, handlers)
+        self._senders = Senders(self._store, self._settings, self._worker, handlers)
         loops = (self._start_claims(), self._record_outcomes(), self._keep_alive())
         self._loops = [asyncio.create_task(loop) for loop in loops]
 
@@ -97,7 +97,7 @@ class Engine:
         for loop in self._loops:
             loop.cancel()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._sending.close(), self._settings.mongo_timeout)
+            await asyncio.wait_for(self._senders.close(), self._settings.mongo_timeout)
 
     async def _wait_until_drained(self, timeout: float) -> bool:
         with suppress(TimeoutError):
@@ -144,7 +144,9 @@ class Engine:
 
     async def _hand_back(self, claims: list[Claim]) -> None:
         store = self._store
-        await self._persist(lambda: store.deliveries.release_unstarted(claims, store.clock.now()))
+        await self._persist(
+            lambda: store.deliveries.release_if_unstarted(claims, store.clock.now())
+        )
         self._on_reports([Report(claim, None, "handed back") for claim in claims])
 
     async def _send(self, job: Job) -> None:
@@ -155,7 +157,7 @@ class Engine:
         if job.endpoint and job.event:
             job.reply = _CUT_OFF  # stands if the attempt is cancelled
             try:
-                job.reply = await self._sending.send(job, job.endpoint, job.event)
+                job.reply = await self._senders.send(job, job.endpoint, job.event)
             finally:
                 job.duration = time.monotonic() - began
 
@@ -194,7 +196,7 @@ class Engine:
         timeout = self._settings.claim_timeout
         safe_until = time.monotonic() + timeout
         until = self._store.clock.now() + timedelta(seconds=timeout)
-        ours = self._store.runs.keep_alive([job.run for job in jobs], until)
+        ours = self._store.deliveries.extend_if_running([job.run for job in jobs], until)
         for job in jobs:
             if job.run.delivery_id in ours:
                 job.safe_until = max(job.safe_until, safe_until)

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from outbox.delivery.job import Job
 from outbox.model.backoff import backoff
 from outbox.model.delivery import new_token
 from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.job import Job
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 from outbox.store import Store
@@ -42,13 +42,13 @@ def note_health(store: Store, settings: Settings, jobs: Iterable[Job], now: date
             if reply.retry_after:
                 holds[endpoint.id] = max(reply.retry_after, holds.get(endpoint.id, 0))
     if recovered:
-        store.endpoints.note_healthy(recovered)
+        store.circuits.note_healthy(recovered)
     for endpoint_id, seconds in holds.items():
-        store.endpoints.hold(endpoint_id, now + timedelta(seconds=seconds))
+        store.circuits.hold(endpoint_id, now + timedelta(seconds=seconds))
     for endpoint in gone.values():
         _disable(store, endpoint, "it answered 410 Gone", now)
     for endpoint_id, replies in failures.items():
-        endpoint = store.endpoints.note_failures(endpoint_id, len(replies), replies[-1].error, now)
+        endpoint = store.circuits.note_failures(endpoint_id, len(replies), replies[-1].error, now)
         if endpoint and endpoint.failures >= settings.breaker_threshold:
             _open_circuit(store, settings, endpoint, now)
 
@@ -65,14 +65,14 @@ def _open_circuit(store: Store, settings: Settings, endpoint: Endpoint, now: dat
     longest = min(settings.retry_max, LONGEST_PROBE_WAIT)
     wait = backoff(1, max(settings.retry_initial, failing_for), longest)
     probe_at = now + timedelta(seconds=wait)
-    store.endpoints.open_circuit(endpoint.id, settings.breaker_threshold, probe_at)
+    store.circuits.open_circuit(endpoint.id, settings.breaker_threshold, probe_at)
     if endpoint.kind is Kind.WEBHOOK and failing_for >= settings.disable_after:
         reason = f"every request has failed since {endpoint.failing_since:%Y-%m-%d %H:%M} UTC"
         _disable(store, endpoint, reason, now)
 
 
 def _disable(store: Store, endpoint: Endpoint, reason: str, now: datetime) -> None:
-    if store.endpoints.disable(endpoint, reason, new_token(now)):
+    if store.circuits.disable(endpoint, reason, new_token(now)):
         log.warning(
             "disabled, because %s. Its deliveries are held until `outbox endpoint resume`",
             reason,

@@ -3,18 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from outbox.delivery.decide import HAND_BACK, Decision
 from outbox.delivery.health import note_health
-from outbox.delivery.job import Job, Report
-from outbox.model.delivery import Run
+from outbox.model.delivery import HAND_BACK, Decision, Run
+from outbox.model.job import Job, Report
 from outbox.model.names import Status
 from outbox.model.reply import Outcome
 from outbox.settings import Settings
-from outbox.store import Store, transitions
-from outbox.store.collections import Document
-from outbox.store.runs import attempt_document
+from outbox.store import Store
+from outbox.store.deliveries.attempts import attempt_document
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +23,13 @@ def record(store: Store, settings: Settings, jobs: Sequence[Job], worker: str) -
     open_jobs = [job for job in jobs if not (job.reply and job.reply.recorded)]
     attempts = [attempt_document(j.run, j.reply, j.duration, worker) for j in open_jobs if j.reply]
     if attempts:
-        store.runs.record_attempts(attempts)
+        store.attempts.record(attempts)
     # Before the claims end: that frees room, which the leader must not give to a held endpoint.
     note_health(store, settings, jobs, now)
     groups: dict[Decision, list[Run]] = defaultdict(list)
     for job in open_jobs:
         groups[job.decision or HAND_BACK].append(job.run)
-    ours = store.runs.finish((runs, _transition(key, now)) for key, runs in groups.items())
+    ours = store.deliveries.finish_if_running(groups, now)
     if ours < len(open_jobs):
         log.warning(
             "%d claims had ended before their outcome was stored, so those events may arrive twice",
@@ -48,15 +46,6 @@ def report(job: Job) -> Report:
     if job.decision and job.decision.reason:
         return Report(job.claim, False, job.decision.reason)
     return Report(job.claim, None, "handed back")
-
-
-def _transition(decision: Decision, now: datetime) -> Document:
-    if decision.status is Status.DONE:
-        return transitions.to_done(now)
-    if decision.reason:
-        return transitions.to_failed(now, decision.reason, decision.error or "", decision.counter)
-    due = now + timedelta(seconds=decision.wait)
-    return transitions.to_pending(due, decision.error, decision.counter)
 
 
 def _count(store: Store, job: Job, now: datetime) -> None:

@@ -10,7 +10,7 @@ _LOOK_EVERY = 0.25
 _STALL = 1.0
 
 
-class Stalls:
+class StallDetector:
     """Make and use it on one event loop."""
 
     def __init__(self) -> None:

@@ -5,15 +5,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from outbox.delivery.decide import HAND_BACK, Decision
-from outbox.delivery.job import Job
 from outbox.errors import InvalidEvent
-from outbox.model.delivery import TOKEN_LENGTH, Claim, Reason, Run, id_bytes
+from outbox.model.delivery import (
+    ENDPOINT_DELETED,
+    EVENT_DELETED,
+    EXPIRED,
+    HAND_BACK,
+    TOKEN_LENGTH,
+    Claim,
+    Decision,
+    Reason,
+    Run,
+    id_bytes,
+)
 from outbox.model.event import Event, parse_event
+from outbox.model.job import Job
 from outbox.model.names import Status
 from outbox.model.reply import storable
 from outbox.settings import Settings
-from outbox.store import Store, transitions
+from outbox.store import Store
 
 # The leader applied OUTBOX_MAX_PAYLOAD. Lowering it later must not fail what was accepted.
 _ANY_SIZE = 1 << 30
@@ -29,7 +39,7 @@ def start(
     safe_until = time.monotonic() + settings.claim_timeout
     now = store.clock.now()
     until = now + timedelta(seconds=settings.claim_timeout)
-    runs = store.runs.start(claims, run_id, worker, now, until)
+    runs = store.deliveries.start_if_claimed(claims, run_id, worker, now, until)
     if not runs:
         return []
     events = _load_events(store, runs)
@@ -44,7 +54,7 @@ def start(
             job.event = event if run.attempt == 1 else replace(event, attempt=run.attempt)
             job.decision = _obstacle(job, now)
         else:
-            job.decision = _unsendable(event or transitions.EVENT_DELETED)
+            job.decision = _unsendable(event or EVENT_DELETED)
         jobs.append(job)
     return jobs
 
@@ -52,7 +62,7 @@ def start(
 def _load_events(store: Store, runs: Sequence[Run]) -> dict[tuple[str, bytes], Event | str]:
     """By origin and `_id`. One that was made malformed after routing gives the error instead."""
     events: dict[tuple[str, bytes], Event | str] = {}
-    for document in store.events.load([run.event_document_id for run in runs]):
+    for document in store.event_queries.load([run.event_document_id for run in runs]):
         key = (document["outbox"]["origin"], id_bytes(document["_id"]))
         try:
             events[key] = parse_event(document, max_payload=_ANY_SIZE)
@@ -63,9 +73,9 @@ def _load_events(store: Store, runs: Sequence[Run]) -> dict[tuple[str, bytes], E
 
 def _obstacle(job: Job, now: datetime) -> Decision | None:
     if job.endpoint is None:
-        return _unsendable(transitions.ENDPOINT_DELETED)
+        return _unsendable(ENDPOINT_DELETED)
     if job.run.expires_at is not None and job.run.expires_at <= now:
-        return Decision(Status.FAILED, transitions.EXPIRED, reason=Reason.EXPIRED)
+        return Decision(Status.FAILED, EXPIRED, reason=Reason.EXPIRED)
     return HAND_BACK if job.endpoint.is_held(now) else None
 
 

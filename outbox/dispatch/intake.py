@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from bson import Binary, Decimal128, ObjectId
+from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import id_bytes, identity, new_token
@@ -19,8 +20,8 @@ from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
-from outbox.store.deliveries import Routable
-from outbox.store.events import DUPLICATE
+from outbox.store.deliveries.rows import Routable
+from outbox.store.events.states import DUPLICATE, EventClaim
 
 _MAX_INT64 = 2**63 - 1
 _DECIMAL_DIGITS = 34
@@ -31,7 +32,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Intake(NamedTuple):
-    token: str
+    claim: EventClaim
     claimed: int
     routable: list[Routable]  # in routing order
     more: bool  # more events may be waiting
@@ -51,34 +52,36 @@ class BlockedKeys:
 def take_in(
     store: Store, settings: Settings, blocked: BlockedKeys, now: datetime, limit: int
 ) -> Intake:
-    token = new_token(now)
-    until = now + timedelta(seconds=settings.claim_timeout)
-    ids, documents, more = store.events.claim(token, now, until, limit, blocked.current())
+    claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
+    ids, documents, more = store.event_claimer.claim(claim, limit, blocked.current())
     if not ids:
-        return Intake(token, 0, [], more)
+        return Intake(claim, 0, [], more)
     found: dict[bytes, Routable] = {}
     malformed: dict[str, list[Any]] = defaultdict(list)
     for document in documents:
         try:
-            found[id_bytes(document["_id"])] = _read(store, settings, document, token)
+            found[id_bytes(document["_id"])] = _read(store, settings, document, claim.token)
         except InvalidEvent as error:
             malformed[storable(str(error))].append(document["_id"])
     for problem, document_ids in malformed.items():
-        rejected = store.events.reject(document_ids, token, problem, now)
+        rejected = store.events.end_if_claimed(document_ids, claim, Status.FAILED, problem)
         store.stats.count("events", rejected, outcome="malformed")
     claimed = len(found) + sum(map(len, malformed.values()))
     routable = [found[key] for key in map(id_bytes, ids) if key in found]
-    in_turn = _in_turn(store, settings, blocked, routable, token)
-    return Intake(token, claimed, in_turn, more or len(in_turn) < len(routable))
+    in_turn = _in_turn(store, settings, blocked, routable, claim)
+    return Intake(claim, claimed, in_turn, more or len(in_turn) < len(routable))
 
 
 def _read(store: Store, settings: Settings, document: Document, token: str) -> Routable:
     event = parse_event(document, max_payload=settings.max_payload)
     ours = document["outbox"]
-    if (ours["tenant"], ours.get("eventId")) != (event.tenant, event.event_id) and (
-        not store.events.correct_key(document["_id"], token, event.tenant, event.event_id)
-    ):
-        raise InvalidEvent(DUPLICATE)
+    if (ours["tenant"], ours.get("eventId")) != (event.tenant, event.event_id):
+        try:
+            store.events.correct_key_if_claimed(
+                document["_id"], token, event.tenant, event.event_id
+            )
+        except DuplicateKeyError:
+            raise InvalidEvent(DUPLICATE) from None
     return Routable(
         document["_id"],
         identity(ours["origin"], document["_id"]),
@@ -95,7 +98,11 @@ def _read(store: Store, settings: Settings, document: Document, token: str) -> R
 
 
 def _in_turn(
-    store: Store, settings: Settings, blocked: BlockedKeys, routable: list[Routable], token: str
+    store: Store,
+    settings: Settings,
+    blocked: BlockedKeys,
+    routable: list[Routable],
+    claim: EventClaim,
 ) -> list[Routable]:
     """Release each event that an earlier, unrouted one with its ordering key must go before.
 
@@ -107,16 +114,20 @@ def _in_turn(
     keys = {item.ordering_key for item in keyed.values() if item.ordering_key is not None}
     cleared: list[Routable] = []
     stopped: set[str | None] = set()
-    for row in store.events.unrouted_in_order(_spellings(keys), len(keyed)):
+    for row in store.event_queries.unrouted_in_order(_spellings(keys), len(keyed)):
         key = ordering_key_of(row)
-        if row.get("claimToken") != token:
+        if row.get("claimToken") != claim.token:
             stopped.add(key)
-            lasting = row.get("status") == Status.CLAIMED or store.events.is_stuck(row["_id"])
+            lasting = row.get("status") == Status.CLAIMED or store.event_claimer.is_stuck(
+                row["_id"]
+            )
             if key is not None and lasting:
                 blocked.until[key] = time.monotonic() + settings.poll_interval
         elif key not in stopped and (item := keyed.pop(id_bytes(row["_id"]), None)):
             cleared.append(item)
-    store.events.release([item.document_id for item in keyed.values()], token)
+    store.events.end_if_claimed(
+        [item.document_id for item in keyed.values()], claim, Status.PENDING
+    )
     return [item for item in routable if item.ordering_key is None] + cleared
 
 

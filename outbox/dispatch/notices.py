@@ -4,14 +4,14 @@ import json
 
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
-from outbox.store.collections import Document
-from outbox.store.settling import Notice
+from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.events.states import Notice
 
 DELIVERY_FAILED = "outbox.delivery.failed"
 ENDPOINT_DISABLED = "outbox.endpoint.disabled"
 
 
-def delivery_failed(delivery: Document, endpoint: Endpoint | None) -> Notice:
+def delivery_failed(delivery: DeliveryRow, endpoint: Endpoint | None) -> Notice:
     """It carries no `lastError`: that may be a handler's own text, which tenants must not see."""
     return _notice(
         DELIVERY_FAILED,

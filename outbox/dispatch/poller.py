@@ -8,8 +8,8 @@ import threading
 import time
 from concurrent.futures import Future
 
-from outbox.broker.publisher import KombuPublisher
-from outbox.dispatch.term import Term
+from outbox.dispatch.loop import PollLoop
+from outbox.dispatch.result import ClosablePublisher
 from outbox.leader import Election, Failed, current_lease
 from outbox.logs import Outage, describe
 from outbox.settings import Settings
@@ -19,8 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class Poller:
-    def __init__(self, store: Store, settings: Settings, node: str) -> None:
+    def __init__(
+        self, store: Store, publisher: ClosablePublisher, settings: Settings, node: str
+    ) -> None:
         self._store = store
+        self._publisher = publisher
         self._settings = settings
         self._node = node
         self._election = Election(
@@ -33,7 +36,7 @@ class Poller:
         self._outage = Outage(log, "try for the lease")
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._term: Term | None = None
+        self._term: PollLoop | None = None
         self._stopping = False
         self.last_tick: float | None = None  # on the monotonic clock
 
@@ -77,11 +80,11 @@ class Poller:
 
     def _lead(self, outcome: Future[str]) -> None:
         lease = current_lease()
-        publisher = KombuPublisher(self._settings)
+        publisher = self._publisher
         with self._lock:
             if self._stopping:
                 return
-            self._term = term = Term(self._store, publisher, self._settings, self._node)
+            self._term = term = PollLoop(self._store, publisher, self._settings, self._node)
         name = self._election.name
         log.info("elected: holds the lease %s with fencing number %d", name, lease.fencing_number)
         outcome.set_result("elected")

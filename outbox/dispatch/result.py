@@ -14,6 +14,11 @@ class Publisher(Protocol):
         """Send one task for each claim, and return the errors by delivery id."""
 
 
+class ClosablePublisher(Publisher, Protocol):
+    def close(self) -> None:
+        """Drop the connection. The next publish opens another."""
+
+
 class ClaimOutcome(NamedTuple):
     claim: Claim
     error: Exception | None  # with one, the delivery was rescheduled

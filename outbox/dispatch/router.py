@@ -8,7 +8,7 @@ from typing import NamedTuple
 from outbox.model.names import EVERY_TENANT, SYSTEM_EXCHANGE, TEST_KEY_PREFIX
 from outbox.routing import RoutingTable
 from outbox.store import Store
-from outbox.store.deliveries import Routable
+from outbox.store.deliveries.rows import Routable
 
 _MAX_TABLES = 10_000
 # Covers a writer that died between changing a binding and raising the version.

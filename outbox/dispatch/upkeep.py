@@ -9,31 +9,32 @@ from outbox.model.event import is_pending
 from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.events.states import EventClaim
 
 _BATCH = 100
 
 
 def correct_statuses(store: Store, settings: Settings, now: datetime) -> bool:
     """No claim would ever find an event whose status is mistyped."""
-    documents = store.events.with_odd_status(_BATCH)
+    documents = store.event_queries.with_odd_status(_BATCH)
     for document in documents:
-        if is_pending(document["status"]):
-            store.events.respell_pending(document)
-        else:
-            error = f'status is {document["status"]!r:.100}: give "PENDING", or leave it out'
-            store.events.reject_status(document, storable(error), new_token(now), now)
+        error = f'status is {document["status"]!r:.100}: give "PENDING", or leave it out'
+        problem = None if is_pending(document["status"]) else storable(error)
+        store.events.respell_or_fail_if_odd(
+            document["_id"], problem, EventClaim(new_token(now), now, now)
+        )
     return len(documents) == _BATCH
 
 
 def expire_deliveries(store: Store, settings: Settings, now: datetime) -> bool:
-    return store.deliveries.expire(now, settings.batch_size) == settings.batch_size
+    return store.deliveries.fail_if_too_late(now, settings.batch_size) == settings.batch_size
 
 
 def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime) -> bool:
-    disabled = store.endpoints.unannounced(_BATCH)
-    store.settling.publish_notices([notices.endpoint_disabled(*entry) for entry in disabled], now)
+    disabled = store.circuits.unannounced(_BATCH)
+    store.events.publish_notices([notices.endpoint_disabled(*entry) for entry in disabled], now)
     for endpoint, announcement in disabled:
-        store.endpoints.mark_announced(endpoint.id, announcement)
+        store.circuits.mark_announced(endpoint.id, announcement)
     return len(disabled) == _BATCH
 
 

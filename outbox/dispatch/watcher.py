@@ -60,7 +60,7 @@ class Watcher:
                 self._ended.wait(backoff(early_ends, *_REOPEN_WAIT))
 
     def _watch(self, outage: Outage) -> None:
-        with self._store.events.watch_inserts() as stream:
+        with self._store.event_queries.watch_inserts() as stream:
             self._wake.set()  # for what was inserted while no stream was open
             unanswered = 0
             # A dropped collection ends the stream without an error.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from outbox.broker.connection import broker_label, connect
+from outbox.celery.transport.connection import broker_label, connect
 from outbox.errors import ConfigurationError
 from outbox.local.process import Process, ProcessError
 from outbox.settings import Settings

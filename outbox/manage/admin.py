@@ -9,7 +9,7 @@ from outbox.manage.endpoints import Endpoints
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.queues import Queues
-from outbox.manage.scope import Backend, Scope
+from outbox.manage.scope import Connection, Scope
 from outbox.manage.tokens import Tokens
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.settings import Settings, load_settings
@@ -41,7 +41,7 @@ class Admin:
 
     @classmethod
     def from_store(cls, store: Store, settings: Settings, *, tenant: str = DEFAULT_TENANT) -> Self:
-        return cls(Scope(Backend(store, settings), _check_tenant(tenant), restricted=False))
+        return cls(Scope(Connection(store, settings), _check_tenant(tenant), restricted=False))
 
     @property
     def tenant(self) -> str:
@@ -55,16 +55,16 @@ class Admin:
         """The same rights and connection, for another tenant."""
         if self.is_restricted and tenant != self.tenant:
             raise Forbidden(f"this token is for tenant {self.tenant!r} alone")
-        return type(self)(Scope(self._scope.backend, _check_tenant(tenant), self.is_restricted))
+        return type(self)(Scope(self._scope.connection, _check_tenant(tenant), self.is_restricted))
 
     def restricted(self) -> Self:
         """With the rights of this tenant's token: no other tenant, handler, broker or token."""
         tenant = self._scope.one_tenant("restrict access to it")
-        return type(self)(Scope(self._scope.backend, tenant, restricted=True))
+        return type(self)(Scope(self._scope.connection, tenant, restricted=True))
 
     def close(self) -> None:
         """Close the connection, also for each `Admin` that was derived from this one."""
-        self._scope.backend.store.close()
+        self._scope.connection.store.close()
 
     def __enter__(self) -> Self:
         return self

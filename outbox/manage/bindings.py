@@ -43,7 +43,7 @@ class Bindings:
         binding = self._resolve(source, key, endpoint, exchange, "unbind")
         if scope.restricted and exchange is not None:
             Protected(scope).check_binding(binding)
-        existed = scope.db.bindings.remove(scope.tenant, binding)
+        existed = scope.store.bindings.remove(scope.tenant, binding)
         scope.routes_changed()
         if not existed:
             raise NotFound(
@@ -65,9 +65,9 @@ class Bindings:
         if source is not None:
             check_name("the exchange", source)
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint).id
-        found = scope.db.bindings.page(scope.tenant, source, endpoint_id, after, limit)
+        found = scope.store.bindings.page(scope.tenant, source, endpoint_id, after, limit)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
-        loaded = scope.db.store.endpoints.load(ids, with_target=False)
+        loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: one.name for id_, one in loaded.items()}
         bindings = (
             BindingInfo(row["tenant"], row["source"], row["key"], name, row.get("exchange"))
@@ -90,16 +90,16 @@ class Bindings:
 
 def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     """Store bindings that differ in their keys alone."""
-    db = scope.db
+    store = scope.store
     _check_ends(scope, bindings[0])
-    check_room("bindings", db.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
-    new = db.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
+    check_room("bindings", store.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
+    new = store.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
     try:
         # Again, since a deletion or another binding may have raced with the write.
         _check_ends(scope, bindings[0])
     except OutboxError:
         for binding in new:
-            db.bindings.remove(scope.tenant, binding)
+            store.bindings.remove(scope.tenant, binding)
         raise
     finally:
         scope.routes_changed()
@@ -110,6 +110,6 @@ def _check_ends(scope: Scope, binding: Binding) -> None:
     exchanges.get(binding.source)
     if binding.exchange is not None:
         exchanges.get(binding.exchange)
-        check_binding_depth(scope.db.bindings.between_exchanges(scope.tenant), binding)
-    elif not scope.db.store.endpoints.load([str(binding.endpoint)], with_target=False):
+        check_binding_depth(scope.store.bindings.between_exchanges(scope.tenant), binding)
+    elif not scope.store.endpoints.load([str(binding.endpoint)], with_target=False):
         raise NotFound("the endpoint was deleted meanwhile")

@@ -18,18 +18,17 @@ from outbox.manage.paging import (
 )
 from outbox.manage.scope import Scope
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, Waiting
+from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing.documents import Key
-from outbox.store import transitions
-from outbox.store.browse_deliveries import STATUSES, DeliveryFilter
 from outbox.store.collections import Document
-from outbox.store.replays import CANCELLED
+from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
 
-_OUR_OWN_WORDS = (transitions.ENDPOINT_DELETED, transitions.EXPIRED, CANCELLED)
+_OUR_OWN_WORDS = (ENDPOINT_DELETED, EXPIRED, CANCELLED)
 
 
 class Deliveries:
@@ -59,13 +58,13 @@ class Deliveries:
             if not (identity := identity_of(find_event(scope, event_id, event_ref))):
                 return Page((), None)
             wanted = replace(wanted, event_identity=identity)
-        db = scope.db
+        store = scope.store
         is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
         if is_open and not (wanted.endpoint_id or wanted.event_identity):
-            ids = None if scope.tenant == EVERY_TENANT else db.endpoints.ids(scope.tenant)
-            found = db.deliveries.page_of_open(wanted, ids, after, limit)
+            ids = None if scope.tenant == EVERY_TENANT else store.endpoint_catalog.ids(scope.tenant)
+            found = store.delivery_browser.page_of_open(wanted, ids, after, limit)
         else:
-            found = db.deliveries.page(wanted, after, limit)
+            found = store.delivery_browser.page(wanted, after, limit)
         return page_of(self._views(found.rows), found.next)
 
     def attempts(
@@ -75,7 +74,7 @@ class Deliveries:
         scope = self._scope
         after = read_cursor(cursor, limit)
         shown = scope.controls(self._find(delivery_id)[1])
-        found = scope.db.deliveries.attempts(delivery_id, after, limit)
+        found = scope.store.delivery_browser.attempts(delivery_id, after, limit)
         attempts = (
             AttemptInfo(
                 number=int(row["_id"].rpartition("-")[2]),
@@ -128,7 +127,7 @@ class Deliveries:
         """End one that waits as FAILED, or let a FAILED one stop blocking its ordering key."""
         scope = self._scope
         scope.require_control(self._find(delivery_id)[1], "cancel a delivery to")
-        if not scope.db.store.replays.cancel([delivery_id], scope.now()):
+        if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
             raise Conflict(
                 f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
                 "finished cannot be cancelled"
@@ -138,10 +137,12 @@ class Deliveries:
 
     def _find(self, delivery_id: str) -> tuple[Document, Endpoint | None]:
         scope = self._scope
-        row = scope.db.deliveries.get(scope.tenant, read_text("the delivery's id", delivery_id))
+        row = scope.store.delivery_browser.get(
+            scope.tenant, read_text("the delivery's id", delivery_id)
+        )
         if row is None:
             raise scope.missing("delivery", delivery_id)
-        return row, scope.db.store.endpoints.load([row["endpoint"]]).get(row["endpoint"])
+        return row, scope.store.endpoints.load([row["endpoint"]]).get(row["endpoint"])
 
     def _state(self, delivery_id: str) -> str:
         delivery = self.get(delivery_id)
@@ -157,7 +158,7 @@ class Deliveries:
 
     def _views(self, rows: Sequence[Document]) -> Sequence[DeliveryInfo]:
         ids = {row["endpoint"] for row in rows}
-        endpoints = self._scope.db.store.endpoints.load(ids, with_target=False)
+        endpoints = self._scope.store.endpoints.load(ids, with_target=False)
         now = self._scope.now()
         return [self._view(row, endpoints.get(row["endpoint"]), now) for row in rows]
 

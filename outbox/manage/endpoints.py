@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any, TypedDict, Unpack
 
+from outbox.endpoints import targets
+from outbox.endpoints.targets import Target
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor
@@ -20,9 +22,7 @@ from outbox.model.names import (
     SYSTEM_EXCHANGE,
     TEST_KEY_PREFIX,
 )
-from outbox.senders import targets
-from outbox.senders.targets import Target
-from outbox.store.endpoints import new_endpoint_id, to_endpoint
+from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 
 DEFAULT_OVERLAP = "24h"
 
@@ -59,7 +59,7 @@ class Endpoints:
             signing=signing,
             headers=headers,
             method=method,
-            allow_networks=self._scope.backend.settings.allow_networks,
+            allow_networks=self._scope.connection.settings.allow_networks,
         )
         return self._add(name, Kind.WEBHOOK, target, options)
 
@@ -108,7 +108,7 @@ class Endpoints:
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EndpointInfo]:
         """By tenant and name."""
         after = read_cursor(cursor, limit)
-        found = self._scope.db.endpoints.page(self._scope.tenant, after, limit)
+        found = self._scope.store.endpoint_catalog.page(self._scope.tenant, after, limit)
         return page_of((self._view(to_endpoint(row)) for row in found.rows), found.next)
 
     def update(
@@ -139,7 +139,7 @@ class Endpoints:
 
         changed = lifecycle.change(scope, endpoint, edit)
         if block_on_failure is False:
-            scope.db.store.replays.reconsider_blocked_lines(changed.id, scope.now())
+            scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
         return self._view(changed)
 
     def delete(self, name: str) -> None:
@@ -149,12 +149,12 @@ class Endpoints:
     def pause(self, name: str) -> EndpointInfo:
         """Hold its deliveries. Those that are being sent finish."""
         endpoint = self._scope.own_endpoint(name, "pause")
-        return self._view(self._scope.db.endpoints.pause(endpoint.id))
+        return self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
 
     def resume(self, name: str) -> EndpointInfo:
         """Send again, whether it was paused, disabled, asked to wait or found dead."""
         endpoint = self._scope.own_endpoint(name, "resume")
-        return self._view(self._scope.db.endpoints.resume(endpoint.id))
+        return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
 
     def secret(self, name: str) -> str:
         """What the receiver verifies with: the `whsec_` secret, or the `whpk_` public key."""
@@ -181,7 +181,7 @@ class Endpoints:
     def send_test(self, name: str) -> Published:
         """Publish an event that reaches this endpoint alone, whatever its bindings."""
         endpoint = self._scope.own_endpoint(name, "test")
-        event_id = self._scope.db.outbox.publish(
+        event_id = self._scope.connection.outbox.publish(
             TEST_KEY_PREFIX + endpoint.id,
             {"type": "outbox.test", "endpoint": name},
             exchange=SYSTEM_EXCHANGE,
@@ -211,11 +211,11 @@ class Endpoints:
         return count
 
     def _under_old_keys(self) -> Iterable[Endpoint]:
-        db, after = self._scope.db, None
+        store, after = self._scope.store, None
         while True:
-            rows, after = db.endpoints.page(EVERY_TENANT, after, MAX_LIMIT)
+            rows, after = store.endpoint_catalog.page(EVERY_TENANT, after, MAX_LIMIT)
             for endpoint in map(to_endpoint, rows):
-                if endpoint.sealed and not db.box.is_current(endpoint.sealed):
+                if endpoint.sealed and not self._scope.connection.box.is_current(endpoint.sealed):
                     yield endpoint
             if after is None:
                 return
@@ -235,7 +235,7 @@ class Endpoints:
     ) -> Target:
         target = self._open(old)
         if old.kind is Kind.WEBHOOK:
-            networks = self._scope.backend.settings.allow_networks
+            networks = self._scope.connection.settings.allow_networks
             return targets.change_webhook(
                 target, url=url, headers=headers, method=method, allow_networks=networks
             )
@@ -250,7 +250,7 @@ class Endpoints:
         return endpoint
 
     def _open(self, endpoint: Endpoint) -> Target:
-        return targets.open_target(endpoint, self._scope.backend.box)
+        return targets.open_target(endpoint, self._scope.connection.box)
 
     def _view(self, endpoint: Endpoint | None) -> EndpointInfo:
         if endpoint is None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
+from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
 from outbox.manage.views import EventDetail, EventInfo
@@ -14,7 +15,6 @@ from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 from outbox.model.payload import BINARY, BINARY_TYPE, JSON_TYPE, to_body
-from outbox.senders.urls import MASK
 from outbox.store.collections import Document
 
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, Status
 from outbox.model.topology import BUILT_IN_EXCHANGES
 from outbox.publishing import MAX_BATCH, NewEvent, publish_with_receipts
 from outbox.publishing.documents import Key
-from outbox.store.browse import Found, Position, bad_cursor
-from outbox.store.browse_events import EventFilter
+from outbox.store.events.browse import EventFilter
+from outbox.store.paging import Found, Position, bad_cursor
 
 
 class Events:
@@ -48,10 +48,12 @@ class Events:
         if SYSTEM_EXCHANGE in exchanges:
             raise InvalidEvent(f"only the outbox publishes on {SYSTEM_EXCHANGE!r}: use another")
         exchanges -= BUILT_IN_EXCHANGES.keys()
-        if absent := exchanges - scope.db.exchanges.types(tenant, exchanges).keys():
+        if absent := exchanges - scope.store.exchanges.types(tenant, exchanges).keys():
             raise scope.missing("exchange", min(absent))
         owned = [replace(event, tenant=tenant) for event in batch]
-        return [Published(*receipt) for receipt in publish_with_receipts(scope.db.outbox, owned)]
+        return [
+            Published(*receipt) for receipt in publish_with_receipts(scope.connection.outbox, owned)
+        ]
 
     def get(self, event_id: Key | None = None, *, ref: str | None = None) -> EventDetail:
         """By eventId, or by the `ref` from a listing, which any stored event has."""
@@ -81,7 +83,7 @@ class Events:
         if name := read_key("the eventId", event_id):
             found = self._with_event_id(name, wanted, after or [0], limit)
         else:
-            found = scope.db.events.page(wanted, after, limit)
+            found = scope.store.event_browser.page(wanted, after, limit)
         views = (summary(row, restricted=scope.restricted) for row in found.rows)
         # One that was claimed while the page was read is in it twice.
         return page_of({view.ref: view for view in views}.values(), found.next)
@@ -99,7 +101,7 @@ class Events:
                 raise Forbidden(
                     "only the administrator may replay to an endpoint of the deployment"
                 )
-            result = Replayed(scope.db.store.replays.reroute([row["_id"]]))
+            result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
         elif identity := identity_of(row):
             status = Status.DONE if event.status is Status.DONE else Status.FAILED
             result = replays.replay_deliveries_of(scope, identity, status, force)
@@ -129,6 +131,6 @@ class Events:
     def _with_event_id(self, name: str, wanted: EventFilter, after: Position, limit: int) -> Found:
         if len(after) != 1 or type(start := after[0]) is not int or start < 0:
             raise bad_cursor()
-        rows = self._scope.db.events.with_event_id(name, wanted)
+        rows = self._scope.store.event_browser.with_event_id(name, wanted)
         end = start + limit
         return Found(rows[start:end], [end] if end < len(rows) else None)

@@ -22,13 +22,13 @@ class Exchanges:
         check_name("the exchange", name)
         if type not in tuple(ExchangeType):
             raise InvalidInput(f"exchange type {type!r:.40} is not one of direct, topic and fanout")
-        db = scope.db
-        is_new = name not in BUILT_IN_EXCHANGES and not db.exchanges.types(tenant, [name])
+        store = scope.store
+        is_new = name not in BUILT_IN_EXCHANGES and not store.exchanges.types(tenant, [name])
         if is_new:
-            check_room("exchanges", db.exchanges.count(tenant) + 1, MAX_EXCHANGES)
+            check_room("exchanges", store.exchanges.count(tenant) + 1, MAX_EXCHANGES)
             if scope.restricted:
                 Protected(scope).check_exchange(name, "add")
-            is_new = db.exchanges.insert(tenant, name, ExchangeType(type))
+            is_new = store.exchanges.insert(tenant, name, ExchangeType(type))
         scope.routes_changed()
         if not is_new:
             raise Conflict(f"the exchange {name!r} exists already: use it, or choose another name")
@@ -38,14 +38,14 @@ class Exchanges:
         tenant = self._scope.tenant
         if kind := BUILT_IN_EXCHANGES.get(check_name("the exchange", name)):
             return ExchangeInfo(tenant, name, kind, built_in=True)
-        if kind := self._scope.db.exchanges.types(tenant, [name]).get(name):
+        if kind := self._scope.store.exchanges.types(tenant, [name]).get(name):
             return ExchangeInfo(tenant, name, kind, built_in=False)
         raise self._scope.missing("exchange", name)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
         """By name. The first page also has the built-in ones, on top of `limit`."""
         after = read_cursor(cursor, limit)
-        found = self._scope.db.exchanges.page(self._scope.tenant, after, limit)
+        found = self._scope.store.exchanges.page(self._scope.tenant, after, limit)
         built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
         stored = [
             ExchangeInfo(row["tenant"], row["name"], ExchangeType(row["type"]), built_in=False)
@@ -58,14 +58,14 @@ class Exchanges:
         scope = self._scope
         if check_name("the exchange", name) in BUILT_IN_EXCHANGES:
             raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
-        db = scope.db
-        existed = scope.tenant != EVERY_TENANT and bool(db.exchanges.types(scope.tenant, [name]))
+        store = scope.store
+        existed = scope.tenant != EVERY_TENANT and bool(store.exchanges.types(scope.tenant, [name]))
         if existed:
             if scope.restricted:
                 Protected(scope).check_exchange(name, "delete")
-            db.bindings.remove_around_exchange(scope.tenant, name)
-            existed = db.exchanges.delete(scope.tenant, name)
-            db.bindings.remove_around_exchange(scope.tenant, name)  # any that raced with us
+            store.bindings.remove_around_exchange(scope.tenant, name)
+            existed = store.exchanges.delete(scope.tenant, name)
+            store.bindings.remove_around_exchange(scope.tenant, name)  # any that raced with us
         scope.routes_changed()
         if not existed:
             raise scope.missing("exchange", name)

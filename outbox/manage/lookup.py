@@ -7,14 +7,14 @@ from outbox.manage.scope import Scope
 from outbox.model.delivery import identity
 from outbox.model.fields import read_key
 from outbox.publishing.documents import Key
-from outbox.store.browse_events import EventFilter
 from outbox.store.collections import Document
+from outbox.store.events.browse import EventFilter
 
 
 def find_event(
     scope: Scope, event_id: Key | None, ref: str | None, *, whole: bool = False
 ) -> Document:
-    events = scope.db.events
+    events = scope.store.event_browser
     if ref is not None and event_id is None:
         name, document_id = ref, from_ref(ref)
     elif ref is None and (name := read_key("the eventId", event_id) or ""):

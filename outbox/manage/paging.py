@@ -14,7 +14,7 @@ from outbox.errors import InvalidInput
 from outbox.manage.views import Page
 from outbox.model.fields import read_time
 from outbox.model.names import Status
-from outbox.store.browse import Position, bad_cursor
+from outbox.store.paging import Position, bad_cursor
 
 T = TypeVar("T")
 

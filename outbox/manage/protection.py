@@ -9,10 +9,10 @@ class Protected:
     """The exchanges and bindings by which the administrator leads events to such an endpoint."""
 
     def __init__(self, scope: Scope) -> None:
-        db = scope.db
-        endpoints = db.endpoints.ids_of_deployment(scope.tenant)
-        self._exchanges = db.bindings.sources_of(scope.tenant, endpoints)
-        between = db.bindings.between_exchanges(scope.tenant)
+        store = scope.store
+        endpoints = store.endpoint_catalog.ids_of_deployment(scope.tenant)
+        self._exchanges = store.bindings.sources_of(scope.tenant, endpoints)
+        between = store.bindings.between_exchanges(scope.tenant)
         others = {binding for binding, by_tenant in between.items() if not by_tenant}
         self._bindings: set[Binding] = set()
         while leading := {binding for binding in others if binding.exchange in self._exchanges}:

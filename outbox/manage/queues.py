@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from outbox.endpoints.targets import Target, open_target, webhook_target
 from outbox.errors import Conflict, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.bindings import Bindings
@@ -11,8 +12,7 @@ from outbox.manage.views import BindingInfo
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
 from outbox.model.topology import check_binding_key
-from outbox.senders.targets import Target, open_target, webhook_target
-from outbox.store.endpoints import new_endpoint_id
+from outbox.store.catalog.endpoints import new_endpoint_id
 
 MAX_QUEUES = 10_000
 
@@ -25,8 +25,8 @@ class Queues:
         scope = self._scope
         tenant = scope.one_tenant("add a queue")
         check_name("the queue", name)
-        check_room("queues", scope.db.queues.count(tenant) + 1, MAX_QUEUES)
-        if not scope.db.queues.insert(tenant, name, scope.now()):
+        check_room("queues", scope.store.queues.count(tenant) + 1, MAX_QUEUES)
+        if not scope.store.queues.insert(tenant, name, scope.now()):
             raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
 
     def delete(self, name: str) -> None:
@@ -34,7 +34,7 @@ class Queues:
         scope = self._scope
         self._require(name)
         self._remove_endpoints(name)
-        existed = scope.db.queues.delete(scope.tenant, name)
+        existed = scope.store.queues.delete(scope.tenant, name)
         self._remove_endpoints(name)  # any that raced with us
         if not existed:
             raise scope.missing("queue", name)
@@ -42,13 +42,13 @@ class Queues:
     def bind(self, name: str, url: str, *, source: str, key: str, method: str) -> BindingInfo:
         """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""
         scope = self._scope
-        networks = scope.backend.settings.allow_networks
+        networks = scope.connection.settings.allow_networks
         target = webhook_target(url, method=method, allow_networks=networks)
         check_binding_key(key)
         Exchanges(scope).get(source)
         self._require(name)
         endpoint = self._endpoint_for(name, target)
-        if not scope.db.queues.exists(scope.tenant, name):
+        if not scope.store.queues.exists(scope.tenant, name):
             self._remove_endpoints(name)
             raise scope.missing("queue", name)
         return Bindings(scope).add(source, key, endpoint=endpoint.name)
@@ -61,17 +61,17 @@ class Queues:
         Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
 
     def _require(self, name: str) -> None:
-        if not self._scope.db.queues.exists(self._scope.tenant, check_name("the queue", name)):
+        if not self._scope.store.queues.exists(self._scope.tenant, check_name("the queue", name)):
             raise self._scope.missing("queue", name)
 
     def _remove_endpoints(self, name: str) -> None:
-        for endpoint in self._scope.db.endpoints.of_queue(self._scope.tenant, name):
+        for endpoint in self._scope.store.endpoint_catalog.of_queue(self._scope.tenant, name):
             lifecycle.remove(self._scope, endpoint)
 
     def _linked(self, name: str, url: str, method: str) -> Endpoint | None:
-        db = self._scope.db
-        for endpoint in db.endpoints.of_queue(self._scope.tenant, name):
-            stored = open_target(endpoint, db.box).secret
+        store = self._scope.store
+        for endpoint in store.endpoint_catalog.of_queue(self._scope.tenant, name):
+            stored = open_target(endpoint, self._scope.connection.box).secret
             if (stored["url"], stored["method"]) == (url.strip(), method.upper()):
                 return endpoint
         return None
@@ -91,8 +91,10 @@ class Queues:
                 continue
 
     def _free_name(self, queue: str) -> str:
-        db, tenant = self._scope.db, self._scope.tenant
-        known = {endpoint.name for endpoint in db.endpoints.of_queue(tenant, queue)}
+        store, tenant = self._scope.store, self._scope.tenant
+        known = {endpoint.name for endpoint in store.endpoint_catalog.of_queue(tenant, queue)}
         suffixes = (f".{number}" if number > 1 else "" for number in count(1))
         names = (queue[: MAX_NAME - len(suffix)] + suffix for suffix in suffixes)
-        return next(n for n in names if n not in known and not db.endpoints.find(tenant, n))
+        return next(
+            n for n in names if n not in known and not store.endpoint_catalog.find(tenant, n)
+        )

@@ -13,8 +13,8 @@ from outbox.manage.views import EventInfo, Replayed
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import Status
 from outbox.routing import RoutingTable
-from outbox.store.browse_deliveries import DeliveryFilter
-from outbox.store.browse_events import EventFilter
+from outbox.store.deliveries.browse import DeliveryFilter
+from outbox.store.events.browse import EventFilter
 
 Progress = Callable[[Replayed], object]
 
@@ -38,15 +38,14 @@ def refusal(
 
 def reopen(scope: Scope, ids: list[str], status: Status) -> int:
     """`status` is the one that was authorised: a delivery that has left it is not touched."""
-    replays, now = scope.db.store.replays, scope.now()
-    return (
-        replays.hasten(ids, now) if status is Status.PENDING else replays.replay(ids, status, now)
-    )
+    if status is Status.PENDING:
+        return scope.store.deliveries.hasten_if_retrying(ids, scope.now())
+    return scope.store.deliveries.replay_if_finished(ids, status, scope.now())
 
 
 def show_at_once(scope: Scope) -> None:
     """Let the event's status follow now, rather than at the leader's next tick."""
-    settle(scope.db.store, scope.now(), _SETTLE_LIMIT)
+    settle(scope.store, scope.now(), _SETTLE_LIMIT)
 
 
 def add_up(steps: Iterable[Replayed], progress: Progress | None) -> Replayed:
@@ -60,17 +59,19 @@ def add_up(steps: Iterable[Replayed], progress: Progress | None) -> Replayed:
 
 def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Replayed]:
     """Endpoint by endpoint and oldest first, which keeps the order of each ordering key."""
-    db, status = scope.db, wanted.status or Status.FAILED
+    store, status = scope.store, wanted.status or Status.FAILED
     # What is created from now on is not ours, or a busy endpoint could keep us for ever.
     end = scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, status=status, until=min(wanted.until or end, end))
-    ids = [wanted.endpoint_id] if wanted.endpoint_id else db.endpoints.ids(scope.tenant)
+    ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoint_catalog.ids(scope.tenant)
     for start in range(0, len(ids), MAX_LIMIT):
-        for endpoint in db.store.endpoints.load(ids[start : start + MAX_LIMIT]).values():
+        for endpoint in store.endpoints.load(ids[start : start + MAX_LIMIT]).values():
             refused = refusal(scope, endpoint, status, force)
             if refused and wanted.endpoint_id:
                 raise refused
-            for batch in db.deliveries.batches(replace(wanted, endpoint_id=endpoint.id), MAX_LIMIT):
+            for batch in store.delivery_browser.batches(
+                replace(wanted, endpoint_id=endpoint.id), MAX_LIMIT
+            ):
                 if refused:
                     yield Replayed(skipped=len(batch))
                 else:
@@ -79,12 +80,12 @@ def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Re
 
 def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: bool) -> Replayed:
     """Of one event. If all that are in `status` are refused, the reason is raised."""
-    db, after = scope.db, None
+    store, after = scope.store, None
     wanted = DeliveryFilter(scope.tenant, status, event_identity=identity)
     replayed, refusals = 0, []
     while True:
-        rows, after = db.deliveries.page(wanted, after, MAX_LIMIT)
-        endpoints = db.store.endpoints.load({row["endpoint"] for row in rows})
+        rows, after = store.delivery_browser.page(wanted, after, MAX_LIMIT)
+        endpoints = store.endpoints.load({row["endpoint"] for row in rows})
         allowed = []
         for row in rows:
             if refused := refusal(scope, endpoints.get(row["endpoint"]), status, force):
@@ -101,22 +102,24 @@ def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: boo
 
 def may_reroute(scope: Scope) -> Callable[[EventInfo], bool]:
     """A tenant's token must not replay to the deployment's endpoints through a new binding."""
-    if not scope.restricted or not (theirs := scope.db.endpoints.ids_of_deployment(scope.tenant)):
+    if not scope.restricted or not (
+        theirs := scope.store.endpoint_catalog.ids_of_deployment(scope.tenant)
+    ):
         return lambda event: True
-    routes = scope.db.store.routes
+    routes = scope.store.routes
     table = RoutingTable(routes.exchanges(scope.tenant), routes.bindings(scope.tenant))
     return lambda event: theirs.isdisjoint(table.route(event.exchange, event.routing_key or ""))
 
 
 def reroute_all(scope: Scope, wanted: EventFilter) -> Iterator[Replayed]:
     """Oldest first, which keeps the order of each ordering key."""
-    db, start, allowed = scope.db, None, may_reroute(scope)
+    store, start, allowed = scope.store, None, may_reroute(scope)
     end = scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, until=min(wanted.until or end, end))
     while True:
-        rows, start = db.events.unrouted(wanted, start, MAX_LIMIT)
+        rows, start = store.event_browser.unrouted(wanted, start, MAX_LIMIT)
         ids = [row["_id"] for row in rows if allowed(summary(row, restricted=False))]
         if rows:
-            yield Replayed(db.store.replays.reroute(ids), len(rows) - len(ids))
+            yield Replayed(store.events.reroute_if_unrouted(ids), len(rows) - len(ids))
         if start is None:
             return

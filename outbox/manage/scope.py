@@ -11,26 +11,14 @@ from outbox.publishing import Outbox
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.browse_deliveries import DeliveryBrowser
-from outbox.store.browse_events import EventBrowser
-from outbox.store.catalog import BindingCatalog, EndpointCatalog, ExchangeCatalog, QueueCatalog
-from outbox.store.tokens import Tokens
 
 
-class Backend:
-    """The operations on one database, shared by every scope."""
+class Connection:
+    """The connection to one database, which every scope shares."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.settings = settings
-        collections = store.collections
-        self.endpoints = EndpointCatalog(collections)
-        self.exchanges = ExchangeCatalog(collections)
-        self.bindings = BindingCatalog(collections)
-        self.queues = QueueCatalog(collections)
-        self.events = EventBrowser(collections)
-        self.deliveries = DeliveryBrowser(collections)
-        self.tokens = Tokens(collections)
         self._prepared = False
 
     def prepare(self) -> None:
@@ -52,18 +40,18 @@ class Backend:
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    backend: Backend
+    connection: Connection
     tenant: str
     restricted: bool
 
     @property
-    def db(self) -> Backend:
-        """The backend, with the format checked and the indexes in place."""
-        self.backend.prepare()
-        return self.backend
+    def store(self) -> Store:
+        """The store, with the format checked and the indexes in place."""
+        self.connection.prepare()
+        return self.connection.store
 
     def now(self) -> datetime:
-        now = self.db.store.clock.now()
+        now = self.store.clock.now()
         return now.replace(microsecond=now.microsecond // 1000 * 1000)
 
     def one_tenant(self, action: str) -> str:
@@ -76,13 +64,13 @@ class Scope:
             raise Forbidden(f"only the administrator may {action}")
 
     def routes_changed(self) -> None:
-        self.db.store.routes.changed(self.tenant)
+        self.store.routes.changed(self.tenant)
 
     def endpoint(self, name: str, *, or_shared: bool = False) -> Endpoint:
         """`or_shared` lets the administrator name a handler for every tenant, too."""
-        found = self.db.endpoints.find(self.tenant, check_name("the endpoint", name))
+        found = self.store.endpoint_catalog.find(self.tenant, check_name("the endpoint", name))
         if found is None and or_shared and not self.restricted:
-            found = self.db.endpoints.find(EVERY_TENANT, name)
+            found = self.store.endpoint_catalog.find(EVERY_TENANT, name)
         if found is None:
             raise self.missing("endpoint", name)
         return found

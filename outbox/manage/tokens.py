@@ -28,13 +28,13 @@ class Tokens:
         tenant, name = scope.one_tenant("create a token"), read_text("name", name)
         token_id, now = secrets.token_hex(8), scope.now()
         token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        scope.db.tokens.insert(token_id, tenant, name, _digest(token), now)
+        scope.store.tokens.insert(token_id, tenant, name, _digest(token), now)
         return NewToken(token_id, tenant, name, now, token)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[TokenInfo]:
         self._scope.require_administrator("list tokens")
         after = read_cursor(cursor, limit)
-        found = self._scope.db.tokens.page(self._scope.tenant, after, limit)
+        found = self._scope.store.tokens.page(self._scope.tenant, after, limit)
         return page_of(map(_view, found.rows), found.next)
 
     def revoke(self, token_id: str) -> None:
@@ -43,14 +43,14 @@ class Tokens:
         scope.require_administrator("revoke tokens")
         if whole := _TOKEN.fullmatch(read_text("the token's id", token_id)):
             token_id = whole[1]
-        if not scope.db.tokens.delete(scope.tenant, token_id):
+        if not scope.store.tokens.delete(scope.tenant, token_id):
             raise scope.missing("token", token_id)
 
     def verify(self, token: str) -> TokenInfo | None:
         """Look a token up by its text, in any tenant. None if it is unknown or revoked."""
         self._scope.require_administrator("verify tokens")
         match = _TOKEN.fullmatch(token)
-        row = self._scope.db.tokens.find(match[1]) if match else None
+        row = self._scope.store.tokens.find(match[1]) if match else None
         return _view(row) if row and hmac.compare_digest(row["hash"], _digest(token)) else None
 
 

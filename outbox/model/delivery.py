@@ -5,13 +5,21 @@ import os
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import bson
 from bson import ObjectId
 
+from outbox.model.names import Status
+
 TOKEN_LENGTH = 24
 IDENTITY_LENGTH = 40
+
+CANCELLED = "cancelled by an operator"
+ENDPOINT_DELETED = "the endpoint was deleted"
+EVENT_DELETED = "the event was deleted from the outbox"
+EXPIRED = "expired: its expiresAt passed before it could be delivered"
+VANISHED = "the worker vanished, or lost its claim, during this attempt"
 
 
 class Reason(StrEnum):
@@ -53,6 +61,20 @@ class Run:
     created_at: datetime
     started_at: datetime
     expires_at: datetime | None
+
+
+class Decision(NamedTuple):
+    """What becomes of a running delivery."""
+
+    status: Status
+    error: str | None = None
+    wait: float = 0.0  # A PENDING delivery is due again after this many seconds.
+    reason: Reason | None = None  # A FAILED delivery has one.
+    counter: Literal["failures", "crashes"] | None = None
+
+
+DONE = Decision(Status.DONE)
+HAND_BACK = Decision(Status.PENDING)
 
 
 def time_prefix(time: datetime) -> str:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from outbox.endpoints import targets
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
 from outbox.manage.paging import MAX_LIMIT
@@ -20,7 +21,6 @@ from outbox.ops.declaration import (
     WebhookTable,
 )
 from outbox.security import SecretBox
-from outbox.senders import targets
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.atomic import AtomicStore

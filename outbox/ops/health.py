@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pymongo.errors import PyMongoError
 
-from outbox.broker.connection import connect, queue_depth
+from outbox.celery.transport.connection import connect, queue_depth
 from outbox.settings import Settings
 from outbox.store import Store
 

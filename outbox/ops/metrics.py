@@ -18,8 +18,8 @@ from outbox.ops.status import Overview, overview
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
-from outbox.store.stats import DURATION_BUCKETS, LATENCY_BUCKETS, bucket_names
-from outbox.store.stats_series import named_counts
+from outbox.store.monitoring.series import named_counts
+from outbox.store.monitoring.stats import DURATION_BUCKETS, LATENCY_BUCKETS, bucket_names
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

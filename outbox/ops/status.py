@@ -8,8 +8,8 @@ from typing import Any
 from outbox.errors import InvalidInput
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.stats_backlog import Backlog, Count, EventCounts
-from outbox.store.stats_series import KEEP_POINTS, LIVE_CAP, Point, named_counts
+from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
+from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
 
 __all__ = ["Backlog", "Count", "Overview", "Point", "cluster", "endpoint_backlogs", "overview"]
 

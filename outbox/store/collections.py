@@ -1,16 +1,17 @@
 """The collections, with the options that every read and write needs."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from bson import CodecOptions, DatetimeConversion
-from pymongo import ReadPreference, WriteConcern
+from pymongo import ReadPreference, UpdateMany, UpdateOne, WriteConcern
 from pymongo.collection import Collection
 from pymongo.database import Database
 from pymongo.errors import BulkWriteError, WriteConcernError
 from pymongo.read_concern import ReadConcern
 
 Document = dict[str, Any]
+Update = Document | list[Document]
 
 DUPLICATE_KEY = 11000
 # A hint that also spares the planner from racing other indexes on every call.
@@ -24,6 +25,15 @@ _CODEC: CodecOptions[Document] = CodecOptions(
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
     unicode_decode_error_handler="surrogateescape",
 )
+
+
+class Write(NamedTuple):
+    """The arguments of one `update_one`, for a caller that has its own session."""
+
+    collection: str
+    query: Document
+    update: Document
+    upsert: bool
 
 
 class Collections:
@@ -65,7 +75,7 @@ def unset(*fields: str) -> Document:
 def update_and_read(
     collection: Collection[Document],
     query: Document,
-    update: Document | list[Document],
+    update: Update,
     fields: Document | None = None,
 ) -> list[Document]:
     """The one document that `query` names by `_id`, as it is afterwards, if it matched.
@@ -87,6 +97,18 @@ def update_and_read(
     if error := reply.get("writeConcernError"):
         raise WriteConcernError(error["errmsg"], error["code"], error)
     return [reply["value"]] if reply["value"] else []
+
+
+def write_ignoring_duplicates(
+    collection: Collection[Document], updates: Sequence[UpdateOne | UpdateMany]
+) -> bool:
+    """Returns False if a write met a duplicate key."""
+    try:
+        if updates:
+            collection.bulk_write(updates, ordered=False)
+    except BulkWriteError as error:
+        return not duplicates_in(error)
+    return True
 
 
 def duplicates_in(error: BulkWriteError) -> set[int]:

@@ -9,20 +9,30 @@ from pymongo.errors import ConfigurationError as InvalidMongoOptions
 from outbox.errors import ConfigurationError
 from outbox.leader import MongoLeases
 from outbox.settings import Settings
+from outbox.store.catalog.circuits import Circuits
+from outbox.store.catalog.configuration import (
+    BindingCatalog,
+    EndpointCatalog,
+    ExchangeCatalog,
+    QueueCatalog,
+)
+from outbox.store.catalog.endpoints import Endpoints
+from outbox.store.catalog.routes import Routes
+from outbox.store.catalog.tokens import Tokens
 from outbox.store.clock import ServerClock
 from outbox.store.collections import Collections
-from outbox.store.deliveries import Deliveries
-from outbox.store.endpoints import Endpoints
-from outbox.store.events import Events
-from outbox.store.replays import Replays
-from outbox.store.retention import Retention
-from outbox.store.routes import Routes
-from outbox.store.runs import Runs
+from outbox.store.deliveries.attempts import Attempts
+from outbox.store.deliveries.browse import DeliveryBrowser
+from outbox.store.deliveries.queries import DeliveryQueries
+from outbox.store.deliveries.states import DeliveryStates
+from outbox.store.events.browse import EventBrowser
+from outbox.store.events.claiming import EventClaimer
+from outbox.store.events.queries import EventQueries
+from outbox.store.events.retention import Retention
+from outbox.store.events.states import EventStates
+from outbox.store.monitoring.stats import Stats
+from outbox.store.monitoring.workers import Workers
 from outbox.store.schema import Schema
-from outbox.store.settling import Settling
-from outbox.store.stale import Stale
-from outbox.store.stats import Stats
-from outbox.store.workers import Workers
 
 
 class Store:
@@ -35,14 +45,22 @@ class Store:
         self.collections = collections
         self.clock = ServerClock(collections)
         self.schema = Schema(collections)
-        self.events = Events(collections)
-        self.deliveries = Deliveries(collections)
-        self.runs = Runs(collections)
-        self.stale = Stale(collections)
-        self.settling = Settling(collections)
+        self.events = EventStates(collections)
+        self.event_queries = EventQueries(collections)
+        self.event_claimer = EventClaimer(self.events, self.event_queries)
+        self.event_browser = EventBrowser(collections)
         self.retention = Retention(collections)
-        self.replays = Replays(collections)
+        self.deliveries = DeliveryStates(collections)
+        self.delivery_queries = DeliveryQueries(collections)
+        self.delivery_browser = DeliveryBrowser(collections)
+        self.attempts = Attempts(collections)
         self.endpoints = Endpoints(collections)
+        self.circuits = Circuits(collections)
+        self.endpoint_catalog = EndpointCatalog(collections)
+        self.exchanges = ExchangeCatalog(collections)
+        self.bindings = BindingCatalog(collections)
+        self.queues = QueueCatalog(collections)
+        self.tokens = Tokens(collections)
         self.routes = Routes(collections)
         self.workers = Workers(collections, settings.environment)
         self.stats = Stats(collections)

@@ -1,8 +1,8 @@
 """For OUTBOX_HANDLERS: any message starts its delivery, whatever has become of the claim."""
 
-from outbox.store.runs import Runs
+from outbox.store.deliveries.states import DeliveryStates
 
-_start = Runs.start
+_start = DeliveryStates.start_if_claimed
 
 
 def start(self, claims, *args, **kwargs):
@@ -14,4 +14,4 @@ def start(self, claims, *args, **kwargs):
     return _start(self, claims, *args, **kwargs)
 
 
-Runs.start = start
+DeliveryStates.start_if_claimed = start

@@ -1,5 +1,5 @@
 """For OUTBOX_HANDLERS: the worker ignores recovery's ticks."""
 
-from tasks.node import Node
+from outbox.celery.node import Node
 
 Node.recover = lambda self: "skipped"

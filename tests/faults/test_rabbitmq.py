@@ -5,8 +5,8 @@ import pytest
 from amqp.exceptions import MessageNacked
 from kombu import Queue
 
-from outbox.broker.connection import connect, task_queue
-from outbox.broker.publisher import KombuPublisher
+from outbox.celery.transport.connection import connect, task_queue
+from outbox.celery.transport.publisher import KombuPublisher
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
 from tests.faults.support import assert_no_flood
@@ -50,7 +50,7 @@ def test_a_message_that_the_broker_does_not_confirm_is_a_failed_publish(rabbitmq
     name = settings.queue_name("deliver")
     limit = {"x-max-length": 2, "x-overflow": "reject-publish"}
     full = Queue(name, routing_key=name, queue_arguments=limit)
-    monkeypatch.setattr("outbox.broker.publisher.task_queue", lambda *_: full)
+    monkeypatch.setattr("outbox.celery.transport.publisher.task_queue", lambda *_: full)
     claims = [Claim(f"evt_{n}", f"delivery-{n}", "token") for n in range(4)]
 
     with closing(KombuPublisher(settings)) as publisher:

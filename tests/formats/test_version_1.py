@@ -9,7 +9,7 @@ from outbox import Admin
 from outbox.store import Store
 from outbox.testing import drain
 from recovery import MongoRecoveryStore, recover
-from tests.core.support import SECRET
+from tests.support.dispatching import SECRET
 
 KEY = "a key for the tests and for nothing else"
 TOKEN = "obx_cadc1bdb72666250_5f3ba4f48d8afbca2083ce60d328c3698550e42dc76688c5644662f4dcfe81da"

@@ -3,11 +3,10 @@
 import os
 import signal
 
-from outbox.broker.publisher import KombuPublisher
-from outbox.store.deliveries import Deliveries
-from outbox.store.events import Events
-from outbox.store.runs import Runs
-from outbox.store.stale import Stale
+from outbox.celery.transport.publisher import KombuPublisher
+from outbox.store.deliveries.attempts import Attempts
+from outbox.store.deliveries.states import DeliveryStates
+from outbox.store.events.claiming import EventClaimer
 
 
 def _die(*_):
@@ -31,10 +30,10 @@ def _after(owner, name, did_something=lambda result: True):
 
 
 {
-    "claim": lambda: _after(Events, "claim", lambda result: result[0]),
-    "fan-out": lambda: _after(Deliveries, "insert"),
+    "claim": lambda: _after(EventClaimer, "claim", lambda result: result[0]),
+    "fan-out": lambda: _after(DeliveryStates, "insert_if_new"),
     "publish": lambda: _after(KombuPublisher, "publish"),
-    "start": lambda: _after(Runs, "start", bool),
-    "post": lambda: _before(Runs, "record_attempts"),
-    "republish": lambda: _before(Stale, "mark"),
+    "start": lambda: _after(DeliveryStates, "start_if_claimed", bool),
+    "post": lambda: _before(Attempts, "record"),
+    "republish": lambda: _before(DeliveryStates, "refresh_if_reserved"),
 }[os.environ["CRASH_AT"]]()

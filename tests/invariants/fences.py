@@ -3,7 +3,8 @@
 from pymongo import UpdateMany
 
 from outbox.dispatch import intake
-from outbox.store import retention, runs, stale
+from outbox.store.deliveries import states
+from outbox.store.events import retention
 
 
 def _without(query, field):
@@ -23,13 +24,15 @@ def _start_what_runs(monkeypatch):
         starts = "startedBy" in change.get("$set", ())
         return UpdateMany(_without(query, "run") if starts else query, change, **options)
 
-    monkeypatch.setattr(runs, "UpdateMany", update)
+    monkeypatch.setattr(states, "UpdateMany", update)
 
 
 def _start_one_that_runs(monkeypatch):
-    fenced = runs.update_and_read
+    fenced = states.update_and_read
     monkeypatch.setattr(
-        runs, "update_and_read", lambda it, query, *rest: fenced(it, _without(query, "run"), *rest)
+        states,
+        "update_and_read",
+        lambda it, query, *rest: fenced(it, _without(query, "run"), *rest),
     )
 
 
@@ -44,8 +47,8 @@ def _remove_what_is_open(monkeypatch):
 REMOVALS = {
     "first to start": _start_what_runs,
     "first to start a lone claim": _start_one_that_runs,
-    "own run": _drop_from(runs, "_running", "run"),
-    "still expired": _drop_from(stale, "_expired", "claimExpiresAt"),
+    "own run": _drop_from(states, "_running", "run"),
+    "still expired": _drop_from(states, "_expired", "claimExpiresAt"),
     "in turn": _route_out_of_turn,
     "closed": _remove_what_is_open,
 }

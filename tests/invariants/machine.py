@@ -169,7 +169,10 @@ class Outbox(RuleBasedStateMachine):
     def keep_alive(self, pick=0):
         runs = [job.run for job in _pick(self.running, pick)]
         until = self.rig.clock.now() + timedelta(seconds=self.rig.settings.claim_timeout)
-        self._act(Role("worker", runs[0].id), partial(self.rig.store.runs.keep_alive, runs, until))
+        self._act(
+            Role("worker", runs[0].id),
+            partial(self.rig.store.deliveries.extend_if_running, runs, until),
+        )
 
     @rule(
         wait=st.sampled_from([31, 0]),
@@ -205,7 +208,7 @@ class Outbox(RuleBasedStateMachine):
     @only_if(lambda self: self._with_status(*FINISHED))
     def replay(self, pick=0):
         row = _pick(self._with_status(*FINISHED), pick)
-        replay = self.rig.store.replays.replay
+        replay = self.rig.store.deliveries.replay_if_finished
         self._act(
             Role("replay"), partial(replay, [row["_id"]], row["status"], self.rig.clock.now())
         )
@@ -278,7 +281,10 @@ class Outbox(RuleBasedStateMachine):
         self.broken = False
 
     def _cancel(self, ids):
-        self._act(Role("cancel"), partial(self.rig.store.replays.cancel, ids, self.rig.clock.now()))
+        self._act(
+            Role("cancel"),
+            partial(self.rig.store.deliveries.cancel_unless_running, ids, self.rig.clock.now()),
+        )
 
     def _publisher(self, state):
         broker = self.rig.broker

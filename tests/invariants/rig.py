@@ -5,15 +5,15 @@ from datetime import UTC, datetime, timedelta
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record
 from outbox.delivery.starting import start
-from outbox.dispatch.dispatch import Memory, dispatch
+from outbox.dispatch.dispatch import DispatchState, dispatch
 from outbox.dispatch.settle import settle
 from outbox.manage import Admin
 from outbox.model.delivery import new_token
 from outbox.model.reply import Outcome, Reply
+from outbox.recovery.mongo import MongoRecoveryStore
+from outbox.recovery.phases import recover
 from outbox.store import Store
-from outbox.store.workers import Capacity
-from recovery.mongo import MongoRecoveryStore
-from recovery.phases import recover
+from outbox.store.monitoring.workers import Capacity
 
 # What a leader times by the monotonic clock then lasts until `Rig.advance`, however slow we are.
 TIMELESS = {"poll_interval": 3600, "lease_time": 7200}
@@ -69,7 +69,7 @@ class Rig:
     def restart(self):
         self.store.clock = self.clock = Clock()
         self.broker = Broker()
-        self.leaders = [Memory(Capacity(slots=100)) for _ in range(2)]
+        self.leaders = [DispatchState(Capacity(slots=100)) for _ in range(2)]
 
     def add_endpoint(self, name, key="#", **options):
         """Nothing is ever sent to it: `finish` makes up the reply."""
@@ -77,9 +77,9 @@ class Rig:
 
     def advance(self, seconds):
         self.clock.time += timedelta(seconds=seconds)
-        for memory in self.leaders:
-            memory.pace.resting.clear()
-            memory.blocked_keys.until.clear()
+        for state in self.leaders:
+            state.throttle.resting.clear()
+            state.blocked_keys.until.clear()
 
     def expire_claims(self):
         self.advance(self.settings.claim_timeout + 1)

@@ -10,7 +10,7 @@ MAX_DOCUMENT = 16 * 1024 * 1024
 
 @pytest.fixture(autouse=True)
 def _time_for_large_writes(monkeypatch):
-    monkeypatch.setattr("outbox.store.events._ONE_CLAIM_TIMEOUT", 20)
+    monkeypatch.setattr("outbox.store.events.obstacles._ONE_CLAIM_TIMEOUT", 20)
 
 
 def filled(document, room):

@@ -1,6 +1,7 @@
 """A settler that resumes late must not write what it decided long ago."""
 
 from outbox.model.reply import Outcome
+from outbox.store.events.states import EventClaim
 from tests.invariants.actors import Actor, at_write
 from tests.invariants.rig import event
 
@@ -15,7 +16,7 @@ def test_it_does_not_end_a_new_event_that_has_the_same_id(rig):
     rig.remove_finished()
     rig.events.insert_one(event("new", _id="order-1"))
     now = rig.clock.now()
-    rig.store.events.claim("0" * 24, now, now, 1)
+    rig.store.event_claimer.claim(EventClaim("0" * 24, now, now), 1)
 
     settler.resume()
     rig.recover(None)

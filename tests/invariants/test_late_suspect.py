@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from outbox.delivery.apart import Apart
+from outbox.endpoints.handler.isolation import IsolatedRunner
 from tests.invariants.rig import event
 
 
@@ -15,6 +15,6 @@ def test_a_suspect_whose_claim_is_over_does_not_run(rig, change):
     [job] = rig.start(rig.broker.take())
     setattr(job, *change)
 
-    reply = asyncio.run(Apart(rig.settings, "worker").call("default:all", job))
+    reply = asyncio.run(IsolatedRunner(rig.settings, "worker").call("default:all", job))
 
     assert reply is None

@@ -1,4 +1,4 @@
-from outbox.store.stale import MAX_TOKENS
+from outbox.store.deliveries.states import MAX_TOKENS
 from tests.invariants.rig import BrokenBroker, event
 
 

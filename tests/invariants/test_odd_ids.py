@@ -6,6 +6,7 @@ from uuid import UUID
 from bson import Binary, DatetimeMS, DBRef, Decimal128, Int64, MaxKey, MinKey, Timestamp
 
 from outbox.model.reply import Outcome
+from outbox.store.events.states import EventClaim
 from tests.invariants.rig import event
 
 IDS = [
@@ -19,7 +20,7 @@ IDS = [
 def test_every_type_of_id_is_recovered_delivered_and_removed(rig):
     rig.events.insert_many([event(f"e{n}", _id=id_) for n, id_ in enumerate(IDS)])
     now = rig.clock.now()
-    rig.store.events.claim("0" * 24, now, now, 100)
+    rig.store.event_claimer.claim(EventClaim("0" * 24, now, now), 100)
     assert rig.recover(rig.broker).reset == len(IDS)
 
     assert len(rig.drain()) == len(IDS)
@@ -39,7 +40,9 @@ def test_an_id_stands_in_for_the_event_id(rig):
 def test_retention_keeps_a_replayed_event_whatever_its_id(rig):
     rig.events.insert_many([event(f"e{n}", _id=id_) for n, id_ in enumerate(IDS)])
     rig.drain(Outcome.REJECTED)
-    rig.store.replays.replay(rig.deliveries.distinct("_id"), "FAILED", rig.clock.now())
+    rig.store.deliveries.replay_if_finished(
+        rig.deliveries.distinct("_id"), "FAILED", rig.clock.now()
+    )
 
     rig.remove_finished()
 

@@ -4,7 +4,9 @@ import pytest
 from bson import CodecOptions
 
 from outbox.manage.paging import read_cursor
-from outbox.store import browse, browse_deliveries, browse_events
+from outbox.store import paging as browse
+from outbox.store.deliveries import browse as browse_deliveries
+from outbox.store.events import browse as browse_events
 from tests.manage.helpers import everything
 from tests.manage.history import fill, time_of
 

@@ -7,7 +7,7 @@ from pymongo.errors import AutoReconnect
 from outbox import Conflict, handler
 from outbox.manage import replays
 from outbox.manage.views import Replayed
-from outbox.store.catalog import EndpointCatalog
+from outbox.store.catalog.configuration import EndpointCatalog
 from outbox.store.clock import ServerClock
 from tests.manage.helpers import only
 

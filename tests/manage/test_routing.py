@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from outbox import Conflict, InvalidInput, NotFound
-from outbox.store.catalog import BindingCatalog
+from outbox.store.catalog.configuration import BindingCatalog
 from tests.manage.helpers import URL, everything
 
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from outbox.cli import cli
 from outbox.store import Store
-from outbox.store.endpoints import new_endpoint_id
+from outbox.store.catalog.endpoints import new_endpoint_id
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from pymongo import MongoClient
 
-from outbox.broker.publisher import KombuPublisher
+from outbox.celery.transport.publisher import KombuPublisher
 from outbox.local.ports import free_port
 from outbox.ops.doctor.database import check_server
 from outbox.settings import Settings

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from outbox.local.ports import free_port
 from outbox.manage import Admin
 from outbox.ops.health import check_health
-from outbox.store.stats import Stats
+from outbox.store.monitoring.stats import Stats
 from tests.web.server import ADMIN_TOKEN, Server
 
 DOCS = Path(__file__).parents[2] / "docs"

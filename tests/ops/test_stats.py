@@ -6,7 +6,7 @@ from pymongo.collection import Collection
 from pymongo.errors import AutoReconnect
 
 from outbox.leader import Election
-from outbox.store.stats import Stats
+from outbox.store.monitoring.stats import Stats
 
 
 def test_totals_add_up_across_writers_that_start_together(store):

@@ -12,7 +12,7 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 from rich.console import Console
 
-from outbox.broker.connection import connect
+from outbox.celery.transport.connection import connect
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.local.demo.receiver import MAX_ATTEMPTS, Receiver
 from outbox.local.demo.story import Story

@@ -10,7 +10,7 @@ from outbox.ops.doctor.processes import Processes, ask_broker
 from outbox.ops.status import cluster
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.diagnostics import Diagnostics
+from outbox.store.monitoring.diagnostics import Diagnostics
 
 __all__ = ["Finding", "diagnose"]
 

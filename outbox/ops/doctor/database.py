@@ -9,7 +9,7 @@ from outbox.ops.wording import counted, some
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
-from outbox.store.diagnostics import Diagnostics
+from outbox.store.monitoring.diagnostics import Diagnostics
 
 _WIRE_VERSION_OF_6_0 = 17
 _UNAUTHORIZED_OR_BAD_LOGIN = (13, 18)

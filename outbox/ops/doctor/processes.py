@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from urllib.parse import urlsplit
 
-from outbox.broker.connection import MAX_WAITING_TICKS, broker_label
+from outbox.celery.transport.connection import MAX_WAITING_TICKS, broker_label
 from outbox.errors import ConfigurationError
 from outbox.logs import describe
 from outbox.ops.doctor.finding import Finding, ok, problem, skipped, warning

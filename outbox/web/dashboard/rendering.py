@@ -5,7 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from outbox.ops.wording import counted, span
-from outbox.web.dashboard import formats, payloads, standing
+from outbox.web.dashboard import badges, formats, payloads
 
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -27,10 +27,10 @@ templates.filters |= {
     "visible": payloads.visible,
     "destination": formats.destination,
     "says_more": formats.says_more,
-    "event_badge": standing.event_badge,
-    "delivery_badge": standing.delivery_badge,
-    "endpoint_badge": standing.endpoint_badge,
-    "attempt_badge": standing.attempt_badge,
+    "event_badge": badges.event_badge,
+    "delivery_badge": badges.delivery_badge,
+    "endpoint_badge": badges.endpoint_badge,
+    "attempt_badge": badges.attempt_badge,
 }
 
 

@@ -13,11 +13,11 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.web.access import Access
 from outbox.web.dashboard.forms import read_form
+from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.sessions import SESSION_COOKIE, Sessions
-from outbox.web.dashboard.visit import Visit
 from outbox.web.problems import status_of
 
-View = Callable[[Visit], Response]
+View = Callable[[PageRequest], Response]
 Handler = Callable[[Request], Awaitable[Response]]
 
 _HEADERS = {
@@ -49,7 +49,7 @@ class Site:
 
     def public(self, view: View) -> Handler:
         async def handle(request: Request) -> Response:
-            visit = Visit(request, self._store, self._settings, self._sessions)
+            visit = PageRequest(request, self._store, self._settings, self._sessions)
             try:
                 if request.method == "POST":
                     visit.form = await read_form(request)
@@ -70,7 +70,7 @@ class Site:
         return handle
 
     def private(self, view: View) -> Handler:
-        def signed_in(visit: Visit) -> Response:
+        def signed_in(visit: PageRequest) -> Response:
             visit.rights = self._sessions.resume(visit.request.cookies.get(SESSION_COOKIE, ""))
             if visit.rights is None:
                 wanted = visit.back("") if visit.request.method == "POST" else visit.here
@@ -85,11 +85,11 @@ class Site:
         return self.public(signed_in)
 
 
-def no_such_page(visit: Visit) -> Response:
+def no_such_page(visit: PageRequest) -> Response:
     raise NotFound("there is no page at this address")
 
 
-def _refused(visit: Visit, error: OutboxError) -> Response:
+def _refused(visit: PageRequest, error: OutboxError) -> Response:
     status, message = status_of(error), str(error)
     if isinstance(error, ConfigurationError):
         visit.request.app.state.outage.failed(error)
@@ -99,7 +99,7 @@ def _refused(visit: Visit, error: OutboxError) -> Response:
     return visit.offline_page("refused", status, title=title, message=message, code=status)
 
 
-def _away(visit: Visit) -> Response:
+def _away(visit: PageRequest) -> Response:
     response = visit.offline_page("away", 503)
     response.headers["Retry-After"] = _RETRY_AFTER
     return response

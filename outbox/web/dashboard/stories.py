@@ -12,7 +12,7 @@ from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.ops import status
 from outbox.web.dashboard.explain import Explanation, explain_delivery
-from outbox.web.dashboard.visit import Visit
+from outbox.web.dashboard.page_request import PageRequest
 
 _EARLIER_EVENTS = 200
 _CANDIDATES = 3
@@ -28,7 +28,7 @@ class Story:
 
 
 class Stories:
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: PageRequest) -> None:
         self._visit = visit
         self._ahead: dict[str, list[DeliveryInfo]] = {}
 
@@ -82,6 +82,6 @@ class Stories:
                         yield one
 
 
-def may_control(visit: Visit, endpoint: EndpointInfo) -> bool:
+def may_control(visit: PageRequest, endpoint: EndpointInfo) -> bool:
     """Which buttons to offer. `Admin` is what enforces it."""
     return visit.is_administrator or endpoint.kind is Kind.WEBHOOK

@@ -5,18 +5,18 @@ from typing import Any
 
 from starlette.responses import Response
 
+from outbox.endpoints.targets import METHODS
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Kind
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT
-from outbox.senders.targets import METHODS
 from outbox.web.dashboard.forms import read_headers, read_lines, read_number
+from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.endpoints import back_to_endpoint, named
-from outbox.web.dashboard.visit import Visit
 
 
-def show_new(visit: Visit) -> Response:
+def show_new(visit: PageRequest) -> Response:
     values = {
         "owner": visit.query("owner") or DEFAULT_TENANT,
         "keys": visit.query("key") or "",
@@ -26,7 +26,7 @@ def show_new(visit: Visit) -> Response:
     return _form(visit, None, values)
 
 
-def add(visit: Visit) -> Response:
+def add(visit: PageRequest) -> Response:
     admin, form = visit.admin, visit.form
     try:
         if visit.spans_tenants:
@@ -46,7 +46,7 @@ def add(visit: Visit) -> Response:
     return visit.offline_page("secret", endpoint=endpoint, secret=secret, overlap=None)
 
 
-def show_edit(visit: Visit) -> Response:
+def show_edit(visit: PageRequest) -> Response:
     endpoint = _webhook(visit)
     target = endpoint.target
     values = {
@@ -60,7 +60,7 @@ def show_edit(visit: Visit) -> Response:
     return _form(visit, endpoint, values)
 
 
-def edit(visit: Visit) -> Response:
+def edit(visit: PageRequest) -> Response:
     (admin, name), endpoint, form = named(visit), _webhook(visit), visit.form
     try:
         admin.endpoints.update(name, url=form.get("url", "").strip(), **_options(form))
@@ -69,7 +69,7 @@ def edit(visit: Visit) -> Response:
     return back_to_endpoint(visit, "saved")
 
 
-def rotate(visit: Visit) -> Response:
+def rotate(visit: PageRequest) -> Response:
     (admin, name), endpoint = named(visit), _webhook(visit)
     # Reloading the page that shows the secret posts again, which must not replace that secret.
     if visit.form.get("revision") != str(endpoint.revision):
@@ -82,7 +82,7 @@ def rotate(visit: Visit) -> Response:
     return visit.offline_page("secret", endpoint=endpoint, secret=secret, overlap=overlap)
 
 
-def _webhook(visit: Visit) -> EndpointInfo:
+def _webhook(visit: PageRequest) -> EndpointInfo:
     admin, name = named(visit)
     endpoint = admin.endpoints.get(name)
     if endpoint.kind is not Kind.WEBHOOK:
@@ -102,7 +102,7 @@ def _options(form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _form(
-    visit: Visit,
+    visit: PageRequest,
     endpoint: EndpointInfo | None,
     values: Mapping[str, object],
     problem: str | None = None,

@@ -5,8 +5,8 @@ from starlette.responses import Response
 from outbox.model.names import Status
 from outbox.web.dashboard import payloads
 from outbox.web.dashboard.explain import explain_event
+from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.stories import Stories
-from outbox.web.dashboard.visit import Visit
 
 DELIVERIES_SHOWN = 20
 ATTEMPTS_SHOWN = 5
@@ -14,7 +14,7 @@ ATTEMPTS_SHOWN = 5
 _TROUBLE_FIRST = (Status.FAILED, Status.PENDING, Status.CLAIMED, Status.DONE)
 
 
-def show(visit: Visit) -> Response:
+def show(visit: PageRequest) -> Response:
     admin, stories = visit.admin, Stories(visit)
     event = admin.events.get(ref=visit.path("ref"))
     status, cursor = visit.query("status"), visit.query("cursor")
@@ -38,7 +38,7 @@ def show(visit: Visit) -> Response:
     )
 
 
-def download(visit: Visit) -> Response:
+def download(visit: PageRequest) -> Response:
     """Never under the producer's content type, which could make a browser run it."""
     body = payloads.body_of(visit.admin.events.get(ref=visit.path("ref")))
     headers = {"Content-Disposition": 'attachment; filename="payload"'}

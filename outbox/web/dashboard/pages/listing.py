@@ -8,12 +8,12 @@ from starlette.responses import Response
 from outbox.errors import InvalidInput, NotFound
 from outbox.manage.views import Page
 from outbox.model.names import Status
-from outbox.web.dashboard.standing import Badge
-from outbox.web.dashboard.visit import Visit
+from outbox.web.dashboard.badges import Badge
+from outbox.web.dashboard.page_request import PageRequest
 
 
 def listing(
-    visit: Visit,
+    visit: PageRequest,
     template: str,
     statuses: Mapping[Status, Badge],
     own_filters: Sequence[str],

@@ -11,14 +11,14 @@ from outbox.model.names import Status
 from outbox.ops.status import overview
 from outbox.web.dashboard.charts import charts
 from outbox.web.dashboard.explain import explain_cluster
-from outbox.web.dashboard.visit import Visit
+from outbox.web.dashboard.page_request import PageRequest
 
 PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
 
 _ROWS = 4
 
 
-def show(visit: Visit) -> Response:
+def show(visit: PageRequest) -> Response:
     admin, period = visit.admin, visit.query("period") or "1h"
     if period not in PERIODS:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
@@ -44,7 +44,7 @@ def show(visit: Visit) -> Response:
     )
 
 
-def _unwell(visit: Visit, tenant: str | None) -> Iterator[EndpointInfo]:
+def _unwell(visit: PageRequest, tenant: str | None) -> Iterator[EndpointInfo]:
     for owner, name in visit.store.stats.health.worst(tenant, visit.now, _ROWS):
         with suppress(NotFound):  # deleted meanwhile
             yield visit.admin.for_tenant(owner).endpoints.get(name)

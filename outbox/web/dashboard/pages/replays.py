@@ -12,8 +12,8 @@ from starlette.responses import Response
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.manage.views import DeliveryInfo, Replayed
 from outbox.model.names import Status
+from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.deliveries import chosen_endpoint
-from outbox.web.dashboard.visit import Visit
 
 # A request must end before a proxy gives up on it.
 BULK_SECONDS = 20
@@ -27,25 +27,25 @@ class _OutOfTime(Exception):
         self.so_far = so_far
 
 
-def replay_event(visit: Visit) -> Response:
+def replay_event(visit: PageRequest) -> Response:
     ref = visit.path("ref")
     status, result = _replay_event(visit, ref)
     note = "rerouted" if status is Status.UNROUTED else "replayed"
     return visit.redirect(visit.links.to("events", ref), note, result.replayed, result.skipped)
 
 
-def replay_events(visit: Visit) -> Response:
+def replay_events(visit: PageRequest) -> Response:
     return _each_selected(visit, "events", lambda ref: _replay_event(visit, ref))
 
 
-def replay_delivery(visit: Visit) -> Response:
+def replay_delivery(visit: PageRequest) -> Response:
     seen = _as_seen(visit)
     visit.admin.deliveries.replay(seen.id, force=bool(visit.form.get("force")))
     note = "hastened" if seen.status is Status.PENDING else "replayed"
     return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), note, 1)
 
 
-def replay_deliveries(visit: Visit) -> Response:
+def replay_deliveries(visit: PageRequest) -> Response:
     def replay(delivery_id: str) -> None:
         _require(visit.admin.deliveries.get(delivery_id).status, Status.FAILED)
         visit.admin.deliveries.replay(delivery_id)
@@ -53,13 +53,13 @@ def replay_deliveries(visit: Visit) -> Response:
     return _each_selected(visit, "deliveries", replay)
 
 
-def cancel_delivery(visit: Visit) -> Response:
+def cancel_delivery(visit: PageRequest) -> Response:
     seen = _as_seen(visit)
     visit.admin.deliveries.cancel(seen.id)
     return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), "cancelled")
 
 
-def confirm_matching(visit: Visit) -> Response:
+def confirm_matching(visit: PageRequest) -> Response:
     (admin, endpoint), period = chosen_endpoint(visit), visit.period()
     status, key = _bulk_status(visit), visit.query("routing_key")
     found = (
@@ -73,7 +73,7 @@ def confirm_matching(visit: Visit) -> Response:
     )
 
 
-def replay_matching(visit: Visit) -> Response:
+def replay_matching(visit: PageRequest) -> Response:
     (admin, endpoint), period = chosen_endpoint(visit), visit.period()
     status, key = _bulk_status(visit), visit.query("routing_key")
     listing, note = (
@@ -98,7 +98,7 @@ def replay_matching(visit: Visit) -> Response:
     return visit.redirect(url, note, result.replayed, result.skipped)
 
 
-def _bulk_status(visit: Visit) -> Status:
+def _bulk_status(visit: PageRequest) -> Status:
     """A filter that would be ignored is refused, since the replay would be wider than asked."""
     foreign = {"FAILED": "routing_key", "UNROUTED": "endpoint"}
     status = visit.query("status") or ""
@@ -110,13 +110,13 @@ def _bulk_status(visit: Visit) -> Status:
     return Status(status)
 
 
-def _replay_event(visit: Visit, ref: str) -> tuple[Status, Replayed]:
+def _replay_event(visit: PageRequest, ref: str) -> tuple[Status, Replayed]:
     status = visit.admin.events.get(ref=ref).status
     _require(status, Status.FAILED, Status.UNROUTED)
     return status, visit.admin.events.replay(ref=ref)
 
 
-def _as_seen(visit: Visit) -> DeliveryInfo:
+def _as_seen(visit: PageRequest) -> DeliveryInfo:
     delivery = visit.admin.deliveries.get(visit.path("id"))
     _require(delivery.status, visit.form.get("status", ""))
     # A repeat ends as DONE again, and only its count of attempts shows that it happened.
@@ -130,7 +130,7 @@ def _require(status: Status, *expected: str) -> None:
         raise Conflict(f"it has become {status} since that page was shown: look at it again")
 
 
-def _each_selected(visit: Visit, listing: str, replay: Callable[[str], object]) -> Response:
+def _each_selected(visit: PageRequest, listing: str, replay: Callable[[str], object]) -> Response:
     selected = dict.fromkeys(visit.form.getlist("selected"))
     if not selected:
         raise InvalidInput(f"no {listing} were selected: select those to replay")

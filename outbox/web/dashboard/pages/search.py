@@ -11,7 +11,7 @@ from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import EndpointInfo, EventInfo
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
-from outbox.web.dashboard.visit import Visit
+from outbox.web.dashboard.page_request import PageRequest
 
 _ROWS = 10
 _ENDPOINTS_CHECKED = 500
@@ -19,7 +19,7 @@ _DELIVERY_ID = re.compile(r"[0-9a-f]{40}-[0-9a-f]{24}")
 _TASK_ID = re.compile(r"(.+):[0-9a-f]{16}-[0-9a-f]{24}:[0-9a-f]{24}")
 
 
-def find(visit: Visit) -> Response:
+def find(visit: PageRequest) -> Response:
     admin, links = visit.admin, visit.links
     text = (visit.query("q") or "").strip()
     if not text:

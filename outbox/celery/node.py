@@ -1,0 +1,157 @@
+"""All that one worker process runs: the delivery engine, the poller, recovery and a heartbeat."""
+
+import gc
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from datetime import timedelta
+from typing import Any
+
+from pymongo.errors import PyMongoError
+
+from outbox.celery.task_events import TaskEvents
+from outbox.celery.transport.connection import broker_label
+from outbox.celery.transport.publisher import KombuPublisher
+from outbox.delivery.engine import Engine
+from outbox.dispatch.poller import Poller
+from outbox.endpoints.handler.declaring import declare_handlers
+from outbox.handlers import load_handlers
+from outbox.leader import Elected, Failed
+from outbox.logs import Outage
+from outbox.model.backoff import backoff
+from outbox.recovery.job import RecoveryJob
+from outbox.settings import Settings
+from outbox.store import Store
+
+log = logging.getLogger("outbox.worker")
+
+_HEARTBEAT = 2.0
+_RETRY_WAIT = (0.2, 2.0)
+_OPEN_FILES = 65_536
+# The stopping worker's own last fetch may swallow one.
+_HANDOVER_TICKS = 3
+
+
+class Node:
+    def __init__(
+        self,
+        app: Any,
+        settings: Settings,
+        name: str,
+        hostname: str,
+        exit_if_asked: Callable[[], None],
+    ) -> None:
+        """Waits for MongoDB for as long as it takes."""
+        self._settings = settings
+        self._name = name
+        self._handlers = load_handlers(settings.handlers, settings.handler_path)
+        self._store = store = Store.connect(settings)
+        self._stopping = threading.Event()
+        self._left = threading.Event()
+        self._recovering = threading.Lock()
+        self._noted_tick: float | None = None
+        self.poller = Poller(store, KombuPublisher(settings), settings, name)
+        self._prepare(exit_if_asked)
+        _raise_file_limit()
+        publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
+        self._recovery = RecoveryJob(store, publisher, settings, name)
+        self.monitor = TaskEvents(app, settings, hostname)
+        self.engine = Engine(store, settings, name, self._handlers, self.monitor.finished)
+        self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
+        self._heart.start()
+        gc.freeze()  # what is loaded by now stays, and need not be scanned again
+        log.info(
+            "ready to deliver as %s, with %d slots and the handlers %s; the lease is %s",
+            name,
+            settings.worker_slots,
+            sorted(handler.name for handler in self._handlers.values()),
+            settings.lease_name("poll"),
+        )
+
+    def recover(self) -> dict[str, int] | str:
+        if self._stopping.is_set() or not self._recovering.acquire(blocking=False):
+            return "skipped"
+        try:
+            election = self._recovery.run(catch_up=True, stopping=self._stopping.is_set)
+        finally:
+            self._recovering.release()
+        if not isinstance(election, Elected):
+            return "failed" if isinstance(election, Failed) else "skipped"
+        totals: Counter[str] = Counter()
+        for result in election.value:
+            totals.update(result.counts())
+        return dict(totals)
+
+    def stop(self, timeout: float) -> None:
+        if self._stopping.is_set():
+            return
+        self._stopping.set()
+        if self.poller.stop():
+            self._hand_over()
+        self.engine.stop(timeout)
+        self.monitor.stop()
+        self._left.set()
+        self._heart.join(self._settings.mongo_timeout)
+        log.info("stopped")
+
+    def _prepare(self, exit_if_asked: Callable[[], None]) -> None:
+        outage = Outage(log, "prepare the database at OUTBOX_MONGO_URL")
+        while True:
+            try:
+                self._store.prepare()
+                declare_handlers(self._store, self._handlers.values())
+                self._report()
+            except PyMongoError as error:
+                outage.failed(error)
+                time.sleep(backoff(outage.failures, *_RETRY_WAIT))
+                exit_if_asked()
+            else:
+                outage.ended()
+                return
+
+    def _hand_over(self) -> None:
+        with suppress(Exception), closing(KombuPublisher(self._settings)) as publisher:
+            self._report()  # with no slots now, so that the next leader does not count on any
+            for _ in range(_HANDOVER_TICKS):
+                publisher.tick()
+
+    def _beat(self) -> None:
+        outage = Outage(log, "send its heartbeat to MongoDB")
+        interval = min(_HEARTBEAT, self._settings.lease_time / 3)
+        while not self._left.wait(interval):
+            try:
+                self._report()
+                outage.ended()
+            except PyMongoError as error:
+                outage.failed(error)
+        with suppress(PyMongoError):
+            self._store.workers.leave(self._name)
+            self._store.stats.flush(self._store.clock.now())
+
+    def _report(self) -> None:
+        store, settings = self._store, self._settings
+        now = store.clock.now()
+        until = now + timedelta(seconds=max(settings.lease_time, 2 * _HEARTBEAT))
+        slots = 0 if self._stopping.is_set() else settings.worker_slots
+        store.workers.heartbeat(
+            self._name, slots, self._handlers, broker_label(settings), now, until
+        )
+        if (tick := self.poller.last_tick) is not None and tick != self._noted_tick:
+            ago = timedelta(seconds=time.monotonic() - tick)
+            store.workers.note_pulse("tick", self._name, store.clock.now() - ago)
+            self._noted_tick = tick
+        store.stats.flush(now)
+
+
+def _raise_file_limit() -> None:
+    """Each request in flight takes a descriptor, and the usual soft limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

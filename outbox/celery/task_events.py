@@ -1,0 +1,104 @@
+"""Task events for Flower, sent in batches from a thread that nothing waits for."""
+
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from celery.events.event import get_exchange
+from celery.utils.time import utcoffset
+from kombu import Producer
+
+from outbox.celery.transport.connection import connect, discard
+from outbox.celery.transport.publisher import DELIVER_TASK
+from outbox.model.delivery import Claim
+from outbox.model.job import Report
+from outbox.settings import Settings
+
+_INTERVAL = 0.25
+_PER_MESSAGE = 500
+# While the broker is away the oldest are dropped. The record of attempts is in MongoDB.
+_MAX_UNSENT = 20_000
+
+
+class TaskEvents:
+    def __init__(self, app: Any, settings: Settings, hostname: str) -> None:
+        self._app = app
+        self._settings = settings
+        self._hostname = hostname
+        self._consumer: Any = None
+        self._producer: Any = None
+        self._unsent: deque[tuple[float, Claim | Report]] = deque(maxlen=_MAX_UNSENT)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="outbox-monitor", daemon=True)
+        self._thread.start()
+
+    def follow(self, consumer: Any) -> None:
+        """Send events whenever Celery sends its own, which Flower can switch on and off."""
+        self._consumer = consumer
+
+    def received(self, claim: Claim) -> None:
+        self._unsent.append((time.time(), claim))
+
+    def finished(self, reports: Sequence[Report]) -> None:
+        now = time.time()
+        self._unsent.extend((now, report) for report in reports)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(self._settings.broker_timeout)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_INTERVAL):
+            self._flush()
+        self._flush()
+
+    def _flush(self) -> None:
+        dispatcher = getattr(self._consumer, "event_dispatcher", None)
+        if dispatcher and dispatcher.groups and "task" not in dispatcher.groups:
+            self._unsent.clear()
+        while self._unsent:
+            batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _PER_MESSAGE))]
+            common = {"hostname": self._hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
+            forward = self._app.clock.forward
+            events = [_event(item, at, forward(), common) for at, item in batch]
+            try:
+                self._publish(json.dumps(events))
+            except Exception:  # the consumer reports a broker that is away
+                producer, self._producer = self._producer, None
+                discard(producer, self._settings)
+                return
+
+    def _publish(self, body: str) -> None:
+        if self._producer is None:
+            connection = connect(self._settings)
+            exchange = get_exchange(connection, name=self._app.conf.event_exchange)
+            self._producer = Producer(connection, exchange=exchange)
+        self._producer.publish(
+            body,
+            routing_key="task.multi",
+            content_type="application/json",
+            content_encoding="utf-8",
+            headers={"hostname": self._hostname},
+            delivery_mode=1,
+            confirm_timeout=self._settings.broker_timeout,
+        )
+
+
+def _event(item: Claim | Report, at: float, clock: int, common: dict[str, Any]) -> dict[str, Any]:
+    event = {"timestamp": at, "clock": clock, **common}
+    if isinstance(item, Claim):
+        arguments = repr((item.event_id, item.delivery_id))
+        event.update(type="task-received", uuid=item.task_id, name=DELIVER_TASK, args=arguments)
+        return event
+    event["uuid"] = item.claim.task_id
+    if item.succeeded:
+        event.update(type="task-succeeded", result=item.summary, runtime=item.duration)
+    elif item.succeeded is None:
+        event.update(type="task-revoked", terminated=False, signum=None, expired=False)
+    else:
+        event.update(type="task-failed", exception=item.summary, traceback=None)
+    return event

@@ -1,0 +1,109 @@
+"""Publishing one Celery task for each claim."""
+
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from amqp.exceptions import MessageNacked
+from kombu import Producer
+
+from outbox.celery.transport.connection import connect, discard, queue_depth, task_queue
+from outbox.model.delivery import Claim
+from outbox.settings import Settings
+
+DELIVER_TASK = "outbox.deliver"
+POLL_TASK = "outbox.poll"
+RECOVER_TASK = "outbox.recover"
+
+_CHUNK = 500
+# Recovery may queue this many messages, or two for each open claim if that is more.
+_SMALL_QUEUE = 100
+_EMBED = '{"callbacks":null,"errbacks":null,"chain":null,"chord":null}'
+
+
+class QueueFull(Exception):
+    """The queue already holds more messages than there are claims to start."""
+
+
+class KombuPublisher:
+    """For one thread at a time. It connects on first use, and again after an error.
+
+    With `open_claims` it refuses to let the queue grow past twice that number.
+    """
+
+    def __init__(self, settings: Settings, open_claims: Callable[[], int] | None = None) -> None:
+        self._settings = settings
+        self._open_claims = open_claims
+        self._queue = task_queue(settings, "deliver")
+        self._producer: Any = None
+
+    def publish(self, claims: Sequence[Claim]) -> dict[str, Exception]:
+        """Returns the errors by delivery id. A message whose publish failed may still arrive."""
+        errors: dict[str, Exception] = {}
+        for start in range(0, len(claims), _CHUNK):
+            chunk = claims[start : start + _CHUNK]
+            try:
+                try:
+                    was_open = self._producer is not None
+                    errors |= self._send(chunk)
+                except Exception:
+                    if not was_open:
+                        raise
+                    # It may only have gone stale while idle. A repeated message does nothing.
+                    self.close()
+                    errors |= self._send(chunk)
+            except Exception as error:
+                self.close()
+                cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+                return errors | {claim.delivery_id: cause for claim in claims[start:]}
+        return errors
+
+    def tick(self) -> None:
+        """Ask a worker to try for the poll lease now, without waiting for beat."""
+        queue = task_queue(self._settings, "poll")
+        self._publish(self._open(), queue.name, POLL_TASK, str(uuid.uuid4()), "[]")
+
+    def close(self) -> None:
+        producer, self._producer = self._producer, None
+        discard(producer, self._settings)
+
+    def _open(self) -> Any:
+        if self._producer is None:
+            connection = connect(self._settings)
+            self._producer = Producer(connection)
+            self._queue(connection.default_channel).declare()
+        return self._producer
+
+    def _send(self, claims: Sequence[Claim]) -> dict[str, Exception]:
+        producer = self._open()
+        errors: dict[str, Exception] = {}
+        if self._open_claims is not None:
+            depth = queue_depth(producer.connection, self._queue.name)
+            if depth >= _SMALL_QUEUE and depth >= 2 * self._open_claims():
+                full = QueueFull(f"{depth} messages wait in {self._queue.name}: is a worker up?")
+                return {claim.delivery_id: full for claim in claims}
+        with producer.batch(_CHUNK):
+            for claim in claims:
+                try:
+                    arguments = json.dumps(claim)
+                    self._publish(
+                        producer, self._queue.name, DELIVER_TASK, claim.task_id, arguments
+                    )
+                except MessageNacked as error:
+                    errors[claim.delivery_id] = error
+        return errors
+
+    def _publish(self, producer: Any, queue: str, task: str, task_id: str, arguments: str) -> None:
+        """Celery's message protocol 2, written out: `apply_async` costs five times as much."""
+        producer.publish(
+            f"[{arguments},{{}},{_EMBED}]",
+            exchange="",
+            routing_key=queue,
+            content_type="application/json",
+            content_encoding="utf-8",
+            headers={"lang": "py", "task": task, "id": task_id},
+            delivery_mode=1,
+            timeout=self._settings.broker_timeout,
+            confirm_timeout=self._settings.broker_timeout,
+        )

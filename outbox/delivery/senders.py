@@ -1,0 +1,71 @@
+"""Making one attempt, by whatever means the endpoint's kind calls for."""
+
+import logging
+from collections.abc import Mapping
+
+from outbox.delivery.stalls import StallDetector
+from outbox.endpoints.broker.sender import BrokerSender
+from outbox.endpoints.handler.isolation import IsolatedRunner
+from outbox.endpoints.handler.runner import HandlerRunner
+from outbox.endpoints.webhook.sender import WebhookSender
+from outbox.handlers import Handler, handler_key
+from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.event import Event
+from outbox.model.job import Job
+from outbox.model.reply import Outcome, Reply
+from outbox.security import SecretBox
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.tracing import delivery_span, record_reply
+
+log = logging.getLogger(__name__)
+
+
+class Senders:
+    """Make and use it on one event loop."""
+
+    def __init__(
+        self, store: Store, settings: Settings, worker: str, handlers: Mapping[str, Handler]
+    ) -> None:
+        box = SecretBox.from_settings(settings)
+        self._clock = store.clock
+        self._handlers = handlers
+        self._webhooks = WebhookSender(settings, box)
+        self._brokers = BrokerSender(settings, box)
+        self._runner = HandlerRunner(store, settings, worker, handlers)
+        self._stalls = StallDetector()
+        self._isolated = IsolatedRunner(settings, worker)
+
+    async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
+        """None if nothing was sent, and the claim is to be handed back."""
+        try:
+            with delivery_span(event, endpoint.name) as job.event:
+                if reply := await self._send(job, endpoint, job.event):
+                    record_reply(event, reply)
+                return reply
+        except Exception as error:  # such as no memory, thread or process to be had
+            log.exception("could not make the attempt", extra={"eventId": event.event_id})
+            return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")
+
+    async def close(self) -> None:
+        self._stalls.close()
+        self._isolated.close()
+        await self._webhooks.close()
+        await self._brokers.close()
+        await self._runner.close()
+
+    async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
+        if endpoint.kind is not Kind.HANDLER:
+            sender = self._webhooks if endpoint.kind is Kind.WEBHOOK else self._brokers
+            stalls = self._stalls.count()
+            reply = await sender.send(endpoint, event, self._clock.estimate())
+            unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None
+            if unanswered and self._stalls.count() > stalls:
+                return Reply(Outcome.UNAVAILABLE, f"{reply.summary}, while the worker stood still")
+            return reply
+        key = handler_key(endpoint.tenant, endpoint.name)
+        if key not in self._handlers:
+            summary = "this worker lacks the handler: give every worker the same OUTBOX_HANDLERS"
+            return Reply(Outcome.UNAVAILABLE, summary)
+        place = self._isolated if self._isolated.is_needed(key, job) else self._runner
+        return await place.call(key, job)

@@ -1,0 +1,1 @@
+"""Users' own brokers: Celery tasks and kombu exchanges."""

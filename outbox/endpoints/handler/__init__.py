@@ -1,0 +1,1 @@
+"""Python functions as endpoints."""

@@ -1,0 +1,25 @@
+"""Storing the process's handlers as endpoints with their bindings."""
+
+from collections.abc import Iterable
+
+from outbox.errors import ConfigurationError
+from outbox.handlers import Handler
+from outbox.model.names import EVERY_TENANT
+from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
+from outbox.store import Store
+
+
+def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:
+    for handler in handlers:
+        if handler.transactional and store.schema.is_standalone():
+            raise ConfigurationError(
+                f"{handler.path} is transactional, but MongoDB is a standalone server: "
+                "run it as a replica set (one member is enough)"
+            )
+        now = store.clock.now()
+        endpoint_id = store.endpoints.declare_handler(handler, now)
+        if handler.exchange not in BUILT_IN_EXCHANGES and handler.tenant != EVERY_TENANT:
+            store.routes.ensure_exchange(handler.tenant, handler.exchange, ExchangeType.TOPIC)
+        store.routes.declare_handler(handler, endpoint_id)
+        if not handler.block_on_failure:
+            store.deliveries.settle_blocked_lines(endpoint_id, now)

@@ -1,0 +1,114 @@
+"""Decides what an HTTP answer, or the lack of one, means for the delivery."""
+
+import errno
+import re
+import ssl
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+from yarl import URL
+
+from outbox.endpoints.redaction import Redactor
+from outbox.endpoints.webhook.connections import AddressRefused
+from outbox.errors import ConfigurationError
+from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
+
+MAX_RETRY_AFTER = 3600.0
+PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
+_DECLINED = frozenset({400, 409, 413, 415, 422})
+_OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+
+
+def answered(
+    status: int, headers: Mapping[str, str], excerpt: str, now: datetime, redact: Redactor
+) -> Reply:
+    outcome, detail, retry_after = Outcome.FAILED, "", None
+    if 200 <= status < 300:
+        outcome = Outcome.SUCCEEDED
+    elif status == 410:
+        outcome = Outcome.GONE
+    elif status in _DECLINED:
+        outcome = Outcome.DECLINED
+    elif status in (429, 503):
+        retry_after = read_retry_after(headers.get("Retry-After", ""), now)
+    elif 300 <= status < 400:
+        location = redact(headers.get("Location", "(none)"))
+        detail = _storable(f"redirects are not followed; Location: {location}", MAX_ERROR)
+    return Reply(outcome, f"HTTP {status}", detail, status, excerpt, retry_after)
+
+
+def read_retry_after(value: str, now: datetime) -> float | None:
+    """Seconds to wait, up to the cap. None for junk, and for a time that has come."""
+    value = value.strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        seconds = float(value)
+    else:
+        try:
+            date = parsedate_to_datetime(value)
+            seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now.timestamp()
+        except (ValueError, OverflowError):
+            return None
+    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else None
+
+
+def excerpt_of(body: bytes, whole: bool, redact: Redactor) -> str:
+    if not body:
+        return ""
+    text = body[:MAX_EXCERPT].decode(errors="replace")
+    text = redact(text) if whole and len(body) <= MAX_EXCERPT else redact.cut_short(text)
+    return _storable(text, MAX_EXCERPT)
+
+
+def unanswered(error: Exception, redact: Redactor, proxy: URL | None) -> Reply:
+    if isinstance(error, aiohttp.ClientHttpProxyError) and error.status == 407:
+        return PROXY_LOGIN_REFUSED
+    outcome, summary, detail = _diagnose(error, proxy)
+    return Reply(outcome, summary, _storable(redact(detail), MAX_ERROR))
+
+
+def unopened(error: Exception) -> Reply:
+    detail = str(error) if isinstance(error, ConfigurationError) else type(error).__name__
+    return Reply(Outcome.UNAVAILABLE, "cannot open the endpoint's secrets", detail)
+
+
+def is_our_shortage(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUR_SHORTAGE
+
+
+def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
+    # aiohttp's own messages are avoided: several of them quote the URL.
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    reason = getattr(cause, "strerror", None) or type(cause).__name__
+    if isinstance(cause, AddressRefused):
+        return Outcome.FAILED, "address refused (see OUTBOX_ALLOW_NETWORKS)", reason
+    if (
+        proxy
+        and isinstance(error, aiohttp.ClientConnectorError)
+        and (error.host, error.port) == (proxy.raw_host, proxy.port)
+    ):
+        return Outcome.UNAVAILABLE, "cannot reach the proxy at OUTBOX_PROXY_URL", reason
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "not valid")
+        return Outcome.FAILED, "TLS certificate refused", f"{reason} (see OUTBOX_CA_FILE)"
+    if isinstance(cause, ssl.SSLError):
+        return Outcome.FAILED, "TLS failed", reason
+    if is_our_shortage(cause):
+        return Outcome.UNAVAILABLE, "the worker is out of open files or memory", reason
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return Outcome.FAILED, f"the proxy answered HTTP {error.status}", ""
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return Outcome.FAILED, "the host name did not resolve", reason
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return Outcome.FAILED, "cannot connect", reason
+    if isinstance(error, aiohttp.ClientResponseError):
+        return Outcome.FAILED, "the answer is not valid HTTP", ""
+    if isinstance(error, aiohttp.ClientConnectionError | OSError):
+        return Outcome.FAILED, "the connection closed without an answer", reason
+    return Outcome.FAILED, "the request failed", reason
+
+
+def _storable(text: str, max_bytes: int) -> str:
+    data = text.replace("\0", "\ufffd").encode(errors="replace")
+    return data[:max_bytes].decode(errors="ignore")

@@ -1,0 +1,1 @@
+"""What operators configure: endpoints, exchanges, bindings and tokens."""

@@ -1,0 +1,217 @@
+"""What an operator configures: endpoints, exchanges, bindings and the Webhooq routes' queues."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+
+from pymongo import ReturnDocument, UpdateOne
+from pymongo.collection import Collection as MongoCollection
+from pymongo.errors import DuplicateKeyError
+
+from outbox.model.endpoint import Endpoint, Kind, State
+from outbox.model.names import EVERY_TENANT
+from outbox.model.topology import Binding, ExchangeType
+from outbox.store.catalog.circuits import HEALTH_FIELDS
+from outbox.store.catalog.endpoints import to_endpoint
+from outbox.store.collections import BY_ID, Collections, Document, among, unset
+from outbox.store.paging import Found, Position, Scan, walk
+
+_NAMED = ("tenant", "name")
+_BINDING = ("tenant", "source", "key", "endpoint", "exchange")
+
+
+class EndpointCatalog:
+    def __init__(self, collections: Collections) -> None:
+        self._endpoints = collections.endpoints
+
+    def insert(self, endpoint: Endpoint, queue: str | None) -> bool:
+        """False if the name is taken."""
+        document = _configuration(endpoint) | {
+            "_id": endpoint.id,
+            "tenant": endpoint.tenant,
+            "name": endpoint.name,
+            "kind": endpoint.kind,
+            "state": endpoint.state,
+            "revision": endpoint.revision,
+            "createdAt": endpoint.created_at,
+        }
+        return _insert(self._endpoints, document | ({"queue": queue} if queue else {}))
+
+    def find(self, tenant: str, name: str) -> Endpoint | None:
+        document = self._endpoints.find_one({"tenant": tenant, "name": name})
+        return to_endpoint(document) if document else None
+
+    def page(self, tenant: str, after: Position | None, limit: int) -> Found:
+        return _page(self._endpoints, "name", _NAMED, _of(tenant), {}, after, limit)
+
+    def count(self, tenant: str) -> int:
+        return self._endpoints.count_documents({"tenant": tenant})
+
+    def ids(self, tenant: str) -> list[str]:
+        """Of the endpoints that the tenant's events can reach."""
+        return [row["_id"] for row in self._endpoints.find(_serving(tenant), {"_id": 1})]
+
+    def ids_of_deployment(self, tenant: str) -> set[str]:
+        query = _serving(tenant) | {"kind": {"$ne": Kind.WEBHOOK}}
+        return {row["_id"] for row in self._endpoints.find(query, {"_id": 1})}
+
+    def of_queue(self, tenant: str, queue: str) -> list[Endpoint]:
+        found = self._endpoints.find({"tenant": tenant, "queue": queue})
+        return [to_endpoint(document) for document in found]
+
+    def reconfigure(self, endpoint: Endpoint) -> Endpoint | None:
+        """Store its target and limits, unless its revision has moved on since it was read."""
+        query = {"_id": endpoint.id, "revision": endpoint.revision}
+        return self._change(query, {"$set": _configuration(endpoint)})
+
+    def pause(self, endpoint_id: str) -> Endpoint | None:
+        update = {"$set": {"state": State.PAUSED}, "$unset": unset("disabledReason")}
+        return self._change({"_id": endpoint_id}, update)
+
+    def resume(self, endpoint_id: str) -> Endpoint | None:
+        cleared = unset(*HEALTH_FIELDS, "holdUntil", "disabledReason")
+        update = {"$set": {"state": State.ACTIVE}, "$unset": cleared}
+        return self._change({"_id": endpoint_id}, update)
+
+    def delete(self, endpoint_id: str) -> None:
+        self._endpoints.delete_one({"_id": endpoint_id})
+
+    def _change(self, query: Document, update: Document) -> Endpoint | None:
+        document = self._endpoints.find_one_and_update(
+            query, update | {"$inc": {"revision": 1}}, return_document=ReturnDocument.AFTER
+        )
+        return to_endpoint(document) if document else None
+
+
+class ExchangeCatalog:
+    def __init__(self, collections: Collections) -> None:
+        self._exchanges = collections.exchanges
+
+    def insert(self, tenant: str, name: str, kind: ExchangeType) -> bool:
+        return _insert(self._exchanges, {"tenant": tenant, "name": name, "type": kind})
+
+    def types(self, tenant: str, names: Collection[str]) -> dict[str, ExchangeType]:
+        found = self._exchanges.find({"tenant": tenant, "name": among(names)}) if names else ()
+        return {row["name"]: ExchangeType(row["type"]) for row in found}
+
+    def page(self, tenant: str, after: Position | None, limit: int) -> Found:
+        return _page(self._exchanges, "name", _NAMED, _of(tenant), {}, after, limit)
+
+    def count(self, tenant: str) -> int:
+        return self._exchanges.count_documents({"tenant": tenant})
+
+    def delete(self, tenant: str, name: str) -> bool:
+        return self._exchanges.delete_one({"tenant": tenant, "name": name}).deleted_count == 1
+
+
+class BindingCatalog:
+    def __init__(self, collections: Collections) -> None:
+        self._bindings = collections.bindings
+
+    def add(self, tenant: str, bindings: Sequence[Binding], *, by_tenant: bool) -> list[Binding]:
+        """Store those that are new, and return them."""
+        owner = {"byTenant": True}
+        update = {"$setOnInsert": owner} if by_tenant else {"$unset": unset(*owner)}
+        # Every field of the unique index is named, so the server retries a racing upsert.
+        upserts = [UpdateOne(_exactly(tenant, one), update, upsert=True) for one in bindings]
+        new = self._bindings.bulk_write(upserts).upserted_ids if upserts else None
+        return [bindings[position] for position in new or ()]
+
+    def remove(self, tenant: str, binding: Binding) -> bool:
+        return self._bindings.delete_one(_exactly(tenant, binding)).deleted_count == 1
+
+    def remove_to_endpoint(self, endpoint_id: str) -> None:
+        self._bindings.delete_many({"endpoint": endpoint_id})
+
+    def remove_around_exchange(self, tenant: str, name: str) -> None:
+        self._bindings.delete_many({"tenant": tenant, "source": name})
+        self._bindings.delete_many({"tenant": tenant, "exchange": name})
+
+    def between_exchanges(self, tenant: str) -> dict[Binding, bool]:
+        """Each with whether a tenant's token made it."""
+        found = self._bindings.find({"tenant": tenant, "exchange": {"$type": "string"}})
+        return {_to_binding(row): row.get("byTenant", False) for row in found}
+
+    def sources_of(self, tenant: str, endpoint_ids: Collection[str]) -> set[str]:
+        query = _serving(tenant) | {"endpoint": among(endpoint_ids)}
+        return set(self._bindings.distinct("source", query))
+
+    def page(
+        self,
+        tenant: str,
+        source: str | None,
+        endpoint_id: str | None,
+        after: Position | None,
+        limit: int,
+    ) -> Found:
+        wanted = {"source": source, "endpoint": endpoint_id}
+        query = {name: value for name, value in wanted.items() if value is not None}
+        return _page(self._bindings, "binding", _BINDING, _of(tenant), query, after, limit)
+
+    def count(self, tenant: str) -> int:
+        return self._bindings.count_documents({"tenant": tenant})
+
+
+class QueueCatalog:
+    def __init__(self, collections: Collections) -> None:
+        self._queues = collections.named("queues")
+
+    def insert(self, tenant: str, name: str, now: datetime) -> bool:
+        return _insert(self._queues, {"_id": f"{tenant}:{name}", "createdAt": now})
+
+    def exists(self, tenant: str, name: str) -> bool:
+        return self._queues.find_one({"_id": f"{tenant}:{name}"}) is not None
+
+    def count(self, tenant: str) -> int:
+        query = {"_id": {"$gt": f"{tenant}:", "$lt": f"{tenant};"}}
+        return self._queues.count_documents(query, hint=BY_ID)
+
+    def delete(self, tenant: str, name: str) -> bool:
+        return self._queues.delete_one({"_id": f"{tenant}:{name}"}).deleted_count == 1
+
+
+def _insert(collection: MongoCollection[Document], document: Document) -> bool:
+    try:
+        collection.insert_one(document)
+    except DuplicateKeyError:
+        return False
+    return True
+
+
+def _page(
+    collection: MongoCollection[Document],
+    index: str,
+    fields: tuple[str, ...],
+    equal: Document,
+    query: Document,
+    after: Position | None,
+    limit: int,
+) -> Found:
+    scan = Scan(collection, index, equal, fields[len(equal) :], ascending=True)
+    return walk([scan], query, None, after, limit)
+
+
+def _of(tenant: str) -> Document:
+    return {} if tenant == EVERY_TENANT else {"tenant": tenant}
+
+
+def _serving(tenant: str) -> Document:
+    return {} if tenant == EVERY_TENANT else {"tenant": among([tenant, EVERY_TENANT])}
+
+
+def _configuration(endpoint: Endpoint) -> Document:
+    return {
+        "target": dict(endpoint.target),
+        "sealed": endpoint.sealed,
+        "maxConcurrency": endpoint.max_concurrency,
+        "rateLimit": endpoint.rate_limit,
+        "blockOnFailure": endpoint.block_on_failure,
+    }
+
+
+def _exactly(tenant: str, binding: Binding) -> Document:
+    values = (tenant, binding.source, binding.key, binding.endpoint, binding.exchange)
+    return dict(zip(_BINDING, values, strict=True))
+
+
+def _to_binding(row: Document) -> Binding:
+    return Binding(row["source"], row["key"], row.get("endpoint"), row.get("exchange"))

@@ -1,0 +1,29 @@
+"""Tenants' API tokens. Only a hash of each is stored."""
+
+from datetime import datetime
+
+from outbox.model.names import EVERY_TENANT
+from outbox.store.collections import Collections, Document
+from outbox.store.paging import Found, Position, Scan, walk
+
+
+class Tokens:
+    def __init__(self, collections: Collections) -> None:
+        self._tokens = collections.named("tokens")
+
+    def insert(self, token_id: str, tenant: str, name: str, digest: str, now: datetime) -> None:
+        self._tokens.insert_one(
+            {"_id": token_id, "tenant": tenant, "name": name, "hash": digest, "createdAt": now}
+        )
+
+    def find(self, token_id: str) -> Document | None:
+        return self._tokens.find_one({"_id": token_id})
+
+    def page(self, tenant: str, after: Position | None, limit: int) -> Found:
+        equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
+        scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
+        return walk([scan], {}, None, after, limit)
+
+    def delete(self, tenant: str, token_id: str) -> bool:
+        query = {"_id": token_id} | ({} if tenant == EVERY_TENANT else {"tenant": tenant})
+        return self._tokens.delete_one(query).deleted_count == 1

@@ -1,0 +1,100 @@
+"""The shape of a stored delivery, and how a new one is made."""
+
+from datetime import datetime
+from typing import Any, NamedTuple, TypedDict
+
+from outbox.model.delivery import Claim, Reason, delivery_id
+from outbox.model.names import SYSTEM_EXCHANGE, Status
+
+
+class DeliveryRow(TypedDict, total=False):
+    """A document of `outbox_deliveries`. docs/storage.md says what each field means."""
+
+    _id: str
+    event: Any
+    eventId: str
+    tenant: str
+    routingKey: str
+    endpoint: str
+    status: Status
+    createdAt: datetime
+    dueAt: datetime
+    expiresAt: datetime
+    attempts: int
+    failures: int
+    crashes: int
+    reason: Reason
+    readyFor: str
+    wakeAt: datetime
+    waitingIn: str
+    line: str
+    seq: Any
+    headOf: str
+    claimTokens: list[str]
+    claimExpiresAt: datetime
+    run: str
+    worker: str
+    startedAt: datetime
+    settleAt: datetime
+    revision: int
+    sole: bool
+    system: bool
+
+
+class Routable(NamedTuple):
+    """A claimed event, without its body."""
+
+    document_id: Any
+    identity: str
+    seq: Any
+    first_claim: bool
+    event_id: str
+    tenant: str
+    exchange: str
+    routing_key: str
+    ordering_key: str | None
+    not_before: datetime | None
+    expires_at: datetime | None
+
+
+def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> DeliveryRow:
+    """The delivery is ready, scheduled or behind its key."""
+    due = max(now, event.not_before or now)
+    row: DeliveryRow = {
+        "_id": delivery_id(event.identity, endpoint_id),
+        "event": event.document_id,
+        "eventId": event.event_id,
+        "tenant": event.tenant,
+        "routingKey": event.routing_key,
+        "endpoint": endpoint_id,
+        "status": Status.PENDING,
+        "createdAt": now,
+        "dueAt": due,
+        "attempts": 0,
+    }
+    if sole:
+        row["sole"] = True
+    if event.expires_at:
+        row["expiresAt"] = event.expires_at
+    if event.exchange == SYSTEM_EXCHANGE:
+        row["system"] = True
+    if event.ordering_key is not None:
+        line = f"{endpoint_id}:{event.tenant}:{event.ordering_key}"
+        row.update({"line": line, "waitingIn": line, "seq": event.seq, "settleAt": now})
+    elif due > now:
+        row["wakeAt"] = due
+    else:
+        row["readyFor"] = endpoint_id
+    return row
+
+
+def is_ready(row: DeliveryRow) -> bool:
+    return "readyFor" in row
+
+
+def claim_new(row: DeliveryRow, token: str, until: datetime) -> Claim:
+    """Let a ready delivery be inserted as claimed, which saves a write."""
+    del row["readyFor"]
+    row.update({"status": Status.CLAIMED, "attempts": 1})
+    row.update({"claimTokens": [token], "claimExpiresAt": until})
+    return Claim(row["eventId"], row["_id"], token)

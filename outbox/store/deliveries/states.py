@@ -1,0 +1,406 @@
+"""A delivery's state machine. Each transition is a conditional write, named with its condition.
+
+state       status   marked by    meaning
+ready       PENDING  readyFor     It is due, and waits for room at its endpoint.
+scheduled   PENDING  wakeAt       It waits for a retry or for `notBefore`.
+behind      PENDING  waitingIn    It waits behind an earlier delivery of its ordering key.
+claimed     CLAIMED  claimTokens  Its task is on the way to a worker.
+running     CLAIMED  run          A worker has started it.
+
+from              to                       transition                   actor
+-                 ready, scheduled,        insert_if_new                poller
+                  behind, claimed
+scheduled         ready                    wake_if_due                  poller
+behind            ready, scheduled         promote_if_headless          poller
+ready             claimed                  claim_if_ready               poller
+claimed           scheduled                release_if_unstarted         poller, worker
+claimed           running                  start_if_claimed             worker
+running           done, failed, scheduled  finish_if_running            worker
+claimed, running  claimed                  reserve_if_expired           recovery
+claimed, running  scheduled                reset_if_expired             recovery
+claimed, running  failed                   fail_if_expired              recovery
+any PENDING       failed                   fail_if_too_late             poller
+any PENDING       failed                   fail_for_deleted_endpoint    poller, operator
+PENDING, claimed  failed                   cancel_unless_running        operator
+done, failed      ready, behind            replay_if_finished           operator
+
+A write that finishes or reopens a delivery also sets `settleAt`, so no crash can lose what must
+follow: the event's status, and the next delivery of the ordering key.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from pymongo import UpdateMany, UpdateOne
+from pymongo.errors import BulkWriteError, PyMongoError
+
+from outbox.model import delivery
+from outbox.model.delivery import Claim, Decision, Reason, Run
+from outbox.model.names import Status
+from outbox.store.collections import (
+    ABSENT,
+    BY_ID,
+    PRESENT,
+    Collections,
+    Document,
+    Update,
+    Write,
+    among,
+    duplicates_in,
+    unset,
+    update_and_read,
+    write_ignoring_duplicates,
+)
+from outbox.store.deliveries.attempts import Attempts
+from outbox.store.deliveries.rows import DeliveryRow
+
+# This many messages for one unstarted claim stay able to start it.
+MAX_TOKENS = 16
+
+_RUN_FIELDS = ("run", "worker", "startedAt")
+_CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
+_COUNTS = ("attempts", "failures", "crashes")
+_TO_RUN = dict.fromkeys(
+    ("event", "endpoint", "tenant", "createdAt", "expiresAt", "startedBy", *_COUNTS), 1
+)
+
+
+class DeliveryStates:
+    def __init__(self, collections: Collections) -> None:
+        self._deliveries = collections.deliveries
+        self._attempts = Attempts(collections)
+
+    # The poller's transitions.
+
+    def insert_if_new(self, rows: Sequence[DeliveryRow]) -> set[str]:
+        """Returns the ids of those that exist already.
+
+        Ordered ones go strictly in turn, so a crash never leaves a later one without an earlier.
+        """
+        existing: set[str] = set()
+        while rows:
+            in_turn = any("line" in row for row in rows)
+            try:
+                self._deliveries.insert_many([dict(row) for row in rows], ordered=in_turn)
+                break
+            except BulkWriteError as error:
+                positions = duplicates_in(error)
+                existing.update(rows[position]["_id"] for position in positions)
+                rest = rows[max(positions) + 1 :] if in_turn else []
+                existing |= self._ids({"_id": among(row["_id"] for row in rest)})
+                rows = [row for row in rest if row["_id"] not in existing]
+        return existing
+
+    def wake_if_due(self, now: datetime, limit: int) -> int:
+        move = {"$set": {"readyFor": "$endpoint", "wakeAt": "$$REMOVE"}}
+        return self._update_some({"wakeAt": {"$lte": now}}, "later", limit, [move])
+
+    def promote_if_headless(self, ids: Sequence[str], now: datetime) -> None:
+        """Make each delivery the head of its line, unless that line has a head."""
+        due = {"$lte": ["$dueAt", now]}
+        become_head = {
+            "headOf": "$line",
+            "waitingIn": "$$REMOVE",
+            "readyFor": {"$cond": [due, "$endpoint", "$$REMOVE"]},
+            "wakeAt": {"$cond": [due, "$$REMOVE", "$dueAt"]},
+        }
+
+        def promotion(some: Sequence[str]) -> UpdateMany:
+            query = {"_id": among(some), "waitingIn": PRESENT}
+            return UpdateMany(query, [{"$set": become_head}], hint=BY_ID)
+
+        # The unique index refuses a second head, which only a rival settler can have made.
+        if ids and not write_ignoring_duplicates(self._deliveries, [promotion(ids)]):
+            write_ignoring_duplicates(self._deliveries, [promotion([id_]) for id_ in ids])
+
+    def claim_if_ready(self, ids: Sequence[str], token: str, until: datetime) -> list[Claim]:
+        update = {
+            "$set": {"status": Status.CLAIMED, "claimTokens": [token], "claimExpiresAt": until},
+            "$unset": unset("readyFor"),
+            "$inc": {"attempts": 1},
+        }
+        try:
+            self._update(ids, {"status": Status.PENDING, "readyFor": PRESENT}, update)
+        except PyMongoError:
+            # The write may have got some way. Unread, those claims would wait for recovery.
+            if not (claims := self._claimed(ids, token)):
+                raise
+            return claims
+        return self._claimed(ids, token)
+
+    def release_if_unstarted(self, claims: Iterable[Claim], due: datetime) -> int:
+        """Give claims back at no cost. One that a worker has started is left to that worker."""
+        return self._write([(query, _to_scheduled(due)) for query in _unstarted(claims)])
+
+    def fail_if_too_late(self, now: datetime, limit: int) -> int:
+        query = {"status": Status.PENDING, "expiresAt": {"$lte": now}}
+        update = _to_failed(now, Reason.EXPIRED, delivery.EXPIRED)
+        return self._update_some(query, "expiry", limit, update)
+
+    def fail_for_deleted_endpoint(self, endpoint_id: str, now: datetime, limit: int) -> int:
+        query = {"endpoint": endpoint_id, "status": Status.PENDING}
+        update = _to_failed(now, Reason.UNSENDABLE, delivery.ENDPOINT_DELETED)
+        return self._update_some(query, "endpoint", limit, update)
+
+    # A worker's transitions. It never holds two runs of one delivery, so a batch shares one
+    # condition.
+
+    def start_if_claimed(
+        self, claims: Sequence[Claim], run_id: str, worker: str, now: datetime, until: datetime
+    ) -> list[Run]:
+        """Start the claims that nobody has started. Repeating it with one `run_id` is safe."""
+        started = {"run": run_id, "worker": worker, "startedAt": now, "claimExpiresAt": until}
+        mine_too = {"run": among([None, run_id])}  # A repeat renews what the first try started.
+        writes = [
+            (query | mine_too, {"$set": started | {"startedBy": query["claimTokens"]}})
+            for query in _unstarted(claims)
+        ]
+        found: Iterable[Document]
+        if len(claims) == 1:  # The system is quiet, so each round trip is latency.
+            found = update_and_read(self._deliveries, *writes[0], _TO_RUN)
+        else:
+            self._write(writes)
+            ours = {"_id": among(claim.delivery_id for claim in claims), "run": run_id}
+            found = self._deliveries.find(ours, _TO_RUN, batch_size=len(claims) + 1, hint=BY_ID)
+        return [_to_run(row, run_id, now) for row in found]
+
+    def extend_if_running(self, runs: Sequence[Run], until: datetime) -> set[str]:
+        """Keep the claims alive, and return the ids of the deliveries that are still ours."""
+        if self._write([(_running(runs), {"$max": {"claimExpiresAt": until}})]) == len(runs):
+            return {run.delivery_id for run in runs}
+        return self._ids(_running(runs))
+
+    def finish_if_running(self, groups: Mapping[Decision, Sequence[Run]], now: datetime) -> int:
+        """Returns how many of the claims were still ours."""
+        return self._write([(_running(runs), _decided(key, now)) for key, runs in groups.items()])
+
+    def finish_in_transaction(self, run: Run, now: datetime) -> Write:
+        """If this write matches nothing, the caller must abort its transaction."""
+        return Write(self._deliveries.name, _running([run]), _decided(delivery.DONE, now), False)
+
+    # Recovery's transitions. It passes rows as it read them, so a write also requires the same run.
+
+    def reset_if_expired(self, rows: Sequence[DeliveryRow], now: datetime) -> int:
+        """`dueAt` stays, so the delivery does not wait behind its endpoint's backlog again."""
+        unstarted, started = _to_scheduled(now), _to_scheduled(now, delivery.VANISHED, "crashes")
+        del unstarted["$set"]["dueAt"], started["$set"]["dueAt"]
+        return self._take_over(rows, now, unstarted, started)
+
+    def fail_if_expired(
+        self, rows: Sequence[DeliveryRow], now: datetime, reason: Reason, error: str
+    ) -> set[str]:
+        started = _to_failed(now, reason, error, "crashes")
+        self._take_over(rows, now, _to_failed(now, reason, error), started)
+        ids = among(row["_id"] for row in rows)
+        return self._ids({"_id": ids, "status": Status.FAILED, "reason": reason})
+
+    def reserve_if_expired(
+        self, rows: Sequence[DeliveryRow], token: str, now: datetime
+    ) -> set[str]:
+        """Let a message with `token` start these claims, which stay expired. Returns their ids."""
+        # The earlier messages may only be slow, so they stay valid. The oldest never give way:
+        # they are nearest their turn, and a full queue refuses the later ones.
+        oldest = {"$slice": ["$claimTokens", MAX_TOKENS // 2]}
+        rest = {"$slice": ["$claimTokens", MAX_TOKENS // 2, MAX_TOKENS]}
+        newest = {"$slice": [{"$concatArrays": [rest, [token]]}, -(MAX_TOKENS // 2)]}
+        unstarted = [{"$set": {"claimTokens": {"$concatArrays": [oldest, newest]}}}]
+        # This fences off the run that vanished. The next run is a new attempt.
+        started = {
+            "$set": {"claimTokens": [token], "lastError": delivery.VANISHED},
+            "$unset": unset("run"),
+            "$inc": {"crashes": 1, "attempts": 1},
+        }
+        self._take_over(rows, now, unstarted, started)
+        return self._ids({"_id": among(row["_id"] for row in rows), "claimTokens": token})
+
+    def refresh_if_reserved(
+        self, ids: Sequence[str], token: str, now: datetime, until: datetime
+    ) -> set[str]:
+        """Refresh the claims whose new message is out. Returns those that now go on with it."""
+        reserved = {"claimTokens": token, "run": ABSENT}
+        update = {"$set": {"claimExpiresAt": until}}
+        if self._update(ids, reserved | _expired(now), update) == len(ids):
+            return set(ids)
+        # A claim that an earlier message has started is live too, but not through `token`.
+        waiting = reserved | {"claimExpiresAt": {"$gt": now}}
+        return self._ids({"_id": among(ids), "$or": [waiting, {"startedBy": token}]})
+
+    def tidy_if_reserved(self, ids: Sequence[str], token: str) -> None:
+        """Remove what the vanished run left, unless a new run has written over it."""
+        query = {"claimTokens": token, "run": ABSENT, "worker": PRESENT}
+        self._update(ids, query, {"$unset": unset(*_RUN_FIELDS)})
+
+    # An operator's transitions. Each returns how many deliveries it changed.
+
+    def replay_if_finished(self, ids: Sequence[str], status: Status, now: datetime) -> int:
+        """Reopen those that are still in `status`, with fresh attempts and no expiry."""
+        waits = {"$and": ["$line", {"$not": "$headOf"}]}
+        cleared = ("finishedAt", "reason", "failures", "crashes", "expiresAt", "sole", "orphanedAt")
+        reopen = {
+            "status": Status.PENDING,
+            "dueAt": now,
+            "readyFor": {"$cond": [waits, "$$REMOVE", "$endpoint"]},
+            "waitingIn": {"$cond": [waits, "$line", "$$REMOVE"]},
+            "settleAt": now,
+            "revision": {"$add": ["$revision", 1]},
+        } | dict.fromkeys(cleared, "$$REMOVE")
+        query: Document = {"status": status, "finishedAt": PRESENT}
+        update = [{"$set": reopen}]
+        # Ordered ones go strictly in turn: the poller may send each as soon as it is open.
+        ordered = self._deliveries.find(
+            {"_id": among(ids), "line": PRESENT}, {"_id": 1}, sort=[("seq", 1), ("event", 1)]
+        )
+        in_turn = [UpdateOne(row | query, update) for row in ordered.hint(BY_ID)]
+        reopened = self._deliveries.bulk_write(in_turn).matched_count if in_turn else 0
+        return reopened + self._update(ids, query | {"line": ABSENT}, update)
+
+    def hasten_if_retrying(self, ids: Sequence[str], now: datetime) -> int:
+        """Make those that wait for a retry due now. One that waits for `notBefore` stays."""
+        query = {"status": Status.PENDING, "wakeAt": PRESENT, "attempts": {"$gt": 0}}
+        return self._update(ids, query, {"$set": {"dueAt": now, "wakeAt": now}})
+
+    def cancel_unless_running(self, ids: Sequence[str], now: datetime) -> int:
+        """Cancelling a FAILED head releases its line."""
+        is_open = {"status": among([Status.PENDING, Status.CLAIMED]), "run": ABSENT}
+        blocks = {"status": Status.FAILED, "headOf": PRESENT, "reason": {"$ne": Reason.CANCELLED}}
+        update = _to_failed(now, Reason.CANCELLED, delivery.CANCELLED)
+        return self._update(ids, {"$or": [is_open, blocks]}, update)
+
+    # Settling. A delivery that changed since it was read has a new `settleAt` that covers it.
+
+    def settle_again(self, ids: Collection[str], now: datetime) -> None:
+        self._update(ids, {}, _to_unsettled(now))
+
+    def settle_blocked_lines(self, endpoint_id: str, at: datetime) -> None:
+        """Call it for an endpoint that is deleted by then, or no longer blocks on failure."""
+        lines = {"$gt": f"{endpoint_id}:", "$lt": f"{endpoint_id};"}
+        query = {"headOf": lines, "status": Status.FAILED}
+        self._deliveries.update_many(query, _to_unsettled(at), hint="head")
+
+    def release_heads(self, rows: Sequence[DeliveryRow]) -> None:
+        self._update_if_unchanged(rows, {"$unset": unset("headOf")})
+
+    def mark_settled(self, rows: Sequence[DeliveryRow]) -> None:
+        self._update_if_unchanged(rows, {"$unset": unset("settleAt")})
+
+    def mark_orphaned(self, rows: Sequence[DeliveryRow], now: datetime) -> None:
+        self._update_if_unchanged(rows, {"$set": {"orphanedAt": now}})
+
+    def settle_later(self, rows: Sequence[DeliveryRow], time: datetime) -> None:
+        self._update_if_unchanged(rows, {"$set": {"settleAt": time}})
+
+    def _update_if_unchanged(self, rows: Sequence[DeliveryRow], update: Document) -> None:
+        groups = _ids_by("revision", rows).items()
+        self._write([({"_id": among(ids), "revision": key}, update) for key, ids in groups])
+
+    def _take_over(
+        self, rows: Sequence[DeliveryRow], now: datetime, unstarted: Update, started: Update
+    ) -> int:
+        # The attempts go on record first, so that no crash leaves one unrecorded.
+        self._attempts.note_interrupted([row for row in rows if "run" in row])
+        return self._write(
+            [
+                ({"_id": among(ids), "run": run} | _expired(now), started if run else unstarted)
+                for run, ids in _ids_by("run", rows).items()
+            ]
+        )
+
+    def _claimed(self, ids: Sequence[str], token: str) -> list[Claim]:
+        query = {"_id": among(ids), "claimTokens": token}
+        found = self._deliveries.find(query, {"eventId": 1}, batch_size=len(ids) + 1).hint(BY_ID)
+        event_ids = {row["_id"]: row["eventId"] for row in found}
+        return [Claim(event_ids[id_], id_, token) for id_ in ids if id_ in event_ids]
+
+    def _update_some(self, query: Document, index: str, limit: int, update: Update) -> int:
+        if ids := self._ids(query, index, limit):
+            self._update(ids, query, update)
+        return len(ids)
+
+    def _update(self, ids: Iterable[str], query: Document, update: Update) -> int:
+        query = {"_id": among(ids)} | query
+        return self._deliveries.update_many(query, update, hint=BY_ID).matched_count
+
+    def _write(self, writes: Sequence[tuple[Document, Update]]) -> int:
+        updates = [UpdateMany(query, update, hint=BY_ID) for query, update in writes]
+        return self._deliveries.bulk_write(updates, ordered=False).matched_count if updates else 0
+
+    def _ids(self, query: Document, index: str = BY_ID, limit: int = 0) -> set[str]:
+        found = self._deliveries.find(query, {"_id": 1}, limit=limit, batch_size=limit, hint=index)
+        return {row["_id"] for row in found}
+
+
+def _unstarted(claims: Iterable[Claim]) -> list[Document]:
+    """One condition for each token, which matches the claims that its messages may still start."""
+    by_token: dict[str, list[str]] = {}
+    for claim in claims:
+        by_token.setdefault(claim.token, []).append(claim.delivery_id)
+    return [
+        {"_id": among(ids), "status": Status.CLAIMED, "claimTokens": token, "run": ABSENT}
+        for token, ids in by_token.items()
+    ]
+
+
+def _running(runs: Sequence[Run]) -> Document:
+    ids, run_ids = among(run.delivery_id for run in runs), among({run.id for run in runs})
+    return {"_id": ids, "status": Status.CLAIMED, "run": run_ids}
+
+
+def _expired(now: datetime) -> Document:
+    return {"status": Status.CLAIMED, "claimExpiresAt": {"$lte": now}}
+
+
+def _decided(decision: Decision, now: datetime) -> Document:
+    if decision.reason:
+        return _to_failed(now, decision.reason, decision.error or "", decision.counter)
+    if decision.status is Status.PENDING:
+        due = now + timedelta(seconds=decision.wait)
+        return _to_scheduled(due, decision.error, decision.counter)
+    return {
+        "$set": {"status": Status.DONE, "finishedAt": now, "settleAt": now},
+        "$unset": unset(*_CLAIM_FIELDS, "lastError"),
+        "$inc": {"revision": 1},
+    }
+
+
+def _to_failed(now: datetime, reason: Reason, error: str, counter: str | None = None) -> Document:
+    ended = {"status": Status.FAILED, "reason": reason, "lastError": error, "finishedAt": now}
+    return {
+        "$set": ended | {"settleAt": now},
+        "$unset": unset(*_CLAIM_FIELDS, "readyFor", "wakeAt", "waitingIn"),
+        "$inc": {"revision": 1} | ({counter: 1} if counter else {}),
+    }
+
+
+def _to_scheduled(due: datetime, error: str | None = None, counter: str | None = None) -> Document:
+    """The head of a line stays its head, so nothing overtakes a retry."""
+    fields: Document = {"status": Status.PENDING, "dueAt": due, "wakeAt": due}
+    update = {"$set": fields | ({"lastError": error} if error else {})}
+    return update | {"$unset": unset(*_CLAIM_FIELDS)} | ({"$inc": {counter: 1}} if counter else {})
+
+
+def _to_unsettled(at: datetime) -> Document:
+    return {"$set": {"settleAt": at}, "$inc": {"revision": 1}}
+
+
+def _ids_by(field: str, rows: Sequence[DeliveryRow]) -> dict[object, list[str]]:
+    groups: dict[object, list[str]] = {}
+    for row in rows:
+        groups.setdefault(row.get(field), []).append(row["_id"])
+    return groups
+
+
+def _to_run(row: Document, run_id: str, now: datetime) -> Run:
+    return Run(
+        run_id,
+        row["startedBy"],
+        row["_id"],
+        row["event"],
+        row["endpoint"],
+        row["tenant"],
+        row["attempts"],
+        row.get("failures", 0),
+        row.get("crashes", 0),
+        row["createdAt"],
+        now,
+        row.get("expiresAt"),
+    )

@@ -1,0 +1,1 @@
+"""Events: their states, claiming them, finding them and removing them."""

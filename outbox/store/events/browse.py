@@ -1,0 +1,243 @@
+"""Finding events. Producers wrote them, so any field may be missing or of any type."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import UUID
+
+from bson import Binary, MinKey, ObjectId
+
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.events.states import PENDING
+from outbox.store.paging import Found, Position, Scan, bad_cursor, walk
+
+_RECEIVED = "outbox.receivedAt"
+_BY_TIME = (_RECEIVED, "_id")
+_BY_TURN = ("seq", "_id")
+_SHOWN = (
+    *("eventId", "tenant", "exchange", "routingKey", "orderingKey", "status", "outbox", "seq"),
+    *("createdAt", "notBefore", "expiresAt", "finishedAt", "lastError"),
+)
+_SUMMARY = dict.fromkeys(_SHOWN, 1)
+# With no more events than this, a filter's own index beats the queue for any status.
+_FEW = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class EventFilter:
+    tenant: str
+    status: Status | None = None
+    routing_key: str | None = None
+    ordering_key: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class EventBrowser:
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+
+    def get(self, tenant: str, document_id: Any, *, whole: bool) -> Document | None:
+        query = {"_id": {"$eq": document_id}} | _owned_by(tenant)
+        return self._events.find_one(query, None if whole else _SUMMARY, hint=BY_ID)
+
+    def with_event_id(self, event_id: str, wanted: EventFilter) -> list[Document]:
+        """The event that holds the id first, then any that are not claimed or are duplicates."""
+        spellings = _spellings(event_id)
+        keyless = {"outbox.eventId": ABSENT}
+        searches: list[tuple[str, Document]] = [
+            ("event_id", keyless | {"eventId": event_id}),
+            *(
+                ("event_id", keyless | {"eventId": {"$eq": number, "$type": "number"}})
+                for number in spellings
+                if isinstance(number, int)
+            ),
+            (BY_ID, keyless | {"_id": among(spellings), "eventId": among([None, ""])}),
+        ]
+        query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+        if wanted.status:
+            query["status"] = among(PENDING) if wanted.status is Status.PENDING else wanted.status
+        others = [
+            row
+            for index, search in searches
+            for row in self._events.find(search | query, _SUMMARY, hint=index)
+        ]
+        # Last, or an event that is claimed between the searches would be missed by both.
+        keyed = list(self._events.find({"outbox.eventId": event_id} | query, _SUMMARY, hint="key"))
+        ids = [row["_id"] for row in keyed]
+        return keyed + [row for row in others if row["_id"] not in ids]
+
+    def page(self, wanted: EventFilter, cursor: Position | None, limit: int) -> Found:
+        """Those not yet claimed, then the rest. A position starts with the number of its part."""
+        first, *after = cursor or [self._first_part(wanted)]
+        parts = list(self._parts(wanted))
+        if type(first) is not int or not 0 <= first < len(parts):
+            raise bad_cursor()
+        rows: list[Document] = []
+        for number in range(first, len(parts)):
+            scans, query = parts[number]
+            if len(rows) == limit:
+                return Found(rows, [number])
+            found = self._walk(scans, query, wanted, after or None, limit - len(rows))
+            rows += found.rows
+            if found.next:
+                return Found(rows, [number, *found.next])
+            if _is_under_way(wanted) and number == 0:
+                break
+            after = []
+        return Found(rows, None)
+
+    def unrouted(self, wanted: EventFilter, start: Position | None, limit: int) -> Found:
+        """Those that match among the next `limit` UNROUTED events or more, oldest first.
+
+        Events that were claimed together are in no order here, so a batch never ends among them.
+        """
+        scan = Scan(self._events, "troubled", {"status": Status.UNROUTED}, _BY_TIME, True)
+        rows, start = walk([scan], {}, {_RECEIVED: 1}, start or _time_bounds(wanted)[0], limit)
+        if start:
+            rest, start = start, [start[0] + timedelta(milliseconds=1), MinKey()]
+            rows += scan.find({}, {"_id": 1}, rest, start)
+        query = {"_id": among(row["_id"] for row in rows)}
+        query |= _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+        if start and wanted.until and start[0] >= wanted.until:
+            start = None
+        return Found(list(self._events.find(query, _SUMMARY, hint=BY_ID)), start)
+
+    def _first_part(self, wanted: EventFilter) -> int:
+        """No index has the events under way by time, so the queue serves unless few can match."""
+        if not _is_under_way(wanted):
+            return 0
+        floor, ceiling = _time_bounds(wanted)
+        if floor and ceiling and floor[0] >= ceiling[0]:
+            return 0
+        scans, _ = self._by_time(wanted)
+        beyond = (scan.find({}, {"_id": 1}, floor, ceiling).skip(_FEW).limit(1) for scan in scans)
+        return 0 if any(not list(found) for found in beyond) else 1
+
+    def _parts(self, wanted: EventFilter) -> Iterator[tuple[list[Scan], Document]]:
+        query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+        if wanted.status is Status.PENDING or not (wanted.status or wanted.until):
+            unclaimed = {} if wanted.status else {_RECEIVED: ABSENT}
+            for spelling in PENDING:
+                yield [self._queue(spelling)], query | unclaimed
+        if wanted.status is not Status.PENDING:
+            yield self._by_time(wanted)
+        if _is_under_way(wanted):
+            yield [self._queue(wanted.status)], query
+
+    def _queue(self, status: str | None) -> Scan:
+        return Scan(self._events, "queue", {"status": status}, _BY_TURN)
+
+    def _by_time(self, wanted: EventFilter) -> tuple[list[Scan], Document]:
+        query = _keys(wanted)
+        if wanted.tenant != EVERY_TENANT:
+            query["outbox.tenant"] = wanted.tenant
+        if wanted.status:
+            query["status"] = wanted.status
+        indexes = {"routingKey": "routing_key", "outbox.tenant": "tenant"}
+        if wanted.status in (Status.FAILED, Status.UNROUTED):
+            indexes["status"] = "troubled"
+        scans = [
+            Scan(self._events, index, {name: query[name]}, _BY_TIME)
+            for name, index in indexes.items()
+            if name in query
+        ]
+        if "orderingKey" in query:
+            # Most keys have one spelling. For a mixture, the other indexes must do.
+            spellings = _spellings(wanted.ordering_key or "")
+            if len(spellings) > 1:
+                spellings = [key for key in spellings if self._has_ordering_key(key)] or [""]
+            if len(spellings) == 1:
+                query["orderingKey"] = spellings[0] or query["orderingKey"]
+                equal = {"orderingKey": spellings[0]}
+                scans.insert(0, Scan(self._events, "ordering_key", equal, _BY_TIME))
+        return scans or [Scan(self._events, "received", {}, _BY_TIME)], query
+
+    def _has_ordering_key(self, key: Any) -> bool:
+        query = {"orderingKey": key, _RECEIVED: PRESENT}
+        return self._events.find_one(query, {"_id": 1}, hint="ordering_key") is not None
+
+    def _walk(
+        self,
+        scans: list[Scan],
+        query: Document,
+        wanted: EventFilter,
+        after: Position | None,
+        limit: int,
+    ) -> Found:
+        if scans[0].order == _BY_TURN:
+            return walk(scans, query, _SUMMARY, after, limit, round_cursor=_round_cursor_turn)
+        floor, ceiling = _time_bounds(wanted)
+        if after and not isinstance(after[0], datetime):
+            raise bad_cursor()
+        after = after or ceiling
+        if floor and after and (after[0] < floor[0] or after == floor):
+            return Found([], None)
+        return walk(
+            scans, query, _SUMMARY, after, limit, floor=floor, round_cursor=_round_cursor_time
+        )
+
+
+def _is_under_way(wanted: EventFilter) -> bool:
+    return wanted.status in (Status.CLAIMED, Status.ROUTED)
+
+
+def _time_bounds(wanted: EventFilter) -> tuple[Position | None, Position | None]:
+    floor, ceiling = ([time, MinKey()] if time else None for time in (wanted.since, wanted.until))
+    return floor, ceiling
+
+
+def _round_cursor_time(position: Position) -> Position:
+    return [position[0], MinKey()]
+
+
+def _round_cursor_turn(position: Position) -> Position | None:
+    seq, document_id = position
+    if seq is not None:
+        return None if isinstance(seq, list | dict | str) else [seq, MinKey()]
+    if isinstance(document_id, ObjectId):
+        return [None, ObjectId.from_datetime(document_id.generation_time)]
+    return None
+
+
+def _owned_by(tenant: str) -> Document:
+    if tenant == EVERY_TENANT:
+        return {}
+    given = among([tenant, None, ""]) if tenant == DEFAULT_TENANT else {"$eq": tenant}
+    # An array matches each of its items, and must not show one event to several tenants.
+    unclaimed = {_RECEIVED: ABSENT, "tenant": given | {"$not": {"$type": "array"}}}
+    return {"$or": [{"outbox.tenant": tenant, _RECEIVED: PRESENT}, unclaimed]}
+
+
+def _keys(wanted: EventFilter) -> Document:
+    query: Document = {}
+    if wanted.routing_key is not None:
+        query["routingKey"] = wanted.routing_key
+    if wanted.ordering_key is not None:
+        query["orderingKey"] = among(_spellings(wanted.ordering_key))
+    return query
+
+
+def _period(wanted: EventFilter) -> Document:
+    """An event that is not yet claimed has no time, and counts as later than any."""
+    if wanted.until:
+        since = {"$gte": wanted.since} if wanted.since else {}
+        return {"$and": [{_RECEIVED: since | {"$lt": wanted.until}}]}
+    return {"$nor": [{_RECEIVED: {"$lt": wanted.since}}]} if wanted.since else {}
+
+
+def _spellings(key: str) -> list[Any]:
+    """The values that a producer may have stored, and that read as `key`."""
+    values: list[Any] = [key]
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) and abs(int(key)) < 2**63:
+        values.append(int(key))
+    if re.fullmatch(r"[0-9a-f]{24}", key):
+        values.append(ObjectId(key))
+    with suppress(ValueError):
+        if str(uuid := UUID(key)) == key:
+            values.append(Binary.from_uuid(uuid))
+    return values

@@ -1,0 +1,223 @@
+"""An event's state machine. Each transition is a conditional write, named with its condition.
+
+from                    to                     transition                actor
+-                       PENDING                an insert                 producer
+-                       PENDING                publish_notices           poller
+PENDING                 CLAIMED                claim_if_pending          poller
+PENDING                 FAILED                 fail_if_pending           poller
+a mistyped status       PENDING, FAILED        respell_or_fail_if_odd    poller
+CLAIMED                 ROUTED, UNROUTED,      end_if_claimed            poller
+                        FAILED, PENDING
+CLAIMED                 PENDING                reset_if_expired          recovery
+ROUTED                  DONE                   finish_if_untouched       poller
+ROUTED, DONE, FAILED    ROUTED, DONE, FAILED   set_status_if_unchanged   poller
+UNROUTED                PENDING                reroute_if_unrouted       operator
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from pymongo import UpdateMany, UpdateOne
+
+from outbox.model.delivery import TOKEN_LENGTH
+from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status
+from outbox.store.collections import (
+    ABSENT,
+    BY_ID,
+    PRESENT,
+    Collections,
+    Document,
+    Update,
+    among,
+    unset,
+    update_and_read,
+    write_ignoring_duplicates,
+)
+
+# A claim takes these spellings directly. Any other is `ODD_STATUS`.
+PENDING = ["PENDING", "pending", "Pending", "", None]
+ODD_STATUS = {"status": {"$nin": [*PENDING, *Status]}}
+PAST_ROUTING = [Status.ROUTED, Status.DONE, Status.FAILED, Status.UNROUTED]
+ORDER = [("seq", 1), ("_id", 1)]
+DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
+
+_CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
+
+
+class EventClaim(NamedTuple):
+    """The right to route some events, which lasts from `now` to `until`."""
+
+    token: str
+    now: datetime
+    until: datetime
+
+
+class Notice(NamedTuple):
+    """One of the outbox's own events."""
+
+    tenant: str
+    event_id: str
+    routing_key: str
+    payload: str
+
+
+class EventStates:
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+
+    def publish_notices(self, notices: Iterable[Notice], now: datetime) -> None:
+        """A notice whose eventId is stored already is left out."""
+        new = {"exchange": SYSTEM_EXCHANGE, "status": Status.PENDING, "createdAt": now}
+        updates = [
+            UpdateOne(
+                {"eventId": event_id, "tenant": tenant},
+                {"$setOnInsert": new | {"routingKey": routing_key, "payload": payload}},
+                upsert=True,
+                hint="event_id",
+            )
+            for tenant, event_id, routing_key, payload in notices
+        ]
+        write_ignoring_duplicates(self._events, updates)
+
+    def claim_if_pending(self, ids: Sequence[Any], claim: EventClaim) -> None:
+        self._update(_pending(ids), _to_claimed(claim))
+
+    def claim_and_read_if_pending(self, document_id: Any, claim: EventClaim) -> list[Document]:
+        return update_and_read(self._events, _pending([document_id]), _to_claimed(claim))
+
+    def fail_if_pending(self, document_id: Any, error: str | None, claim: EventClaim) -> None:
+        """Without `error` only the status changes, for a document that has no room for more."""
+        update = _to_rejected(error, claim) if error else {"$set": {"status": Status.FAILED}}
+        self._update(_pending([document_id]), update)
+
+    def respell_or_fail_if_odd(
+        self, document_id: Any, error: str | None, claim: EventClaim
+    ) -> None:
+        update = _to_rejected(error, claim) if error else {"$set": {"status": Status.PENDING}}
+        self._update({"_id": among([document_id])} | ODD_STATUS, update)
+
+    def correct_key_if_claimed(self, id_: Any, token: str, tenant: str, event_id: str) -> None:
+        """The server spells a rare id differently. A duplicate raises DuplicateKeyError."""
+        key = {"outbox.tenant": tenant, "outbox.eventId": event_id}
+        self._update(claimed([id_], token), {"$set": key})
+
+    def end_if_claimed(
+        self, ids: Sequence[Any], claim: EventClaim, status: Status, error: str | None = None
+    ) -> int:
+        change: Document = {"status": status} | ({"lastError": error} if error else {})
+        if status in (Status.UNROUTED, Status.FAILED):
+            change |= {"finishedAt": claim.now, "retainFrom": claim.now}
+        update = {"$set": change, "$unset": _CLAIM_FIELDS}
+        return self._update(claimed(ids, claim.token), update) if ids else 0
+
+    def reset_if_expired(self, ids: Sequence[Any], now: datetime) -> int:
+        update = {"$set": {"status": Status.PENDING}, "$unset": _CLAIM_FIELDS}
+        return self._update({"_id": among(ids)} | expired(now), update) if ids else 0
+
+    def finish_if_untouched(self, ids: Sequence[Any], origins: set[str], now: datetime) -> bool:
+        """Finish events that were claimed once and never changed since. False if any was."""
+        untouched = {"status": Status.ROUTED, "outbox.revision": 1, "outbox.origin": among(origins)}
+        update = _to_status(Status.DONE, None, now)
+        return self._update({"_id": among(ids)} | untouched, update) == len(ids)
+
+    def set_status_if_unchanged(
+        self, groups: Mapping[tuple[int, Status, str | None], Sequence[Any]], now: datetime
+    ) -> bool:
+        """Each key is the revision as read, a status and an error. False if any event changed."""
+        updates = [
+            UpdateMany(
+                {"_id": among(ids), "outbox.revision": revision, "status": among(PAST_ROUTING)},
+                _to_status(status, error, now),
+                hint=BY_ID,
+            )
+            for (revision, status, error), ids in groups.items()
+        ]
+        expected = sum(map(len, groups.values()))
+        return not updates or self._events.bulk_write(updates, False).matched_count == expected
+
+    def reroute_if_unrouted(self, ids: Sequence[Any]) -> int:
+        """Send events through today's bindings, and return how many that were."""
+        query: Document = {"_id": among(ids), "status": Status.UNROUTED}
+        update = {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")}
+        # Ordered events go in turn, since one that is still UNROUTED does not hold its key.
+        ordered = self._events.find(query | {"orderingKey": PRESENT}, {"_id": 1}, sort=ORDER)
+        in_turn = [
+            UpdateOne(query | {"_id": among([row["_id"]])}, update, hint=BY_ID)
+            for row in ordered.hint(BY_ID)
+        ]
+        reopened = self._events.bulk_write(in_turn).matched_count if in_turn else 0
+        return reopened + self._update(query | {"orderingKey": ABSENT}, update)
+
+    def _update(self, query: Document, update: Update) -> int:
+        return self._events.update_many(query, update, hint=BY_ID).matched_count
+
+
+def _pending(ids: Sequence[Any]) -> Document:
+    return {"_id": among(ids), "status": among(PENDING)}
+
+
+def claimed(ids: Sequence[Any], token: str) -> Document:
+    return {"_id": among(ids), "status": Status.CLAIMED, "claimToken": token}
+
+
+def expired(now: datetime) -> Document:
+    """This also matches an event that a producer inserted as CLAIMED, with no expiry at all."""
+    return {"status": Status.CLAIMED, "claimExpiresAt": {"$not": {"$gt": now}}}
+
+
+def _to_claimed(claim: EventClaim) -> list[Document]:
+    change = {
+        "status": Status.CLAIMED,
+        "claimToken": claim.token,
+        "claimExpiresAt": claim.until,
+        "outbox": _bookkeeping(claim, {"tenant": _TENANT, "eventId": _EVENT_ID}),
+    }
+    return [{"$set": change | dict.fromkeys(("lastError", "finishedAt", "retainFrom"), "$$REMOVE")}]
+
+
+def _to_rejected(error: str, claim: EventClaim) -> list[Document]:
+    change = {"status": Status.FAILED, "finishedAt": claim.now, "retainFrom": claim.now}
+    ours = _bookkeeping(claim, {"tenant": _TENANT})
+    return [{"$set": change | {"lastError": {"$literal": error}, "outbox": ours}}]
+
+
+def _to_status(status: Status, error: str | None, now: datetime) -> Document:
+    ended = None if status is Status.ROUTED else now
+    fields = {"status": status, "lastError": error, "finishedAt": ended, "retainFrom": ended}
+    update = {
+        "$set": {name: value for name, value in fields.items() if value is not None},
+        "$unset": unset(*(name for name, value in fields.items() if value is None)),
+        "$inc": {"outbox.revision": 1},
+    }
+    return {operator: argument for operator, argument in update.items() if argument}
+
+
+def _bookkeeping(claim: EventClaim, key: Document) -> Document:
+    """An expression replaces the `outbox` field, where a bare document would be merged into it."""
+    # A producer may have a field of its own that is called `outbox`.
+    is_text = {"$eq": [{"$type": "$outbox.origin"}, "string"]}
+    is_token = {
+        "$regexMatch": {"input": "$outbox.origin", "regex": f"^[0-9a-f]{{{TOKEN_LENGTH}}}$"}
+    }
+    has_revision = {"$eq": [{"$type": "$outbox.revision"}, "int"]}
+    claimed_before = {"$cond": [is_text, {"$and": [is_token, has_revision]}, False]}
+    first = {"origin": claim.token, "receivedAt": claim.now, "revision": 1}
+    later = {
+        "origin": "$outbox.origin",
+        "receivedAt": "$outbox.receivedAt",
+        "revision": {"$add": ["$outbox.revision", 1]},
+    }
+    return {"$cond": [claimed_before, key | later, key | first]}
+
+
+def _as_text(field: str, default: str) -> Document:
+    """`$convert` would not do: for a UUID it fails the write in spite of `onError`."""
+    value = {"$cond": [{"$eq": [{"$ifNull": [field, ""]}, ""]}, default, field]}
+    plain = {"$in": [{"$type": "$$value"}, ["string", "objectId", "int", "long", "double"]]}
+    text = {"$cond": [plain, {"$toString": "$$value"}, "$$REMOVE"]}
+    return {"$let": {"vars": {"value": value}, "in": text}}
+
+
+_TENANT = {"$ifNull": [_as_text("$tenant", DEFAULT_TENANT), DEFAULT_TENANT]}
+_EVENT_ID = _as_text("$eventId", "$_id")

@@ -1,0 +1,1 @@
+"""What the outbox records about itself: heartbeats, counters, backlog and health."""

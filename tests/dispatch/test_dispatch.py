@@ -1,0 +1,179 @@
+"""One dispatch pass, and the fence that its messages meet."""
+
+import dataclasses
+
+import pytest
+from pymongo import WriteConcern
+from pymongo.errors import AutoReconnect, WriteConcernError
+
+from outbox import NewEvent
+from outbox.dispatch.budget import DispatchBudget
+from outbox.dispatch.dispatch import dispatch
+from outbox.dispatch.result import OutcomeNotStored
+from outbox.model.delivery import DONE
+from outbox.store import Store
+from outbox.store.collections import update_and_read
+from outbox.store.events import states
+from tests.support.dispatching import Leader, ago, count, delivery, event
+
+
+@pytest.fixture(autouse=True)
+def _hook(add_endpoint):
+    add_endpoint()
+
+
+def publish(outbox, ids):
+    outbox.publish_many(NewEvent("a", event_id=str(event_id)) for event_id in ids)
+
+
+def test_a_pass_handles_one_bounded_batch(db, outbox, leader):
+    publish(outbox, range(7))
+    result = leader.run(batch_size=3)
+    assert (result.claimed, result.published, result.failed) == (3, ("0", "1", "2"), ())
+    assert result.more
+    assert (count(db.outbox_events, "ROUTED"), count(db.outbox_events, "PENDING")) == (3, 4)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.events = 0
+
+
+def test_a_wide_fan_out_is_cut_into_passes(db, outbox, leader, add_endpoint):
+    for number in range(19):
+        add_endpoint(f"more{number}")
+    publish(outbox, range(4))
+    leader.run(batch_size=4)
+    assert db.outbox_deliveries.count_documents({}) == 40
+    leader.run(batch_size=4)
+    assert (db.outbox_deliveries.count_documents({}), count(db.outbox_events, "ROUTED")) == (80, 4)
+
+
+def test_a_task_id_begins_with_the_event_and_ends_with_the_token(db, outbox, leader):
+    publish(outbox, ["evt_1"])
+    (outcome,) = leader.run().outcomes
+    (token,) = delivery(db, "evt_1")["claimTokens"]
+    assert outcome.claim.task_id.startswith("evt_1:")
+    assert outcome.claim.task_id.endswith(f":{token}")
+
+
+def test_a_failed_publish_is_rescheduled_and_the_batch_goes_on(db, outbox, leader):
+    publish(outbox, "abc")
+    leader.outlet.failing = {"b"}
+    result = leader.run()
+    assert (result.published, result.failed, len(result.outcomes)) == (("a", "c"), ("b",), 3)
+    waiting = delivery(db, "b")
+    assert (waiting["status"], waiting.get("failures", 0)) == ("PENDING", 0)
+    assert waiting["dueAt"] > waiting["createdAt"]
+
+
+def test_an_outcome_that_cannot_be_stored_names_the_event_and_both_causes(
+    store, outbox, leader, monkeypatch
+):
+    def away(*_):
+        raise AutoReconnect("no primary")
+
+    publish(outbox, ["evt_1"])
+    leader.outlet.failing = {"evt_1"}
+    monkeypatch.setattr(store.deliveries, "release_if_unstarted", away)
+    with pytest.raises(OutcomeNotStored, match=r"evt_1.*no route.*no primary") as caught:
+        leader.run()
+    assert isinstance(caught.value.publish_error, OSError)
+    assert isinstance(caught.value.store_error, AutoReconnect)
+
+
+def test_only_the_first_message_with_the_right_token_starts(db, store, outbox, leader):
+    publish(outbox, "a")
+    (claim,) = (outcome.claim for outcome in leader.run().outcomes)
+    now = store.clock.now()
+    assert (
+        store.deliveries.start_if_claimed([claim._replace(token="stale")], "r0", "w", now, now)
+        == []
+    )
+    (run,) = store.deliveries.start_if_claimed([claim, claim], "r1", "w", now, now)
+    assert store.deliveries.start_if_claimed([claim], "r2", "w", now, now) == []
+    assert store.deliveries.finish_if_running({DONE: [dataclasses.replace(run, id="r2")]}, now) == 0
+    assert store.deliveries.finish_if_running({DONE: [run]}, now) == 1
+    assert delivery(db, "a")["status"] == "DONE"
+
+
+def test_an_event_held_by_a_transaction_does_not_stop_the_others(
+    db, settings, outbox, mongo_client
+):
+    publish(outbox, "abc")
+    store = Store.connect(settings.changed(mongo_timeout=2))
+    with mongo_client.start_session() as session, session.start_transaction():
+        db.outbox_events.update_one({"eventId": "a"}, {"$set": {"note": 1}}, session=session)
+        assert Leader(store, settings).run().published == ("b", "c")
+    store.close()
+    assert event(db, "a")["status"] == "PENDING"
+
+
+def test_due_times_follow_the_clock_that_is_passed_in(db, store, settings, outbox, leader):
+    class Tomorrow:
+        def now(self):
+            return ago(-86400)
+
+    outbox.publish("a", event_id="e", not_before=ago(-3600))
+    assert leader.run().claimed == 0
+    assert dispatch(store, leader.outlet, Tomorrow(), settings, leader.state).published == ("e",)
+
+
+@pytest.mark.parametrize("kind", ["events", "deliveries"])
+def test_claims_are_read_back_after_an_error(store, outbox, leader, kind):
+    collection = getattr(store.collections, kind)
+    write = collection.update_many
+
+    def lose_the_answer(*arguments, **options):
+        del collection.update_many
+        write(*arguments, **options)
+        raise AutoReconnect("connection closed")
+
+    publish(outbox, "ab")
+    if kind == "deliveries":
+        Leader(store, leader.settings, slots=0).run()
+    collection.update_many = lose_the_answer
+    assert sorted(leader.run().published) == ["a", "b"]
+    assert "update_many" not in vars(collection)
+
+
+@pytest.mark.parametrize(
+    "error", [AutoReconnect("connection closed"), WriteConcernError("no majority", 64)], ids=repr
+)
+def test_a_lone_claim_is_read_back_after_an_error(outbox, leader, monkeypatch, error):
+    def lose_the_answer(*arguments):
+        update_and_read(*arguments)
+        raise error
+
+    monkeypatch.setattr(states, "update_and_read", lose_the_answer)
+    publish(outbox, "a")
+    assert leader.run().published == ("a",)
+
+
+def test_a_write_that_too_few_members_confirmed_is_not_read(db):
+    db.things.insert_one({"_id": 1})
+    things = db.things.with_options(write_concern=WriteConcern(w=5))
+    with pytest.raises(WriteConcernError):
+        update_and_read(things, {"_id": 1}, {"$set": {"ours": True}})
+
+
+@pytest.mark.parametrize("routed_before", [False, True])
+def test_a_leader_that_froze_in_a_pass_adds_nothing_to_its_successors_claims(
+    db, admin, store, settings, outbox, leader, monkeypatch, routed_before
+):
+    admin.endpoints.update("hook", max_concurrency=3)
+    publish(outbox, range(6))
+    if routed_before:
+        Leader(store, settings, slots=0).run()
+    successor, counted, load = Leader(store, settings), [], DispatchBudget.load
+
+    def freeze_after_counting(budget, ids):
+        if not counted:
+            counted.append(True)
+            publish(outbox, range(6, 9))
+            assert successor.run(batch_size=3).claimed == 3
+        return load(budget, ids)
+
+    monkeypatch.setattr(DispatchBudget, "load", freeze_after_counting)
+    dispatch(
+        store, leader.outlet, store.clock, settings, leader.state, lease_lost=lambda: bool(counted)
+    )
+    assert (count(db.outbox_deliveries, "CLAIMED"), leader.outlet.sent) == (3, [])
+    assert count(db.outbox_deliveries, "PENDING") == 6

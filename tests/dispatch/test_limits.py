@@ -1,0 +1,96 @@
+"""Caps, fair turns and capacity."""
+
+import threading
+from collections import Counter
+
+from outbox import NewEvent
+from outbox.store.monitoring.workers import Capacity
+from tests.support.dispatching import count
+from tests.support.waiting import wait_for
+
+
+def publish(outbox, key, number):
+    outbox.publish_many(NewEvent(key, event_id=f"{key}-{n}") for n in range(number))
+
+
+def claimed_by_key(leader):
+    return Counter(claim.event_id.partition("-")[0] for claim in leader.outlet.sent)
+
+
+def test_a_hanging_endpoint_keeps_its_cap_and_delays_no_other(
+    db, outbox, receiver, add_endpoint, start
+):
+    add_endpoint("hangs", ["slow"])
+    add_endpoint("healthy", ["quick"])
+    release = threading.Event()
+    receiver.respond = lambda request: (request.path == "/healthy" or release.wait(200)) and 200
+    start(workers=2, OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
+    try:
+        publish(outbox, "slow", 1000)
+        publish(outbox, "quick", 50)
+        receiver.wait_for(50, path="/healthy")
+        assert len(receiver.wait_for(50, path="/hangs")) == 50
+    finally:
+        release.set()
+    wait_for(lambda: count(db.outbox_events, "DONE") == 1050, timeout=120)
+    assert (receiver.peak["/hangs"], len(receiver.requests)) == (50, 1050)
+
+
+def test_one_worker_keeps_a_thousand_requests_in_flight(db, outbox, receiver, add_endpoint, start):
+    add_endpoint(max_concurrency=2000)
+    release = threading.Event()
+    receiver.respond = lambda request: release.wait(200) and 200
+    start(OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
+    try:
+        publish(outbox, "a", 1000)
+        publish(outbox, "b", 100)
+        receiver.wait_for(1000, timeout=120)
+        wait_for(lambda: count(db.outbox_events, "ROUTED") == 1100)
+        assert count(db.outbox_deliveries, "CLAIMED") == 1000  # the rest wait in MongoDB
+    finally:
+        release.set()
+    wait_for(lambda: count(db.outbox_events, "DONE") == 1100, timeout=120)
+    assert receiver.peak["/hook"] == 1000
+
+
+def test_claims_stop_at_each_cap(outbox, leader, add_endpoint):
+    add_endpoint("a", ["a"], max_concurrency=3)
+    add_endpoint("b", ["b"])
+    publish(outbox, "a", 10)
+    publish(outbox, "b", 200)
+    for _ in range(3):
+        leader.run()
+    assert claimed_by_key(leader) == {"a": 3, "b": 50}
+
+
+def test_nothing_is_claimed_while_no_worker_lives(db, outbox, leader, add_endpoint):
+    add_endpoint()
+    leader.state.capacity = Capacity()
+    publish(outbox, "a", 5)
+    assert leader.run().claimed == 0
+    assert count(db.outbox_deliveries, "PENDING") == 5
+
+
+def test_endpoints_take_turns_at_scarce_slots(db, outbox, leader, add_endpoint):
+    leader.state.capacity = Capacity()
+    for key, backlog in {"a": 300, "b": 5, "c": 300}.items():
+        add_endpoint(key, [key])
+        publish(outbox, key, backlog)
+    while leader.run().events:
+        pass
+    leader.state.capacity = Capacity(2)
+    for _ in range(6):
+        assert leader.run().claimed == 2
+        db.outbox_deliveries.delete_many({"status": "CLAIMED"})
+    assert claimed_by_key(leader) == {"a": 4, "b": 4, "c": 4}
+
+
+def test_a_dead_workers_claims_take_no_slot_from_the_living(store, outbox, leader, add_endpoint):
+    add_endpoint()
+    leader.state.capacity = Capacity(2, frozenset({"living"}))
+    publish(outbox, "a", 10)
+    leader.run()
+    now = store.clock.now()
+    for claim, worker in zip(leader.outlet.sent, ("dead", "living"), strict=True):
+        store.deliveries.start_if_claimed([claim], worker, worker, now, now)
+    assert leader.run().claimed == 1
