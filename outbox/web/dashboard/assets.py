@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 _FOLDER = Path(__file__).with_name("static")
-# Not `mimetypes`, which takes what the host's registry says.
+# The types are listed here because `mimetypes` depends on the host's registry.
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 

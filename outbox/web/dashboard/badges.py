@@ -1,4 +1,4 @@
-"""Where an event, a delivery, an attempt or an endpoint stands, in a word and a colour."""
+"""The label and colour that show the status of an event, delivery, attempt or endpoint."""
 
 from typing import Literal, NamedTuple
 

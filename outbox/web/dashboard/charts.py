@@ -9,17 +9,17 @@ from outbox.ops.status import Point
 from outbox.ops.wording import span
 
 COLUMNS = 60
-STEP = 10  # the width of a column, in a drawing that is 600 by 100
+STEP = 10  # The width of a column, in a drawing that is 600 by 100.
 HEIGHT = 100
 
-_THINNEST = 1.5  # one failure beside a peak of thousands still shows
+_THINNEST = 1.5  # One failure beside a peak of thousands must still show.
 _ROUND_AGES = (2, 10, 20, 60, 120, 600, 1200, 3600, 7200, 21600, 43200, 86400)
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
     x: int
-    height: float | None  # None where nothing was sampled
+    height: float | None  # It is None where nothing was sampled.
     tip: str
 
 
@@ -30,7 +30,7 @@ class Chart:
     tone: str
     summary: str
     columns: Sequence[Column]
-    levels: Sequence[str]  # from the top down
+    levels: Sequence[str]  # The labels of the vertical axis, from the top down.
     times: Sequence[str]
     is_line: bool
     empty: str | None
@@ -79,7 +79,7 @@ def _bars(
         summary=f"{total:,} in all",
         columns=_columns(values, times, top, _count),
         levels=_levels(top, _count),
-        times=_some(times),
+        times=_axis_times(times),
         is_line=False,
         empty=None if total else f"{empty} in this period",
     )
@@ -103,7 +103,7 @@ def _line(
         summary="" if peak is None else f"peak {label(peak)}",
         columns=_columns(values, times, top, label),
         levels=_levels(top, label),
-        times=_some(times),
+        times=_axis_times(times),
         is_line=True,
         empty="No samples in this period" if peak is None else None,
     )
@@ -126,7 +126,7 @@ def _levels(top: float, label: Callable[[float], str]) -> list[str]:
     return [label(top), label(top / 2), "0"]
 
 
-def _some(times: Sequence[str]) -> list[str]:
+def _axis_times(times: Sequence[str]) -> list[str]:
     return [times[0], times[COLUMNS // 3], times[2 * COLUMNS // 3], "now"]
 
 

@@ -1,4 +1,4 @@
-"""Why something has not arrived, in plain words, and what can be done about it. No I/O."""
+"""Pure functions that say why something has not arrived, and what can be done about it."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,11 +20,11 @@ _DOCTOR = "Run `outbox doctor` to find out why."
 @dataclass(frozen=True, slots=True)
 class Explanation:
     text: str
-    actions: tuple[Action, ...] = ()  # the most fitting first
+    actions: tuple[Action, ...] = ()  # The most useful action comes first.
 
 
 def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | None) -> str | None:
-    """None where its deliveries tell the story."""
+    """Return None when the event's deliveries explain its status."""
     if event.status is Status.UNROUTED and event.exchange == SYSTEM_EXCHANGE:
         return (
             "This is one of the outbox's own notices, and no endpoint is bound to its key on "
@@ -48,7 +48,7 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | 
 def explain_delivery(
     delivery: DeliveryInfo, endpoint: EndpointInfo | None, cluster: Cluster | None, now: datetime
 ) -> Explanation:
-    """`cluster` is for the administrator alone."""
+    """`cluster` is None for a tenant, who must not learn about the workers."""
     if delivery.status is Status.DONE:
         return Explanation(f"Delivered {_at(delivery.finished_at, now)}.", ("repeat",))
     if delivery.status is Status.FAILED:
@@ -73,7 +73,7 @@ def explain_delivery(
 
 
 def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
-    """None if all is well."""
+    """Return None for a healthy endpoint."""
     if endpoint.state is State.PAUSED:
         return "The endpoint is paused. Nothing is sent to it until it is resumed."
     if endpoint.state is State.DISABLED:

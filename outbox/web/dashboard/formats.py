@@ -35,7 +35,7 @@ def sentence(message: str) -> str:
 
 
 def says_more(attempt: AttemptInfo) -> bool:
-    """Whether its error adds anything to its status code and its response, which it may quote."""
+    """Whether an attempt's error says more than the status code and response that it may quote."""
     rest = (attempt.error or "").removeprefix(f"HTTP {attempt.status_code}").removeprefix(":")
     return not "".join((attempt.response or "").split()).startswith("".join(rest.split()))
 

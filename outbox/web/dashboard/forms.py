@@ -21,7 +21,7 @@ MAX_FIELDS = 200
 
 
 def form_token(request: Request, nonce: str) -> str:
-    """Tied to the session, since a sibling host or port can plant the nonce's cookie."""
+    """The CSRF token depends on the session, as a sibling host can plant the nonce's cookie."""
     session = request.cookies.get(SESSION_COOKIE, "")
     return hashlib.sha256(f"{nonce}\n{session}".encode()).hexdigest()
 
@@ -45,7 +45,7 @@ async def read_form(request: Request) -> QueryParams:
 
 
 def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number | None:
-    """None for an empty field."""
+    """Return None for an empty field."""
     try:
         return kind(text) if text.strip() else None
     except ValueError:

@@ -9,11 +9,11 @@ from outbox.web.dashboard import assets
 
 @dataclass(frozen=True, slots=True)
 class Links:
-    root: str  # where a proxy has mounted the server, without a closing slash
+    root: str  # The path prefix of the server, without a closing slash.
     tenant: str | None = None
 
     def to(self, *segments: str, **query: object) -> str:
-        """The overview without `segments`, else a page under /ui. Empty values are left out."""
+        """Build the URL of a page under /ui, or of the overview. Empty values are left out."""
         path = "/".join(quote(segment, safe="*") for segment in segments)
         values = {"tenant": self.tenant} | query
         given = {name: value for name, value in values.items() if value not in (None, "")}
@@ -23,6 +23,6 @@ class Links:
         return self.to("static", name, tenant=None, v=assets.version(name))
 
     def own(self, url: str | None) -> str | None:
-        """`url` if it is one of ours, so that no redirect leads to another site."""
+        """Return `url` only if it is one of ours, so that no redirect leads to another site."""
         pattern = rf"{re.escape(self.root)}/(ui(/[\w%*~-][\w%*~.-]*)*)?(\?[!-~]*)?"
         return url if url and re.fullmatch(pattern, url, re.ASCII) else None

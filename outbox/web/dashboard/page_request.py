@@ -1,4 +1,4 @@
-"""One request: who asks, for what, and the two kinds of answer."""
+"""What a view gets: the caller's rights, the query and form, and ways to render or redirect."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -29,12 +29,12 @@ _TENANTS_OFFERED = 12
 
 @dataclass
 class PageRequest:
-    request: Request
+    http: Request
     store: Store
     settings: Settings
     sessions: Sessions
     form: QueryParams = field(default_factory=QueryParams)
-    rights: Admin | None = None  # of the session, for the chosen tenant
+    rights: Admin | None = None  # The session's rights, narrowed to the chosen tenant.
 
     @property
     def admin(self) -> Admin:
@@ -52,24 +52,24 @@ class PageRequest:
     @property
     def links(self) -> Links:
         chosen = self.is_administrator and not self.spans_tenants
-        root = self.request.scope.get("root_path", "").rstrip("/")
+        root = self.http.scope.get("root_path", "").rstrip("/")
         return Links(root, self.admin.tenant if chosen else None)
 
     @property
     def here(self) -> str:
-        root, scope = self.links.root, self.request.scope
+        root, scope = self.links.root, self.http.scope
         path = root + quote(scope["path"].removeprefix(root), safe="/*")
-        return f"{path}?{query}" if (query := str(self.request.query_params)) else path
+        return f"{path}?{query}" if (query := str(self.http.query_params)) else path
 
     @cached_property
     def now(self) -> datetime:
         return self.store.clock.now()
 
     def path(self, name: str) -> str:
-        return str(self.request.path_params[name])
+        return str(self.http.path_params[name])
 
     def query(self, name: str) -> str | None:
-        return self.request.query_params.get(name) or None
+        return self.http.query_params.get(name) or None
 
     def period(self) -> dict[str, Any]:
         return {name: read_time(name, self.query(name)) for name in ("since", "until")}
@@ -79,15 +79,15 @@ class PageRequest:
         return self.offline_page(template, http_status, now=self.now, tenants=tenants, **context)
 
     def offline_page(self, template: str, http_status: int = 200, **context: Any) -> Response:
-        """Like `page`, but it asks MongoDB nothing."""
-        cookies = self.request.cookies
+        """Render a page without a query, so that it works while MongoDB is unavailable."""
+        cookies = self.http.cookies
         nonce = cookies.get(FORM_COOKIE) or secrets.token_urlsafe(24)
         # A page that refreshes itself in another tab must not take the note.
-        refreshing = "x-outbox-refresh" in self.request.headers
+        refreshing = "x-outbox-refresh" in self.http.headers
         note = None if refreshing else read_note(cookies.get(NOTE_COOKIE, ""))
-        csrf = form_token(self.request, nonce)
+        csrf = form_token(self.http, nonce)
         html = templates.get_template(f"{template}.html").render(
-            visit=self, url=self.links.to, csrf=csrf, note=note, **context
+            request=self, visit=self, url=self.links.to, csrf=csrf, note=note, **context
         )
         response = HTMLResponse(html.encode(errors="backslashreplace"), http_status)
         if nonce != cookies.get(FORM_COOKIE):
@@ -103,16 +103,16 @@ class PageRequest:
         return response
 
     def back(self, otherwise: str) -> str:
-        """The page that the form was on."""
+        """Return the URL of the page that the form was on."""
         return self.links.own(self.form.get("back")) or otherwise
 
     def set_cookie(
         self, response: Response, name: str, value: str, seconds: int | None = None
     ) -> None:
-        # The browser's own word also holds behind a proxy that ends TLS and does not say so.
-        origin = self.request.headers.get("origin", "")
-        secure = self.request.scope["scheme"] == "https" or origin.startswith("https://")
-        # Lax, so that a link from an alert opens signed in. No GET changes anything.
+        # The Origin header also reveals HTTPS behind a proxy that ends TLS and does not say so.
+        origin = self.http.headers.get("origin", "")
+        secure = self.http.scope["scheme"] == "https" or origin.startswith("https://")
+        # SameSite=Lax lets a link from an alert open signed in. No GET changes anything.
         response.set_cookie(
             name,
             value,

@@ -12,8 +12,8 @@ from markupsafe import Markup, escape
 
 from outbox.manage.views import EventDetail
 
-MAX_TEXT = 50_000  # characters
-MAX_BINARY = 1024  # bytes
+MAX_TEXT = 50_000  # The limit counts characters.
+MAX_BINARY = 1024  # The limit counts bytes.
 
 _DEEPEST_INDENT = 16
 _ROW = 16
@@ -25,10 +25,10 @@ _JOINERS = "\u200c\u200d"
 
 
 @dataclass(frozen=True, slots=True)
-class Shown:
+class RenderedBody:
     kind: Literal["json", "text", "binary"]
     html: Markup
-    limit: str | None = None  # what it was cut to
+    limit: str | None = None  # The size that the body was cut to, if it was.
 
 
 def body_of(event: EventDetail) -> bytes:
@@ -37,19 +37,19 @@ def body_of(event: EventDetail) -> bytes:
     return base64.b64decode(event.payload_base64 or "")
 
 
-def show(body: bytes | str, *, raw: bool = False) -> Shown:
+def show(body: bytes | str, *, raw: bool = False) -> RenderedBody:
     if isinstance(body, bytes):
         limit = f"{MAX_BINARY:,} bytes" if len(body) > MAX_BINARY else None
-        return Shown("binary", escape("\n".join(_hex_rows(body[:MAX_BINARY]))), limit)
+        return RenderedBody("binary", escape("\n".join(_hex_rows(body[:MAX_BINARY]))), limit)
     if len(body) > MAX_TEXT:
-        return Shown("text", escape(visible(body[:MAX_TEXT])), f"{MAX_TEXT:,} characters")
+        return RenderedBody("text", escape(visible(body[:MAX_TEXT])), f"{MAX_TEXT:,} characters")
     if not raw and _is_json(body):
-        return Shown("json", Markup("".join(_indented(body))))
-    return Shown("text", escape(visible(body)))
+        return RenderedBody("json", Markup("".join(_indented(body))))
+    return RenderedBody("text", escape(visible(body)))
 
 
 def visible(text: str) -> str:
-    """With the characters that have no shape spelled out."""
+    """Replace invisible characters with their escape sequences."""
 
     def spell(match: re.Match[str]) -> str:
         hidden = unicodedata.category(match[0]) in _INVISIBLE and match[0] not in _JOINERS
@@ -67,7 +67,7 @@ def _is_json(text: str) -> bool:
 
 
 def _indented(text: str) -> Iterator[str]:
-    """Pieces of HTML, with all that came from `text` escaped."""
+    """Yield pieces of HTML, in which everything that came from `text` is escaped."""
     depth = 0
     for string, colon, mark, literal in _TOKEN.findall(text):
         if colon:

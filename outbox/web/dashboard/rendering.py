@@ -35,6 +35,6 @@ templates.filters |= {
 
 
 def compile_templates() -> None:
-    """At start-up, so that a server's first visitor does not wait for it."""
+    """Compile every template at start-up, so that the first visitor does not wait for it."""
     for name in templates.list_templates():
         templates.get_template(name)

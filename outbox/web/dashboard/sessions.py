@@ -32,7 +32,7 @@ class Sessions:
         return not self._access.is_open
 
     def start(self, token: str) -> str | None:
-        """The cookie for a token, or None if the token is not valid."""
+        """Return the session cookie for a token, or None if the token is not valid."""
         if self._rights_of(token) is None:
             return None
         return self._cipher.encrypt(_as_bytes(token)).decode().rstrip("=")

@@ -48,58 +48,58 @@ class Site:
         self._sessions = Sessions(access, settings)
 
     def public(self, view: View) -> Handler:
-        async def handle(request: Request) -> Response:
-            visit = PageRequest(request, self._store, self._settings, self._sessions)
+        async def handle(http: Request) -> Response:
+            request = PageRequest(http, self._store, self._settings, self._sessions)
             try:
-                if request.method == "POST":
-                    visit.form = await read_form(request)
-                async with request.app.state.turns.take():
-                    response = await run_in_threadpool(view, visit)
+                if http.method == "POST":
+                    request.form = await read_form(http)
+                async with http.app.state.turns.take():
+                    response = await run_in_threadpool(view, request)
             except OutboxError as error:
-                response = _refused(visit, error)
+                response = _refused(request, error)
             except PyMongoError as error:
-                request.app.state.outage.failed(error)
-                response = _away(visit)
+                http.app.state.outage.failed(error)
+                response = _unavailable(request)
             except HTTPException as error:
                 if error.status_code != 503:
                     raise
-                response = _away(visit)
+                response = _unavailable(request)
             response.headers.update(_HEADERS)
             return response
 
         return handle
 
     def private(self, view: View) -> Handler:
-        def signed_in(visit: PageRequest) -> Response:
-            visit.rights = self._sessions.resume(visit.request.cookies.get(SESSION_COOKIE, ""))
-            if visit.rights is None:
-                wanted = visit.back("") if visit.request.method == "POST" else visit.here
-                next_page = None if wanted == visit.links.to() else wanted
-                return visit.redirect(visit.links.to("sign-in", next=next_page))
-            if tenant := (visit.query("tenant") or "").strip():
-                visit.rights = visit.rights.for_tenant(tenant)
-            response = view(visit)
-            visit.request.app.state.outage.ended()
+        def signed_in(request: PageRequest) -> Response:
+            request.rights = self._sessions.resume(request.http.cookies.get(SESSION_COOKIE, ""))
+            if request.rights is None:
+                wanted = request.back("") if request.http.method == "POST" else request.here
+                next_page = None if wanted == request.links.to() else wanted
+                return request.redirect(request.links.to("sign-in", next=next_page))
+            if tenant := (request.query("tenant") or "").strip():
+                request.rights = request.rights.for_tenant(tenant)
+            response = view(request)
+            request.http.app.state.outage.ended()
             return response
 
         return self.public(signed_in)
 
 
-def no_such_page(visit: PageRequest) -> Response:
+def no_such_page(request: PageRequest) -> Response:
     raise NotFound("there is no page at this address")
 
 
-def _refused(visit: PageRequest, error: OutboxError) -> Response:
+def _refused(request: PageRequest, error: OutboxError) -> Response:
     status, message = status_of(error), str(error)
     if isinstance(error, ConfigurationError):
-        visit.request.app.state.outage.failed(error)
-        if not visit.is_administrator:
+        request.http.app.state.outage.failed(error)
+        if not request.is_administrator:
             message = "ask the administrator to look at the server's log"
     title = _TITLES[status]
-    return visit.offline_page("refused", status, title=title, message=message, code=status)
+    return request.offline_page("refused", status, title=title, message=message, code=status)
 
 
-def _away(visit: PageRequest) -> Response:
-    response = visit.offline_page("away", 503)
+def _unavailable(request: PageRequest) -> Response:
+    response = request.offline_page("unavailable", 503)
     response.headers["Retry-After"] = _RETRY_AFTER
     return response

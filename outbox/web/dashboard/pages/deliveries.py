@@ -8,31 +8,31 @@ from outbox.manage import Admin
 from outbox.manage.views import DeliveryInfo, Page
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.web.dashboard.badges import DELIVERY_BADGES
+from outbox.web.dashboard.histories import Histories
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.listing import listing
-from outbox.web.dashboard.stories import Stories
 
 _ATTEMPTS = 50
 
 
-def show(visit: PageRequest) -> Response:
+def show(request: PageRequest) -> Response:
     def find(**filters: Any) -> Page[DeliveryInfo]:
-        admin, endpoint = chosen_endpoint(visit)
+        admin, endpoint = chosen_endpoint(request)
         return admin.deliveries.list(endpoint=endpoint, **filters)
 
-    return listing(visit, "deliveries", DELIVERY_BADGES, ["endpoint"], find)
+    return listing(request, "deliveries", DELIVERY_BADGES, ["endpoint"], find)
 
 
-def show_one(visit: PageRequest) -> Response:
-    delivery = visit.admin.deliveries.get(visit.path("id"))
-    story = Stories(visit).tell(delivery, attempts=_ATTEMPTS, cursor=visit.query("cursor"))
-    return visit.page("delivery", story=story)
+def show_one(request: PageRequest) -> Response:
+    delivery = request.admin.deliveries.get(request.path("id"))
+    history = Histories(request).load(delivery, attempts=_ATTEMPTS, cursor=request.query("cursor"))
+    return request.page("delivery", history=history)
 
 
-def chosen_endpoint(visit: PageRequest) -> tuple[Admin, str | None]:
+def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:
     """The filter is NAME, or TENANT/NAME. Across tenants, a bare name is the default tenant's."""
-    admin, text = visit.admin, (visit.query("endpoint") or "").strip()
+    admin, text = request.admin, (request.query("endpoint") or "").strip()
     owner, _, name = text.rpartition("/")
-    if visit.spans_tenants and name:
+    if request.spans_tenants and name:
         return admin.for_tenant(owner or DEFAULT_TENANT), name
     return admin if owner in ("", EVERY_TENANT) else admin.for_tenant(owner), name or None

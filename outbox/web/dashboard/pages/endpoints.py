@@ -6,78 +6,80 @@ from outbox.manage import Admin
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
 from outbox.ops.status import endpoint_backlogs
 from outbox.web.dashboard.explain import explain_endpoint
+from outbox.web.dashboard.histories import may_control
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.stories import may_control
 
 _ENDPOINTS = 25
 _DELIVERIES = 10
 
 
-def show(visit: PageRequest) -> Response:
-    found = visit.admin.endpoints.list(cursor=visit.query("cursor"), limit=_ENDPOINTS)
-    backlogs = endpoint_backlogs(visit.store, [endpoint.id for endpoint in found])
-    return visit.page("endpoints", found=found, backlogs=backlogs)
+def show(request: PageRequest) -> Response:
+    found = request.admin.endpoints.list(cursor=request.query("cursor"), limit=_ENDPOINTS)
+    backlogs = endpoint_backlogs(request.store, [endpoint.id for endpoint in found])
+    return request.page("endpoints", found=found, backlogs=backlogs)
 
 
-def show_one(visit: PageRequest) -> Response:
-    admin, name = named(visit)
+def show_one(request: PageRequest) -> Response:
+    admin, name = named(request)
     endpoint = admin.endpoints.get(name)
-    return visit.page(
+    return request.page(
         "endpoint",
         endpoint=endpoint,
-        explanation=explain_endpoint(endpoint, visit.now),
-        may_control=may_control(visit, endpoint),
-        backlog=endpoint_backlogs(visit.store, [endpoint.id])[endpoint.id],
-        bindings=admin.bindings.list(endpoint=name, cursor=visit.query("cursor")),
+        explanation=explain_endpoint(endpoint, request.now),
+        may_control=may_control(request, endpoint),
+        backlog=endpoint_backlogs(request.store, [endpoint.id])[endpoint.id],
+        bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
         deliveries=admin.deliveries.list(endpoint=name, limit=_DELIVERIES).items,
     )
 
 
-def pause(visit: PageRequest) -> Response:
-    admin, name = named(visit)
+def pause(request: PageRequest) -> Response:
+    admin, name = named(request)
     admin.endpoints.pause(name)
-    return back_to_endpoint(visit, "paused")
+    return back_to_endpoint(request, "paused")
 
 
-def resume(visit: PageRequest) -> Response:
-    admin, name = named(visit)
+def resume(request: PageRequest) -> Response:
+    admin, name = named(request)
     admin.endpoints.resume(name)
-    return back_to_endpoint(visit, "resumed")
+    return back_to_endpoint(request, "resumed")
 
 
-def send_test(visit: PageRequest) -> Response:
-    admin, name = named(visit)
+def send_test(request: PageRequest) -> Response:
+    admin, name = named(request)
     event_id = admin.endpoints.send_test(name).event_id
     tenant = DEFAULT_TENANT if admin.tenant == EVERY_TENANT else admin.tenant
     event = admin.for_tenant(tenant).events.get(event_id)
-    chosen = tenant if visit.links.tenant else None
-    return visit.redirect(visit.links.to("events", event.ref, tenant=chosen), "tested")
+    chosen = tenant if request.links.tenant else None
+    return request.redirect(request.links.to("events", event.ref, tenant=chosen), "tested")
 
 
-def bind(visit: PageRequest) -> Response:
-    admin, name = named(visit)
-    source = visit.form.get("source", "").strip() or DEFAULT_EXCHANGE
-    admin.bindings.add(source, visit.form.get("key", "").strip(), endpoint=name)
-    return back_to_endpoint(visit, "bound")
+def bind(request: PageRequest) -> Response:
+    admin, name = named(request)
+    source = request.form.get("source", "").strip() or DEFAULT_EXCHANGE
+    admin.bindings.add(source, request.form.get("key", "").strip(), endpoint=name)
+    return back_to_endpoint(request, "bound")
 
 
-def unbind(visit: PageRequest) -> Response:
-    admin, name = named(visit)
-    admin.bindings.remove(visit.form.get("source", ""), visit.form.get("key", ""), endpoint=name)
-    return back_to_endpoint(visit, "unbound")
+def unbind(request: PageRequest) -> Response:
+    admin, name = named(request)
+    admin.bindings.remove(
+        request.form.get("source", ""), request.form.get("key", ""), endpoint=name
+    )
+    return back_to_endpoint(request, "unbound")
 
 
-def delete(visit: PageRequest) -> Response:
-    admin, name = named(visit)
+def delete(request: PageRequest) -> Response:
+    admin, name = named(request)
     admin.endpoints.delete(name)
-    return visit.redirect(visit.links.to("endpoints"), "deleted")
+    return request.redirect(request.links.to("endpoints"), "deleted")
 
 
-def named(visit: PageRequest) -> tuple[Admin, str]:
-    """The endpoint in the path, with the visitor's rights in its tenant."""
-    return visit.admin.for_tenant(visit.path("owner")), visit.path("name")
+def named(request: PageRequest) -> tuple[Admin, str]:
+    """Return the visitor's rights in the tenant of the path, and the endpoint's name."""
+    return request.admin.for_tenant(request.path("owner")), request.path("name")
 
 
-def back_to_endpoint(visit: PageRequest, note: str) -> Response:
-    own_page = visit.links.to("endpoints", visit.path("owner"), visit.path("name"))
-    return visit.redirect(visit.back(own_page), note)
+def back_to_endpoint(request: PageRequest, note: str) -> Response:
+    own_page = request.links.to("endpoints", request.path("owner"), request.path("name"))
+    return request.redirect(request.back(own_page), note)

@@ -13,7 +13,7 @@ from outbox.web.dashboard.page_request import PageRequest
 
 
 def listing(
-    visit: PageRequest,
+    request: PageRequest,
     template: str,
     statuses: Mapping[Status, Badge],
     own_filters: Sequence[str],
@@ -22,16 +22,18 @@ def listing(
     """`find` gets the status, the period and the cursor. A bad filter is shown beside its form."""
     problem = None
     try:
-        found = find(status=visit.query("status"), cursor=visit.query("cursor"), **visit.period())
+        found = find(
+            status=request.query("status"), cursor=request.query("cursor"), **request.period()
+        )
     except (InvalidInput, NotFound) as error:
         found, problem = Page((), None), str(error)
-    return visit.page(
+    return request.page(
         template,
         http_status=400 if problem else 200,
         found=found,
         problem=problem,
         filters={
-            name: visit.query(name) or "" for name in ("status", *own_filters, "since", "until")
+            name: request.query(name) or "" for name in ("status", *own_filters, "since", "until")
         },
         statuses=statuses,
     )

@@ -1,4 +1,4 @@
-"""The first page: is anything wrong, and where."""
+"""The first page, which shows whether anything is wrong, and where."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,16 +18,16 @@ PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
 _ROWS = 4
 
 
-def show(visit: PageRequest) -> Response:
-    admin, period = visit.admin, visit.query("period") or "1h"
+def show(request: PageRequest) -> Response:
+    admin, period = request.admin, request.query("period") or "1h"
     if period not in PERIODS:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
-    # First, since it also creates the indexes that the counts rely on.
+    # This listing comes first, since it also creates the indexes that the counts rely on.
     failures = admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items
-    tenant = None if visit.spans_tenants else admin.tenant
-    found = overview(visit.store, visit.settings, tenant=tenant, minutes=PERIODS[period])
-    cluster = found.cluster if visit.is_administrator else None
-    return visit.page(
+    tenant = None if request.spans_tenants else admin.tenant
+    found = overview(request.store, request.settings, tenant=tenant, minutes=PERIODS[period])
+    cluster = found.cluster if request.is_administrator else None
+    return request.page(
         "overview",
         period=period,
         periods=PERIODS,
@@ -37,14 +37,14 @@ def show(visit: PageRequest) -> Response:
         backlog=found.deliveries,
         health=found.endpoints,
         charts=charts(found.series),
-        unwell=list(_unwell(visit, tenant)),
+        unwell=list(_unwell(request, tenant)),
         failures=failures,
         cluster=cluster,
         problem=explain_cluster(cluster) if cluster else None,
     )
 
 
-def _unwell(visit: PageRequest, tenant: str | None) -> Iterator[EndpointInfo]:
-    for owner, name in visit.store.stats.health.worst(tenant, visit.now, _ROWS):
-        with suppress(NotFound):  # deleted meanwhile
-            yield visit.admin.for_tenant(owner).endpoints.get(name)
+def _unwell(request: PageRequest, tenant: str | None) -> Iterator[EndpointInfo]:
+    for owner, name in request.store.stats.health.worst(tenant, request.now, _ROWS):
+        with suppress(NotFound):  # The endpoint was deleted meanwhile.
+            yield request.admin.for_tenant(owner).endpoints.get(name)

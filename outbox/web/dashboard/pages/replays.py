@@ -1,4 +1,4 @@
-"""Sending again: one, those that were selected, or all that match.
+"""Replays of one delivery or event, of those that were selected, or of all that match.
 
 A button names the status that its page showed. So a stale page, or a second click, cannot repeat
 what has been delivered since.
@@ -27,55 +27,55 @@ class _OutOfTime(Exception):
         self.so_far = so_far
 
 
-def replay_event(visit: PageRequest) -> Response:
-    ref = visit.path("ref")
-    status, result = _replay_event(visit, ref)
+def replay_event(request: PageRequest) -> Response:
+    ref = request.path("ref")
+    status, result = _replay_event(request, ref)
     note = "rerouted" if status is Status.UNROUTED else "replayed"
-    return visit.redirect(visit.links.to("events", ref), note, result.replayed, result.skipped)
+    return request.redirect(request.links.to("events", ref), note, result.replayed, result.skipped)
 
 
-def replay_events(visit: PageRequest) -> Response:
-    return _each_selected(visit, "events", lambda ref: _replay_event(visit, ref))
+def replay_events(request: PageRequest) -> Response:
+    return _each_selected(request, "events", lambda ref: _replay_event(request, ref))
 
 
-def replay_delivery(visit: PageRequest) -> Response:
-    seen = _as_seen(visit)
-    visit.admin.deliveries.replay(seen.id, force=bool(visit.form.get("force")))
+def replay_delivery(request: PageRequest) -> Response:
+    seen = _as_seen(request)
+    request.admin.deliveries.replay(seen.id, force=bool(request.form.get("force")))
     note = "hastened" if seen.status is Status.PENDING else "replayed"
-    return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), note, 1)
+    return request.redirect(request.back(request.links.to("deliveries", seen.id)), note, 1)
 
 
-def replay_deliveries(visit: PageRequest) -> Response:
+def replay_deliveries(request: PageRequest) -> Response:
     def replay(delivery_id: str) -> None:
-        _require(visit.admin.deliveries.get(delivery_id).status, Status.FAILED)
-        visit.admin.deliveries.replay(delivery_id)
+        _require(request.admin.deliveries.get(delivery_id).status, Status.FAILED)
+        request.admin.deliveries.replay(delivery_id)
 
-    return _each_selected(visit, "deliveries", replay)
-
-
-def cancel_delivery(visit: PageRequest) -> Response:
-    seen = _as_seen(visit)
-    visit.admin.deliveries.cancel(seen.id)
-    return visit.redirect(visit.back(visit.links.to("deliveries", seen.id)), "cancelled")
+    return _each_selected(request, "deliveries", replay)
 
 
-def confirm_matching(visit: PageRequest) -> Response:
-    (admin, endpoint), period = chosen_endpoint(visit), visit.period()
-    status, key = _bulk_status(visit), visit.query("routing_key")
+def cancel_delivery(request: PageRequest) -> Response:
+    seen = _as_seen(request)
+    request.admin.deliveries.cancel(seen.id)
+    return request.redirect(request.back(request.links.to("deliveries", seen.id)), "cancelled")
+
+
+def confirm_matching(request: PageRequest) -> Response:
+    (admin, endpoint), period = chosen_endpoint(request), request.period()
+    status, key = _bulk_status(request), request.query("routing_key")
     found = (
         admin.events.list(status=status, routing_key=key, limit=_PREVIEW, **period)
         if status is Status.UNROUTED
         else admin.deliveries.list(status=status, endpoint=endpoint, limit=_PREVIEW, **period)
     )
-    filters = {name: visit.query(name) for name in _FILTERS}
-    return visit.page(
+    filters = {name: request.query(name) for name in _FILTERS}
+    return request.page(
         "replay", status=status, found=found, filters=filters, period=period, tenant=admin.tenant
     )
 
 
-def replay_matching(visit: PageRequest) -> Response:
-    (admin, endpoint), period = chosen_endpoint(visit), visit.period()
-    status, key = _bulk_status(visit), visit.query("routing_key")
+def replay_matching(request: PageRequest) -> Response:
+    (admin, endpoint), period = chosen_endpoint(request), request.period()
+    status, key = _bulk_status(request), request.query("routing_key")
     listing, note = (
         ("events", "rerouted") if status is Status.UNROUTED else ("deliveries", "replayed")
     )
@@ -94,15 +94,15 @@ def replay_matching(visit: PageRequest) -> Response:
             )
     except _OutOfTime as stop:
         result, note = stop.so_far, f"{note}_part"
-    url = visit.links.to(listing, **{name: visit.query(name) for name in _FILTERS})
-    return visit.redirect(url, note, result.replayed, result.skipped)
+    url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
+    return request.redirect(url, note, result.replayed, result.skipped)
 
 
-def _bulk_status(visit: PageRequest) -> Status:
+def _bulk_status(request: PageRequest) -> Status:
     """A filter that would be ignored is refused, since the replay would be wider than asked."""
     foreign = {"FAILED": "routing_key", "UNROUTED": "endpoint"}
-    status = visit.query("status") or ""
-    if status not in foreign or visit.query(foreign[status]):
+    status = request.query("status") or ""
+    if status not in foreign or request.query(foreign[status]):
         raise InvalidInput(
             "replay either FAILED deliveries, by endpoint and period, or UNROUTED events, by "
             "routing key and period"
@@ -110,17 +110,17 @@ def _bulk_status(visit: PageRequest) -> Status:
     return Status(status)
 
 
-def _replay_event(visit: PageRequest, ref: str) -> tuple[Status, Replayed]:
-    status = visit.admin.events.get(ref=ref).status
+def _replay_event(request: PageRequest, ref: str) -> tuple[Status, Replayed]:
+    status = request.admin.events.get(ref=ref).status
     _require(status, Status.FAILED, Status.UNROUTED)
-    return status, visit.admin.events.replay(ref=ref)
+    return status, request.admin.events.replay(ref=ref)
 
 
-def _as_seen(visit: PageRequest) -> DeliveryInfo:
-    delivery = visit.admin.deliveries.get(visit.path("id"))
-    _require(delivery.status, visit.form.get("status", ""))
+def _as_seen(request: PageRequest) -> DeliveryInfo:
+    delivery = request.admin.deliveries.get(request.path("id"))
+    _require(delivery.status, request.form.get("status", ""))
     # A repeat ends as DONE again, and only its count of attempts shows that it happened.
-    if delivery.status is Status.DONE and visit.form.get("attempts") != str(delivery.attempts):
+    if delivery.status is Status.DONE and request.form.get("attempts") != str(delivery.attempts):
         raise Conflict("it has been sent again since that page was shown: look at it again")
     return delivery
 
@@ -130,8 +130,8 @@ def _require(status: Status, *expected: str) -> None:
         raise Conflict(f"it has become {status} since that page was shown: look at it again")
 
 
-def _each_selected(visit: PageRequest, listing: str, replay: Callable[[str], object]) -> Response:
-    selected = dict.fromkeys(visit.form.getlist("selected"))
+def _each_selected(request: PageRequest, listing: str, replay: Callable[[str], object]) -> Response:
+    selected = dict.fromkeys(request.form.getlist("selected"))
     if not selected:
         raise InvalidInput(f"no {listing} were selected: select those to replay")
     skipped = 0
@@ -140,5 +140,5 @@ def _each_selected(visit: PageRequest, listing: str, replay: Callable[[str], obj
             replay(name)
         except (Conflict, Forbidden, InvalidInput, NotFound):
             skipped += 1
-    url = visit.back(visit.links.to(listing))
-    return visit.redirect(url, "replayed", len(selected) - skipped, skipped)
+    url = request.back(request.links.to(listing))
+    return request.redirect(url, "replayed", len(selected) - skipped, skipped)

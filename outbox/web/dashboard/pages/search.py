@@ -19,17 +19,17 @@ _DELIVERY_ID = re.compile(r"[0-9a-f]{40}-[0-9a-f]{24}")
 _TASK_ID = re.compile(r"(.+):[0-9a-f]{16}-[0-9a-f]{24}:[0-9a-f]{24}")
 
 
-def find(visit: PageRequest) -> Response:
-    admin, links = visit.admin, visit.links
-    text = (visit.query("q") or "").strip()
+def find(request: PageRequest) -> Response:
+    admin, links = request.admin, request.links
+    text = (request.query("q") or "").strip()
     if not text:
-        return visit.redirect(links.to("events"))
+        return request.redirect(links.to("events"))
     if _DELIVERY_ID.fullmatch(text):
         with suppress(NotFound):
-            return visit.redirect(links.to("deliveries", admin.deliveries.get(text).id))
+            return request.redirect(links.to("deliveries", admin.deliveries.get(text).id))
     by_id = _by_id(admin, text)
     if len(by_id) == 1:
-        return visit.redirect(links.to("events", by_id[0].ref))
+        return request.redirect(links.to("events", by_id[0].ref))
     found = {
         "event_id": by_id,
         "ordering_key": _events(admin, ordering_key=text),
@@ -38,14 +38,14 @@ def find(visit: PageRequest) -> Response:
     groups = {field: events for field, events in found.items() if events}
     endpoints = _endpoints(admin, text)
     if len(groups) == 1 and not endpoints and not by_id:
-        return visit.redirect(links.to("events", **dict.fromkeys(groups, text)))
+        return request.redirect(links.to("events", **dict.fromkeys(groups, text)))
     if len(endpoints) == 1 and not groups:
-        return visit.redirect(links.to("endpoints", endpoints[0].tenant, endpoints[0].name))
-    return visit.page("search", text=text, groups=groups, endpoints=endpoints)
+        return request.redirect(links.to("endpoints", endpoints[0].tenant, endpoints[0].name))
+    return request.page("search", text=text, groups=groups, endpoints=endpoints)
 
 
 def _by_id(admin: Admin, text: str) -> Sequence[EventInfo]:
-    """By eventId, else by the webhook-id that a receiver saw, a task's id or the `_id`."""
+    """Find events by eventId, else by a webhook-id, a task's id or the document's `_id`."""
     if found := _events(admin, event_id=text):
         return found
     if match := _TASK_ID.fullmatch(text):
@@ -70,7 +70,7 @@ def _events(
         return admin.events.list(
             event_id=event_id, routing_key=routing_key, ordering_key=ordering_key, limit=_ROWS
         ).items
-    except InvalidInput:  # no event can have such a key
+    except InvalidInput:  # No event can have such a key.
         return ()
 
 

@@ -6,23 +6,25 @@ from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.sessions import SESSION_COOKIE, SESSION_SECONDS
 
 
-def show(visit: PageRequest) -> Response:
-    if not visit.sessions.required:
-        return visit.redirect(visit.links.to())
-    return visit.offline_page("sign_in", back=visit.links.own(visit.query("next")), refused=False)
+def show(request: PageRequest) -> Response:
+    if not request.sessions.required:
+        return request.redirect(request.links.to())
+    return request.offline_page(
+        "sign_in", back=request.links.own(request.query("next")), refused=False
+    )
 
 
-def sign_in(visit: PageRequest) -> Response:
-    back = visit.back(visit.links.to())
-    cookie = visit.sessions.start(visit.form.get("token", "").strip())
+def sign_in(request: PageRequest) -> Response:
+    back = request.back(request.links.to())
+    cookie = request.sessions.start(request.form.get("token", "").strip())
     if cookie is None:
-        return visit.offline_page("sign_in", 403, back=back, refused=True)
-    response = visit.redirect(back)
-    visit.set_cookie(response, SESSION_COOKIE, cookie, SESSION_SECONDS)
+        return request.offline_page("sign_in", 403, back=back, refused=True)
+    response = request.redirect(back)
+    request.set_cookie(response, SESSION_COOKIE, cookie, SESSION_SECONDS)
     return response
 
 
-def sign_out(visit: PageRequest) -> Response:
-    response = visit.redirect(visit.links.to("sign-in", tenant=None))
-    visit.set_cookie(response, SESSION_COOKIE, "", 0)
+def sign_out(request: PageRequest) -> Response:
+    response = request.redirect(request.links.to("sign-in", tenant=None))
+    request.set_cookie(response, SESSION_COOKIE, "", 0)
     return response

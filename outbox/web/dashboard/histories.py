@@ -1,4 +1,4 @@
-"""Gathers what a page tells about one delivery."""
+"""Loads the history of a delivery: its attempts, its endpoint and why it waits."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,44 +19,44 @@ _CANDIDATES = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Story:
+class History:
     delivery: DeliveryInfo
-    endpoint: EndpointInfo | None  # None once it is deleted, or if it is not the visitor's to see
+    endpoint: EndpointInfo | None  # It is None once deleted, or if the visitor may not see it.
     explanation: Explanation
     attempts: Page[AttemptInfo]
-    blocker: DeliveryInfo | None  # what it waits behind, if that was found
+    blocker: DeliveryInfo | None  # The delivery that this one waits behind.
 
 
-class Stories:
-    def __init__(self, visit: PageRequest) -> None:
-        self._visit = visit
+class Histories:
+    def __init__(self, request: PageRequest) -> None:
+        self._request = request
         self._ahead: dict[str, list[DeliveryInfo]] = {}
 
     @cached_property
     def cluster(self) -> status.Cluster | None:
-        visit = self._visit
-        return status.cluster(visit.store, visit.settings) if visit.is_administrator else None
+        request = self._request
+        return status.cluster(request.store, request.settings) if request.is_administrator else None
 
-    def tell(self, delivery: DeliveryInfo, *, attempts: int, cursor: str | None = None) -> Story:
-        visit, endpoint = self._visit, self._endpoint(delivery)
-        explanation = explain_delivery(delivery, endpoint, self.cluster, visit.now)
-        if not (endpoint and may_control(visit, endpoint)):
+    def load(self, delivery: DeliveryInfo, *, attempts: int, cursor: str | None = None) -> History:
+        request, endpoint = self._request, self._endpoint(delivery)
+        explanation = explain_delivery(delivery, endpoint, self.cluster, request.now)
+        if not (endpoint and may_control(request, endpoint)):
             theirs = explanation.actions and delivery.endpoint and delivery.status != Status.DONE
             suffix = " Only the administrator can act on it." if theirs else ""
             explanation = Explanation(explanation.text + suffix)
-        return Story(
+        return History(
             delivery,
             endpoint,
             explanation,
-            visit.admin.deliveries.attempts(delivery.id, cursor=cursor, limit=attempts),
+            request.admin.deliveries.attempts(delivery.id, cursor=cursor, limit=attempts),
             self._blocker(delivery) if delivery.waiting == "behind_key" else None,
         )
 
     def _endpoint(self, delivery: DeliveryInfo) -> EndpointInfo | None:
-        visit, owner = self._visit, delivery.endpoint_tenant
-        if delivery.endpoint and owner and (visit.is_administrator or owner != EVERY_TENANT):
+        request, owner = self._request, delivery.endpoint_tenant
+        if delivery.endpoint and owner and (request.is_administrator or owner != EVERY_TENANT):
             with suppress(NotFound):
-                return visit.admin.for_tenant(owner).endpoints.get(delivery.endpoint)
+                return request.admin.for_tenant(owner).endpoints.get(delivery.endpoint)
         return None
 
     def _blocker(self, delivery: DeliveryInfo) -> DeliveryInfo | None:
@@ -67,7 +67,7 @@ class Stories:
 
     def _heads_before(self, delivery: DeliveryInfo) -> Iterable[DeliveryInfo]:
         """The head of a line is most likely the oldest event under way, or the latest to fail."""
-        admin = self._visit.admin.for_tenant(delivery.tenant)
+        admin = self._request.admin.for_tenant(delivery.tenant)
         until = delivery.created_at + timedelta(milliseconds=1)
         events = admin.events.list(
             ordering_key=delivery.ordering_key, until=until, limit=_EARLIER_EVENTS
@@ -82,6 +82,6 @@ class Stories:
                         yield one
 
 
-def may_control(visit: PageRequest, endpoint: EndpointInfo) -> bool:
-    """Which buttons to offer. `Admin` is what enforces it."""
-    return visit.is_administrator or endpoint.kind is Kind.WEBHOOK
+def may_control(request: PageRequest, endpoint: EndpointInfo) -> bool:
+    """Decide which buttons a page offers. `Admin` enforces the permission."""
+    return request.is_administrator or endpoint.kind is Kind.WEBHOOK
