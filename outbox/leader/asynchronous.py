@@ -4,32 +4,32 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from outbox.leader.contest import Contest
-from outbox.leader.lease import LONGEST_SLEEP, Lease
-from outbox.leader.results import T
-from outbox.leader.term import Term
+from outbox.leader.acquisition import Acquisition
+from outbox.leader.leadership import Leadership
+from outbox.leader.lease import MAX_SLEEP_SECONDS, Lease
+from outbox.leader.outcomes import T
 
 
 @asynccontextmanager
-async def in_office(contest: Contest) -> AsyncIterator[Term | None]:
+async def leading(acquisition: Acquisition) -> AsyncIterator[Leadership | None]:
     try:
-        while (pause := await _to_the_end(contest.step)) is not None:
+        while (pause := await _finish_in_thread(acquisition.step)) is not None:
             await asyncio.sleep(pause)
-        if contest.term is None:
+        if acquisition.leadership is None:
             yield None
             return
-        with contest.term.acting() as lease:
+        with acquisition.leadership.acting() as lease:
             async with _cancelled_on_loss(lease):
-                yield contest.term
+                yield acquisition.leadership
     finally:
-        if contest.term:
-            await _to_the_end(contest.close)
+        if acquisition.leadership:
+            await _finish_in_thread(acquisition.close)
 
 
-async def _to_the_end(call: Callable[[], T]) -> T:
+async def _finish_in_thread(call: Callable[[], T]) -> T:
     """Run in a thread, and hold back a cancellation until the call is over.
 
-    A thread cannot be stopped. Abandoned, it could win a lease that nobody would release.
+    A thread cannot be stopped. An abandoned one could win a lease that nobody would release.
     """
     future = asyncio.get_running_loop().run_in_executor(None, call)
     cancellation = None
@@ -40,7 +40,7 @@ async def _to_the_end(call: Callable[[], T]) -> T:
             cancellation = error
     if cancellation:
         if not future.cancelled():
-            future.exception()  # Marks it as seen: the cancellation is what the caller gets.
+            future.exception()  # Reading the error keeps asyncio from logging it.
         raise cancellation
     return future.result()
 
@@ -52,24 +52,24 @@ async def _cancelled_on_loss(lease: Lease) -> AsyncIterator[None]:
     scope = asyncio.timeout(None)
     timer: asyncio.Handle | None = None
 
-    def look() -> None:
+    def check_lease() -> None:
         nonlocal timer
         if timer is None:
             return
         timer.cancel()
         if remaining := lease.remaining:
-            timer = loop.call_later(min(remaining, LONGEST_SLEEP), look)
+            timer = loop.call_later(min(remaining, MAX_SLEEP_SECONDS), check_lease)
         else:
             timer = None
             scope.reschedule(loop.time())
 
     def wake() -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(look)
+            loop.call_soon_threadsafe(check_lease)
 
     try:
         async with scope:
-            timer = loop.call_soon(look)
+            timer = loop.call_soon(check_lease)
             lease._on_end(wake)
             try:
                 yield

@@ -13,7 +13,7 @@ MAX_CANDIDATES = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class Holder:
-    """One acquisition of one slot. A `released` one lasts only for its minimum hold."""
+    """One acquisition of one slot. A `released` holder lasts only for its minimum hold."""
 
     name: str
     slot: int
@@ -36,7 +36,7 @@ class Grant:
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A node that stands in a strategic election."""
+    """A node that is registered for a strategic election."""
 
     node: str
     registered_at: datetime
@@ -44,12 +44,12 @@ class Candidate:
     successes: int = 0
     failures: int = 0
     idle_seconds: float = 0.0
-    """Since its last action ended, or since it registered."""
+    """The time since the node's last action ended, or since it registered."""
 
 
 @runtime_checkable
 class LeaseBackend(Protocol):
-    """Leases: all that single and group elections need."""
+    """A store of leases, which is all that single and group elections need."""
 
     def acquire(
         self, name: str, *, slots: int, owner: str, node: str, lease_time: float
@@ -78,7 +78,7 @@ class LeaseBackend(Protocol):
 
 @runtime_checkable
 class CandidateRegistry(Protocol):
-    """Candidates: what a strategic election needs as well."""
+    """A store of candidates, which a strategic election needs as well."""
 
     def register(
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None

@@ -1,4 +1,4 @@
-"""One node's standing in a strategic election."""
+"""A node's candidacy in a strategic election. It decides who asks; the lease decides who runs."""
 
 import logging
 import threading
@@ -6,31 +6,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, CandidateRegistry
-from outbox.leader.errors import BackendError, asking_backend
 from outbox.leader.lease import RENEW_AFTER
+from outbox.leader.options import ElectionOptions
+from outbox.leader.outcomes import BackendError, backend_call
 from outbox.leader.policies import Policy
-from outbox.leader.rules import Rules
 
 log = logging.getLogger("outbox.leader")
 
 
 class Candidacy:
     def __init__(
-        self, registry: CandidateRegistry, rules: Rules, policy: Policy, candidate_time: float
+        self,
+        registry: CandidateRegistry,
+        options: ElectionOptions,
+        policy: Policy,
+        candidate_time: float,
     ) -> None:
         self._registry = registry
-        self._rules = rules
+        self._options = options
         self._policy = policy
         self._candidate_time = candidate_time
 
     def is_chosen(self) -> bool:
         """Register, and say whether the policy puts this node among the leaders."""
-        chosen = self._policy(self.register())[: self._rules.slots]
-        return any(each.node == self._rules.node for each in chosen)
+        chosen = self._policy(self.register())[: self._options.slots]
+        return any(each.node == self._options.node for each in chosen)
 
     def register(self, succeeded: bool | None = None) -> list[Candidate]:
-        name, node = self._rules.name, self._rules.node
-        with asking_backend(f"register for {name!r}"):
+        name, node = self._options.name, self._options.node
+        with backend_call(f"register for {name!r}"):
             candidates = self._registry.register(
                 name, node=node, candidate_time=self._candidate_time, succeeded=succeeded
             )
@@ -47,8 +51,8 @@ class Candidacy:
             log.debug("%s", error)
 
     def candidates(self) -> list[Candidate]:
-        with asking_backend(f"list the candidates for {self._rules.name!r}"):
-            return self._registry.candidates(self._rules.name)
+        with backend_call(f"list the candidates for {self._options.name!r}"):
+            return self._registry.candidates(self._options.name)
 
     def keep_registered(self, stop: threading.Event) -> threading.Thread:
         def refresh() -> None:
@@ -60,7 +64,7 @@ class Candidacy:
         return thread
 
     @contextmanager
-    def standing(self) -> Iterator[None]:
+    def registered(self) -> Iterator[None]:
         self.register()
         stop = threading.Event()
         thread = self.keep_registered(stop)
@@ -70,7 +74,7 @@ class Candidacy:
             stop.set()
             thread.join()  # A refresh in flight would undo the withdrawal.
             try:
-                with asking_backend(f"withdraw from {self._rules.name!r}"):
-                    self._registry.withdraw(self._rules.name, node=self._rules.node)
+                with backend_call(f"withdraw from {self._options.name!r}"):
+                    self._registry.withdraw(self._options.name, node=self._options.node)
             except BackendError as error:
                 log.warning("%s; the candidacy will expire by itself", error)

@@ -11,23 +11,23 @@ from typing import Any, ParamSpec, overload
 
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.leader import asynchronous
+from outbox.leader.acquisition import Acquisition
 from outbox.leader.backend import Candidate, CandidateRegistry, LeaseBackend
 from outbox.leader.candidacy import Candidacy
-from outbox.leader.contest import Contest
+from outbox.leader.leadership import Leadership
 from outbox.leader.lease import Lease
-from outbox.leader.metrics import Happening, Reporter
-from outbox.leader.policies import Policy
-from outbox.leader.results import Elected, Failed, Skipped, T
-from outbox.leader.rules import (
+from outbox.leader.metrics import ElectionEvent, Reporter
+from outbox.leader.options import (
     Duration,
-    Rules,
+    ElectionOptions,
     checked_label,
     checked_slots,
     full_name,
     positive_seconds,
     seconds,
 )
-from outbox.leader.term import Term
+from outbox.leader.outcomes import Elected, Failed, Skipped, T
+from outbox.leader.policies import Policy
 
 P = ParamSpec("P")
 
@@ -55,7 +55,7 @@ class Election:
         environment: str | None = None,
         tenant: str | None = None,
         node: str | None = None,
-        observer: Callable[[Happening], object] | None = None,
+        observer: Callable[[ElectionEvent], object] | None = None,
     ) -> None:
         if isinstance(backend, type) or not isinstance(backend, LeaseBackend):
             raise InvalidInput(
@@ -63,7 +63,7 @@ class Election:
                 "RedisLeases(url), MemoryLeases() or a LeaseBackend of your own"
             )
         self._backend = backend
-        self._rules = Rules(
+        self._options = ElectionOptions(
             name=full_name(name, environment, tenant),
             slots=checked_slots(slots),
             lease_time=positive_seconds("lease_time", lease_time),
@@ -84,26 +84,26 @@ class Election:
                     f"{type(backend).__name__} keeps no candidates: "
                     "implement CandidateRegistry, or leave out the policy"
                 )
-            self._candidacy = Candidacy(backend, self._rules, policy, candidate_time)
+            self._candidacy = Candidacy(backend, self._options, policy, candidate_time)
 
     @property
     def name(self) -> str:
-        """The lock's name, with its prefix."""
-        return self._rules.name
+        """The election's name, with its prefix."""
+        return self._options.name
 
     def run(self, action: Callable[[], T]) -> Elected[T] | Skipped | Failed:
         """Run the action if elected, and say how it went. Only interruptions are raised."""
-        term = None
+        leadership = None
         try:
-            with self._in_office() as term:
-                if term is None:
+            with self._leading() as leadership:
+                if leadership is None:
                     return Skipped()
-                value = _finished(action())
+                value = _refuse_coroutine(action())
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=term is not None)
-        return term.result(value)
+            return Failed(error, started=leadership is not None)
+        return leadership.result(value)
 
     def run_if_leader(self, action: Callable[[], T]) -> T | None:
         """Return the action's value, or None if another node leads. Errors are raised."""
@@ -112,8 +112,8 @@ class Election:
     @contextmanager
     def hold(self) -> Iterator[Lease | None]:
         """Hold the lease for a block. Yields None if another node leads: the block must check."""
-        with self._in_office() as term:
-            yield term.lease if term else None
+        with self._leading() as leadership:
+            yield leadership.lease if leadership else None
 
     def submit(
         self, executor: Executor, action: Callable[[], T]
@@ -127,17 +127,17 @@ class Election:
 
     async def run_async(self, action: Callable[[], Awaitable[T]]) -> Elected[T] | Skipped | Failed:
         """`run` for asyncio. A lost lease cancels the action, and gives `Failed(LeaseLost)`."""
-        term = None
+        leadership = None
         try:
-            async with asynchronous.in_office(self._contest()) as term:
-                if term is None:
+            async with asynchronous.leading(self._acquisition()) as leadership:
+                if leadership is None:
                     return Skipped()
                 value = await action()
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=term is not None)
-        return term.result(value)
+            return Failed(error, started=leadership is not None)
+        return leadership.result(value)
 
     async def run_if_leader_async(self, action: Callable[[], Awaitable[T]]) -> T | None:
         """`run_if_leader` for asyncio. A lost lease cancels the action, and raises `LeaseLost`."""
@@ -146,8 +146,8 @@ class Election:
     @asynccontextmanager
     async def hold_async(self) -> AsyncIterator[Lease | None]:
         """`hold` for asyncio. A lost lease cancels the block, and raises `LeaseLost`."""
-        async with asynchronous.in_office(self._contest()) as term:
-            yield term.lease if term else None
+        async with asynchronous.leading(self._acquisition()) as leadership:
+            yield leadership.lease if leadership else None
 
     @overload
     def guard(
@@ -177,36 +177,36 @@ class Election:
 
     def candidacy(self) -> AbstractContextManager[None]:
         """Stay registered for a block, also between runs, and withdraw at its end."""
-        return self._strategic().standing()
+        return self._require_candidacy().registered()
 
     def candidates(self) -> list[Candidate]:
         """List the live candidates, oldest first."""
-        return self._strategic().candidates()
+        return self._require_candidacy().candidates()
 
-    def _strategic(self) -> Candidacy:
+    def _require_candidacy(self) -> Candidacy:
         if self._candidacy is None:
             raise ConfigurationError(f"{self.name!r} has no candidates: give the election a policy")
         return self._candidacy
 
-    def _contest(self) -> Contest:
-        return Contest(self._backend, self._rules, self._report, self._candidacy)
+    def _acquisition(self) -> Acquisition:
+        return Acquisition(self._backend, self._options, self._report, self._candidacy)
 
     @contextmanager
-    def _in_office(self) -> Iterator[Term | None]:
-        contest = self._contest()
+    def _leading(self) -> Iterator[Leadership | None]:
+        acquisition = self._acquisition()
         try:
-            while (pause := contest.step()) is not None:
+            while (pause := acquisition.step()) is not None:
                 time.sleep(pause)
-            if contest.term is None:
+            if acquisition.leadership is None:
                 yield None
                 return
-            with contest.term.acting():
-                yield contest.term
+            with acquisition.leadership.acting():
+                yield acquisition.leadership
         finally:
-            contest.close()
+            acquisition.close()
 
 
-def _finished(value: T) -> T:
+def _refuse_coroutine(value: T) -> T:
     if inspect.iscoroutine(value):
         value.close()
         raise InvalidInput("the action is async and would run after the release: use run_async()")

@@ -1,6 +1,18 @@
-"""The holder's view of its lease, and the thread that renews it."""
+"""The holder's view of its lease, and the design that makes it safe.
 
-import logging
+A backend grants each slot of a name to one owner, until a time on the backend's clock. An owner
+is unique to one acquisition, and each grant takes the name's next fencing number. Renewal and
+release match both, so a holder that comes back late changes nothing.
+
+Two clocks decide who leads, and they are never compared. The backend's clock says when another
+node may take the slot. The holder's monotonic clock says when the holder must stop: it counts from
+before the request was sent, and ends a tenth early. So the holder gives up before the backend
+admits a successor, even if it was paused or cannot reach the backend. A loss is final.
+
+No lease can stop a process that is paused between its check and its write. The protected resource
+does that, by refusing a fencing number below the highest that it has seen.
+"""
+
 import sys
 import threading
 import time
@@ -9,15 +21,14 @@ from contextvars import ContextVar
 
 from outbox.errors import ConfigurationError
 from outbox.leader.backend import Holder, LeaseBackend
-from outbox.leader.errors import BackendError, LeaseLost, asking_backend
-from outbox.leader.rules import Duration, positive_seconds, seconds
+from outbox.leader.options import Duration, positive_seconds, seconds
+from outbox.leader.outcomes import LeaseLost, backend_call
 
-log = logging.getLogger("outbox.leader")
-
+# These three are shares of the lease time.
 TRUSTED_SHARE = 0.9
 RENEW_AFTER = 1 / 3
 RETRY_AFTER = 1 / 20
-LONGEST_SLEEP = 1.0
+MAX_SLEEP_SECONDS = 1.0
 
 CURRENT: ContextVar["Lease | None"] = ContextVar("outbox.leader.lease", default=None)
 
@@ -30,7 +41,7 @@ def monotonic() -> float:
 
 
 class Lease:
-    """What the running action knows of its lease. Safe to use from any thread."""
+    """The lease of a running action. Any thread may use it."""
 
     def __init__(
         self, backend: LeaseBackend, holder: Holder, *, lease_time: float, asked_at: float
@@ -42,7 +53,7 @@ class Lease:
         self._reason: str | None = None
         self._ended = threading.Event()
         self._listeners: list[Callable[[], object]] = []
-        # Re-entrant, because a signal handler may read `lost`.
+        # The lock is re-entrant, because a signal handler may read `lost`.
         self._lock = threading.RLock()
 
     @property
@@ -55,23 +66,23 @@ class Lease:
 
     @property
     def slot(self) -> int:
-        """Which of the election's slots this is, from 0."""
+        """The slot that this lease holds, counted from 0."""
         return self._holder.slot
 
     @property
     def fencing_number(self) -> int:
-        """Higher than that of every earlier acquisition of this name."""
+        """A number that is higher than that of every earlier acquisition of this name."""
         return self._holder.fencing_number
 
     @property
     def remaining(self) -> float:
-        """Seconds until the lease counts as lost, unless it is renewed. Does no I/O."""
+        """The seconds until the lease is lost, unless it is renewed. Reading it does no I/O."""
         with self._lock:
             return 0.0 if self._reason else max(0.0, self._deadline - monotonic())
 
     @property
     def lost(self) -> bool:
-        """Whether the action must stop. Does no I/O, and never turns back to False."""
+        """Whether the action must stop. Reading it does no I/O, and a loss is final."""
         return self.remaining == 0
 
     def check(self) -> None:
@@ -91,7 +102,7 @@ class Lease:
         length = self._lease_time if duration is None else positive_seconds("duration", duration)
         self.check()
         asked_at = monotonic()
-        with asking_backend(f"renew the lease {self.name!r}"):
+        with backend_call(f"renew the lease {self.name!r}"):
             renewed = self._backend.renew(self._holder, lease_time=length)
         if not renewed:
             self._end("the backend no longer has it under this owner")
@@ -103,14 +114,14 @@ class Lease:
     def __repr__(self) -> str:
         return f"<Lease {self.name!r} slot {self.slot} fencing number {self.fencing_number}>"
 
-    def _loss(self) -> LeaseLost:
-        reason = self._reason or "it was not renewed in time; check the backend or raise lease_time"
-        return LeaseLost(f"the lease {self.name!r} is lost: {reason}")
+    def _loss(self, reason: str | None = None) -> LeaseLost:
+        late = "it was not renewed in time; check the backend or raise lease_time"
+        return LeaseLost(f"the lease {self.name!r} is lost: {reason or self._reason or late}")
 
     def _sleep(self, length: float) -> bool:
         until = monotonic() + length
         while (left := min(self.remaining, until - monotonic())) > 0:
-            self._ended.wait(min(left, LONGEST_SLEEP))
+            self._ended.wait(min(left, MAX_SLEEP_SECONDS))
         return self.lost
 
     def _end(self, reason: str) -> None:
@@ -126,20 +137,6 @@ class Lease:
         """Call back, from any thread, if the lease ends before its deadline."""
         with self._lock:
             self._listeners.append(listener)
-
-
-def keep_renewed(lease: Lease, *, lease_time: float, asked_at: float) -> None:
-    """Renew until the lease ends. An error is retried for as long as the lease lasts."""
-    due = asked_at + lease_time * RENEW_AFTER
-    while not lease._sleep(due - monotonic()):
-        due = monotonic() + lease_time * RENEW_AFTER
-        try:
-            lease.extend()
-        except LeaseLost:
-            return
-        except BackendError as error:
-            log.debug("%s", error)
-            due = monotonic() + min(lease_time * RETRY_AFTER, LONGEST_SLEEP)
 
 
 def current_lease() -> Lease:

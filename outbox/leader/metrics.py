@@ -1,11 +1,14 @@
-"""Counts what happens in this process's elections, by lock name."""
+"""Counts the events of this process's elections by name, and exports them to Prometheus."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 log = logging.getLogger("outbox.leader")
 
@@ -25,8 +28,8 @@ Kind = Literal[
 
 
 @dataclass(frozen=True)
-class Happening:
-    """What an observer is told. Only `body_duration` and `takeover_latency` have `seconds`."""
+class ElectionEvent:
+    """One event for an observer. Only `body_duration` and `takeover_latency` have `seconds`."""
 
     name: str
     kind: Kind
@@ -35,7 +38,7 @@ class Happening:
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
-    """One name's happenings, summed since the process started."""
+    """The events of one election name, summed since the process started."""
 
     attempts: int = 0
     elected: int = 0
@@ -66,16 +69,16 @@ class Tally:
         self._lock = threading.Lock()
         self._totals: dict[str, Totals] = {}
 
-    def add(self, happening: Happening) -> None:
+    def add(self, event: ElectionEvent) -> None:
         with self._lock:
-            name = happening.name
+            name = event.name
             if name not in self._totals and len(self._totals) >= MAX_NAMES:
                 name = OTHER_NAMES
             totals = self._totals.get(name, Totals())
-            count = _COUNTED_IN.get(happening.kind, happening.kind)
+            count = _COUNTED_IN.get(event.kind, event.kind)
             changes = {count: getattr(totals, count) + 1}
-            if timed := _TIMED_IN.get(happening.kind):
-                changes[timed] = getattr(totals, timed) + happening.seconds
+            if timed := _TIMED_IN.get(event.kind):
+                changes[timed] = getattr(totals, timed) + event.seconds
             self._totals[name] = replace(totals, **changes)
 
     def read(self) -> dict[str, Totals]:
@@ -89,25 +92,64 @@ if hasattr(os, "register_at_fork"):
 
 
 def election_totals() -> dict[str, Totals]:
-    """Return this process's figures by lock name."""
+    """Return this process's figures by election name."""
     return _TALLY.read()
 
 
 class Reporter:
-    """Tells the tally and the observer. A broken observer never disturbs the election."""
+    """Passes each event to the tally and the observer, whose errors are only logged."""
 
-    def __init__(self, name: str, observer: Callable[[Happening], object] | None) -> None:
+    def __init__(self, name: str, observer: Callable[[ElectionEvent], object] | None) -> None:
         self._name = name
         self._observer = observer
-        self._complaint_level = logging.WARNING
+        self._log_level = logging.WARNING
 
     def __call__(self, kind: Kind, seconds: float | None = None) -> None:
-        happening = Happening(self._name, kind, seconds)
-        _TALLY.add(happening)
+        event = ElectionEvent(self._name, kind, seconds)
+        _TALLY.add(event)
         if self._observer is None:
             return
         try:
-            self._observer(happening)
+            self._observer(event)
         except Exception as error:
-            log.log(self._complaint_level, "the observer of %r raised %r", self._name, error)
-            self._complaint_level = logging.DEBUG
+            log.log(self._log_level, "the observer of %r raised %r", self._name, error)
+            self._log_level = logging.DEBUG
+
+
+_COUNTERS = {
+    "attempts": "Elections entered.",
+    "elected": "Elections won.",
+    "skipped": "Elections left to another node.",
+    "failed": "Elections in which the backend or the action raised.",
+    "lost": "Leases that ended before their action did.",
+    "ownership_changes": "Slots won that another node held last.",
+}
+_SUMMARIES = {
+    "body_duration": ("bodies", "body_seconds", "How long actions ran."),
+    "takeover_latency": (
+        "takeovers",
+        "takeover_seconds",
+        "From a vanished holder's last renewal to its successor's election.",
+    ),
+}
+
+
+class PrometheusCollector:
+    """Register one with `prometheus_client.REGISTRY.register(PrometheusCollector())`."""
+
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client.core import CounterMetricFamily, SummaryMetricFamily
+
+        by_name = election_totals().items()
+        for metric, meaning in _COUNTERS.items():
+            counter = CounterMetricFamily(f"outbox_leader_{metric}", meaning, labels=["name"])
+            for name, totals in by_name:
+                counter.add_metric([name], getattr(totals, metric))
+            yield counter
+        for metric, (count, total, meaning) in _SUMMARIES.items():
+            summary = SummaryMetricFamily(
+                f"outbox_leader_{metric}_seconds", meaning, labels=["name"]
+            )
+            for name, totals in by_name:
+                summary.add_metric([name], getattr(totals, count), getattr(totals, total))
+            yield summary

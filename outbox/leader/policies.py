@@ -1,7 +1,7 @@
-"""Who should lead a strategic election.
+"""Policies, which rank the candidates of a strategic election.
 
 Every node ranks the candidates for itself. So a policy must give the same ranking for the same
-figures: with private dice, each node could choose another, and none would run.
+figures: if each drew its own random numbers, each could choose another node, and none would run.
 """
 
 import hashlib
@@ -13,12 +13,12 @@ from outbox.errors import InvalidInput
 from outbox.leader.backend import Candidate
 
 Policy = Callable[[Sequence[Candidate]], Sequence[Candidate]]
-"""Takes the live candidates, oldest first, and returns those that may lead, best first."""
+"""A policy takes the live candidates, oldest first, and returns those to lead, best first."""
 
 
 @dataclass(frozen=True)
 class FirstRegistered:
-    """Prefer whoever has stood the longest."""
+    """Prefer the candidate that registered first."""
 
     def __call__(self, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         return candidates

@@ -14,7 +14,7 @@ from outbox.leader import MemoryLeases, MongoLeases, RedisLeases
 
 @pytest.fixture(scope="session")
 def lease_db(mongo_server):
-    """Shared, because each test has a lock name of its own."""
+    """Shared, because each test has an election name of its own."""
     with MongoClient(mongo_server.url) as client:
         yield client["leader_tests"]
 
@@ -68,7 +68,8 @@ def spawn(tmp_path):
 def clock(monkeypatch):
     """Stop the holder's and the in-process backend's clock. Move it with `clock.now += 1`."""
     clock = SimpleNamespace(now=1000.0)
-    for module in ("lease", "term", "contest", "backends.memory"):
+    for module in ("lease", "leadership", "acquisition", "backends.memory"):
         monkeypatch.setattr(f"outbox.leader.{module}.monotonic", lambda: clock.now)
-    monkeypatch.setattr("outbox.leader.lease.LONGEST_SLEEP", 0.005)
+    for module in ("lease", "leadership"):
+        monkeypatch.setattr(f"outbox.leader.{module}.MAX_SLEEP_SECONDS", 0.005)
     return clock

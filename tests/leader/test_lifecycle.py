@@ -162,8 +162,8 @@ def test_a_slow_grant_is_confirmed_before_the_action(clock, delay, ran):
 
 @every_form
 def test_an_action_never_starts_on_a_lost_lease(clock, form):
-    def stall(happening):
-        clock.now += 95 * (happening.kind == "elected")
+    def stall(event):
+        clock.now += 95 * (event.kind == "elected")
 
     backend = MemoryLeases()
     election = Election(backend, "job", lease_time=100, min_hold=600, observer=stall)

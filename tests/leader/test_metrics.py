@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 from outbox.leader import (
     Elected,
     Election,
-    Happening,
+    ElectionEvent,
     MemoryLeases,
     PrometheusCollector,
     Totals,
@@ -15,7 +15,7 @@ from outbox.leader import (
 from tests.leader.faulty import Faulty, down
 
 
-def test_each_happening_is_counted_by_name(clock, name):
+def test_each_event_is_counted_by_name(clock, name):
     def work():
         clock.now += 95
 
@@ -29,8 +29,8 @@ def test_each_happening_is_counted_by_name(clock, name):
     backend.faults["acquire"] = down
     election.run(work)
 
-    assert seen[:2] == [Happening(name, "attempt"), Happening(name, "skipped")]
-    assert Happening(name, "takeover_latency", 12) in seen
+    assert seen[:2] == [ElectionEvent(name, "attempt"), ElectionEvent(name, "skipped")]
+    assert ElectionEvent(name, "takeover_latency", 12) in seen
     assert election_totals()[name] == Totals(
         attempts=4,
         elected=2,
@@ -54,7 +54,7 @@ def test_each_happening_is_counted_by_name(clock, name):
 
 
 def test_a_broken_observer_is_reported_once_and_changes_nothing(caplog):
-    election = Election(MemoryLeases(), "job", observer=lambda happening: 1 / 0)
+    election = Election(MemoryLeases(), "job", observer=lambda event: 1 / 0)
     assert [election.run(lambda: 1) for _ in range(2)] == [Elected(1), Elected(1)]
     assert sum(record.levelno >= logging.WARNING for record in caplog.records) == 1
 
@@ -62,6 +62,6 @@ def test_a_broken_observer_is_reported_once_and_changes_nothing(caplog):
 def test_the_number_of_names_is_limited():
     tally = metrics.Tally()
     for number in range(metrics.MAX_NAMES + 5):
-        tally.add(Happening(str(number), "attempt"))
+        tally.add(ElectionEvent(str(number), "attempt"))
     assert len(tally.read()) == metrics.MAX_NAMES + 1
     assert tally.read()["(other)"].attempts == 5

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import choose_slot, in_order, is_own
+from outbox.leader.backends.stored import choose_slot, is_held_by, live_holders
 from outbox.leader.lease import monotonic
 
 
@@ -34,7 +34,7 @@ class MemoryLeases:
             if slot is None:
                 return None
             previous = holders.get(slot)
-            if previous and is_own(previous, owner=owner, now=now):
+            if previous and is_held_by(previous, owner=owner, now=now):
                 return Grant(holder=self._prolong(previous, now, lease_time))
             holders[slot] = Holder(
                 name=name,
@@ -69,7 +69,7 @@ class MemoryLeases:
     def snapshot(self, prefix: str = "") -> list[Holder]:
         with self._lock:
             named = (held for name, held in self._holders.items() if name.startswith(prefix))
-            return in_order((holder for held in named for holder in held.values()), self._now())
+            return live_holders((holder for held in named for holder in held.values()), self._now())
 
     def register(
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None

@@ -17,13 +17,13 @@ from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
 from outbox.leader.backends.stored import (
     choose_slot,
-    in_order,
-    is_own,
+    is_held_by,
+    live_holders,
     read_candidates,
     read_holder,
 )
-from outbox.leader.results import T
-from outbox.leader.rules import Duration, checked_label, positive_seconds
+from outbox.leader.options import Duration, checked_label, positive_seconds
+from outbox.leader.outcomes import T
 
 Document = dict[str, Any]
 
@@ -34,7 +34,7 @@ _CANDIDATES = {"candidates": True, "now": "$$NOW"}
 class MongoLeases:
     """Leases that survive a failover: majority writes, and the server's clock.
 
-    `timeout` bounds each call. Making one opens no connection.
+    `timeout` bounds each call. The constructor opens no connection.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class MongoLeases:
                 if slot is None:
                     return None
                 previous = holders.get(slot)
-                if previous and is_own(previous, owner=owner, now=found["now"]):
+                if previous and is_held_by(previous, owner=owner, now=found["now"]):
                     if holder := self._prolong(previous, lease_time):
                         return Grant(holder=holder)
                 elif holder := self._take(name, slot, previous, owner, node, lease_time):
@@ -96,7 +96,9 @@ class MongoLeases:
         found = self._bounded(lambda: list(self._leases.find(named, _SLOTS)))
         if not found:
             return []
-        return in_order((holder for each in found for holder in _holders(each)), found[0]["now"])
+        return live_holders(
+            (holder for each in found for holder in _holders(each)), found[0]["now"]
+        )
 
     def register(
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None

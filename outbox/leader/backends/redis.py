@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import in_order, moment, read_candidates, read_holder
-from outbox.leader.rules import Duration, checked_label, positive_seconds
+from outbox.leader.backends.stored import live_holders, read_candidates, read_holder, read_time
+from outbox.leader.options import Duration, checked_label, positive_seconds
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -93,7 +93,7 @@ class RedisLeases:
     """Leases that last as long as Redis keeps its data: a failover or a wipe can lose them.
 
     Give a URL, and `timeout` bounds each exchange with the server. A client keeps its own
-    timeouts. Making one opens no connection.
+    timeouts. The constructor opens no connection.
     """
 
     def __init__(
@@ -136,7 +136,7 @@ class RedisLeases:
                 for field, value in zip(list(flat)[::2], list(flat)[1::2], strict=True)
                 if field.startswith("slot:")
             ]
-            holders += in_order(stored, moment(now))
+            holders += live_holders(stored, read_time(now))
         return holders
 
     def register(
@@ -146,14 +146,14 @@ class RedisLeases:
         now, live = self._run(
             _CANDIDATES, name, candidate_time, node=node, figure=figure, limit=MAX_CANDIDATES
         )
-        return read_candidates(live, moment(now))
+        return read_candidates(live, read_time(now))
 
     def withdraw(self, name: str, *, node: str) -> None:
         self._run(_CANDIDATES, name, leaving=node)
 
     def candidates(self, name: str) -> list[Candidate]:
         now, live = self._run(_CANDIDATES, name)
-        return read_candidates(live, moment(now))
+        return read_candidates(live, read_time(now))
 
     def _change(self, script: str, holder: Holder, seconds: float) -> bool:
         match = {"slot": holder.slot, "owner": holder.owner, "fencingNumber": holder.fencing_number}

@@ -9,7 +9,7 @@ from outbox.leader.backend import Candidate, Holder
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def moment(stored: datetime | int) -> datetime:
+def read_time(stored: datetime | int) -> datetime:
     """Read a date, or milliseconds since 1970."""
     return stored if isinstance(stored, datetime) else _EPOCH + timedelta(milliseconds=stored)
 
@@ -21,9 +21,9 @@ def read_holder(name: str, slot: int | str, stored: Mapping[str, Any]) -> Holder
         node=stored["node"],
         owner=stored["owner"],
         fencing_number=int(stored["fencingNumber"]),
-        acquired_at=moment(stored["acquiredAt"]),
-        renewed_at=moment(stored["renewedAt"]),
-        expires_at=moment(stored["expiresAt"]),
+        acquired_at=read_time(stored["acquiredAt"]),
+        renewed_at=read_time(stored["renewedAt"]),
+        expires_at=read_time(stored["expiresAt"]),
         released=stored["released"],
     )
 
@@ -32,18 +32,18 @@ def read_candidates(stored: Iterable[Mapping[str, Any]], now: datetime) -> list[
     return [
         Candidate(
             node=each["node"],
-            registered_at=moment(each["registeredAt"]),
-            expires_at=moment(each["expiresAt"]),
+            registered_at=read_time(each["registeredAt"]),
+            expires_at=read_time(each["expiresAt"]),
             successes=each["successes"],
             failures=each["failures"],
-            idle_seconds=(now - moment(each["idleSince"])).total_seconds(),
+            idle_seconds=(now - read_time(each["idleSince"])).total_seconds(),
         )
         for each in stored
-        if moment(each["expiresAt"]) > now
+        if read_time(each["expiresAt"]) > now
     ]
 
 
-def is_own(holder: Holder, *, owner: str, now: datetime) -> bool:
+def is_held_by(holder: Holder, *, owner: str, now: datetime) -> bool:
     return holder.owner == owner and not holder.released and holder.expires_at > now
 
 
@@ -51,12 +51,12 @@ def choose_slot(
     holders: Mapping[int, Holder], *, slots: int, owner: str, now: datetime
 ) -> int | None:
     """Pick the slot that the owner holds already, else the lowest free one."""
-    own = (slot for slot, holder in holders.items() if is_own(holder, owner=owner, now=now))
+    own = (slot for slot, holder in holders.items() if is_held_by(holder, owner=owner, now=now))
     free = (slot for slot in range(slots) if slot not in holders or holders[slot].expires_at <= now)
     return next(own, next(free, None))
 
 
-def in_order(holders: Iterable[Holder], now: datetime) -> list[Holder]:
-    """Keep the unexpired, by name and slot."""
+def live_holders(holders: Iterable[Holder], now: datetime) -> list[Holder]:
+    """Return the unexpired holders, sorted by name and slot."""
     live = (holder for holder in holders if holder.expires_at > now)
     return sorted(live, key=lambda holder: (holder.name, holder.slot))

@@ -7,14 +7,13 @@ from datetime import timedelta
 from typing import NoReturn
 
 from outbox.leader.backend import LeaseBackend
-from outbox.leader.contract.expecting import LONG, PATIENCE, SHORT, expect, raises
+from outbox.leader.contract.assertions import LONG, PATIENCE, SHORT, expect, raises
 from outbox.leader.contract.forms import Form
 from outbox.leader.contract.leases import ask, take
 from outbox.leader.election import Election
-from outbox.leader.errors import LeaseLost
 from outbox.leader.lease import current_lease
-from outbox.leader.metrics import Happening
-from outbox.leader.results import Elected, Failed, Skipped
+from outbox.leader.metrics import ElectionEvent
+from outbox.leader.outcomes import Elected, Failed, LeaseLost, Skipped
 
 
 def raising(error: BaseException) -> Callable[[], NoReturn]:
@@ -57,14 +56,14 @@ def interruptions_pass_through(backend: LeaseBackend, name: str, form: Form) -> 
 
 def a_waiter_takes_over(backend: LeaseBackend, name: str, form: Form) -> None:
     dead = take(backend, name, lease_time=SHORT)
-    seen: list[Happening] = []
+    seen: list[ElectionEvent] = []
     election = Election(
         backend, name, wait_time=PATIENCE, retry_interval=0.02, observer=seen.append
     )
     number = form.run_if_leader(election, lambda: current_lease().fencing_number)
     expect(number > dead.fencing_number, True, "a higher fencing number")
     kinds = ["attempt", "elected", "ownership_change", "takeover_latency", "body_duration"]
-    expect([each.kind for each in seen], kinds, "the happenings")
+    expect([each.kind for each in seen], kinds, "the events")
     expect((seen[3].seconds or 0) >= SHORT, True, "a latency of at least the lease time")
 
 

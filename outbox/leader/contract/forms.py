@@ -1,4 +1,4 @@
-"""The blocking, futures and asyncio forms behind one face, so that one rule checks them all."""
+"""Gives the blocking, futures and asyncio forms one interface, so that one rule checks them all."""
 
 import asyncio
 from collections.abc import Callable

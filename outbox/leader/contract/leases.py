@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from outbox.leader.backend import Grant, Holder, LeaseBackend
-from outbox.leader.contract.expecting import LONG, SHORT, eventually, expect, present
+from outbox.leader.contract.assertions import LONG, SHORT, eventually, expect, present
 
 
 def ask(

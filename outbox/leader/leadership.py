@@ -1,4 +1,4 @@
-"""One time in office, from the grant to the release."""
+"""One period as leader, from the grant of the lease to its release."""
 
 import logging
 import os
@@ -8,31 +8,35 @@ from contextlib import contextmanager
 
 from outbox.leader.backend import Grant, LeaseBackend
 from outbox.leader.candidacy import Candidacy
-from outbox.leader.errors import BackendError, asking_backend
-from outbox.leader.lease import CURRENT, RENEW_AFTER, Lease, keep_renewed, monotonic
+from outbox.leader.lease import (
+    CURRENT,
+    MAX_SLEEP_SECONDS,
+    RENEW_AFTER,
+    RETRY_AFTER,
+    Lease,
+    monotonic,
+)
 from outbox.leader.metrics import Reporter
-from outbox.leader.results import Elected, T
-from outbox.leader.rules import Rules
+from outbox.leader.options import ElectionOptions
+from outbox.leader.outcomes import BackendError, Elected, LeaseLost, T, backend_call
 
 log = logging.getLogger("outbox.leader")
 
 
-class Term:
-    """Whoever makes one must `close` it."""
-
-    lease: Lease
+class Leadership:
+    """The caller must `close` it, which releases the lease."""
 
     def __init__(
         self,
         backend: LeaseBackend,
-        rules: Rules,
+        options: ElectionOptions,
         report: Reporter,
         candidacy: Candidacy | None,
         grant: Grant,
         asked_at: float,
     ) -> None:
         self._backend = backend
-        self._rules = rules
+        self._options = options
         self._report = report
         self._candidacy = candidacy
         self._grant = grant
@@ -42,20 +46,20 @@ class Term:
         self._refresher: threading.Thread | None = None
         self._started = False
         self._succeeded = False
-        self._trust_from(asked_at)
+        self._start_lease(asked_at)
 
     def open(self) -> None:
         """Make sure that there is time left to act, and start renewing."""
-        if monotonic() - self._asked_at > self._rules.lease_time * RENEW_AFTER:
+        if monotonic() - self._asked_at > self._options.lease_time * RENEW_AFTER:
             self._confirm()
-        if self._rules.renew:
-            threading.Thread(target=self._keep, name="outbox-lease", daemon=True).start()
+        if self._options.renew:
+            threading.Thread(target=self._keep_renewed, name="outbox-lease", daemon=True).start()
         if self._candidacy:
             self._refresher = self._candidacy.keep_registered(self._closed)
 
     @contextmanager
     def acting(self) -> Iterator[Lease]:
-        """Surround the action, in the action's own context."""
+        """Run the action in this block, where `current_lease()` returns its lease."""
         self._announce()
         began = monotonic()
         outer = CURRENT.get()
@@ -69,11 +73,11 @@ class Term:
             self._report("failed")
             raise
         finally:
-            # Not a token: a web framework may leave the block in another context than it entered.
+            # `reset` would fail here: a web framework may leave the block in another context.
             CURRENT.set(outer)
             if self.lease.lost:
                 self._note_loss()
-            # At once, so that the lease runs out even if the release never gets its turn.
+            # Renewal stops now, so the lease runs out even if the release never gets its turn.
             self._step_down()
             if self._started:
                 self._report("body_duration", monotonic() - began)
@@ -84,12 +88,12 @@ class Term:
             return  # A child that the action forked is unwinding. The lease is its parent's.
         self._step_down()
         if self._candidacy and self._started:
-            # Before the release, so that the next winner is chosen on the new figures.
+            # The outcome is stored before the release, so that it counts for the next winner.
             self._candidacy.try_register(self._succeeded)
-        min_hold = self._rules.min_hold if self._started else 0.0
+        min_hold = self._options.min_hold if self._started else 0.0
         try:
             # A renewal may still be in flight. The backend refuses it once this has landed.
-            with asking_backend(f"release the lease {self._rules.name!r}"):
+            with backend_call(f"release the lease {self._options.name!r}"):
                 was_ours = self._backend.release(self._grant.holder, min_hold=min_hold)
         except BackendError as error:
             quiet = self._lost_once.locked() or not self._started
@@ -113,44 +117,47 @@ class Term:
         self._closed.set()
         self.lease._end("it was released")
 
-    def _trust_from(self, asked_at: float) -> None:
+    def _start_lease(self, asked_at: float) -> None:
         self._asked_at = asked_at
-        self.lease = Lease(
-            self._backend, self._grant.holder, lease_time=self._rules.lease_time, asked_at=asked_at
-        )
+        holder, lease_time = self._grant.holder, self._options.lease_time
+        self.lease = Lease(self._backend, holder, lease_time=lease_time, asked_at=asked_at)
 
     def _confirm(self) -> None:
         # The grant was slow, as on a new connection. Nobody has seen the lease, so it may restart.
-        name, asked_at = self._rules.name, monotonic()
-        with asking_backend(f"confirm the lease {name!r}"):
-            renewed = self._backend.renew(self._grant.holder, lease_time=self._rules.lease_time)
-        self._trust_from(asked_at)
+        name, asked_at = self._options.name, monotonic()
+        with backend_call(f"confirm the lease {name!r}"):
+            renewed = self._backend.renew(self._grant.holder, lease_time=self._options.lease_time)
+        self._start_lease(asked_at)
         if not renewed or self.lease.lost:
             raise BackendError(
                 f"the lease {name!r} ran out before the backend had answered: raise lease_time"
             )
 
-    def _keep(self) -> None:
-        keep_renewed(self.lease, lease_time=self._rules.lease_time, asked_at=self._asked_at)
+    def _keep_renewed(self) -> None:
+        """Renew until the lease ends. An error is retried for as long as the lease lasts."""
+        lease_time = self._options.lease_time
+        due = self._asked_at + lease_time * RENEW_AFTER
+        while not self.lease._sleep(due - monotonic()):
+            due = monotonic() + lease_time * RENEW_AFTER
+            try:
+                self.lease.extend()
+            except LeaseLost:
+                break
+            except BackendError as error:
+                log.debug("%s", error)
+                due = monotonic() + min(lease_time * RETRY_AFTER, MAX_SLEEP_SECONDS)
         if not self._closed.is_set():
             self._note_loss()
 
     def _note_loss(self, reason: str | None = None) -> None:
         if self._lost_once.acquire(blocking=False):
-            if reason:
-                log.warning("the lease %r is lost: %s", self._rules.name, reason)
-            else:
-                log.warning("%s", self.lease._loss())
+            log.warning("%s", self.lease._loss(reason))
             self._report("lost")
 
     def _announce(self) -> None:
         holder, previous = self._grant.holder, self._grant.previous
-        log.info(
-            "elected for %r: slot %d, fencing number %d",
-            holder.name,
-            holder.slot,
-            holder.fencing_number,
-        )
+        granted = (holder.name, holder.slot, holder.fencing_number)
+        log.info("elected for %r: slot %d, fencing number %d", *granted)
         self._report("elected")
         if previous is None:
             return

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
-T = TypeVar("T")
+from outbox.leader.outcomes import T
 
 LONG = 600.0
 """A lease that no check outlasts, however slow the machine."""

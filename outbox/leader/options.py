@@ -16,7 +16,7 @@ MIN_SECONDS = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class ElectionOptions:
     name: str
     slots: int
     lease_time: float
@@ -28,7 +28,7 @@ class Rules:
 
     @property
     def node(self) -> str:
-        # Read late: an election made at import time is used in forked workers.
+        # The process id is read each time, since forked workers inherit an election.
         return self.label or f"{socket.gethostname()}:{os.getpid()}"
 
 
