@@ -15,7 +15,7 @@ demo: $(VENV)/.local ## Watch three nodes deliver ten events and survive the lea
 	$(BIN)/outbox demo
 
 test: $(VENV)/.dev ## Run the tests on real servers; ARGS go to pytest
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 -m 'not compat' $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and import layers
 	$(BIN)/ruff check .

@@ -27,6 +27,11 @@ TEST_COMMANDS = ["--setParameter=enableTestCommands=1"]
 _redis_databases = itertools.cycle(range(REDIS_DATABASES))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=1, help="the seed of the randomised tests")
+    parser.addoption("--histories", type=int, default=15, help="random histories to try")
+
+
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
