@@ -1,4 +1,4 @@
-"""`Admin`."""
+"""The entry point of management, which holds one caller's rights."""
 
 from typing import Self
 
@@ -52,13 +52,13 @@ class Admin:
         return self._scope.restricted
 
     def for_tenant(self, tenant: str) -> Self:
-        """The same rights and connection, for another tenant."""
+        """Return an `Admin` with the same rights and connection for another tenant."""
         if self.is_restricted and tenant != self.tenant:
             raise Forbidden(f"this token is for tenant {self.tenant!r} alone")
         return type(self)(Scope(self._scope.connection, _check_tenant(tenant), self.is_restricted))
 
     def restricted(self) -> Self:
-        """With the rights of this tenant's token: no other tenant, handler, broker or token."""
+        """Return an `Admin` that has only the rights of this tenant's token."""
         tenant = self._scope.one_tenant("restrict access to it")
         return type(self)(Scope(self._scope.connection, tenant, restricted=True))
 

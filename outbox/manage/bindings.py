@@ -1,4 +1,4 @@
-"""`admin.bindings`."""
+"""Adding, removing and listing bindings: `admin.bindings`."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class Bindings:
     def remove(
         self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None
     ) -> None:
-        """Deliveries that it has made already go on."""
+        """Remove a binding. The deliveries that it has made go on."""
         scope = self._scope
         binding = self._resolve(source, key, endpoint, exchange, "unbind")
         if scope.restricted and exchange is not None:
@@ -59,7 +59,7 @@ class Bindings:
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[BindingInfo]:
-        """By source and key."""
+        """List bindings by source and key."""
         scope = self._scope
         after = read_cursor(cursor, limit)
         if source is not None:
@@ -95,7 +95,7 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     check_room("bindings", store.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
     new = store.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
     try:
-        # Again, since a deletion or another binding may have raced with the write.
+        # A deletion or another binding may have raced with the write.
         _check_ends(scope, bindings[0])
     except OutboxError:
         for binding in new:

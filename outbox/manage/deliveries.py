@@ -1,4 +1,4 @@
-"""`admin.deliveries`."""
+"""Finding, replaying and cancelling deliveries: `admin.deliveries`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from datetime import datetime
 from outbox.errors import Conflict
 from outbox.manage import replays
 from outbox.manage.endpoints import is_held
-from outbox.manage.lookup import find_event, identity_of
+from outbox.manage.events import find_event, identity_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
     page_of,
@@ -23,12 +23,12 @@ from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing.documents import Key
-from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
+from outbox.store.deliveries.rows import DeliveryRow
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
 
-_OUR_OWN_WORDS = (ENDPOINT_DELETED, EXPIRED, CANCELLED)
+_HARMLESS_ERRORS = (ENDPOINT_DELETED, EXPIRED, CANCELLED)
 
 
 class Deliveries:
@@ -50,7 +50,7 @@ class Deliveries:
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[DeliveryInfo]:
-        """Newest first. The period is on when the event was received."""
+        """List deliveries, newest first. The period bounds when their event was received."""
         scope = self._scope
         after = read_cursor(cursor, limit)
         wanted = self._filter(read_status(status, STATUSES), endpoint, since, until)
@@ -70,7 +70,7 @@ class Deliveries:
     def attempts(
         self, delivery_id: str, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT
     ) -> Page[AttemptInfo]:
-        """Newest first."""
+        """List a delivery's attempts, newest first."""
         scope = self._scope
         after = read_cursor(cursor, limit)
         shown = scope.controls(self._find(delivery_id)[1])
@@ -119,12 +119,12 @@ class Deliveries:
         force: bool = False,
         progress: replays.Progress | None = None,
     ) -> Replayed:
-        """Replay all that match, however many. `progress` gets the totals after each batch."""
+        """Replay every matching delivery. `progress` gets the totals after each batch."""
         wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
         return replays.add_up(replays.replay_all(self._scope, wanted, force), progress)
 
     def cancel(self, delivery_id: str) -> DeliveryInfo:
-        """End one that waits as FAILED, or let a FAILED one stop blocking its ordering key."""
+        """Fail a waiting delivery, or let a FAILED one stop blocking its ordering key."""
         scope = self._scope
         scope.require_control(self._find(delivery_id)[1], "cancel a delivery to")
         if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
@@ -135,7 +135,7 @@ class Deliveries:
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
-    def _find(self, delivery_id: str) -> tuple[Document, Endpoint | None]:
+    def _find(self, delivery_id: str) -> tuple[DeliveryRow, Endpoint | None]:
         scope = self._scope
         row = scope.store.delivery_browser.get(
             scope.tenant, read_text("the delivery's id", delivery_id)
@@ -156,13 +156,13 @@ class Deliveries:
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
         return DeliveryFilter(scope.tenant, status, endpoint_id, since=start, until=end)
 
-    def _views(self, rows: Sequence[Document]) -> Sequence[DeliveryInfo]:
+    def _views(self, rows: Sequence[DeliveryRow]) -> Sequence[DeliveryInfo]:
         ids = {row["endpoint"] for row in rows}
         endpoints = self._scope.store.endpoints.load(ids, with_target=False)
         now = self._scope.now()
         return [self._view(row, endpoints.get(row["endpoint"]), now) for row in rows]
 
-    def _view(self, row: Document, endpoint: Endpoint | None, now: datetime) -> DeliveryInfo:
+    def _view(self, row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> DeliveryInfo:
         status, error = Status(row["status"]), row.get("lastError")
         return DeliveryInfo(
             id=row["_id"],
@@ -180,7 +180,9 @@ class Deliveries:
             attempts=row["attempts"],
             failures=row.get("failures", 0),
             reason=row.get("reason"),
-            last_error=error if self._scope.controls(endpoint) or error in _OUR_OWN_WORDS else None,
+            last_error=error
+            if self._scope.controls(endpoint) or error in _HARMLESS_ERRORS
+            else None,
             created_at=row["createdAt"],
             due_at=row.get("dueAt") if status is Status.PENDING else None,
             expires_at=row.get("expiresAt"),
@@ -188,7 +190,7 @@ class Deliveries:
         )
 
 
-def _waiting(row: Document, endpoint: Endpoint | None, now: datetime) -> Waiting:
+def _waiting(row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> Waiting:
     if endpoint and is_held(endpoint, now):
         return "held"
     if "waitingIn" in row:

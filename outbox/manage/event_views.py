@@ -32,7 +32,7 @@ def bookkeeping(row: Document) -> Document:
 def summary(row: Document, *, restricted: bool) -> EventInfo:
     own, get = bookkeeping(row), row.get
     error = _text(get("lastError"))
-    # Each outcome of its deliveries raises the revision, and may quote a handler's error.
+    # Each outcome of a delivery raises the revision, and may quote a handler's error.
     if error and restricted and own.get("revision") != 1:
         error = _SEE_DELIVERIES
     ref = event_ref(row)
@@ -77,7 +77,7 @@ def detail(row: Document, *, restricted: bool) -> EventDetail:
 
 
 def _status(status: object) -> Status:
-    """One that the leader does not know is about to be failed by it."""
+    """An unknown status shows as PENDING, since the poller has yet to fail its event."""
     known = not is_pending(status) and status in tuple(Status)
     return Status(str(status)) if known else Status.PENDING
 

@@ -1,4 +1,4 @@
-"""`admin.events`."""
+"""Publishing, finding and replaying events: `admin.events`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -6,18 +6,26 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from outbox.errors import Conflict, Forbidden, InvalidEvent
+from outbox.errors import Conflict, Forbidden, InvalidEvent, InvalidInput
 from outbox.manage import replays
-from outbox.manage.event_views import detail, summary
-from outbox.manage.lookup import find_event, identity_of
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor, read_period, read_status
+from outbox.manage.event_views import bookkeeping, detail, summary
+from outbox.manage.paging import (
+    DEFAULT_LIMIT,
+    from_ref,
+    page_of,
+    read_cursor,
+    read_period,
+    read_status,
+)
 from outbox.manage.scope import Scope
 from outbox.manage.views import EventDetail, EventInfo, Page, Published, Replayed
+from outbox.model.delivery import identity
 from outbox.model.fields import read_key, read_name, read_text
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, Status
 from outbox.model.topology import BUILT_IN_EXCHANGES
 from outbox.publishing import MAX_BATCH, NewEvent, publish_with_receipts
 from outbox.publishing.documents import Key
+from outbox.store.collections import Document
 from outbox.store.events.browse import EventFilter
 from outbox.store.paging import Found, Position, bad_cursor
 
@@ -56,7 +64,7 @@ class Events:
         ]
 
     def get(self, event_id: Key | None = None, *, ref: str | None = None) -> EventDetail:
-        """By eventId, or by the `ref` from a listing, which any stored event has."""
+        """Find an event by its eventId, or by the `ref` that every listed event has."""
         row = find_event(self._scope, event_id, ref, whole=True)
         return detail(row, restricted=self._scope.restricted)
 
@@ -72,7 +80,7 @@ class Events:
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[EventInfo]:
-        """Newest first. The period is on `received_at`, with `since` and without `until`."""
+        """List events, newest first, that were received from `since` to just before `until`."""
         scope = self._scope
         after = read_cursor(cursor, limit)
         wanted = replace(
@@ -85,7 +93,7 @@ class Events:
         else:
             found = scope.store.event_browser.page(wanted, after, limit)
         views = (summary(row, restricted=scope.restricted) for row in found.rows)
-        # One that was claimed while the page was read is in it twice.
+        # An event that was claimed while the page was read is found twice.
         return page_of({view.ref: view for view in views}.values(), found.next)
 
     def replay(
@@ -102,9 +110,9 @@ class Events:
                     "only the administrator may replay to an endpoint of the deployment"
                 )
             result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
-        elif identity := identity_of(row):
+        elif event_identity := identity_of(row):
             status = Status.DONE if event.status is Status.DONE else Status.FAILED
-            result = replays.replay_deliveries_of(scope, identity, status, force)
+            result = replays.replay_deliveries_of(scope, event_identity, status, force)
             replays.show_at_once(scope)
         if result.replayed:
             return result
@@ -134,3 +142,31 @@ class Events:
         rows = self._scope.store.event_browser.with_event_id(name, wanted)
         end = start + limit
         return Found(rows[start:end], [end] if end < len(rows) else None)
+
+
+def find_event(
+    scope: Scope, event_id: Key | None, ref: str | None, *, whole: bool = False
+) -> Document:
+    events = scope.store.event_browser
+    if ref is not None and event_id is None:
+        name, document_id = ref, from_ref(ref)
+    elif ref is None and (name := read_key("the eventId", event_id) or ""):
+        rows = events.with_event_id(name, EventFilter(scope.tenant))
+        if not rows:
+            raise scope.missing("event", name)
+        if len({summary(row, restricted=False).tenant for row in rows}) > 1:
+            raise Conflict(f"several tenants have an event {name!r}: name the tenant")
+        if not whole:
+            return rows[0]
+        document_id = rows[0]["_id"]
+    else:
+        raise InvalidInput("name the event by either its eventId or its ref")
+    if row := events.get(scope.tenant, document_id, whole=whole):
+        return row
+    raise scope.missing("event", name)
+
+
+def identity_of(row: Document) -> str | None:
+    """The ids of an event's deliveries start with this. An unclaimed event has none."""
+    origin = bookkeeping(row).get("origin")
+    return identity(origin, row["_id"]) if isinstance(origin, str) else None

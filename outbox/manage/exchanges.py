@@ -1,4 +1,4 @@
-"""`admin.exchanges`."""
+"""Adding, deleting and listing exchanges: `admin.exchanges`."""
 
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
@@ -43,7 +43,7 @@ class Exchanges:
         raise self._scope.missing("exchange", name)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
-        """By name. The first page also has the built-in ones, on top of `limit`."""
+        """List exchanges by name. The first page also has the built-in ones, on top of `limit`."""
         after = read_cursor(cursor, limit)
         found = self._scope.store.exchanges.page(self._scope.tenant, after, limit)
         built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
@@ -54,7 +54,7 @@ class Exchanges:
         return page_of(built_in + stored, found.next)
 
     def delete(self, name: str) -> None:
-        """With the bindings from it and to it."""
+        """Delete an exchange with the bindings from it and to it."""
         scope = self._scope
         if check_name("the exchange", name) in BUILT_IN_EXCHANGES:
             raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
@@ -65,7 +65,7 @@ class Exchanges:
                 Protected(scope).check_exchange(name, "delete")
             store.bindings.remove_around_exchange(scope.tenant, name)
             existed = store.exchanges.delete(scope.tenant, name)
-            store.bindings.remove_around_exchange(scope.tenant, name)  # any that raced with us
+            store.bindings.remove_around_exchange(scope.tenant, name)  # A bind may have raced.
         scope.routes_changed()
         if not existed:
             raise scope.missing("exchange", name)

@@ -50,7 +50,7 @@ def page_of(items: Iterable[T], position: Position | None) -> Page[T]:
 
 
 def to_ref(document_id: Any) -> str:
-    """Text that is safe in a URL, for an `_id` of any type."""
+    """Spell an `_id` of any type as text that is safe in a URL."""
     return str(document_id) if isinstance(document_id, ObjectId) else f"_{_pack(document_id)}"
 
 
@@ -86,7 +86,7 @@ _INVALID = object()
 
 
 def _pack(value: object) -> str:
-    """Empty for text with invalid UTF-8, which can be read from MongoDB but not written."""
+    """The result is empty for invalid UTF-8, which PyMongo can read but not write."""
     try:
         return base64.urlsafe_b64encode(bson.encode({"": value})).decode().rstrip("=")
     except (BSONError, ValueError):

@@ -58,9 +58,9 @@ def add_up(steps: Iterable[Replayed], progress: Progress | None) -> Replayed:
 
 
 def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Replayed]:
-    """Endpoint by endpoint and oldest first, which keeps the order of each ordering key."""
+    """Replay each endpoint's deliveries oldest first, which keeps each ordering key's order."""
     store, status = scope.store, wanted.status or Status.FAILED
-    # What is created from now on is not ours, or a busy endpoint could keep us for ever.
+    # Later deliveries are left out, or a busy endpoint could keep the replay going.
     end = scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, status=status, until=min(wanted.until or end, end))
     ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoint_catalog.ids(scope.tenant)
@@ -79,7 +79,7 @@ def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Re
 
 
 def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: bool) -> Replayed:
-    """Of one event. If all that are in `status` are refused, the reason is raised."""
+    """Replay one event's deliveries in `status`. If all are refused, the reason is raised."""
     store, after = scope.store, None
     wanted = DeliveryFilter(scope.tenant, status, event_identity=identity)
     replayed, refusals = 0, []
@@ -112,7 +112,7 @@ def may_reroute(scope: Scope) -> Callable[[EventInfo], bool]:
 
 
 def reroute_all(scope: Scope, wanted: EventFilter) -> Iterator[Replayed]:
-    """Oldest first, which keeps the order of each ordering key."""
+    """Route UNROUTED events again, oldest first, which keeps the order of each ordering key."""
     store, start, allowed = scope.store, None, may_reroute(scope)
     end = scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, until=min(wanted.until or end, end))

@@ -46,7 +46,7 @@ class Scope:
 
     @property
     def store(self) -> Store:
-        """The store, with the format checked and the indexes in place."""
+        """The first use checks the format and creates missing indexes."""
         self.connection.prepare()
         return self.connection.store
 
@@ -81,7 +81,7 @@ class Scope:
         return endpoint
 
     def controls(self, endpoint: Endpoint | None) -> bool:
-        """Handlers and brokers are the deployment's. So may a deleted endpoint have been."""
+        """A tenant controls only webhooks. A deleted endpoint may have been a handler."""
         return not self.restricted or (endpoint is not None and endpoint.kind is Kind.WEBHOOK)
 
     def require_control(self, endpoint: Endpoint | None, action: str) -> None:

@@ -1,4 +1,4 @@
-"""`admin.tokens`."""
+"""Creating, revoking and verifying tokens: `admin.tokens`."""
 
 import hashlib
 import hmac
@@ -9,14 +9,14 @@ from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.scope import Scope
 from outbox.manage.views import NewToken, Page, TokenInfo
 from outbox.model.fields import read_text
-from outbox.store.collections import Document
+from outbox.store.catalog.tokens import TokenRow
 
 TOKEN_PREFIX = "obx_"
 _TOKEN = re.compile(rf"{TOKEN_PREFIX}([0-9a-f]{{16}})_[0-9a-f]{{64}}")
 
 
 class Tokens:
-    """Only the administrator has these."""
+    """Only the administrator may manage tokens."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -28,7 +28,9 @@ class Tokens:
         tenant, name = scope.one_tenant("create a token"), read_text("name", name)
         token_id, now = secrets.token_hex(8), scope.now()
         token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        scope.store.tokens.insert(token_id, tenant, name, _digest(token), now)
+        scope.store.tokens.insert(
+            TokenRow(_id=token_id, tenant=tenant, name=name, hash=_digest(token), createdAt=now)
+        )
         return NewToken(token_id, tenant, name, now, token)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[TokenInfo]:
@@ -38,7 +40,7 @@ class Tokens:
         return page_of(map(_view, found.rows), found.next)
 
     def revoke(self, token_id: str) -> None:
-        """It stops working at once, on every server."""
+        """The token stops working at once, on every server."""
         scope = self._scope
         scope.require_administrator("revoke tokens")
         if whole := _TOKEN.fullmatch(read_text("the token's id", token_id)):
@@ -59,5 +61,5 @@ def _digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def _view(row: Document) -> TokenInfo:
+def _view(row: TokenRow) -> TokenInfo:
     return TokenInfo(row["_id"], row["tenant"], row["name"], row["createdAt"])

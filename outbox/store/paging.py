@@ -7,7 +7,7 @@ covers the most ground, and stops early, with a position to go on from, once it 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from bson import MaxKey, MinKey
 from pymongo.collection import Collection
@@ -17,14 +17,18 @@ from outbox.errors import InvalidInput
 from outbox.store.collections import Document
 
 Position = list[Any]
+Row = TypeVar("Row")
 
-# The first is added to the page size. Most pages end there.
+# Each window is added to the page size. Most pages end in the first.
 WINDOWS = (50, 1000, 9000)
 
 
-class Found(NamedTuple):
-    rows: list[Document]
+class RowPage(NamedTuple, Generic[Row]):
+    rows: list[Row]
     next: Position | None
+
+
+Found = RowPage[Document]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +44,7 @@ class Scan:
     def find(
         self, query: Document, fields: Document | None, low: Position | None, high: Position | None
     ) -> Cursor[Document]:
-        """From `low` to just before `high`. Unlike $lt, index bounds order values of any type."""
+        """Find from `low` to just before `high`. Unlike $lt, index bounds order every type."""
         low = low or [MinKey()] * len(self.order)
         high = high or [MaxKey()] * len(self.order)
         return (
@@ -58,7 +62,7 @@ class Scan:
 
 
 class TextScan(Scan):
-    """In the order of an `_id` that is always text. `equal` may hold $in."""
+    """A scan in the order of an `_id` that is always text. `equal` may hold $in."""
 
     def find(
         self, query: Document, fields: Document | None, low: Position | None, high: Position | None
@@ -76,18 +80,19 @@ def walk(
     *,
     floor: Position | None = None,
     round_cursor: Callable[[Position], Position | None] | None = None,
-) -> Found:
+) -> RowPage[Any]:
     """One page of what matches `query`, by any of `scans`, which share their order.
 
-    With `round_cursor`, a descending page may stop early. It rounds a position down, so that the cursor
-    tells nothing of a document that did not match, which may be another tenant's.
+    With `round_cursor`, a descending page may stop early. The function rounds a position down, so
+    that the cursor tells nothing of a document that did not match, which may be another tenant's.
     """
     if after is not None and (len(after) != len(scans[0].order) or after[0] == MinKey()):
         raise bad_cursor()
     if scans[0].ascending:
-        return _ascend(scans[0], query, fields, after, limit)
+        rows = _take(scans[0].find(query, fields, after, None), limit + 1)
+        return Found(rows[:limit], scans[0].position(rows[limit]) if len(rows) > limit else None)
     exact = [scan for scan in scans if all(scan.equal.get(k) == v for k, v in query.items())]
-    rows: list[Document] = []
+    rows = []
     for window in WINDOWS:
         scan, edge = (exact or scans)[0], None
         if round_cursor and not exact:
@@ -108,17 +113,10 @@ def bad_cursor() -> InvalidInput:
     return InvalidInput("the cursor is not from this listing: pass on the last page's, unchanged")
 
 
-def _ascend(
-    scan: Scan, query: Document, fields: Document | None, start: Position | None, limit: int
-) -> Found:
-    rows = _take(scan.find(query, fields, start, None), limit + 1)
-    return Found(rows[:limit], scan.position(rows[limit]) if len(rows) > limit else None)
-
-
 def _widest(
     scans: Sequence[Scan], floor: Position | None, after: Position | None, window: int
 ) -> tuple[Scan, Position | None]:
-    """The scan that gets furthest in `window` entries, and how far. None is to the end."""
+    """Return the scan that gets furthest in `window` entries, and where it stops, if it does."""
     reaches = []
     for scan in scans:
         keys = dict.fromkeys(scan.order, 1)

@@ -19,14 +19,14 @@ class Access:
 
     @property
     def is_open(self) -> bool:
-        """No token is set, so `Guard` lets in this machine alone."""
+        """No token is set, so `RequestChecks` lets in this machine alone."""
         return self._token is None
 
     def needs_database(self, token: str | None) -> bool:
         return token is not None and token.startswith(TOKEN_PREFIX)
 
     def admin_for(self, token: str | None) -> Admin:
-        """The administrator's, in the default tenant, or a tenant's own, restricted."""
+        """The administrator starts in the default tenant. A tenant's token is restricted."""
         if token and self._token and hmac.compare_digest(_bytes(token), _bytes(self._token)):
             return self._admin
         if token and self.needs_database(token):

@@ -10,12 +10,12 @@ from outbox.settings import Settings, load_settings
 from outbox.store import Store
 from outbox.web import api, dashboard, probes, problems, webhooq
 from outbox.web.access import Access
-from outbox.web.guard import Guard
-from outbox.web.route import Turns
+from outbox.web.middleware import RequestChecks
+from outbox.web.route import RequestSlots
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
-    """It starts whether or not MongoDB is there, and answers 503 while it is not."""
+    """The app starts whether or not MongoDB is there, and answers 503 while it is not."""
     settings = settings or load_settings()
     store = Store.connect(settings)
 
@@ -29,8 +29,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.settings = settings
     app.state.store = store
     app.state.access = Access(Admin.from_store(store, settings), settings)
-    app.state.turns = Turns(settings.mongo_timeout)
-    app.add_middleware(Guard, settings=settings)
+    app.state.slots = app.state.turns = RequestSlots(settings.mongo_timeout)
+    app.add_middleware(RequestChecks, settings=settings)
     problems.install(app)
     app.include_router(probes.router(store, settings))
     api.install(app)

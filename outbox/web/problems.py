@@ -108,7 +108,7 @@ def install(app: FastAPI) -> None:
 
 
 def _fault(error: Mapping[str, Any]) -> dict[str, str]:
-    """Never with the value, which may be a secret."""
+    """A fault never quotes the value, which may be a secret."""
     place: Sequence[Any] = error["loc"]
     steps = (f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in place[1:])
     field = "".join(steps).removeprefix(".") or place[0]

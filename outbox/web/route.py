@@ -1,4 +1,4 @@
-"""What comes before every route of the API: the token, then the body, then a turn at MongoDB."""
+"""What comes before every route of the API: the token, then the body, then a slot."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -15,15 +15,15 @@ from outbox.errors import InvalidInput, TooLarge
 from outbox.manage import Admin
 from outbox.settings import Settings
 from outbox.web.access import Access, bearer_token
-from outbox.web.guard import host_name
+from outbox.web.middleware import host_name
 
 BODY_TIMEOUT = 60.0
-# Below the size of the thread pool, which leaves threads for the probes.
+# This is below the size of the thread pool, which leaves threads for the probes.
 MAX_AT_ONCE = 32
 
 
-class Turns:
-    """Bounds the wait for a thread: while MongoDB is away, every thread is stuck on it."""
+class RequestSlots:
+    """This bounds the wait for a thread: while MongoDB is away, every thread is stuck on it."""
 
     def __init__(self, patience: float) -> None:
         self._free = asyncio.Semaphore(MAX_AT_ONCE)
@@ -43,8 +43,8 @@ class Turns:
             self._free.release()
 
 
-class GuardedRoute(APIRoute):
-    """Reads no body before it knows the caller, as FastAPI's dependencies would."""
+class AuthenticatedRoute(APIRoute):
+    """A route that knows its caller before it reads a body, unlike a FastAPI dependency."""
 
     async def prepare(self, request: Request) -> Request:
         return request
@@ -52,15 +52,15 @@ class GuardedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def guarded(request: Request) -> Response:
+        async def authenticated(request: Request) -> Response:
             request.state.admin = await authenticate(request)
             request = await self.prepare(request)
-            async with request.app.state.turns.take():
+            async with request.app.state.slots.take():
                 response = await handle(request)
             request.app.state.outage.ended()
             return response
 
-        return guarded
+        return authenticated
 
 
 async def authenticate(request: Request) -> Admin:
@@ -68,7 +68,7 @@ async def authenticate(request: Request) -> Admin:
     token = bearer_token(request.headers.get("authorization"))
     if not access.needs_database(token):
         return access.admin_for(token)
-    async with request.app.state.turns.take():
+    async with request.app.state.slots.take():
         return await run_in_threadpool(access.admin_for, token)
 
 
@@ -111,4 +111,5 @@ async def _caller(
     return admin if tenant is None else admin.for_tenant(tenant)
 
 
-Caller = Annotated[Admin, Depends(_caller)]
+CallersAdmin = Annotated[Admin, Depends(_caller)]
+Caller = CallersAdmin

@@ -11,7 +11,7 @@ from outbox import logs
 from outbox.errors import ConfigurationError
 from outbox.settings import Settings
 from outbox.web.app import create_app
-from outbox.web.guard import MAX_HEADER_BYTES, is_loopback
+from outbox.web.middleware import MAX_HEADER_BYTES, is_loopback
 
 _SHORT_TOKEN = 16
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM, after which the requests under way may finish."""
+    """Serve until SIGINT or SIGTERM, after which the requests under way may finish."""
     check_address(settings, host)
     logs.configure(settings.log_level, settings.log_format)
     if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORT_TOKEN:
@@ -63,6 +63,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigurationError(
             f"cannot listen on port {port} of {host!r} ({error}): choose another --port or --host"
         ) from None
-    # Inherited by each connection. Without it, a kept-alive client waits 40 ms for every body.
+    # Each connection inherits this. Without it, a kept-alive client waits 40 ms for every body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -15,7 +15,7 @@ from outbox.manage.event_views import CREDENTIAL_HEADERS
 from outbox.model.headers import is_reserved
 from outbox.model.names import check_name
 from outbox.web.access import bearer_token
-from outbox.web.route import Caller, GuardedRoute, read_body, settings_of
+from outbox.web.route import AuthenticatedRoute, CallersAdmin, read_body, settings_of
 
 MESSAGE_ID = "x-wq-msg-id"
 
@@ -24,7 +24,7 @@ _LINK = re.compile(rf"\s*<([^<>]*)>((?:{_PARAMETER})*+)\s*;?\s*(?:,|$)")
 _LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
 
 
-class _Route(GuardedRoute):
+class _Route(AuthenticatedRoute):
     async def prepare(self, request: Request) -> Request:
         advice = "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
         request.state.body = await read_body(request, settings_of(request).max_payload, advice)
@@ -40,7 +40,7 @@ router = APIRouter(route_class=_Route, include_in_schema=False)
 
 
 @router.post("/exchange/{name}")
-def declare_or_publish(name: str, request: Request, admin: Caller) -> Response:
+def declare_or_publish(name: str, request: Request, admin: CallersAdmin) -> Response:
     if "type" in request.query_params:
         with _as_bad_request():
             admin.exchanges.add(name, request.query_params["type"].lower())
@@ -54,7 +54,7 @@ def declare_or_publish(name: str, request: Request, admin: Caller) -> Response:
 
 
 @router.post("/exchange/{name}/publish")
-def publish(name: str, request: Request, admin: Caller) -> Response:
+def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
     event_id = _header(request, MESSAGE_ID) or str(uuid.uuid4())
     with _as_bad_request():
         admin.events.publish(
@@ -69,7 +69,7 @@ def publish(name: str, request: Request, admin: Caller) -> Response:
 
 
 @router.delete("/exchange/{name}")
-def delete_exchange(name: str, admin: Caller) -> Response:
+def delete_exchange(name: str, admin: CallersAdmin) -> Response:
     _require_possible("exchange", name)
     with _as_bad_request(Conflict):
         admin.exchanges.delete(name)
@@ -77,28 +77,28 @@ def delete_exchange(name: str, admin: Caller) -> Response:
 
 
 @router.post("/queue/{name}")
-def declare_queue(name: str, admin: Caller) -> Response:
+def declare_queue(name: str, admin: CallersAdmin) -> Response:
     with _as_bad_request():
         admin.queues.add(name)
     return Response(status_code=201)
 
 
 @router.delete("/queue/{name}")
-def delete_queue(name: str, admin: Caller) -> Response:
+def delete_queue(name: str, admin: CallersAdmin) -> Response:
     _require_possible("queue", name)
     admin.queues.delete(name)
     return Response(status_code=204)
 
 
 @router.post("/exchange/{name}/bind")
-def bind(name: str, request: Request, admin: Caller) -> Response:
+def bind(name: str, request: Request, admin: CallersAdmin) -> Response:
     with _as_bad_request():
         _change_binding(name, request, admin, add=True)
     return Response(status_code=201)
 
 
 @router.delete("/exchange/{name}/bind")
-def unbind(name: str, request: Request, admin: Caller) -> Response:
+def unbind(name: str, request: Request, admin: CallersAdmin) -> Response:
     _change_binding(name, request, admin, add=False)
     return Response(status_code=204)
 

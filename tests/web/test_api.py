@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox import InvalidInput, testing
-from outbox.web.api.reading import RawJson, read_json
+from outbox.web.api.json_body import RawJson, read_json
 from tests.manage.helpers import BROKER, URL
 from tests.web.server import ok, problem
 

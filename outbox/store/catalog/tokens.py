@@ -1,25 +1,32 @@
 """Tenants' API tokens. Only a hash of each is stored."""
 
 from datetime import datetime
+from typing import TypedDict, cast
 
 from outbox.model.names import EVERY_TENANT
-from outbox.store.collections import Collections, Document
-from outbox.store.paging import Found, Position, Scan, walk
+from outbox.store.collections import Collections
+from outbox.store.paging import Position, RowPage, Scan, walk
+
+
+class TokenRow(TypedDict):
+    _id: str
+    tenant: str
+    name: str
+    hash: str
+    createdAt: datetime
 
 
 class Tokens:
     def __init__(self, collections: Collections) -> None:
         self._tokens = collections.named("tokens")
 
-    def insert(self, token_id: str, tenant: str, name: str, digest: str, now: datetime) -> None:
-        self._tokens.insert_one(
-            {"_id": token_id, "tenant": tenant, "name": name, "hash": digest, "createdAt": now}
-        )
+    def insert(self, row: TokenRow) -> None:
+        self._tokens.insert_one(dict(row))
 
-    def find(self, token_id: str) -> Document | None:
-        return self._tokens.find_one({"_id": token_id})
+    def find(self, token_id: str) -> TokenRow | None:
+        return cast(TokenRow | None, self._tokens.find_one({"_id": token_id}))
 
-    def page(self, tenant: str, after: Position | None, limit: int) -> Found:
+    def page(self, tenant: str, after: Position | None, limit: int) -> RowPage[TokenRow]:
         equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
         scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
         return walk([scan], {}, None, after, limit)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import cast
 
 from outbox.model.delivery import time_prefix
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.store.collections import BY_ID, Collections, Document, among
-from outbox.store.paging import Found, Position, TextScan, bad_cursor, walk
+from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
 
 STATUSES = (Status.PENDING, Status.CLAIMED, Status.DONE, Status.FAILED)
 # MongoDB merges this many ranges of an index in order, and sorts in memory beyond.
@@ -40,16 +42,19 @@ class DeliveryBrowser:
         self._deliveries = collections.deliveries
         self._attempts = collections.attempts
 
-    def get(self, tenant: str, delivery_id: str) -> Document | None:
-        return self._deliveries.find_one({"_id": delivery_id} | _owned_by(tenant), hint=BY_ID)
+    def get(self, tenant: str, delivery_id: str) -> DeliveryRow | None:
+        query = {"_id": delivery_id} | _owned_by(tenant)
+        return cast(DeliveryRow | None, self._deliveries.find_one(query, hint=BY_ID))
 
-    def attempts(self, delivery_id: str, after: Position | None, limit: int) -> Found:
+    def attempts(self, delivery_id: str, after: Position | None, limit: int) -> RowPage[Document]:
         scan = TextScan(self._attempts, BY_ID, {}, _ORDER)
         ceiling = _below(after, f"{delivery_id}.")
         return walk([scan], {}, None, ceiling, limit, floor=[f"{delivery_id}-"])
 
-    def page(self, wanted: DeliveryFilter, after: Position | None, limit: int) -> Found:
-        """Newest first. For an open status and no endpoint, `page_of_open` is quicker."""
+    def page(
+        self, wanted: DeliveryFilter, after: Position | None, limit: int
+    ) -> RowPage[DeliveryRow]:
+        """The newest come first. For an open status and no endpoint, `page_of_open` is quicker."""
         query = _owned_by(wanted.tenant)
         scans = [self._scan("tenant", dict(query))] if query else []
         if wanted.status:
@@ -64,7 +69,7 @@ class DeliveryBrowser:
 
     def page_of_open(
         self, wanted: DeliveryFilter, ids: Sequence[str] | None, after: Position | None, limit: int
-    ) -> Found:
+    ) -> RowPage[DeliveryRow]:
         """Merge the endpoints' own ranges, since an index on status would slow every delivery."""
         endpoints = {"$gt": ""} if ids is None else among(ids)
         busy = self._deliveries.distinct(
@@ -82,10 +87,10 @@ class DeliveryBrowser:
         rows.sort(key=lambda row: row["_id"], reverse=True)
         if len(rows) > limit:
             edge = rows[limit - 1]["_id"]
-        return Found(rows[:limit], [edge] if edge else None)
+        return RowPage(rows[:limit], [edge] if edge else None)
 
     def batches(self, wanted: DeliveryFilter, size: int) -> Iterator[list[str]]:
-        """The ids of all that match one endpoint and one status, oldest first.
+        """Yield the ids of the deliveries with one endpoint and one status, oldest first.
 
         Ids of one millisecond are in no order, so a batch never ends among them.
         """
@@ -94,7 +99,7 @@ class DeliveryBrowser:
             last = rows[-1]["_id"]
             low = last[:_TIME_DIGITS] + _AFTER_ANY_ID
             rows += self._between(wanted, last, min(low, high), 0)
-            # Picked here, so that other tenants' deliveries cannot make one query long.
+            # The tenant is checked here, so that others' deliveries cannot make a query long.
             if ids := [r["_id"] for r in rows if wanted.tenant in (EVERY_TENANT, r["tenant"])]:
                 yield ids
 
@@ -114,7 +119,7 @@ class DeliveryBrowser:
         wanted: DeliveryFilter,
         after: Position | None,
         limit: int,
-    ) -> Found:
+    ) -> RowPage[DeliveryRow]:
         low, high = wanted.id_range
         return walk(
             scans, query, None, _below(after, high), limit, floor=[low], round_cursor=_round_cursor

@@ -24,6 +24,8 @@ class DeliveryRow(TypedDict, total=False):
     failures: int
     crashes: int
     reason: Reason
+    lastError: str
+    finishedAt: datetime
     readyFor: str
     wakeAt: datetime
     waitingIn: str

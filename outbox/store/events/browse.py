@@ -46,7 +46,7 @@ class EventBrowser:
         return self._events.find_one(query, None if whole else _SUMMARY, hint=BY_ID)
 
     def with_event_id(self, event_id: str, wanted: EventFilter) -> list[Document]:
-        """The event that holds the id first, then any that are not claimed or are duplicates."""
+        """The event that holds the id comes first, then unclaimed ones and duplicates."""
         spellings = _spellings(event_id)
         keyless = {"outbox.eventId": ABSENT}
         searches: list[tuple[str, Document]] = [
@@ -66,13 +66,13 @@ class EventBrowser:
             for index, search in searches
             for row in self._events.find(search | query, _SUMMARY, hint=index)
         ]
-        # Last, or an event that is claimed between the searches would be missed by both.
+        # This search is last, or an event that is claimed meanwhile would be missed by all.
         keyed = list(self._events.find({"outbox.eventId": event_id} | query, _SUMMARY, hint="key"))
         ids = [row["_id"] for row in keyed]
         return keyed + [row for row in others if row["_id"] not in ids]
 
     def page(self, wanted: EventFilter, cursor: Position | None, limit: int) -> Found:
-        """Those not yet claimed, then the rest. A position starts with the number of its part."""
+        """Unclaimed events come first. A position starts with the number of its part."""
         first, *after = cursor or [self._first_part(wanted)]
         parts = list(self._parts(wanted))
         if type(first) is not int or not 0 <= first < len(parts):
@@ -92,7 +92,7 @@ class EventBrowser:
         return Found(rows, None)
 
     def unrouted(self, wanted: EventFilter, start: Position | None, limit: int) -> Found:
-        """Those that match among the next `limit` UNROUTED events or more, oldest first.
+        """Return the matches among the next `limit` UNROUTED events or more, oldest first.
 
         Events that were claimed together are in no order here, so a batch never ends among them.
         """
@@ -231,7 +231,7 @@ def _period(wanted: EventFilter) -> Document:
 
 
 def _spellings(key: str) -> list[Any]:
-    """The values that a producer may have stored, and that read as `key`."""
+    """Return the values that a producer may have stored, and that read as `key`."""
     values: list[Any] = [key]
     if re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) and abs(int(key)) < 2**63:
         values.append(int(key))

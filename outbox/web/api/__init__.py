@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from outbox.web.api import deliveries, endpoints, events, routing, tokens
-from outbox.web.api.document import describe
+from outbox.web.api.openapi import describe
 
 PREFIX = "/api/v1"
 

@@ -17,8 +17,8 @@ from outbox.errors import InvalidInput
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.names import MAX_NAME
 from outbox.settings import Settings
-from outbox.web.api.reading import read_json
-from outbox.web.route import GuardedRoute, read_body, settings_of
+from outbox.web.api.json_body import read_json
+from outbox.web.route import AuthenticatedRoute, read_body, settings_of
 
 MAX_BODY = 512 * 1024
 _READ_IN_A_THREAD = 64 * 1024
@@ -39,7 +39,7 @@ class _JsonRequest(Request):
         return self._read[1]
 
 
-class JsonRoute(GuardedRoute):
+class JsonRoute(AuthenticatedRoute):
     def body_limit(self, settings: Settings) -> int:
         return MAX_BODY
 
@@ -91,7 +91,7 @@ def _read_time(value: object) -> datetime:
 
 
 def _text(**rules: object) -> WithJsonSchema:
-    """For the document alone: the management layer checks it, and says more about a fault."""
+    """These rules are only for OpenAPI: `Admin` checks the value, with a clearer error."""
     return WithJsonSchema({"type": "string", **rules})
 
 

@@ -7,7 +7,7 @@ from fastapi import Query
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed
 from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Name, Since, Until, json_router
-from outbox.web.route import Caller
+from outbox.web.route import CallersAdmin
 
 router = json_router("deliveries")
 
@@ -24,7 +24,7 @@ class Matching(Body):
 
 @router.get("/deliveries")
 def list_deliveries(
-    admin: Caller,
+    admin: CallersAdmin,
     status: Literal["PENDING", "CLAIMED", "DONE", "FAILED"] | None = None,
     endpoint: Name | None = None,
     event_id: Annotated[Key | None, Query(alias="eventId")] = None,
@@ -33,7 +33,7 @@ def list_deliveries(
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[DeliveryInfo]:
-    """Newest first."""
+    """The newest come first."""
     return admin.deliveries.list(
         status=status,
         endpoint=endpoint,
@@ -46,31 +46,31 @@ def list_deliveries(
 
 
 @router.get("/deliveries/{id}")
-def get_delivery(id: str, admin: Caller) -> DeliveryInfo:
+def get_delivery(id: str, admin: CallersAdmin) -> DeliveryInfo:
     return admin.deliveries.get(id)
 
 
 @router.get("/deliveries/{id}/attempts")
 def list_attempts(
-    id: str, admin: Caller, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
+    id: str, admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
 ) -> Page[AttemptInfo]:
-    """Newest first."""
+    """The newest come first."""
     return admin.deliveries.attempts(id, cursor=cursor, limit=limit)
 
 
 @router.post("/deliveries/{id}/replay")
-def replay_delivery(id: str, admin: Caller, force: Force = False) -> DeliveryInfo:
+def replay_delivery(id: str, admin: CallersAdmin, force: Force = False) -> DeliveryInfo:
     """Send a finished delivery again, or one that waits for a retry now."""
     return admin.deliveries.replay(id, force=force)
 
 
 @router.post("/deliveries/{id}/cancel")
-def cancel_delivery(id: str, admin: Caller) -> DeliveryInfo:
-    """End one that waits as FAILED, or let a FAILED one stop blocking its ordering key."""
+def cancel_delivery(id: str, admin: CallersAdmin) -> DeliveryInfo:
+    """Fail a waiting delivery, or let a FAILED one stop blocking its ordering key."""
     return admin.deliveries.cancel(id)
 
 
 @router.post("/delivery-replays")
-def replay_deliveries(wanted: Matching, admin: Caller) -> Replayed:
+def replay_deliveries(wanted: Matching, admin: CallersAdmin) -> Replayed:
     """Replay all that match, however many. It answers once all are reopened."""
     return admin.deliveries.replay_matching(**dict(wanted))

@@ -25,8 +25,8 @@ from outbox.web.api.common import (
     Until,
     json_router,
 )
-from outbox.web.api.reading import RawJson
-from outbox.web.route import Caller
+from outbox.web.api.json_body import RawJson
+from outbox.web.route import CallersAdmin
 
 _ENVELOPE = 64 * 1024
 
@@ -97,20 +97,20 @@ class Unrouted(Body):
 
 
 @one.post("/events", status_code=202)
-def publish(event: Event, admin: Caller) -> Published:
+def publish(event: Event, admin: CallersAdmin) -> Published:
     """202 means that a majority of the replica set has stored the event."""
     return admin.events.publish(**event.arguments())
 
 
 @many.post("/event-batches", status_code=202)
-def publish_batch(batch: Batch, admin: Caller) -> list[Published]:
+def publish_batch(batch: Batch, admin: CallersAdmin) -> list[Published]:
     """One answer for each event, in order."""
     return list(admin.events.publish_many(NewEvent(**e.arguments()) for e in batch.events))
 
 
 @router.get("/events")
 def list_events(
-    admin: Caller,
+    admin: CallersAdmin,
     status: Status | None = None,
     event_id: Annotated[Key | None, Query(alias="eventId")] = None,
     routing_key: Annotated[Key | None, Query(alias="routingKey")] = None,
@@ -120,7 +120,7 @@ def list_events(
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[EventInfo]:
-    """Newest first."""
+    """The newest come first."""
     return admin.events.list(
         status=status,
         event_id=event_id,
@@ -134,23 +134,23 @@ def list_events(
 
 
 @router.get("/events/{eventId:path}")
-def get_event(event_id: EventId, admin: Caller) -> EventDetail:
+def get_event(event_id: EventId, admin: CallersAdmin) -> EventDetail:
     return admin.events.get(event_id)
 
 
 @router.post("/event-replays/{eventId:path}")
-def replay_event(event_id: EventId, admin: Caller, force: Force = False) -> Replayed:
+def replay_event(event_id: EventId, admin: CallersAdmin, force: Force = False) -> Replayed:
     """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
     return admin.events.replay(event_id, force=force)
 
 
 @router.get("/event-documents/{ref}")
-def get_event_document(ref: str, admin: Caller) -> EventDetail:
-    """By the `ref` in a listing, which also a malformed or duplicate event has."""
+def get_event_document(ref: str, admin: CallersAdmin) -> EventDetail:
+    """Find an event by the `ref` in a listing, which a malformed or duplicate event has too."""
     return admin.events.get(ref=ref)
 
 
 @router.post("/event-replays")
-def replay_unrouted_events(wanted: Unrouted, admin: Caller) -> Replayed:
+def replay_unrouted_events(wanted: Unrouted, admin: CallersAdmin) -> Replayed:
     """Send all UNROUTED events that match through today's bindings."""
     return admin.events.replay_unrouted(**dict(wanted))

@@ -6,7 +6,7 @@ from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import BindingInfo, ExchangeInfo, Page
 from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
-from outbox.web.route import Caller
+from outbox.web.route import CallersAdmin
 
 router = json_router("routing")
 
@@ -28,38 +28,38 @@ class NewBinding(Body):
 
 
 @router.post("/exchanges", status_code=201)
-def add_exchange(new: NewExchange, admin: Caller) -> ExchangeInfo:
+def add_exchange(new: NewExchange, admin: CallersAdmin) -> ExchangeInfo:
     return admin.exchanges.add(new.name, new.type)
 
 
 @router.get("/exchanges")
 def list_exchanges(
-    admin: Caller, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
+    admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
 ) -> Page[ExchangeInfo]:
     """The first page also has the built-in ones, on top of `limit`."""
     return admin.exchanges.list(cursor=cursor, limit=limit)
 
 
 @router.get("/exchanges/{name}")
-def get_exchange(name: Name, admin: Caller) -> ExchangeInfo:
+def get_exchange(name: Name, admin: CallersAdmin) -> ExchangeInfo:
     return admin.exchanges.get(name)
 
 
 @router.delete("/exchanges/{name}", status_code=204)
-def delete_exchange(name: Name, admin: Caller) -> None:
-    """With the bindings from it and to it."""
+def delete_exchange(name: Name, admin: CallersAdmin) -> None:
+    """The bindings from it and to it go too."""
     admin.exchanges.delete(name)
 
 
 @router.post("/bindings", status_code=201)
-def add_binding(new: NewBinding, admin: Caller) -> BindingInfo:
+def add_binding(new: NewBinding, admin: CallersAdmin) -> BindingInfo:
     """Every event published after the answer is routed by it. Repeating it is harmless."""
     return admin.bindings.add(**dict(new))
 
 
 @router.get("/bindings")
 def list_bindings(
-    admin: Caller,
+    admin: CallersAdmin,
     source: Name | None = None,
     endpoint: Name | None = None,
     cursor: Cursor = None,
@@ -70,11 +70,11 @@ def list_bindings(
 
 @router.delete("/bindings", status_code=204)
 def remove_binding(
-    admin: Caller,
+    admin: CallersAdmin,
     key: Key,
     source: Name = DEFAULT_EXCHANGE,
     endpoint: Name | None = None,
     exchange: Name | None = None,
 ) -> None:
-    """Deliveries that it has made already go on."""
+    """The deliveries that the binding has made go on."""
     admin.bindings.remove(source, key, endpoint=endpoint, exchange=exchange)

@@ -45,7 +45,7 @@ def _refuse_constant(name: str) -> None:
 
 
 _decode = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
-# Builds no number, so that a payload's may have any length.
+# This decoder builds no number, so that a payload's may have any length.
 _pass_over = json.JSONDecoder(
     parse_constant=_refuse_constant, parse_int=len, parse_float=len
 ).raw_decode

@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 _UNTIL_TOKEN = "while OUTBOX_API_TOKEN is not set: set it to serve others"
 
 
-class Guard:
+class RequestChecks:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._is_open = settings.api_token is None
@@ -28,7 +28,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.setdefault("cache-control", "no-store")
@@ -42,7 +42,7 @@ class Guard:
                 _check_local(scope)
         except OutboxError as error:
             app = problem_for(error)
-        return await app(scope, receive, send_guarded)
+        return await app(scope, receive, send_with_headers)
 
 
 def host_name(host: str) -> str:
