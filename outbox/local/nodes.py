@@ -9,9 +9,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from outbox.local.ports import LOOPBACK, is_listening
 from outbox.local.process import Process
-from outbox.settings import Secret, Settings
+from outbox.settings import Settings
 
 WORKER_READY = "ready to deliver"
 _INSTALLED_IN = Path(__file__).resolve().parents[2]
@@ -94,7 +96,7 @@ def _as_environment(settings: Settings) -> dict[str, str]:
 
 def _as_text(value: object) -> str:
     match value:
-        case Secret():
+        case SecretStr():
             return value.get_secret_value()
         case tuple():
             return ",".join(map(_as_text, value))

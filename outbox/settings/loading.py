@@ -1,21 +1,85 @@
-"""The settings that the user chose."""
+"""Reads the settings that the user chose, from the environment and from `.env` files."""
 
 import difflib
+import io
+import json
 import logging
 import os
+import re
+from pathlib import Path
+from typing import Any
 
-from outbox.settings.files import read_env_files
-from outbox.settings.table import DEFAULTS, PREFIX, Settings, variable
+from dotenv.parser import parse_stream
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
+
+from outbox.errors import ConfigurationError
+from outbox.settings.model import DEFAULTS, PREFIX, Settings, variable
 
 log = logging.getLogger(__package__)
 
+# `outbox dev` writes this file, so that other commands in its folder find its servers.
+DEV_ENV_FILE = Path(".outbox/dev.env")
+_ENV_FILES = (DEV_ENV_FILE, Path(".env"))
+_FIELDS = {variable(name): name for name in DEFAULTS}
+_NOT_TEXT = "this is not UTF-8 or UTF-16 text: save the file as UTF-8"
 
-def load_settings(**overrides: object) -> Settings:
+
+class _ChosenSettings(
+    Settings, BaseSettings, env_prefix=PREFIX, env_ignore_empty=True, frozen=True
+):
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The library's own reader of `.env` skips a broken line, and expands `${...}` in a secret.
+        in_files = read_env_files(PREFIX)
+        _warn_of_typos({*in_files, *(name.upper() for name, text in os.environ.items() if text)})
+        values = {_FIELDS[name]: text for name, text in in_files.items() if name in _FIELDS}
+        return init_settings, env_settings, InitSettingsSource(settings_cls, values)
+
+
+def load_settings(**overrides: Any) -> Settings:
     """The environment wins over `.env`, and `overrides` over both. An empty value is left out."""
-    chosen = read_env_files() | {name.upper(): text for name, text in os.environ.items() if text}
-    known = {variable(name): name for name in DEFAULTS}
-    for name in sorted(chosen.keys() - known.keys()):
-        if name.startswith(PREFIX) and (close := difflib.get_close_matches(name, known, 1, 0.85)):
+    return _ChosenSettings(**overrides)
+
+
+def read_env_files(prefix: str = "") -> dict[str, str]:
+    """Return the variables whose names start with `prefix`. Other lines may be in any state."""
+    files = (_read_env_file(path, prefix) for path in _ENV_FILES if path.is_file())
+    return {name: value for file in files for name, value in file.items()}
+
+
+def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
+    """Decode a file as editors save it: UTF-8 or UTF-16, any byte-order mark, any line ends."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigurationError(f"{source}, line {line}: {_NOT_TEXT}") from None
+
+
+def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
+    values = {}
+    for entry in parse_stream(io.StringIO(decode_text(path.read_bytes(), str(path), "replace"))):
+        text = entry.original.string
+        line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+        if entry.value is None and re.match(rf"\s*(\w+\s+)?{PREFIX}", text, re.IGNORECASE):
+            raise ConfigurationError(
+                f"{path}, line {line}: write it as NAME=value, and close any quote"
+            )
+        if entry.key and entry.value and entry.key.upper().startswith(prefix):
+            if "\N{REPLACEMENT CHARACTER}" in entry.value:
+                raise ConfigurationError(f"{path}, line {line}: {_NOT_TEXT}")
+            values[entry.key.upper()] = entry.value
+    return values
+
+
+def _warn_of_typos(names: set[str]) -> None:
+    for name in sorted(names - _FIELDS.keys()):
+        if name.startswith(PREFIX) and (close := difflib.get_close_matches(name, _FIELDS, 1, 0.85)):
             log.warning("%s is not a setting and is ignored: did you mean %s?", name, close[0])
-    values = {known[name]: text for name, text in chosen.items() if name in known}
-    return Settings(**(values | overrides))

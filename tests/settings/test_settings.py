@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from outbox import ConfigurationError, logs
+from outbox import ConfigurationError, Outbox, logs
 from outbox.settings import DEFAULTS, load_settings
 
 ROOT = Path(__file__).parents[2]
@@ -95,7 +95,7 @@ def test_settings_hide_their_secrets_and_cannot_be_changed():
     )
     assert settings.old_secret_keys[0].get_secret_value() == "hush"
     assert "hush" not in f"{settings} {vars(settings)} {settings.api_token}"
-    with pytest.raises(AttributeError):
+    with pytest.raises(ValueError, match="frozen"):
         settings.batch_size = 1
 
 
@@ -121,6 +121,31 @@ def test_the_environment_wins_over_the_file(monkeypatch):
     monkeypatch.setenv("OUTBOX_BATCH_SIZE", "8")
     settings = load_settings()
     assert (settings.batch_size, settings.handlers) == (8, ("a.b", "c"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_the_file_as_editors_save_it(encoding, end):
+    Path(".env").write_bytes(f"OUTBOX_API_TOKEN=é${{x}}{end}OUTBOX_BATCH_SIZE=7".encode(encoding))
+    settings = load_settings()
+    assert (settings.api_token.get_secret_value(), settings.batch_size) == ("é${x}", 7)
+
+
+def test_only_our_own_lines_have_to_be_readable(db):
+    theirs = "# Café\nSHOP_NAME=Café\nno value here\n".encode("latin-1")
+    Path(".env").write_bytes(theirs + b"OUTBOX_COLLECTION_PREFIX=shop_\n")
+    event_id = Outbox(db).publish("order.paid", {})
+    assert db.shop_events.distinct("eventId") == [event_id]
+    for ours, said in [(b"OUTBOX_API_TOKEN=caf\xe9", "save the file"), (b"OUTBOX_X='a", "quote")]:
+        Path(".env").write_bytes(theirs + ours)
+        with pytest.raises(ConfigurationError, match=f".env, line 4: .*{said}"):
+            load_settings()
+
+
+def test_only_load_settings_reads_the_environment(monkeypatch):
+    settings = load_settings(retention=1)
+    monkeypatch.setenv("OUTBOX_BATCH_SIZE", "8")
+    assert settings.changed(lease_time=2).given == {"retention": 1, "lease_time": 2}
 
 
 def test_a_mistyped_name_gets_a_suggestion(monkeypatch, caplog):

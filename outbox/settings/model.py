@@ -1,0 +1,134 @@
+"""Every setting, with its default and its limits. docs/settings.md says what each one means."""
+
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from urllib.parse import unquote
+
+from pydantic import BaseModel, SecretStr, ValidationError, model_validator
+
+from outbox.errors import ConfigurationError
+from outbox.model.names import DEFAULT_PREFIX
+from outbox.settings.values import (
+    File,
+    Flag,
+    Listed,
+    Name,
+    Network,
+    Seconds,
+    SecretKey,
+    between,
+    one_of,
+    starting,
+)
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+PREFIX = "OUTBOX_"
+_HOUR, _DAY, _MIB = 3600.0, 86400.0, 1024 * 1024
+_LONGER_THAN = {"claim_timeout": "request_timeout", "lease_time": "poll_interval"}
+_MESSAGES = {"extra_forbidden": "is not a setting", "bool_parsing": "must be true or false"}
+
+MongoUrl = Annotated[SecretStr, starting("mongodb://", "mongodb+srv://")]
+BrokerUrl = Annotated[
+    SecretStr, starting("redis://", "rediss://", "amqp://", "amqps://", "pyamqp://")
+]
+
+
+class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
+    """The given values and the defaults. `load_settings` also reads the environment and `.env`."""
+
+    mongo_url: MongoUrl = SecretStr("mongodb://127.0.0.1:27017/outbox")
+    broker_url: BrokerUrl = SecretStr("redis://127.0.0.1:6379/0")
+    environment: Name = "default"
+    collection_prefix: Name = DEFAULT_PREFIX
+    mongo_timeout: Seconds = 5.0
+    broker_timeout: Seconds = 5.0
+
+    secret_key: SecretKey | None = None
+    old_secret_keys: Listed[SecretStr] = ()
+    api_token: SecretStr | None = None
+    tenant_from_host: Flag = False
+    webhooq_expiry: Seconds = 12 * _HOUR
+    allow_networks: Listed[Network] = ()
+    ca_file: File | None = None
+    proxy_url: Annotated[SecretStr, starting("http://", "https://")] | None = None
+
+    lease_time: Seconds = 10.0
+    poll_interval: Seconds = 1.0
+    batch_size: Annotated[int, between(1, 10_000)] = 500
+    claim_timeout: Seconds = 30.0
+    request_timeout: Seconds = 15.0
+    handler_timeout: Seconds = 900.0
+    shutdown_timeout: Seconds = 25.0
+    worker_slots: Annotated[int, between(1, 20_000)] = 1000
+
+    recovery_interval: Seconds = 5.0
+    recovery_batch_limit: Annotated[int, between(0, 100_000)] = 500
+    recovery_refill: Flag = True
+
+    max_attempts: Annotated[int, between(1, 10_000)] = 20
+    max_crashes: Annotated[int, between(1, 10_000)] = 10
+    retry_initial: Seconds = 5.0
+    retry_max: Seconds = 12 * _HOUR
+    breaker_threshold: Annotated[int, between(1, 2**63 - 1)] = 20
+    disable_after: Seconds = 5 * _DAY
+
+    retention: Seconds = 7 * _DAY
+    max_payload: Annotated[int, between(1, 15 * _MIB)] = _MIB
+    handlers: Listed[str] = ()
+    handler_path: Path | None = None
+    log_level: Annotated[str, one_of("DEBUG", "INFO", "WARNING", "ERROR")] = "INFO"
+    log_format: Annotated[str, one_of("text", "json")] = "text"
+
+    def __init__(self, **given: Any) -> None:
+        """Raise a ConfigurationError that names every bad value."""
+        try:
+            super().__init__(**given)
+        except ValidationError as error:
+            problems = sorted(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
+            raise ConfigurationError("; ".join(map(_describe, problems))) from None
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if problems := [
+            f"{variable(longer)} ({getattr(self, longer):g}s) must be longer than "
+            f"{variable(shorter)} ({getattr(self, shorter):g}s): change one of them"
+            for longer, shorter in _LONGER_THAN.items()
+            if getattr(self, longer) <= getattr(self, shorter)
+        ]:
+            raise ValueError("; ".join(problems))
+        return self
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were not left to their default."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def changed(self, **changes: object) -> "Settings":
+        return Settings(**self.given | changes)
+
+    @property
+    def database_name(self) -> str:
+        address = self.mongo_url.get_secret_value().partition("://")[2].partition("?")[0]
+        return unquote(address.partition("/")[2]) or "outbox"
+
+    def lease_name(self, job: Literal["poll", "recover"]) -> str:
+        return f"{self.environment}:outbox:{job}"
+
+    def queue_name(self, task: Literal["poll", "deliver", "recover"]) -> str:
+        return f"outbox.{self.environment}.{task}"
+
+
+DEFAULTS = MappingProxyType({name: field.default for name, field in Settings.model_fields.items()})
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.upper()
+
+
+def _describe(problem: "ErrorDetails") -> str:
+    message = _MESSAGES.get(problem["type"], problem["msg"])
+    message = message.removeprefix("Value error, ").replace("Input should", "must")
+    return f"{variable(str(problem['loc'][0]))}: {message}" if problem["loc"] else message
