@@ -18,7 +18,7 @@ from outbox.publishing.ids import next_id
 from outbox.tracing import has_trace, trace_headers
 
 MAX_BATCH = 1000
-# With the largest headers this still fits one message to MongoDB, of 48 MB.
+# With the largest headers, such a batch still fits one message to MongoDB, of 48 MB.
 MAX_BATCH_BYTES = 16 * 1024 * 1024
 
 Key = str | int | ObjectId | UUID
@@ -47,8 +47,8 @@ class NewEvent:
 
 class Draft(NamedTuple):
     document: dict[str, Any]
-    size: int  # of the body
-    may_exist: bool  # the caller chose the eventId
+    size: int  # The body has this many bytes.
+    may_exist: bool  # The caller chose the eventId, so the event may be stored already.
 
 
 def draft(event: NewEvent, tenant: str, max_payload: int) -> Draft:

@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 
 def preflight(events: Any, meta: Any, *, in_transaction: bool) -> Steps[bool]:
-    """Refuse a newer format, see to the index, and return whether the server is standalone."""
+    """Refuse a newer format, check the index, and return whether the server is standalone."""
     db = events.database
-    # Explicit, or PyMongo would run these in a session that the caller has bound.
+    # Without a session of its own, this check would join one that the caller has bound.
     session = db.client.start_session(causal_consistency=False)
     try:
         hello = yield db.command("hello", session=session)
@@ -29,13 +29,13 @@ def preflight(events: Any, meta: Any, *, in_transaction: bool) -> Steps[bool]:
             if error.code not in _UNAUTHORIZED:  # a producer may have rights on the events alone
                 raise
         with suppress(OperationFailure):  # the write works without, or will say what is wrong
-            yield from _see_to_index(events, session, may_create=not in_transaction)
+            yield from _ensure_index(events, session, may_create=not in_transaction)
     finally:
         yield session.end_session()
     return "setName" not in hello and hello.get("msg") != "isdbgrid"
 
 
-def _see_to_index(events: Any, session: Any, *, may_create: bool) -> Steps[None]:
+def _ensure_index(events: Any, session: Any, *, may_create: bool) -> Steps[None]:
     """Create the index only along with the collection, and never beside the caller's transaction.
 
     On an existing collection the build would wait for every open transaction and make others

@@ -1,6 +1,6 @@
 """The producer's writes: each event once, in order, and never a duplicate key in a transaction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bson import CodecOptions, Timestamp
@@ -17,7 +17,12 @@ from outbox.publishing.steps import Steps
 Document = dict[str, Any]
 
 _DUPLICATE_KEY = 11000
+_ID_CANNOT_CHANGE = 66
 _NOT_STORED = {"$eq": [{"$type": "$_id"}, "missing"]}
+# All upserts of one command share the `seq` of its start. If one finds that another producer has
+# stored its event since, the rest would sort before that event. So it tries to replace the event,
+# which MongoDB refuses because `_id` differs, and the rest go on in a new command.
+_NOT_STORED_BEFORE_COMMAND = {"$or": [_NOT_STORED, {"$gte": ["$seq", "$$CLUSTER_TIME"]}]}
 _DEFAULT_TENANT_AS_STORED = {"$in": [DEFAULT_TENANT, None, ""]}
 
 
@@ -32,7 +37,7 @@ class Writer:
         self._events = self._db[f"{prefix}events"]
         self._meta = self._db[f"{prefix}meta"]
         # PyMongo has no public way to ask for the session of `with session.bind()`.
-        self._bound_session = getattr(db.client, "_get_bound_session", lambda: None)
+        self._bound_session = db.client._get_bound_session
         self._standalone: bool | None = None
 
     def write(self, drafts: Sequence[Draft], session: Any) -> Steps[set[int]]:
@@ -55,17 +60,18 @@ class Writer:
             requests = yield from self._inserts_for_absent(documents, session)
         else:
             seq = _known_seq(documents, session) if in_transaction else None
+            absent = _NOT_STORED if in_transaction else _NOT_STORED_BEFORE_COMMAND
             requests = {
-                position: UpdateOne(_same_event(document), _if_absent(document, seq), upsert=True)
-                for position, document in enumerate(documents)
+                position: UpdateOne(_same_event(one), _if_absent(one, seq, absent), upsert=True)
+                for position, one in _first_of_each(documents, set())
             }
         return (yield from self._write_in_order(requests, session, in_transaction))
 
     def _write_one_in_transaction(self, draft: Draft, session: Any) -> Steps[set[int]]:
-        """The hot path. A bare command costs least, and a transaction retries no single write."""
+        """Most calls come here. A bare command costs least, and a transaction retries no write."""
         document = draft.document
         if draft.may_exist:
-            change = _if_absent(document, _known_seq((document,), session))
+            change = _if_absent(document, _known_seq((document,), session), _NOT_STORED)
             upsert = {"q": _same_event(document), "u": change, "upsert": True}
             command = {"update": self._events.name, "updates": [upsert]}
         else:
@@ -83,12 +89,7 @@ class Writer:
             session=session,
         ).to_list()
         seen = {(found.get("tenant") or DEFAULT_TENANT, found["eventId"]) for found in stored}
-        requests = {}
-        for position, document in enumerate(documents):
-            if (ref := (document["tenant"], document["eventId"])) not in seen:
-                seen.add(ref)
-                requests[position] = InsertOne(document)
-        return requests
+        return {position: InsertOne(one) for position, one in _first_of_each(documents, seen)}
 
     def _write_in_order(
         self, requests: dict[int, Any], session: Any, in_transaction: bool
@@ -107,6 +108,15 @@ class Writer:
             new.update(left[upserted["index"]] for upserted in result["upserted"])
             left = left[done:]
         return new
+
+
+def _first_of_each(
+    documents: list[Document], seen: set[tuple[str, str]]
+) -> Iterator[tuple[int, Document]]:
+    for position, document in enumerate(documents):
+        if (key := (document["tenant"], document["eventId"])) not in seen:
+            seen.add(key)
+            yield position, document
 
 
 def _same_event(document: Document) -> Document:
@@ -129,17 +139,20 @@ def _known_seq(documents: Sequence[Document], session: Any) -> Timestamp | None:
     return seq
 
 
-def _if_absent(document: Document, seq: Timestamp | None) -> Document | list[Document]:
+def _if_absent(
+    document: Document, seq: Timestamp | None, absent: Document
+) -> Document | list[Document]:
     if seq is not None:
         return {"$setOnInsert": document | {"seq": seq}}
     # An upsert does not fill in an empty timestamp.
     fresh = {"$mergeObjects": [{"$literal": document}, {"seq": "$$CLUSTER_TIME"}]}
-    return [{"$replaceWith": {"$cond": [_NOT_STORED, fresh, "$$ROOT"]}}]
+    return [{"$replaceWith": {"$cond": [absent, fresh, "$$ROOT"]}}]
 
 
 def _lost_race_for_event_id(result: Mapping[str, Any]) -> bool:
     if result["writeConcernErrors"]:
         return False
     error = result["writeErrors"][0]
-    index = error.get("keyPattern")
-    return bool(error["code"] == _DUPLICATE_KEY and index == EVENT_ID_INDEX.document["key"])
+    if error["code"] == _DUPLICATE_KEY:
+        return bool(error.get("keyPattern") == EVENT_ID_INDEX.document["key"])
+    return bool(error["code"] == _ID_CANNOT_CHANGE)

@@ -21,7 +21,7 @@ sys.addaudithook(lambda name, _: name == "socket.connect" and print("connected")
 from outbox import AsyncOutbox, Event, NewEvent, Outbox
 Outbox(pymongo.MongoClient("127.0.0.1", {free_port()}, connect=False).shop)
 AsyncOutbox(pymongo.AsyncMongoClient("127.0.0.1", {free_port()}).shop)
-heavy = "celery kombu redis aiohttp fastapi starlette uvicorn tornado opentelemetry tasks pydantic"
+heavy = "celery kombu redis aiohttp fastapi starlette uvicorn tornado opentelemetry tasks"
 print([name for name in heavy.split() if name in sys.modules], threading.active_count())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] 1\n"

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
+from bson import Timestamp
 from bson.raw_bson import DEFAULT_RAW_BSON_OPTIONS
 from pymongo import AsyncMongoClient
 from pymongo.errors import BulkWriteError, OperationFailure, WriteError
@@ -91,6 +92,18 @@ def test_racing_producers_store_each_id_once(outbox, stored):
     assert [event.event_id for event in stored()] == ids
 
 
+def test_a_batch_starts_a_new_command_after_what_a_racing_producer_stored(outbox, events, watched):
+    db, sent = watched
+    later = Timestamp(2**31, 1)  # as if it were stored after the command began
+    events.insert_one({"eventId": "b", "tenant": "default", "routingKey": "theirs", "seq": later})
+    receipts = publish_with_receipts(Outbox(db), [NewEvent("k", event_id=name) for name in "abc"])
+    assert [receipt.duplicate for receipt in receipts] == [False, True, False]
+    assert [len(command["updates"]) for command in sent if "updates" in command] == [3, 1]
+    a, b, c = events.find(sort=[("eventId", 1)])
+    assert (b["routingKey"], b["seq"]) == ("theirs", later)
+    assert a["seq"] < c["seq"]
+
+
 def test_a_refused_write_is_raised(outbox, events, transaction):
     events.create_index("routingKey", unique=True)
     outbox.publish("k")
@@ -101,8 +114,6 @@ def test_a_refused_write_is_raised(outbox, events, transaction):
 
 
 def test_a_bound_session_counts_as_given(outbox, stored, transaction):
-    if not hasattr(transaction, "bind"):
-        pytest.skip("this PyMongo cannot bind a session")
     with transaction.bind(end_session=False):
         outbox.publish("k")
         outbox.publish_many([NewEvent("k", event_id="a"), NewEvent("k")])
