@@ -8,14 +8,13 @@ from importlib import import_module
 import click
 
 from outbox.cli.failures import Commands
-from outbox.cli.lifetime import short_lived
 
 # Each command is the function of its name, in this module of the package.
 _MODULES = {
     "apply": "apply",
     "cancel": "replay",
-    "demo": "demo",
-    "dev": "dev",
+    "demo": "servers",
+    "dev": "servers",
     "doctor": "status",
     "endpoint": "endpoint",
     "events": "events",
@@ -23,7 +22,7 @@ _MODULES = {
     "init": "status",
     "publish": "publish",
     "replay": "replay",
-    "serve": "serve",
+    "serve": "servers",
     "show": "events",
     "status": "status",
     "tail": "tail",
@@ -54,5 +53,4 @@ def cli() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
-    with short_lived():
-        cli(prog_name="outbox")
+    cli(prog_name="outbox")

@@ -121,7 +121,7 @@ def managing(tenant: str) -> Iterator["Admin"]:
 
 
 def every(listing: Callable[..., "Page[T]"], *args: Any, **filters: Any) -> Iterator[T]:
-    """The items of all pages."""
+    """Yield the items of every page of a listing."""
     filters.setdefault("limit", PAGE)
     page = listing(*args, **filters)
     yield from page
@@ -135,7 +135,7 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def confirm(question: str, yes: bool) -> None:
-    """Asks a person, and never a script."""
+    """Ask for confirmation on a terminal. A script is never asked."""
     if not yes and sys.stdin.isatty():
         click.confirm(question, abort=True, err=True)
 

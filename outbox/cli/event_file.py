@@ -1,6 +1,7 @@
 """Events from JSON: one object, a list of them, or one after the other, as in JSON Lines.
 
-A payload is cut out of the text and not written anew, so that its numbers keep their digits.
+The `json` module parses every value. This reader only steps from field to field, because no JSON
+library gives both an event's line, for errors, and a payload's own text, with every digit.
 """
 
 import difflib
@@ -27,7 +28,7 @@ _ARGUMENTS = {
     "expiresAt": "expires_at",
 }
 _SPACE = re.compile(r"[ \t\n]*")
-# Between events also what joining files leaves behind: byte-order marks and end-of-file marks.
+# Joining files leaves byte-order marks and end-of-file marks between events.
 _GAP = re.compile(r"[\s\ufeff\x1a\x1e]*")
 _EXAMPLE = '{"routingKey": "order.paid", "payload": {...}}'
 
@@ -41,7 +42,7 @@ _SYNTAX_ONLY = json.JSONDecoder(parse_constant=_refuse_constant, parse_int=len, 
 
 
 def read_events(text: str, source: str) -> Iterator[tuple[int, NewEvent]]:
-    """Each event with the line that it starts on."""
+    """Yield each event with the line that it starts on."""
     reader = _Reader(text, source)
     while reader.skip(_GAP):
         if not reader.take("["):
@@ -69,7 +70,7 @@ class _Reader:
         self._counted_to = 0
 
     def skip(self, blank: re.Pattern[str] = _SPACE) -> bool:
-        """False at the end of the text."""
+        """Skip blank space, and return False at the end of the text."""
         if match := blank.match(self._text, self._at):
             self._at = match.end()
         return self._at < len(self._text)

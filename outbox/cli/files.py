@@ -1,5 +1,7 @@
 """Reads the files that commands are given."""
 
+import io
+import json
 import sys
 from pathlib import Path
 
@@ -28,6 +30,12 @@ def read_bytes(path: str) -> bytes:
 
 
 def read_text(path: str) -> str:
-    from outbox.settings import decode_text
-
-    return decode_text(read_bytes(path), source_name(path))
+    data = read_bytes(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(
+            f"{source_name(path)}, line {line}: this is not UTF-8 or UTF-16 text: "
+            "save the file as UTF-8"
+        ) from None

@@ -50,7 +50,7 @@ def visible(text: str, *, keep: str = "") -> str:
 
 
 def say(*parts: object) -> None:
-    """One line, never wrapped, so that what is in it can be copied. It needs no Rich to load."""
+    """Print one line, never wrapped, so that what is in it can be copied."""
     plain = (
         not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     )
@@ -59,19 +59,19 @@ def say(*parts: object) -> None:
 
 
 def note(message: str) -> None:
-    """For the person, and so not on standard output."""
+    """Print a message for the person at the terminal, on standard error."""
     click.echo(visible(message, keep="\n"), err=True)
 
 
 def block(text: str) -> None:
-    """Text of several lines, such as a payload."""
+    """Print text of several lines, such as a payload."""
     from rich.text import Text
 
     _console().print(Text(visible(text.replace("\r\n", "\n"), keep="\n\t")), soft_wrap=True)
 
 
 def body(text: str | None, as_base64: str | None) -> None:
-    """Byte for byte, except on a terminal."""
+    """Print a payload byte for byte, or with its control characters escaped on a terminal."""
     data = base64.b64decode(as_base64 or "") if text is None else text.encode()
     if sys.stdout.isatty():
         block(data.decode(errors="backslashreplace"))
@@ -102,7 +102,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: st
 
 
 def facts(pairs: Mapping[str, object]) -> None:
-    """Names and values. A value that is None is left out."""
+    """Print names and values. A value that is None is left out."""
     shown = {name: value for name, value in pairs.items() if value is not None}
     width = max(map(len, shown), default=0) + 2
     for name, value in shown.items():
@@ -110,7 +110,7 @@ def facts(pairs: Mapping[str, object]) -> None:
 
 
 def emit(value: object) -> None:
-    """One line of JSON, in ASCII, with the names of fields in camelCase."""
+    """Print one line of JSON, in ASCII, with the names of fields in camelCase."""
     click.echo(json.dumps(value, default=_plain))
 
 

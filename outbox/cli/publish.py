@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox.cli import files, output
-from outbox.cli.common import Moment, given, header_option, managing_with_store, one_tenant
+from outbox.cli.common import (
+    Moment,
+    given,
+    header_option,
+    managing,
+    managing_with_store,
+    one_tenant,
+)
 from outbox.errors import InvalidInput, NotFound
 from outbox.model.names import SYSTEM_EXCHANGE
 from outbox.ops.wording import counted
@@ -51,7 +58,7 @@ def publish(
     in_header = {name.lower(): value for name, value in options.get("headers", {}).items()}
     content_type = options.get("content_type") or in_header.get("content-type", "/json")
     body = _body(payload, content_type.partition(";")[0].strip().lower().endswith(_JSON_TYPES))
-    with managing_with_store(tenant) as (admin, _, _):
+    with managing(tenant) as admin:
         published = admin.events.publish(routing_key, body, **options)
     done = "Stored already, and unchanged:" if published.duplicate else "Published"
     output.result(published, f"{done} {published.event_id}", as_json)
@@ -106,7 +113,7 @@ def _publish_file(path: str, tenant: str, as_json: bool) -> None:
 def _checked_batches(
     admin: "Admin", text: str, source: str, max_payload: int
 ) -> Iterator[tuple[int, list["NewEvent"]]]:
-    """Each with its first line. Whatever publishing would refuse is refused here."""
+    """Yield each batch with its first line. Whatever publishing would refuse is refused here."""
     from outbox.cli.event_file import read_events
     from outbox.publishing.documents import MAX_BATCH, MAX_BATCH_BYTES, draft
 

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING
 import click
 
 from outbox.cli import output
-from outbox.cli.common import connected, json_option
+from outbox.cli.common import any_tenant, connected, json_option, managing_with_store
 from outbox.cli.failures import FAILED
 from outbox.cli.output import Styled
 from outbox.errors import ConfigurationError
-from outbox.model.names import check_name
 from outbox.ops.wording import backlog_parts, counted, some, span
 
 if TYPE_CHECKING:
-    from outbox.ops.status import Cluster, Overview, Pulse
+    from outbox.manage.status import Cluster, LastRun, Overview
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _CHART_MINUTES = 30
@@ -38,22 +37,18 @@ def init(as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--tenant", metavar="NAME", help="Only this tenant.  [default: all]")
-@json_option
-def status(tenant: str | None, as_json: bool) -> None:
+@any_tenant
+def status(tenant: str, as_json: bool) -> None:
     """Show the backlog, the throughput and who leads."""
-    from outbox.ops.status import overview
-
-    if tenant is not None:
-        check_name("the tenant", tenant)
-    with connected() as (store, settings):
+    with managing_with_store(tenant) as (admin, store, _):
         store.schema.check_format()
-        found = overview(store, settings, tenant=tenant, minutes=_CHART_MINUTES)
+        found = admin.status.overview(minutes=_CHART_MINUTES)
     if as_json:
         output.emit(found)
         return
-    output.facts(_work(found) | _processes(found.cluster))
-    if found.cluster.leader is None or not found.cluster.workers:
+    cluster = found.cluster
+    output.facts(_work(found) | (_processes(cluster) if cluster else {}))
+    if cluster and (cluster.leader is None or not cluster.workers):
         output.say(Styled("Nothing is being delivered. `outbox doctor` says why.", "yellow"))
 
 
@@ -75,7 +70,7 @@ def _work(found: "Overview") -> dict[str, object]:
 
 
 def _processes(cluster: "Cluster") -> dict[str, object]:
-    def last(pulse: "Pulse | None") -> object:
+    def last(pulse: "LastRun | None") -> object:
         return f"{span(pulse.age)} ago" if pulse else Styled("never", "yellow")
 
     names = [worker.name for worker in cluster.workers]

@@ -39,7 +39,7 @@ class Follower:
         self._wanted = wanted
         self._since = now
         self._seen: dict[str, Status] = {}
-        self._open: dict[str, None] = {}  # in the order in which they are next checked
+        self._open: dict[str, None] = {}  # These unfinished events are checked in this order.
 
     def start(self, count: int, status: str | None) -> Iterator["EventInfo"]:
         if count:

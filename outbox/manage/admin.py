@@ -10,6 +10,7 @@ from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.queues import Queues
 from outbox.manage.scope import Connection, Scope
+from outbox.manage.status import StatusReports
 from outbox.manage.tokens import Tokens
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.settings import Settings, load_settings
@@ -32,6 +33,7 @@ class Admin:
         self.events = Events(scope)
         self.deliveries = Deliveries(scope)
         self.tokens = Tokens(scope)
+        self.status = StatusReports(scope)
 
     @classmethod
     def connect(cls, settings: Settings | None = None, *, tenant: str = DEFAULT_TENANT) -> Self:

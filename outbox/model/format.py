@@ -9,7 +9,7 @@ from outbox.errors import FormatError
 
 FORMAT_VERSION = 1
 
-# Partial, so that any number of events may leave the eventId out or set it to null.
+# The index is partial, so that any number of events may leave the eventId out or set it to null.
 EVENT_ID_INDEX = IndexModel(
     [("eventId", 1), ("tenant", 1)],
     name="event_id",

@@ -21,7 +21,7 @@ from bson.errors import InvalidBSON
 
 from outbox.errors import InvalidEvent, TooLarge
 
-# Above what MongoDB stores, so every raw document passes.
+# This depth is above what MongoDB stores, so every raw document passes.
 MAX_DEPTH = 200
 JSON_TYPE = "application/json"
 BINARY_TYPE = "application/octet-stream"
@@ -154,7 +154,7 @@ def _time_text(moment: datetime) -> str:
 
 
 def _is_too_deep(body: bytes) -> bool:
-    """Measured on the text, because walking the value in Python costs more than encoding it."""
+    """Measure the depth on the text: walking the value in Python costs more than encoding it."""
     if body.count(b"{") + body.count(b"[") <= MAX_DEPTH:
         return False
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")

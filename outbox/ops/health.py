@@ -13,8 +13,8 @@ _LEASE_TIMES = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Health:
-    """It may be shown to anyone. Without MongoDB, `beat` and `poll` are false too."""
+class HealthChecks:
+    """Anyone may see these results. Without MongoDB, `beat` and `poll` are false too."""
 
     mongodb: bool
     broker: bool
@@ -27,12 +27,12 @@ class Health:
 
 
 def silence_limit(settings: Settings) -> float:
-    """Seconds without a tick or a poll that mean it has stopped."""
+    """After this many seconds without a tick or a poll, beat or the poller has stopped."""
     return _LEASE_TIMES * settings.lease_time
 
 
 def waiting_ticks(settings: Settings) -> int:
-    """Ask the broker. Raises whatever its transport raises."""
+    """Count the ticks in the broker's queue. This raises whatever its transport raises."""
     connection = connect(settings)
     try:
         return queue_depth(connection, settings.queue_name("poll"))
@@ -40,7 +40,7 @@ def waiting_ticks(settings: Settings) -> int:
         connection.release()
 
 
-def check_health(store: Store, settings: Settings) -> Health:
+def check_health(store: Store, settings: Settings) -> HealthChecks:
     try:
         waiting_ticks(settings)
         broker = True
@@ -49,7 +49,7 @@ def check_health(store: Store, settings: Settings) -> Health:
     try:
         pulses, now = store.workers.pulses(), store.clock.now()
     except PyMongoError:
-        return Health(mongodb=False, broker=broker, beat=False, poll=False)
+        return HealthChecks(mongodb=False, broker=broker, beat=False, poll=False)
     limit = silence_limit(settings)
     recent = {job for job, pulse in pulses.items() if (now - pulse["at"]).total_seconds() <= limit}
-    return Health(mongodb=True, broker=broker, beat="tick" in recent, poll="poll" in recent)
+    return HealthChecks(mongodb=True, broker=broker, beat="tick" in recent, poll="poll" in recent)

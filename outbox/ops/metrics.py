@@ -6,15 +6,18 @@ No label holds a tenant, an endpoint or a host: the set of series is the same fo
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import accumulate
+from typing import cast
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from outbox.manage import Admin
+from outbox.manage.status import Cluster, Overview
+from outbox.model.names import EVERY_TENANT
 from outbox.model.reply import Outcome
-from outbox.ops.health import Health
-from outbox.ops.status import Overview, overview
+from outbox.ops.health import HealthChecks
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
@@ -42,19 +45,19 @@ class _Scrape(Collector):
         return self._metrics
 
 
-def render_metrics(store: Store, settings: Settings, health: Health) -> bytes:
+def render_metrics(store: Store, settings: Settings, health: HealthChecks) -> bytes:
     """Without MongoDB there is only `outbox_health`, which says so."""
     metrics = [_gauges("health", "1 if this check of /healthz passes.", "check", asdict(health))]
     if health.mongodb:
-        metrics += _state(overview(store, settings, minutes=1))
+        found = Admin.from_store(store, settings, tenant=EVERY_TENANT).status.overview(minutes=1)
+        metrics += _state(found, cast(Cluster, found.cluster))
         metrics += _totals(store.stats.totals())
     return generate_latest(_Scrape(metrics))
 
 
-def _state(found: Overview) -> Iterator[Metric]:
+def _state(found: Overview, cluster: Cluster) -> Iterator[Metric]:
     deliveries, events = named_counts(found.deliveries), asdict(found.events)
     counts = [*deliveries.values(), *named_counts(found.events).values()]
-    cluster = found.cluster
     pulses = {"tick": cluster.tick, "poll": cluster.poll, "recover": cluster.recovery}
     yield _gauges(
         "deliveries",

@@ -5,14 +5,14 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from outbox.ops.status import Backlog
+    from outbox.store.monitoring.backlog import Backlog
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _MOST_NAMES = 5
 
 
 def span(seconds: float) -> str:
-    """Such as `0.4s`, `42s`, `3m 5s` or `2d 1h`."""
+    """Write a duration, such as `0.4s`, `42s`, `3m 5s` or `2d 1h`."""
     if seconds < 10:
         return f"{seconds:.1f}s"
     whole = int(seconds)
@@ -29,7 +29,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few, in order."""
+    """List the first few names in order, and count the rest."""
     ordered = sorted(names)
     more = len(ordered) - _MOST_NAMES
     return ", ".join(ordered[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")

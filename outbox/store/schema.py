@@ -6,13 +6,7 @@ from pymongo.errors import DuplicateKeyError
 
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
-from outbox.store.collections import (
-    PRESENT,
-    Collections,
-    Document,
-    among,
-    is_standalone,
-)
+from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
 from outbox.store.events.states import DUPLICATE
 from outbox.store.indexes import INDEXES
 
@@ -68,7 +62,7 @@ class Schema:
         key = {"eventId": "$eventId", "tenant": {"$ifNull": ["$tenant", None]}}
         stages: list[Document] = [
             {"$match": EVENT_ID_INDEX.document["partialFilterExpression"]},
-            # One that a leader has accepted stays, else the earliest.
+            # The event that a poller has claimed stays. If there is none, the earliest does.
             {"$sort": {"outbox.eventId": -1, "seq": 1, "_id": 1}},
             {"$group": {"_id": key, "ids": {"$push": "$_id"}}},
             {"$match": {"ids.1": PRESENT}},

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
 from outbox.errors import Forbidden
-from outbox.ops.health import Health, check_health
+from outbox.ops.health import HealthChecks, check_health
 from outbox.ops.metrics import CONTENT_TYPE, render_metrics
 from outbox.settings import Settings
 from outbox.store import Store
@@ -25,10 +25,10 @@ class _LatestHealth:
         self._store = store
         self._settings = settings
         self._lock = asyncio.Lock()
-        self._health: Health | None = None
+        self._health: HealthChecks | None = None
         self._checked_at = 0.0
 
-    async def get(self) -> Health:
+    async def get(self) -> HealthChecks:
         async with self._lock:
             if self._health is None or time.monotonic() - self._checked_at > _REUSE_FOR:
                 self._health = await run_in_threadpool(check_health, self._store, self._settings)

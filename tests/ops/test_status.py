@@ -5,12 +5,16 @@ from bson import ObjectId
 
 from outbox.errors import InvalidInput
 from outbox.leader import Election
-from outbox.ops import status
-from outbox.ops.status import Count, endpoint_backlogs, overview
-from outbox.store import stats_series
+from outbox.manage import Admin, status
+from outbox.store.monitoring import series
+from outbox.store.monitoring.backlog import Backlog, Count
 from tests.support.waiting import wait_for
 
 PLACES = ("ready", "later", "waiting", "claimed", "failed", "done")
+
+
+def overview(store, settings, tenant=None, **options):
+    return Admin.from_store(store, settings, tenant=tenant or "*").status.overview(**options)
 
 
 def figures(backlog):
@@ -21,7 +25,7 @@ def figures(backlog):
 @pytest.fixture
 def low_cap(monkeypatch):
     monkeypatch.setattr(status, "LIVE_CAP", 100)
-    monkeypatch.setattr(stats_series, "LIVE_CAP", 100)
+    monkeypatch.setattr(series, "LIVE_CAP", 100)
 
 
 @pytest.fixture
@@ -57,8 +61,8 @@ def test_the_backlog_is_split_by_what_it_waits_for(
     assert (counts.pending, counts.unrouted, counts.failed) == tuple(map(Count, events))
 
 
-def test_each_endpoint_has_its_own_backlog(store, mixed):
-    found = endpoint_backlogs(store, [*mixed, "absent"])
+def test_each_endpoint_has_its_own_backlog(admin, mixed):
+    found = admin.status.backlogs([*mixed, "absent"])
     assert [" ".join(figures(backlog)) for backlog in found.values()] == [
         "1 0 2 3 4 5",
         "0 7 0 0 0 0",
@@ -66,7 +70,16 @@ def test_each_endpoint_has_its_own_backlog(store, mixed):
         "0 0 0 0 0 0",
     ]
     assert found[mixed[1]].oldest_due_age is None
-    assert endpoint_backlogs(store, []) == {}
+    assert admin.status.backlogs([]) == {}
+
+
+def test_a_tenants_token_sees_neither_hosts_nor_another_tenants_backlog(admin, mixed):
+    bank = admin.for_tenant("bank").restricted().status
+    assert bank.overview().cluster is None
+    assert bank.overview().deliveries.due == bank.backlogs(mixed)[mixed[2]].due == Count(8)
+    assert bank.backlogs(mixed)[mixed[0]] == Backlog()
+    assert bank.unwell_endpoints(5) == []
+    assert admin.status.unwell_endpoints(5) == [("default", "b")]
 
 
 def test_whatever_holds_an_endpoint_keeps_it_out_of_the_age(store, settings, seed):
@@ -123,7 +136,7 @@ def test_the_charts_span_has_a_limit(store, settings):
 
 
 @pytest.mark.parametrize("tenant", [None, "default"])
-def test_no_query_reads_more_than_its_cap(store, settings, seed, db, low_cap, tenant):
+def test_no_query_reads_more_than_its_cap(admin, store, settings, seed, db, low_cap, tenant):
     ids = [seed.endpoint("a"), seed.endpoint("b", state="paused")]
     for id_ in ids:
         for place in PLACES:
@@ -133,7 +146,7 @@ def test_no_query_reads_more_than_its_cap(store, settings, seed, db, low_cap, te
 
     db.command("profile", 2)
     overview(store, settings, tenant=tenant)
-    endpoint_backlogs(store, ids)
+    admin.status.backlogs(ids)
     db.command("profile", 0)
 
     large = [f"{db.name}.outbox_{name}" for name in ("events", "deliveries")]

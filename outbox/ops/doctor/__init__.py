@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from pymongo.errors import PyMongoError
 
+from outbox.manage.status import read_cluster
 from outbox.ops.doctor import configuration, database
 from outbox.ops.doctor.finding import Finding, skipped
 from outbox.ops.doctor.processes import Processes, ask_broker
-from outbox.ops.status import cluster
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.diagnostics import Diagnostics
@@ -18,7 +18,7 @@ _AFTER_THE_BROKER = ("lease", "workers", "beat", "poll", "recovery", "endpoints"
 
 
 def diagnose(store: Store, settings: Settings) -> list[Finding]:
-    """Every check, in the order in which one depends on the other."""
+    """Run every check, each after those that it depends on."""
     broker, ticks = ask_broker(settings)
     try:
         findings = list(_with_mongodb(store, settings, broker, ticks))
@@ -31,15 +31,17 @@ def diagnose(store: Store, settings: Settings) -> list[Finding]:
 def _with_mongodb(
     store: Store, settings: Settings, broker: Finding, ticks: int | None
 ) -> Iterator[Finding]:
-    facts = Diagnostics(store.collections)
-    yield database.check_server(facts.hello(), settings)
-    schema = database.check_schema(store, facts, settings)
+    diagnostics = Diagnostics(store.collections)
+    yield database.check_server(diagnostics.hello(), settings)
+    schema = database.check_schema(store, diagnostics, settings)
     yield schema
     if schema.cause == "newer_format":
         yield broker
         yield from (skipped(check, "a newer release") for check in _AFTER_THE_BROKER)
         return
-    running = cluster(store, settings)
+    running = read_cluster(store, settings)
     now = store.clock.now()
-    yield from Processes(settings, running, facts.live_environments(now), now, ticks).check(broker)
-    yield from configuration.check_endpoints(facts.endpoints(), running.workers, settings)
+    yield from Processes(settings, running, diagnostics.live_environments(now), now, ticks).check(
+        broker
+    )
+    yield from configuration.check_endpoints(diagnostics.endpoints(), running.workers, settings)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from outbox.errors import ConfigurationError
 from outbox.handlers import handler_key
+from outbox.manage.status import Worker
 from outbox.model.endpoint import Endpoint, Kind, State
 from outbox.model.names import DEFAULT_TENANT
 from outbox.ops.doctor.finding import Finding, ok, problem, warning
-from outbox.ops.status import Worker
 from outbox.ops.wording import counted, some
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
@@ -39,7 +39,7 @@ _ENDPOINT_FINDINGS = {
         "See why with `outbox endpoint show NAME`, then run `outbox endpoint resume NAME`.",
     ),
 }
-# The first should not be above the second, or else:
+# Each row names two settings, and what happens when the first is above the second.
 _OUT_OF_ORDER = (
     ("request_timeout", "shutdown_timeout", "a warm stop cuts off slow requests, which repeat"),
     ("retry_initial", "retry_max", "every retry waits OUTBOX_RETRY_MAX, with no backoff"),
@@ -90,10 +90,17 @@ def _faults(endpoint: Endpoint, box: SecretBox, handlers: set[str] | None) -> It
 
 
 def check_settings(settings: Settings) -> list[Finding]:
-    return list(_doubts(settings)) or [ok("settings", "They agree with each other.")]
+    return list(_setting_warnings(settings)) or [ok("settings", "They agree with each other.")]
 
 
-def _doubts(settings: Settings) -> Iterator[Finding]:
+def check_api_token(settings: Settings) -> Finding | None:
+    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORTEST_TOKEN:
+        message = "OUTBOX_API_TOKEN is short enough to guess."
+        return warning("settings", "weak_token", message, "Use one from `openssl rand -hex 32`.")
+    return None
+
+
+def _setting_warnings(settings: Settings) -> Iterator[Finding]:
     for lower, higher, effect in _OUT_OF_ORDER:
         low, high = getattr(settings, lower), getattr(settings, higher)
         if low > high:
@@ -105,9 +112,8 @@ def _doubts(settings: Settings) -> Iterator[Finding]:
     if settings.old_secret_keys and not settings.secret_key:
         message = "OUTBOX_OLD_SECRET_KEYS is set, but OUTBOX_SECRET_KEY is not."
         yield warning("settings", "contradiction", message, "Set OUTBOX_SECRET_KEY to the new key.")
-    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORTEST_TOKEN:
-        message = "OUTBOX_API_TOKEN is short enough to guess."
-        yield warning("settings", "weak_token", message, "Use one from `openssl rand -hex 32`.")
+    if finding := check_api_token(settings):
+        yield finding
     if wide := [str(network) for network in settings.allow_networks if network.prefixlen == 0]:
         yield warning(
             "settings",

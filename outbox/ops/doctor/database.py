@@ -63,14 +63,14 @@ def check_server(hello: Document, settings: Settings) -> Finding:
     return ok("mongodb", found + (": there is no failover." if members == 1 else "."))
 
 
-def check_schema(store: Store, facts: Diagnostics, settings: Settings) -> Finding:
+def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> Finding:
     try:
         store.schema.check_format()
     except FormatError as error:
         found, _, _ = str(error).rpartition(": ")
         fix = "Upgrade celery-mongo-outbox on this machine."
         return problem("schema", "newer_format", f"{found.capitalize()}.", fix)
-    prefix, version = settings.collection_prefix, facts.format_version()
+    prefix, version = settings.collection_prefix, diagnostics.format_version()
     if version is None:
         return problem(
             "schema",

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from outbox.celery.transport.connection import MAX_WAITING_TICKS, broker_label
 from outbox.errors import ConfigurationError
 from outbox.logs import describe
+from outbox.manage.status import Cluster, LastRun
 from outbox.ops.doctor.finding import Finding, ok, problem, skipped, warning
 from outbox.ops.health import silence_limit, waiting_ticks
-from outbox.ops.status import Cluster, Pulse
 from outbox.ops.wording import counted, some, span
 from outbox.settings import Settings
 
@@ -24,7 +24,7 @@ _READ_THE_LOG = "Read the workers' logs for lines that start with `cannot`, then
 
 
 def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
-    """Also returns how many of beat's ticks wait there, if it answers."""
+    """Check the broker, and count the ticks that wait there if it answers."""
     fix = "Start the broker, or correct OUTBOX_BROKER_URL. Events wait safely in MongoDB meanwhile."
     try:
         label = broker_label(settings)
@@ -41,7 +41,7 @@ def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
 class Processes:
     settings: Settings
     cluster: Cluster
-    environments: set[str]  # that have live workers on these collections
+    environments: set[str]  # Each of these has a live worker on the same collections.
     now: datetime
     ticks: int | None
 
@@ -153,11 +153,11 @@ class Processes:
             return ok("recovery", "The leader is new, and the first recovery is yet to come.")
         return _stopped("recovery", "no_recovery", _last("recovery", last), cause)
 
-    def _is_recent(self, pulse: Pulse | None) -> bool:
+    def _is_recent(self, pulse: LastRun | None) -> bool:
         return pulse is not None and pulse.age <= silence_limit(self.settings)
 
 
-def _last(job: str, pulse: Pulse | None) -> str:
+def _last(job: str, pulse: LastRun | None) -> str:
     if pulse is None:
         return f"No {job} has been seen yet."
     return f"The last {job} was {span(pulse.age)} ago, on {pulse.worker}."
@@ -170,7 +170,7 @@ def _stopped(check: str, code: str, message: str, cause: Finding | None) -> Find
 
 
 def _address(label: str) -> tuple[str | None, tuple[str, int | None, str]]:
-    """The host, and the rest, with defaults spelled out."""
+    """Split a broker's URL into its host and the rest, with defaults spelled out."""
     try:
         url = urlsplit(label)
         scheme = url.scheme.removeprefix("py")

@@ -1,9 +1,9 @@
 """How much work is waiting. Every count reads an index alone, and stops at a cap."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from bson import ObjectId, Regex, Timestamp
 from pymongo.collection import Collection as MongoCollection
@@ -70,6 +70,13 @@ class EventCounts:
     failed: Count
 
 
+class ReadyQueues(NamedTuple):
+    """The endpoints that have ready deliveries, by id."""
+
+    due_since: dict[str, datetime]
+    held: set[str]
+
+
 class Backlogs:
     def __init__(self, collections: Collections) -> None:
         self._events = collections.events
@@ -92,47 +99,39 @@ class Backlogs:
         )
 
     def of_tenant(self, tenant: str, now: datetime, cap: int) -> Backlog:
-        """What is open at the tenant's own endpoints, and all of its deliveries that failed."""
+        """Count what is open at the tenant's own endpoints, and all its failed deliveries."""
         ids = self._endpoints.distinct("_id", {"tenant": tenant}, hint="tenant")
-        busy = self._having(ids, Status.PENDING, Status.CLAIMED)
-        having = {Status.PENDING: busy, Status.CLAIMED: busy, Status.FAILED: set()}
+        busy = self._endpoints_with(ids, Status.PENDING, Status.CLAIMED)
         failed = self._count("tenant_failed", {"tenant": tenant, "status": Status.FAILED}, cap)
-        return replace(self._of(having, *self.ready_queues(now, busy), now, cap), failed=failed)
+        return self._of(busy, self.ready_queues(now, busy), failed, now, cap)
 
     def of_endpoints(self, ids: Collection[str], now: datetime, cap: int) -> dict[str, Backlog]:
-        statuses = (Status.PENDING, Status.CLAIMED, Status.FAILED)
-        having = {status: self._having(ids, status) for status in statuses}
-        due_since, held = self.ready_queues(now, having[Status.PENDING])
-        return {
-            id_: self._of(
-                {status: some & {id_} for status, some in having.items()},
-                {id_: due_since[id_]} if id_ in due_since else {},
-                held & {id_},
-                now,
-                cap,
-            )
-            for id_ in ids
-        }
+        busy = self._endpoints_with(ids, Status.PENDING, Status.CLAIMED)
+        troubled = self._endpoints_with(ids, Status.FAILED)
+        due_since, held = self.ready_queues(now, busy)
+        backlogs = {}
+        for id_ in ids:
+            ready = ReadyQueues({id_: due_since[id_]} if id_ in due_since else {}, held & {id_})
+            failed = self._in_status(troubled & {id_}, Status.FAILED, cap)
+            backlogs[id_] = self._of(busy & {id_}, ready, failed, now, cap)
+        return backlogs
 
-    def ready_queues(
-        self, now: datetime, ids: Collection[str] | None = None
-    ) -> tuple[dict[str, datetime], set[str]]:
-        """Of the endpoints with ready deliveries: since when each is due, and those held."""
+    def ready_queues(self, now: datetime, ids: Collection[str] | None = None) -> ReadyQueues:
         stages: list[Document] = [
             {"$match": {"readyFor": _ANY_TEXT if ids is None else among(ids)}},
             {"$sort": {"readyFor": 1, "dueAt": 1}},
             {"$group": {"_id": "$readyFor", "since": {"$first": "$dueAt"}}},
         ]
         if ids is not None and not ids:
-            return {}, set()
+            return ReadyQueues({}, set())
         rows = self._deliveries.aggregate(stages, hint="ready", batchSize=_ONE_BATCH)
         since = {row["_id"]: row["since"] for row in rows}
         if not since:
-            return {}, set()
+            return ReadyQueues({}, set())
         query = {"_id": among(since)} | _held(now)
         found = self._endpoints.find(query, {"_id": 1}, batch_size=_ONE_BATCH).hint(BY_ID)
         held = {row["_id"] for row in found}
-        return {id_: time for id_, time in since.items() if id_ not in held}, held
+        return ReadyQueues({id_: time for id_, time in since.items() if id_ not in held}, held)
 
     def open_by_endpoint(self, cap: int) -> dict[str, int]:
         stages: list[Document] = [
@@ -185,8 +184,8 @@ class Backlogs:
             return Count(min(row["mine"], cap), "exact" if row["seen"] <= cap else "at_least")
         return Count()
 
-    def _having(self, ids: Collection[str], *statuses: Status) -> set[str]:
-        """Which of the endpoints have a delivery in any of the statuses, at one index key each."""
+    def _endpoints_with(self, ids: Collection[str], *statuses: Status) -> set[str]:
+        """Find the endpoints that have a delivery in any of the statuses, at one index key each."""
         stages: list[Document] = [
             {"$match": {"endpoint": among(ids), "status": among(statuses)}},
             {"$group": {"_id": "$endpoint"}},
@@ -197,22 +196,13 @@ class Backlogs:
         return {row["_id"] for row in rows}
 
     def _of(
-        self,
-        having: Mapping[Status, set[str]],
-        due_since: Mapping[str, datetime],
-        held_ids: set[str],
-        now: datetime,
-        cap: int,
+        self, busy: set[str], ready: ReadyQueues, failed: Count, now: datetime, cap: int
     ) -> Backlog:
-        def in_status(status: Status) -> Count:
-            query = {"endpoint": among(having[status]), "status": status}
-            return self._count("endpoint", query, cap) if having[status] else Count()
-
-        pending = in_status(Status.PENDING)
-        due, held = self._ready(due_since, cap), self._ready(held_ids, cap)
+        pending = self._in_status(busy, Status.PENDING, cap)
+        due, held = self._ready(ready.due_since, cap), self._ready(ready.held, cap)
         waiting = Count()
         if pending.accuracy != "exact" or pending.value > due.value + held.value:
-            lines = [Regex(f"^{id_}:") for id_ in having[Status.PENDING]]
+            lines = [Regex(f"^{id_}:") for id_ in busy]
             waiting = self._count("waiting", {"waitingIn": among(lines)}, cap)
         # No index has the scheduled ones by endpoint: they are what is left.
         placed = due + held + waiting
@@ -222,10 +212,14 @@ class Backlogs:
             held=held,
             scheduled=Count(left, pending.accuracy),
             waiting=waiting,
-            in_flight=in_status(Status.CLAIMED),
-            failed=in_status(Status.FAILED),
-            oldest_due_age=_age(due_since.values(), now),
+            in_flight=self._in_status(busy, Status.CLAIMED, cap),
+            failed=failed,
+            oldest_due_age=_age(ready.due_since.values(), now),
         )
+
+    def _in_status(self, ids: set[str], status: Status, cap: int) -> Count:
+        query = {"endpoint": among(ids), "status": status}
+        return self._count("endpoint", query, cap) if ids else Count()
 
     def _ready(self, ids: Collection[str], cap: int) -> Count:
         return self._count("ready", {"readyFor": among(ids)}, cap) if ids else Count()

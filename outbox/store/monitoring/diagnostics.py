@@ -16,7 +16,7 @@ class Diagnostics:
         return self._collections.db.command("hello")
 
     def format_version(self) -> object:
-        """None if neither `outbox init` nor a worker has run on this database."""
+        """The version is None if neither `outbox init` nor a worker has run on this database."""
         return (self._collections.meta.find_one({"_id": "format"}) or {}).get("version")
 
     def live_environments(self, now: datetime) -> set[str]:

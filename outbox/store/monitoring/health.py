@@ -1,16 +1,22 @@
 """How the endpoints are doing. Only the few that are not healthy are read."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from outbox.model.endpoint import State
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
 
 _STOPPED = {"state": among([State.PAUSED, State.DISABLED])}
-# What the index `unwell` holds. A hold that is over stays in it.
+# The index `unwell` holds these endpoints, including those whose hold is over.
 UNWELL: Document = {"$or": [_STOPPED, {"failures": PRESENT}, {"holdUntil": PRESENT}]}
 
 
-class Health:
+class EndpointName(NamedTuple):
+    tenant: str
+    name: str
+
+
+class EndpointHealth:
     """A tenant of None stands for all of them."""
 
     def __init__(self, collections: Collections) -> None:
@@ -26,8 +32,7 @@ class Health:
         healthy = max(0, total - sum(counts.values()))
         return {"healthy": healthy, "failing": 0, "paused": 0, "disabled": 0} | counts
 
-    def worst(self, tenant: str | None, now: datetime, limit: int) -> list[tuple[str, str]]:
-        """(tenant, name) of the disabled and the down, then the failing, then the paused."""
+    def worst(self, tenant: str | None, now: datetime, limit: int) -> list[EndpointName]:
         branches = [
             {"case": {"$eq": ["$state", State.PAUSED]}, "then": 2},
             {"case": {"$or": [{"$eq": ["$state", State.DISABLED]}, "$probeAt"]}, "then": 0},
@@ -40,7 +45,7 @@ class Health:
             {"$limit": limit},
         ]
         rows = self._endpoints.aggregate(stages, hint="unwell")
-        return [(row["tenant"], row["name"]) for row in rows]
+        return [EndpointName(row["tenant"], row["name"]) for row in rows]
 
 
 def _of(tenant: str | None) -> Document:

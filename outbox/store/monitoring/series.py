@@ -55,7 +55,7 @@ class Series:
         self._counters = collections.named("counters")
 
     def read(self, tenant: str | None, now: datetime, minutes: int) -> list[Point]:
-        """Every one of the last minutes, oldest first. The last is still running."""
+        """Return every one of the last minutes, oldest first. The last is still running."""
         last = point_key(EVERY_TENANT, now)["at"]
         times = [last - _MINUTE * back for back in reversed(range(minutes))]
         overall = self._between(EVERY_TENANT, times[0], last)
@@ -104,7 +104,7 @@ class Series:
 
 
 def named_counts(part: Backlog | EventCounts) -> dict[str, Count]:
-    """By the names that a sample stores them under."""
+    """Return the counts, keyed by the names that a sample stores them under."""
     prefix = "events_" if isinstance(part, EventCounts) else ""
     values = {name: getattr(part, name) for name in part.__dataclass_fields__}
     return {prefix + name: value for name, value in values.items() if isinstance(value, Count)}

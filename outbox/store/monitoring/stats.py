@@ -18,10 +18,10 @@ from outbox.leader import Happening
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Collections, Document, duplicates_in
 from outbox.store.monitoring.backlog import Backlogs
-from outbox.store.monitoring.health import Health
+from outbox.store.monitoring.health import EndpointHealth
 from outbox.store.monitoring.series import Sampler, Series, point_key
 
-# Upper bounds in seconds. They are stored, in milliseconds, as field names.
+# These upper bounds are in seconds. They are stored, in milliseconds, as field names.
 DURATION_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 LATENCY_BUCKETS = (0.01, 0.05, 0.1, 0.25, 1, 5, 30, 300, 3600, 86400)
 
@@ -56,7 +56,7 @@ class Stats:
         self._counters = collections.named("counters")
         self._points = collections.named("series")
         self.backlogs = Backlogs(collections)
-        self.health = Health(collections)
+        self.health = EndpointHealth(collections)
         self.series = Series(collections)
         self._sampler = Sampler(self.backlogs, self.series)
         self._lock = threading.Lock()
@@ -87,7 +87,7 @@ class Stats:
                 amounts["latency.sum"] += max(latency, 0)
 
     def observe_election(self, record: Happening) -> None:
-        """For `Election(observer=...)`, on the leases of the poll and of recovery."""
+        """Count what happens to the leases of the poll and of recovery, as their observer."""
         if record.kind in ("attempt", "body_duration"):
             return
         job = record.name.rpartition(":")[2]

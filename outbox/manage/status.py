@@ -1,0 +1,169 @@
+"""The overview: what is waiting, what is moving, and who does the work."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from outbox.errors import InvalidInput
+from outbox.manage.scope import Scope
+from outbox.model.names import EVERY_TENANT
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
+from outbox.store.monitoring.health import EndpointName
+from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
+
+MAX_MINUTES = KEEP_POINTS // timedelta(minutes=1)
+_SMALLEST_CAP = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Leader:
+    node: str
+    since: datetime
+    expires_at: datetime
+    fencing_number: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Worker:
+    name: str
+    slots: int
+    handlers: tuple[str, ...]
+    seen_at: datetime
+    broker: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LastRun:
+    """When a periodic job last ran, and where."""
+
+    at: datetime
+    age: float
+    worker: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cluster:
+    """The processes of one environment."""
+
+    environment: str
+    lease: str
+    leader: Leader | None
+    workers: tuple[Worker, ...]
+    tick: LastRun | None
+    poll: LastRun | None
+    recovery: LastRun | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Overview:
+    now: datetime
+    tenant: str | None
+    events: EventCounts
+    next_event_age: float | None  # This age is known only for all tenants together.
+    deliveries: Backlog
+    endpoints: dict[str, int]  # The keys are healthy, failing, paused and disabled.
+    series: list[Point]
+    cluster: Cluster | None  # Only the administrator sees the cluster.
+
+
+class StatusReports:
+    """`admin.status`. It only reads, so unlike the rest of `Admin` it creates no missing index."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._store = scope.connection.store
+        self._tenant = None if scope.tenant == EVERY_TENANT else scope.tenant
+
+    def overview(self, *, minutes: int = 60) -> Overview:
+        """Count what is waiting, up to a cap, and chart the last `minutes`."""
+        if not 1 <= minutes <= MAX_MINUTES:
+            raise InvalidInput(f"the charts cover 1 to {MAX_MINUTES:,} minutes, not {minutes}")
+        now, stats, tenant = self._store.clock.now(), self._store.stats, self._tenant
+        events = stats.backlogs.events(tenant, LIVE_CAP)
+        if tenant is None:
+            deliveries = stats.backlogs.of_all(now, LIVE_CAP)
+            sampled = stats.series.sampled_counts(now)
+            events = replace(events, **_from_sample(events, sampled))
+            deliveries = replace(deliveries, **_from_sample(deliveries, sampled))
+        else:
+            deliveries = stats.backlogs.of_tenant(tenant, now, LIVE_CAP)
+        return Overview(
+            now=now,
+            tenant=tenant,
+            events=events,
+            next_event_age=stats.backlogs.next_event_age(now) if tenant is None else None,
+            deliveries=deliveries,
+            endpoints=stats.health.counts(tenant, now),
+            series=stats.series.read(tenant, now, minutes),
+            cluster=self.cluster(),
+        )
+
+    def cluster(self) -> Cluster | None:
+        """The cluster names hosts, so a tenant's token gets None."""
+        settings = self._scope.connection.settings
+        return None if self._scope.restricted else read_cluster(self._store, settings)
+
+    def backlogs(self, endpoint_ids: Collection[str]) -> dict[str, Backlog]:
+        """Each endpoint's backlog, keyed by its id. With more endpoints, counts stop sooner."""
+        backlogs, visible = self._store.stats.backlogs, endpoint_ids
+        if self._scope.restricted:
+            owners = backlogs.tenants_of(endpoint_ids)
+            visible = [id_ for id_, tenant in owners.items() if tenant == self._tenant]
+        cap = max(_SMALLEST_CAP, LIVE_CAP // max(1, len(visible)) // 100 * 100)
+        found = backlogs.of_endpoints(visible, self._store.clock.now(), cap)
+        return dict.fromkeys(endpoint_ids, Backlog()) | found
+
+    def unwell_endpoints(self, limit: int) -> list[EndpointName]:
+        """The disabled and the unreachable come first, then the failing, then the paused."""
+        return self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
+
+
+def read_cluster(store: Store, settings: Settings) -> Cluster:
+    now, lease = store.clock.now(), settings.lease_name("poll")
+    leaders = (
+        Leader(
+            node=holder.node,
+            since=holder.acquired_at,
+            expires_at=holder.expires_at,
+            fencing_number=holder.fencing_number,
+        )
+        for holder in store.leases.snapshot(lease)
+        if holder.name == lease and not holder.released
+    )
+    workers = (
+        Worker(
+            name=row["_id"],
+            slots=row["slots"],
+            handlers=tuple(row["handlers"]),
+            seen_at=row["seenAt"],
+            broker=row.get("broker"),
+        )
+        for row in store.workers.alive(now)
+    )
+    pulses = {
+        job: LastRun(
+            at=row["at"], age=max(0.0, (now - row["at"]).total_seconds()), worker=row["worker"]
+        )
+        for job, row in store.workers.pulses().items()
+    }
+    return Cluster(
+        environment=settings.environment,
+        lease=lease,
+        leader=next(leaders, None),
+        workers=tuple(sorted(workers, key=lambda worker: worker.name)),
+        tick=pulses.get("tick"),
+        poll=pulses.get("poll"),
+        recovery=pulses.get("recover"),
+    )
+
+
+def _from_sample(part: Backlog | EventCounts, sampled: dict[str, int]) -> dict[str, Any]:
+    """Where a count stopped at its cap, the leader's last full count says more."""
+    return {
+        name.removeprefix("events_"): Count(sampled[name], "sampled")
+        for name, count in named_counts(part).items()
+        if count.accuracy == "at_least" and sampled.get(name, 0) > count.value
+    }
