@@ -6,10 +6,7 @@ import uuid
 
 from bson import Timestamp
 
-from benchmarks.rig import SECRET
-from outbox.endpoints.targets import webhook_target
-from outbox.security import SecretBox
-from outbox.store.catalog.endpoints import new_endpoint_id
+from chaos.stored import NewWebhook, add_webhooks
 
 PAYLOAD_BYTES = 1024
 _TEXT = random.Random(0).randbytes(1 << 20).hex()
@@ -30,34 +27,11 @@ def events(count, keys):
 
 
 def add_endpoints(database, count, *, delay_ms=0, fan_out=False, max_concurrency=50):
-    """Each is bound to its own key, or all to every key. In bulk, since there may be 10,000."""
-    settings, store = database.settings, database.store
-    store.prepare()
-    box = SecretBox.from_settings(settings)
-    endpoints, bindings = [], []
-    for number in range(count):
-        url = f"{database.rig.receiver_url}/{delay_ms}/{number}"
-        target = webhook_target(url, secret=SECRET, allow_networks=settings.allow_networks)
-        endpoint_id = new_endpoint_id()
-        endpoints.append(
-            {
-                "_id": endpoint_id,
-                "tenant": "default",
-                "name": f"endpoint-{number}",
-                "kind": "webhook",
-                "target": target.shown,
-                "sealed": box.seal(endpoint_id, target.secret),
-                "maxConcurrency": max_concurrency,
-                "state": "active",
-                "revision": 1,
-                "createdAt": store.clock.now(),
-            }
-        )
-        key = "order.*" if fan_out else f"order.{number}"
-        bindings.append(
-            {"tenant": "default", "source": "events", "key": key, "endpoint": endpoint_id}
-        )
-    store.collections.endpoints.insert_many(endpoints)
-    store.collections.bindings.insert_many(bindings)
-    store.routes.changed("default")
-    return [endpoint["_id"] for endpoint in endpoints]
+    """Bind each endpoint to a key of its own, or with `fan_out` all of them to every key."""
+    url = f"{database.rig.receiver_url}/{delay_ms}"
+    keys = ["order.*" if fan_out else f"order.{number}" for number in range(count)]
+    webhooks = (
+        NewWebhook("default", f"endpoint-{number}", f"{url}/{number}", [key], max_concurrency)
+        for number, key in enumerate(keys)
+    )
+    return add_webhooks(database.db, webhooks)

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from benchmarks import data
-from outbox.model.delivery import time_prefix
+from chaos.stored import time_prefix
 
 _FAILED_ONE_IN = 100
 _MS_APART = 100

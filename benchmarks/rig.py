@@ -13,6 +13,8 @@ import psutil
 import redis
 from pymongo import MongoClient
 
+from chaos.stored import SECRET_KEY
+from chaos.workload import SECRET
 from outbox.local.ports import free_port, is_listening
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
@@ -20,7 +22,6 @@ from outbox.settings import Settings
 from outbox.store import Store
 
 ROOT = Path(__file__).parents[1]
-SECRET = "whsec_YmVuY2htYXJrIHNlY3JldCBvZiAzMiBieXRlcyEhISE="
 _OPENER = build_opener(ProxyHandler({}))
 
 
@@ -81,7 +82,7 @@ class Database:
         self.env = {
             "OUTBOX_MONGO_URL": f"{rig.mongod.url}/{name}",
             "OUTBOX_BROKER_URL": f"{rig.redis.url}/0",
-            "OUTBOX_SECRET_KEY": "a key for the benchmark and nothing else",
+            "OUTBOX_SECRET_KEY": SECRET_KEY,
             "OUTBOX_ALLOW_NETWORKS": "127.0.0.1/32",
         }
         self.settings = Settings(**{name[7:].lower(): text for name, text in self.env.items()})

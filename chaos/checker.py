@@ -13,7 +13,7 @@ _SLACK = 0.5
 
 
 def check(evidence: Evidence) -> dict[str, list[str]]:
-    """What breaks each promise. All lists are empty if the run passed."""
+    """Return what breaks each promise. All lists are empty if the run passed."""
     return {name: list(find(evidence)) for name, find in CHECKS.items()}
 
 
@@ -54,13 +54,13 @@ def unfinished(evidence: Evidence) -> Iterator[str]:
 
 
 def duplicates(evidence: Evidence) -> Counter[Key]:
-    """How often each event was accepted again."""
+    """Count how often each event was accepted again."""
     accepted = Counter((a.endpoint, a.event_id) for a in evidence.arrivals if a.status == 200)
     return accepted - Counter(accepted.keys())
 
 
 def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
-    """Each needs an attempt of its own that is on record as cut short, by a fault that could."""
+    """Each duplicate needs an attempt of its own that a fault cut short, as its record says."""
     for key, count in duplicates(evidence).items():
         attempts = _attempts(evidence, key)
         # The last attempt is the one that counted.
@@ -101,7 +101,7 @@ def out_of_order(evidence: Evidence) -> Iterator[str]:
 
 
 def late_repeats(evidence: Evidence) -> list[Sent]:
-    """Requests that came after one for a later event of their ordering key."""
+    """Return the requests that came after one for a later event of their ordering key."""
     return list(_overtaken(evidence, (arrival.event_id for arrival in evidence.arrivals)))
 
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from pymongo import MongoClient
 from pymongo.errors import PyMongoError
 
-from chaos.workload import CRASH_CODE, ROUTES, SECRET, WEBHOOKS
-from outbox import Admin
+from chaos.stored import SECRET_KEY, NewWebhook, add_webhooks
+from chaos.workload import CRASH_CODE, ROUTES, WEBHOOKS
 from outbox.errors import OutboxError
 from outbox.leader import MongoLeases
 from outbox.local.nodes import WORKER_READY
@@ -25,7 +25,7 @@ from outbox.settings import Settings
 T = TypeVar("T")
 
 NODES = 3
-# Far below the defaults, so that a fault of a few seconds outlasts every one of them.
+# These times are far below the defaults, so that a fault of a few seconds outlasts them all.
 TIMING = {
     "poll_interval": 0.5,
     "lease_time": 3,
@@ -104,7 +104,7 @@ class Cluster:
         values: dict[str, Any] = TIMING | {
             "mongo_url": f"{self.mongo.url}/chaos?replicaSet=rs0",
             "broker_url": f"{self.redis.url}/0",
-            "secret_key": "a key for the chaos run and for nothing else",
+            "secret_key": SECRET_KEY,
             "allow_networks": "127.0.0.0/8",
             "handlers": ",".join(["chaos.handlers", *modules]),
         }
@@ -178,15 +178,12 @@ class Cluster:
     def _add_endpoints(self, port: int) -> None:
         for name in ("orders", "accounts", "entries"):
             self.db.create_collection(name)
-        with Admin.connect(self.settings.changed(mongo_timeout=60)) as admin:
-            for name, webhook in WEBHOOKS.items():
-                admin.endpoints.add(
-                    name,
-                    f"http://127.0.0.1:{port}/{name}",
-                    secret=SECRET,
-                    keys=[key for key, endpoints in ROUTES.items() if name in endpoints],
-                    max_concurrency=webhook.cap,
-                )
+        webhooks = []
+        for name, webhook in WEBHOOKS.items():
+            keys = [key for key, endpoints in ROUTES.items() if name in endpoints]
+            url = f"http://127.0.0.1:{port}/{name}"
+            webhooks.append(NewWebhook("default", name, url, keys, webhook.cap))
+        add_webhooks(self.db, webhooks)
 
 
 def pid_of(worker: str) -> int:

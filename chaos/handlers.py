@@ -12,7 +12,7 @@ from outbox import Event, handler
 
 @handler(BOOKS, keys="payment", transactional=True, max_concurrency=6)
 def book(event: Event, session: ClientSession) -> None:
-    """Not idempotent on purpose: a second commit would show in the balance."""
+    """This handler is not idempotent, on purpose: a second commit would show in the balance."""
     db = session.client.get_default_database()
     account = db.accounts.find_one_and_update(
         {"_id": event.ordering_key or "shared"},

@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from aiohttp import web
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from chaos.listener import Request, listen
 from chaos.workload import SECRET, WEBHOOKS, digest
 
 _REFUSED_ONE_IN = 50
@@ -25,13 +25,13 @@ class Arrival(NamedTuple):
     endpoint: str
     event_id: str
     digest: str
-    signed: bool  # rightly, and with a timestamp within five minutes of ours
+    signed: bool  # The signature is right, and its time is within five minutes of ours.
     status: int
-    in_flight: int  # at this endpoint, with this request
+    in_flight: int  # The endpoint had this many requests open, this one included.
 
 
 def read_ledger(path: Path) -> list[Arrival]:
-    """In order of arrival."""
+    """Return the requests in the order of their arrival."""
     with path.open() as ledger:
         return [Arrival(*json.loads(line)) for line in ledger if line.endswith("\n")]
 
@@ -43,22 +43,17 @@ class Receiver:
         self._in_flight: Counter[str] = Counter()
         self._refused: set[str] = set()
 
-    async def answer(self, request: web.Request) -> web.Response:
-        try:
-            body = await request.read()
-        except ConnectionError:  # the sender died in mid-request
-            return web.Response(status=400)
-        name, event_id = request.match_info["endpoint"], request.headers["webhook-id"]
+    def receive(self, request: Request) -> None:
+        name, event_id = request.path[1:], request.headers["webhook-id"]
         status = 500 if WEBHOOKS[name].refuses and self._refuse(event_id) else 200
         self._in_flight[name] += 1
-        signed = self._is_signed(body, dict(request.headers))
-        arrival = (time.time(), name, event_id, digest(body), signed, status, self._in_flight[name])
-        self._ledger.write(json.dumps(arrival) + "\n")
-        try:
-            await asyncio.sleep(WEBHOOKS[name].delay)
-        finally:
-            self._in_flight[name] -= 1
-        return web.Response(status=status)
+        seen = (digest(request.body), self._is_signed(request), status, self._in_flight[name])
+        self._ledger.write(json.dumps((time.time(), name, event_id, *seen)) + "\n")
+        asyncio.get_running_loop().call_later(WEBHOOKS[name].delay, self._answer, request, status)
+
+    def _answer(self, request: Request, status: int) -> None:
+        self._in_flight[request.path[1:]] -= 1
+        request.answer(status)
 
     def _refuse(self, event_id: str) -> bool:
         if zlib.crc32(event_id.encode()) % _REFUSED_ONE_IN or event_id in self._refused:
@@ -66,20 +61,14 @@ class Receiver:
         self._refused.add(event_id)
         return True
 
-    def _is_signed(self, body: bytes, headers: dict[str, str]) -> bool:
+    def _is_signed(self, request: Request) -> bool:
         try:
-            self._verifier.verify(body, headers)
+            self._verifier.verify(request.body, request.headers)
         except (WebhookVerificationError, ValueError):
             return False
         return True
 
 
-def serve(port: int, path: Path) -> None:
-    with path.open("w", buffering=1) as ledger:
-        app = web.Application()
-        app.router.add_post("/{endpoint}", Receiver(ledger).answer)
-        web.run_app(app, host="127.0.0.1", port=port, backlog=4096, access_log=None)
-
-
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), Path(sys.argv[2]))
+    with open(sys.argv[2], "w", buffering=1) as file:
+        listen(int(sys.argv[1]), Receiver(file).receive)
