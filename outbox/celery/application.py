@@ -70,7 +70,7 @@ def defaults(settings: Settings) -> dict[str, Any]:
 
 
 def deployment_overrides() -> dict[str, Any]:
-    """CELERY_CONFIG_MODULE if set, else the checkout's celeryconfig.py. Never a stray one."""
+    """Read CELERY_CONFIG_MODULE, else the checkout's celeryconfig.py, but never a stray one."""
     root = Path(__file__).parents[2]
     if module := os.environ.get("CELERY_CONFIG_MODULE"):
         names = vars(import_module(module))

@@ -23,7 +23,7 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     node: "Node | None" = None
 
     def create(self, worker: Any) -> None:
-        """Before any pool process is forked."""
+        """Refuse a pool that forks, before it has forked."""
         if worker.pool_cls.__module__ not in _POOLS:
             log.critical(
                 "cannot start: the outbox needs Celery's threads pool: leave out --pool, and "

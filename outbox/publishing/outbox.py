@@ -18,7 +18,7 @@ from outbox.settings import DEFAULTS, Settings, load_settings
 
 class Receipt(NamedTuple):
     event_id: str
-    duplicate: bool  # it was stored already, and is unchanged
+    duplicate: bool  # the event was stored already, and is unchanged
 
 
 class _Producer:
@@ -32,7 +32,7 @@ class _Producer:
         tenant: str = DEFAULT_TENANT,
         max_payload: int | None = None,
     ) -> None:
-        """Opens no connection. Make one and keep it: threads or tasks may share it.
+        """Making an outbox opens no connection. Keep it: threads or tasks may share it.
 
         `collection_prefix` and `max_payload` default to OUTBOX_COLLECTION_PREFIX and
         OUTBOX_MAX_PAYLOAD. `tenant` is for the events that name none.

@@ -17,7 +17,7 @@ MAX_WAITING_TICKS = 8
 
 
 class Connection(kombu.Connection):  # type: ignore[misc]
-    """Uses our Redis transport under the usual scheme, which Flower reads from the URL."""
+    """The connection uses our Redis transport under the usual scheme, which Flower reads."""
 
     def get_transport_cls(self) -> Any:
         if self.transport_cls in ("redis", "rediss"):
@@ -51,12 +51,13 @@ def connection_options(settings: Settings) -> dict[str, Any]:
             # Recovery sends a lost message again, so the broker need not track what it handed out.
             "ack_emulation": False,
             "priority_steps": [0],
+            "max_waiting_ticks": MAX_WAITING_TICKS,
         },
     }
 
 
 def connect(settings: Settings) -> Connection:
-    """It opens on first use, and tries only once."""
+    """Return a connection that opens on first use, and tries only once."""
     options = connection_options(settings)
     options["transport_options"]["max_retries"] = 0
     return Connection(settings.broker_url.get_secret_value(), **options)
@@ -77,7 +78,7 @@ def broker_label(settings: Settings) -> str:
 
 
 def task_queue(settings: Settings, task: Literal["poll", "deliver", "recover"]) -> Queue:
-    """On the default exchange, which needs no binding and so survives a wiped broker."""
+    """The queue is on the default exchange, which needs no binding and so survives a wipe."""
     name = settings.queue_name(task)
     return Queue(
         name, routing_key=name, max_length=None if task == "deliver" else MAX_WAITING_TICKS

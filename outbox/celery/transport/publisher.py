@@ -27,7 +27,7 @@ class QueueFull(Exception):
 
 
 class KombuPublisher:
-    """For one thread at a time. It connects on first use, and again after an error.
+    """A publisher serves one thread at a time. It connects on first use and after an error.
 
     With `open_claims` it refuses to let the queue grow past twice that number.
     """
@@ -50,7 +50,7 @@ class KombuPublisher:
                 except Exception:
                     if not was_open:
                         raise
-                    # It may only have gone stale while idle. A repeated message does nothing.
+                    # An idle connection may have gone stale. A repeated message does nothing.
                     self.close()
                     errors |= self._send(chunk)
             except Exception as error:

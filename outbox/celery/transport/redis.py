@@ -2,18 +2,18 @@
 
 import socket
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import redis
 from kombu.transport import redis as base
 from kombu.utils.json import dumps, loads
 
-from outbox.celery.transport.connection import MAX_WAITING_TICKS
-
 _FETCH = 200
 
 
 class Channel(base.Channel):  # type: ignore[misc]
+    from_transport_options = (*base.Channel.from_transport_options, "max_waiting_ticks")
     _in_poll: Any  # the connection on which a BRPOP is open
 
     def _connparams(self, asynchronous: bool = False) -> Any:
@@ -28,7 +28,8 @@ class Channel(base.Channel):  # type: ignore[misc]
             super()._put(queue, message, **kwargs)
             return
         with self.conn_or_acquire() as client, client.pipeline(transaction=False) as pipeline:
-            pipeline.lpush(queue, dumps(message)).ltrim(queue, 0, MAX_WAITING_TICKS - 1).execute()
+            pipeline.lpush(queue, dumps(message)).ltrim(queue, 0, self.max_waiting_ticks - 1)
+            pipeline.execute()
 
     def _brpop_read(self, **options: Any) -> Any:
         """After one delivery message, take those behind it in a single round trip."""
@@ -37,7 +38,7 @@ class Channel(base.Channel):  # type: ignore[misc]
         queue = self._queue_cycle.items[-1] if self._queue_cycle.items else ""
         room = self.qos.can_consume_max_estimate()
         if queue.endswith(".deliver") and room != 0 and not self._closing:
-            for item in self._fetcher().rpop(queue, min(room or _FETCH, _FETCH)) or ():
+            for item in self._fetcher.rpop(queue, min(room or _FETCH, _FETCH)) or ():
                 self.connection._deliver(loads(item), queue)
         return result
 
@@ -49,21 +50,20 @@ class Channel(base.Channel):  # type: ignore[misc]
         return result
 
     def _end_fetch(self) -> None:
-        """Else a stopping worker's last BRPOP takes a message, and holds it while it drains."""
+        """End the open BRPOP, which would take a message and hold it while the worker drains."""
         connection, self._in_poll = self._in_poll, None
         try:
             # Redis ends the command when it reads this, and what it had answered still arrives.
             if connection._sock is not None:
                 socket.socket.shutdown(connection._sock, socket.SHUT_WR)
                 if taken := connection.read_response():
-                    self._fetcher().rpush(*taken)
+                    self._fetcher.rpush(*taken)
         finally:
             connection.disconnect()
 
+    @cached_property
     def _fetcher(self) -> Any:
-        if "_fetch_client" not in self.__dict__:
-            self._fetch_client = self._create_client()
-        return self._fetch_client
+        return self._create_client()
 
 
 class Transport(base.Transport):  # type: ignore[misc]

@@ -23,7 +23,7 @@ from outbox.store import Store
 
 MAX_CHILDREN = 4
 # A pause, a delete, an expiry or a stop is not seen by a job that waits, so it waits no longer.
-_PLACE_WAIT = 2.0
+_WAIT_FOR_CHILD = 2.0
 _QUARANTINE = 120.0
 _IDLE_LIFE = 30.0
 _START_ALLOWANCE = 60.0
@@ -45,7 +45,7 @@ class IsolatedRunner:
     def __init__(self, settings: Settings, worker: str) -> None:
         self._settings = settings
         self._worker = worker
-        self._places = asyncio.Semaphore(MAX_CHILDREN)
+        self._free_children = asyncio.Semaphore(MAX_CHILDREN)
         self._idle: dict[_Child, asyncio.TimerHandle] = {}
         self._quarantined_until: dict[str, float] = {}
 
@@ -54,10 +54,10 @@ class IsolatedRunner:
         return job.run.crashes > 0 or time.monotonic() < self._quarantined_until.get(key, 0)
 
     async def call(self, key: str, job: Job) -> Reply | None:
-        """None if the handler was not called, since no child was free."""
+        """Return None if the handler was not called, because no child was free."""
         try:
-            async with asyncio.timeout(_PLACE_WAIT):
-                await self._places.acquire()
+            async with asyncio.timeout(_WAIT_FOR_CHILD):
+                await self._free_children.acquire()
         except TimeoutError:
             return None
         try:
@@ -65,7 +65,7 @@ class IsolatedRunner:
                 return None
             return await self._call_in_child(key, job)
         finally:
-            self._places.release()
+            self._free_children.release()
 
     async def _call_in_child(self, key: str, job: Job) -> Reply:
         child, reusable = await self._child(), False
@@ -127,7 +127,7 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
 
 
 def serve(descriptor: int) -> None:
-    """The child's side. It ends with its worker, which alone decides when to stop."""
+    """Run the child process. It ends with its worker, which alone decides when to stop."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     asyncio.run(_serve(socket.socket(fileno=descriptor)))
@@ -139,12 +139,12 @@ async def _serve(connection: socket.socket) -> None:
     logs.configure(settings.log_level, settings.log_format)
     handlers = load_handlers(settings.handlers, settings.handler_path)
     store = Store.connect(settings)
-    caller = HandlerRunner(store, settings, worker, handlers)
+    runner = HandlerRunner(store, settings, worker, handlers)
 
     async def answer(key: str, job: Job) -> None:
-        _send(writer, await caller.call(key, job))
+        _send(writer, await runner.call(key, job))
 
-    # It keeps reading while a handler runs, so that it notices at once if the worker is gone.
+    # The child keeps reading while a handler runs, to notice at once that the worker is gone.
     async with asyncio.TaskGroup() as answers:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:

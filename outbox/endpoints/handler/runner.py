@@ -23,7 +23,7 @@ from outbox.threads import DaemonThreads, LoopThread
 log = logging.getLogger(__name__)
 
 _RETURNED = Reply(Outcome.SUCCEEDED, "returned")
-_PASSING_LABELS = ("TransientTransactionError", "UnknownTransactionCommitResult")
+_TRANSIENT_LABELS = ("TransientTransactionError", "UnknownTransactionCommitResult")
 
 
 class HandlerRunner:
@@ -38,7 +38,7 @@ class HandlerRunner:
         self._handlers = handlers
         self._threads = DaemonThreads("outbox-handler")
         self._loop: LoopThread | None = None
-        # Not the store's client: a handler's own queries are not bound by OUTBOX_MONGO_TIMEOUT.
+        # Handlers get clients of their own, since OUTBOX_MONGO_TIMEOUT must not limit them.
         self._url = settings.mongo_url.get_secret_value()
         self._app_name = handler_app_name(worker)
         self._client: MongoClient[Any] | None = None
@@ -113,5 +113,5 @@ def _reply_to(error: BaseException, handler: Handler, job: Job) -> Reply:
 
 def _is_outage(error: BaseException) -> bool:
     return isinstance(error, ConnectionFailure) or (
-        isinstance(error, PyMongoError) and any(map(error.has_error_label, _PASSING_LABELS))
+        isinstance(error, PyMongoError) and any(map(error.has_error_label, _TRANSIENT_LABELS))
     )

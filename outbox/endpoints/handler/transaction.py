@@ -28,12 +28,12 @@ _OPTIONS: dict[str, Any] = {
     "read_preference": ReadPreference.PRIMARY,
 }
 _NO_SUCH_TRANSACTION = 251
-# A failover aborts one try. This many in a row are the handler's own doing.
+# A failover aborts one try. This many aborts in a row are the handler's own doing.
 _MAX_ABORTS = 3
 
 
 class TransactionAborted(Exception):
-    """Its name and message go on record as the attempt's error."""
+    """MongoDB keeps aborting the transaction. The attempt records this name and message."""
 
 
 class ClaimLost(Exception):
@@ -41,7 +41,7 @@ class ClaimLost(Exception):
 
 
 class Transaction:
-    """One for each attempt. The driver runs the handler again after a write conflict."""
+    """The transaction of one attempt. The driver runs the handler again after a write conflict."""
 
     def __init__(
         self, store: Store, settings: Settings, worker: str, handler: Handler, job: Job
