@@ -5,17 +5,24 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; do \
 	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+QUICK := $(addprefix tests/,test_surface.py delivery dispatch model routing security settings testing)
 
-.PHONY: help demo test lint chaos bench constraints
+.PHONY: help demo test test-quick coverage lint chaos bench constraints
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
 demo: $(VENV)/.local ## Watch three nodes deliver ten events and survive the leader's death
 	$(BIN)/outbox demo
 
 test: $(VENV)/.dev ## Run the tests on real servers; ARGS go to pytest
 	$(BIN)/pytest -n 3 -m 'not compat' $(ARGS)
+
+test-quick: $(VENV)/.dev ## Run the tests that start no worker or browser, for the core alone
+	$(BIN)/pytest -n 2 -m 'not compat and not processes' $(QUICK) $(ARGS)
+
+coverage: $(VENV)/.dev ## Run the tests, and list the lines that none reached
+	$(BIN)/pytest -n 3 -m 'not compat' --cov --cov-report=term --cov-report=html $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and import layers
 	$(BIN)/ruff check .

@@ -13,11 +13,11 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_IDLE_LIFE = 60.0
+_IDLE_TIMEOUT = 60.0
 
 
 class DaemonThreads(Executor):
-    """Starts a thread whenever none is idle. The caller bounds how much runs at once."""
+    """An executor that starts a thread whenever none is idle. Its caller limits the work."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -34,7 +34,7 @@ class DaemonThreads(Executor):
     def _serve(self) -> None:
         while True:
             try:
-                self._run(*self._work.get(timeout=_IDLE_LIFE))
+                self._run(*self._work.get(timeout=_IDLE_TIMEOUT))
             except queue.Empty:
                 if self._idle.acquire(blocking=False):
                     return
@@ -73,6 +73,6 @@ class LoopThread:
 def _new_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop
-    except ImportError:  # it is not built for Windows
+    except ImportError:  # uvloop is not built for Windows
         return asyncio.new_event_loop()
     return uvloop.new_event_loop()

@@ -1,12 +1,15 @@
 """Real servers and processes for every test. Under xdist each test process has its own."""
 
+import compileall
 import itertools
 import os
 import shutil
 import signal
 import socket
+import tempfile
 import uuid
-from contextlib import chdir
+from contextlib import chdir, contextmanager
+from pathlib import Path
 
 import pytest
 import redis
@@ -16,15 +19,28 @@ from outbox.local.servers import Mongod, Redis
 from outbox.settings import Settings
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
-from tests.support.stack import Stack
+from tests.support.stack import ROOT, Stack
 
 pytest_plugins = ["tests.support.fixtures"]
 
 DEFAULT_PORTS = (27017, 6379, 5672)
 MAX_LOGS = 20
+MEMORY = "/dev/shm"
 REDIS_DATABASES = 256
-TEST_COMMANDS = ["--setParameter=enableTestCommands=1"]
+TEST_COMMANDS = [
+    "--setParameter=enableTestCommands=1",
+    # By default the files of a dropped database stay, and are checkpointed, for five minutes.
+    "--setParameter=minSnapshotHistoryWindowInSeconds=5",
+]
 _redis_databases = itertools.cycle(range(REDIS_DATABASES))
+
+
+@contextmanager
+def scratch_folder():
+    """A folder in memory if there is room: each new index costs MongoDB several disk flushes."""
+    roomy = os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 8 * 1024**3
+    with tempfile.TemporaryDirectory(prefix="outbox-", dir=MEMORY if roomy else None) as folder:
+        yield Path(folder)
 
 
 def pytest_addoption(parser):
@@ -32,12 +48,22 @@ def pytest_addoption(parser):
     parser.addoption("--histories", type=int, default=15, help="random histories to try")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, every child process would compile the sources again.
+        compileall.compile_dir(ROOT / "outbox", quiet=2)
     # A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         if name.upper().startswith(("OUTBOX_", "CELERY_", "FLOWER_")):
             del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"stack", "rabbitmq_server"} & set(item.fixturenames):
+            item.add_marker("processes")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -74,19 +100,15 @@ def _away_from_real_servers(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def mongo_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mongo")
-    with Mongod(folder, args=TEST_COMMANDS) as server:
+def mongo_server():
+    with scratch_folder() as folder, Mongod(folder, args=TEST_COMMANDS) as server:
         yield server
-    shutil.rmtree(folder / "mongodb")
 
 
 @pytest.fixture(scope="session")
-def standalone_mongo_server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("standalone")
-    with Mongod(folder, replica_set=None, args=TEST_COMMANDS) as server:
+def standalone_mongo_server():
+    with scratch_folder() as folder, Mongod(folder, replica_set=None, args=TEST_COMMANDS) as server:
         yield server
-    shutil.rmtree(folder / "mongodb")
 
 
 @pytest.fixture(scope="session")

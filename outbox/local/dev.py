@@ -98,9 +98,9 @@ def _own_settings(
     ours = {f"{name}_url": str(workspace.url(name)) for name in servers}
     ours["allow_networks"] = ",".join([*map(str, theirs.allow_networks), *LOOPBACK_NETWORKS])
     if theirs.secret_key is None:
-        ours["secret_key"] = workspace.kept.secret_key
+        ours["secret_key"] = workspace.saved.secret_key
     if theirs.api_token is None:
-        ours["api_token"] = workspace.kept.api_token
+        ours["api_token"] = workspace.saved.api_token
     return ours
 
 

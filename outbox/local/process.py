@@ -12,9 +12,9 @@ from typing import Self
 
 from outbox.errors import OutboxError
 
-# The guard's input closes when the parent dies, however it dies. Unlike PDEATHSIG this reaches
+# The watchdog's input closes when the parent dies, however it dies. Unlike PDEATHSIG, it reaches
 # grandchildren, does not depend on the spawning thread, and works on macOS.
-_GUARD = 'read -r _; kill -s KILL -- "-$0"'
+_WATCHDOG = 'read -r _; kill -s KILL -- "-$0"'
 
 
 class ProcessError(OutboxError):
@@ -22,7 +22,7 @@ class ProcessError(OutboxError):
 
 
 class Startable(ABC):
-    """In a `with` block it is started, and killed at the end."""
+    """Something that a `with` block starts, and kills at its end."""
 
     def __enter__(self) -> Self:
         try:
@@ -42,7 +42,7 @@ class Startable(ABC):
 
 
 class Process(Startable):
-    """Runs in a process group of its own. After it has ended it can be started again."""
+    """A child in a process group of its own, which can be started again after it has ended."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Process(Startable):
         self.env = env
         self.cwd = cwd
         self._child: subprocess.Popen[bytes] | None = None
-        self._guard: subprocess.Popen[bytes] | None = None
+        self._watchdog: subprocess.Popen[bytes] | None = None
         self._log_start = 0
         self._has_group = False
 
@@ -77,7 +77,7 @@ class Process(Startable):
 
     @property
     def log(self) -> str:
-        """Its output and errors since the last start."""
+        """The output and errors of the process since its last start."""
         if self._child is None:
             return ""
         with self.log_path.open("rb") as file:
@@ -85,7 +85,7 @@ class Process(Startable):
             return file.read().decode(errors="replace")
 
     def start(self) -> Self:
-        """Start it, and return once it is ready."""
+        """Start the process, and return once it is ready."""
         if self.running:
             return self
         self.spawn()
@@ -93,7 +93,7 @@ class Process(Startable):
         return self
 
     def spawn(self) -> None:
-        """Start it, and return at once."""
+        """Start the process, and return at once."""
         self._kill_group()
         self.log_path.parent.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("ab") as log:
@@ -111,8 +111,8 @@ class Process(Startable):
             except OSError as error:
                 raise ProcessError(f"cannot start {self.name}: {error}") from error
         self._has_group = True
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(self.pid)],
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, str(self.pid)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -138,7 +138,7 @@ class Process(Startable):
         self.wait_until(lambda: text in self.log, f"log {text!r}", timeout)
 
     def wait(self, timeout: float = 120) -> int:
-        """Wait for it to end, and return its exit code."""
+        """Wait for the process to end, and return its exit code."""
         try:
             return self._started().wait(timeout)
         except subprocess.TimeoutExpired:
@@ -154,7 +154,7 @@ class Process(Startable):
             (os.killpg if group else os.kill)(self.pid, number)
 
     def stop(self, timeout: float = 30) -> int | None:
-        """Ask it to end, kill what is left after `timeout` seconds, and return its exit code."""
+        """Send SIGTERM, kill what is left after `timeout` seconds, and return the exit code."""
         if self._child is None:
             return None
         self.signal(SIGTERM)
@@ -167,7 +167,7 @@ class Process(Startable):
         return self.returncode
 
     def kill(self) -> None:
-        """Kill it and its children."""
+        """Kill the process and its children."""
         self._kill_group()
 
     def _kill_group(self) -> None:
@@ -177,10 +177,10 @@ class Process(Startable):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, SIGKILL)
         self._has_group = False
-        if self._guard:
-            self._guard.kill()
-            self._guard.communicate()
-            self._guard = None
+        if self._watchdog:
+            self._watchdog.kill()
+            self._watchdog.communicate()
+            self._watchdog = None
         self._started().wait()
 
     def _started(self) -> subprocess.Popen[bytes]:

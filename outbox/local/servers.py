@@ -85,14 +85,14 @@ class Mongod(Process):
     def _reconfigure(self, config: dict[str, Any]) -> bool:
         try:
             self.command("replSetReconfig", config, force=True)
-        except OperationFailure:  # it is still loading the old one
+        except OperationFailure:  # the server is still loading the old configuration
             return False
         return True
 
 
 class _Member(Mongod):
     def _form_set(self) -> None:
-        """The set does this, for all its members at once."""
+        """`ReplicaSet.start` forms the set, for all its members at once."""
 
 
 class ReplicaSet(Startable):
@@ -125,7 +125,7 @@ class ReplicaSet(Startable):
 
 
 class Redis(Process):
-    """Keeps nothing on disk: the broker may be wiped at any moment."""
+    """A server that keeps nothing on disk, since the broker may be wiped at any moment."""
 
     def __init__(self, folder: Path, *, port: int | None = None, args: Sequence[str] = ()) -> None:
         self.port = port or free_port()

@@ -16,7 +16,7 @@ from outbox.settings import DEV_ENV_FILE
 _USUAL_PORTS = {"api": 8000, "flower": 5555}
 
 
-class Kept(BaseModel):
+class SavedState(BaseModel):
     secret_key: str = Field(default_factory=lambda: secrets.token_hex(32))
     api_token: str = Field(default_factory=lambda: secrets.token_hex(24))
     ports: dict[str, int] = {}
@@ -27,27 +27,27 @@ class Workspace:
         self.folder = folder
         self._path = folder / "state.json"
         try:
-            self.kept = Kept.model_validate_json(self._path.read_bytes())
+            self.saved = SavedState.model_validate_json(self._path.read_bytes())
         except FileNotFoundError:
-            self.kept = Kept()
+            self.saved = SavedState()
         except ValidationError:
             raise ConfigurationError(
                 f"{self._path} is damaged: restore it, or remove it and add the endpoints again"
             ) from None
 
     def port(self, name: str, wanted: int | None = None) -> int:
-        """The wanted port; else last time's, or failing that any free one."""
-        port = wanted or free_port(self.kept.ports.get(name) or _USUAL_PORTS.get(name))
+        """Return the wanted port, or else the last run's, or else any free one."""
+        port = wanted or free_port(self.saved.ports.get(name) or _USUAL_PORTS.get(name))
         if wanted and is_listening(wanted):
             raise ConfigurationError(f"port {wanted} is in use: choose another one for {name}")
-        self.kept.ports[name] = port
-        _write_private(self._path, self.kept.model_dump_json(indent=2))
+        self.saved.ports[name] = port
+        _write_private(self._path, self.saved.model_dump_json(indent=2))
         return port
 
     def url(self, name: str) -> str | None:
         """Where our own server of this name runs, or last ran."""
         scheme, database = {"mongo": ("mongodb", "outbox"), "broker": ("redis", "0")}[name]
-        port = self.kept.ports.get(name)
+        port = self.saved.ports.get(name)
         return f"{scheme}://{LOOPBACK}:{port}/{database}" if port else None
 
     def share(self, values: Mapping[str, str]) -> None:

@@ -23,7 +23,7 @@ from outbox.manage import Admin
 from outbox.settings import DEFAULTS, Settings, load_settings
 from outbox.store import Store
 
-_PACE = {
+_SHORT_INTERVALS = {
     "poll_interval": 0.3,
     "lease_time": 3,
     "max_attempts": MAX_ATTEMPTS,
@@ -75,7 +75,7 @@ def _scratch_settings(running: ExitStack, folder: Path) -> Settings:
         "allow_networks": "127.0.0.1/32",
     }
     with chdir(folder):
-        return load_settings(**(DEFAULTS | _PACE | chosen))
+        return load_settings(**(DEFAULTS | _SHORT_INTERVALS | chosen))
 
 
 def _connect(running: ExitStack, settings: Settings) -> Database[dict[str, Any]]:
@@ -100,7 +100,7 @@ def _drop_collections(db: Database[dict[str, Any]], prefix: str) -> None:
 
 
 def _remove_queues(settings: Settings) -> None:
-    with suppress(Exception), connect(settings) as broker:  # likewise
+    with suppress(Exception), connect(settings) as broker:  # a broker that has gone must not either
         channel = broker.channel()
         for task in ("poll", "deliver", "recover"):
             channel.queue_delete(settings.queue_name(task))
