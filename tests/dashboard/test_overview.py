@@ -2,8 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from outbox.ops.status import Point
-from outbox.store.monitoring.series import point_key
+from outbox.store.monitoring.series import Point, point_key
 from outbox.web.dashboard.charts import charts
 
 START = datetime(2030, 1, 1, tzinfo=UTC)

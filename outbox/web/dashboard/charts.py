@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from outbox.ops.status import Point
 from outbox.ops.wording import span
+from outbox.store.monitoring.series import Point
 
 COLUMNS = 60
 STEP = 10  # The width of a column, in a drawing that is 600 by 100.

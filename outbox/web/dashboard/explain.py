@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from outbox.manage.status import Cluster
 from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason
 from outbox.model.endpoint import Kind, State
 from outbox.model.names import SYSTEM_EXCHANGE, Status
-from outbox.ops.status import Cluster
 from outbox.ops.wording import counted
 from outbox.web.dashboard.formats import relative, utc
 

@@ -7,10 +7,10 @@ from datetime import timedelta
 from functools import cached_property
 
 from outbox.errors import NotFound
+from outbox.manage.status import Cluster
 from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, Page
 from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT, Status
-from outbox.ops import status
 from outbox.web.dashboard.explain import Explanation, explain_delivery
 from outbox.web.dashboard.page_request import PageRequest
 
@@ -33,9 +33,8 @@ class Histories:
         self._ahead: dict[str, list[DeliveryInfo]] = {}
 
     @cached_property
-    def cluster(self) -> status.Cluster | None:
-        request = self._request
-        return status.cluster(request.store, request.settings) if request.is_administrator else None
+    def cluster(self) -> Cluster | None:
+        return self._request.admin.status.cluster()
 
     def load(self, delivery: DeliveryInfo, *, attempts: int, cursor: str | None = None) -> History:
         request, endpoint = self._request, self._endpoint(delivery)

@@ -53,7 +53,7 @@ class Site:
             try:
                 if http.method == "POST":
                     request.form = await read_form(http)
-                async with http.app.state.turns.take():
+                async with http.app.state.slots.take():
                     response = await run_in_threadpool(view, request)
             except OutboxError as error:
                 response = _refused(request, error)

@@ -4,7 +4,6 @@ from starlette.responses import Response
 
 from outbox.manage import Admin
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
-from outbox.ops.status import endpoint_backlogs
 from outbox.web.dashboard.explain import explain_endpoint
 from outbox.web.dashboard.histories import may_control
 from outbox.web.dashboard.page_request import PageRequest
@@ -15,7 +14,7 @@ _DELIVERIES = 10
 
 def show(request: PageRequest) -> Response:
     found = request.admin.endpoints.list(cursor=request.query("cursor"), limit=_ENDPOINTS)
-    backlogs = endpoint_backlogs(request.store, [endpoint.id for endpoint in found])
+    backlogs = request.admin.status.backlogs([endpoint.id for endpoint in found])
     return request.page("endpoints", found=found, backlogs=backlogs)
 
 
@@ -27,7 +26,7 @@ def show_one(request: PageRequest) -> Response:
         endpoint=endpoint,
         explanation=explain_endpoint(endpoint, request.now),
         may_control=may_control(request, endpoint),
-        backlog=endpoint_backlogs(request.store, [endpoint.id])[endpoint.id],
+        backlog=request.admin.status.backlogs([endpoint.id])[endpoint.id],
         bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
         deliveries=admin.deliveries.list(endpoint=name, limit=_DELIVERIES).items,
     )

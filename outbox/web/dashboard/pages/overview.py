@@ -8,7 +8,6 @@ from starlette.responses import Response
 from outbox.errors import InvalidInput, NotFound
 from outbox.manage.views import EndpointInfo
 from outbox.model.names import Status
-from outbox.ops.status import overview
 from outbox.web.dashboard.charts import charts
 from outbox.web.dashboard.explain import explain_cluster
 from outbox.web.dashboard.page_request import PageRequest
@@ -24,9 +23,8 @@ def show(request: PageRequest) -> Response:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
     # This listing comes first, since it also creates the indexes that the counts rely on.
     failures = admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items
-    tenant = None if request.spans_tenants else admin.tenant
-    found = overview(request.store, request.settings, tenant=tenant, minutes=PERIODS[period])
-    cluster = found.cluster if request.is_administrator else None
+    found = admin.status.overview(minutes=PERIODS[period])
+    cluster = found.cluster
     return request.page(
         "overview",
         period=period,
@@ -37,14 +35,14 @@ def show(request: PageRequest) -> Response:
         backlog=found.deliveries,
         health=found.endpoints,
         charts=charts(found.series),
-        unwell=list(_unwell(request, tenant)),
+        unwell=list(_unwell(request)),
         failures=failures,
         cluster=cluster,
         problem=explain_cluster(cluster) if cluster else None,
     )
 
 
-def _unwell(request: PageRequest, tenant: str | None) -> Iterator[EndpointInfo]:
-    for owner, name in request.store.stats.health.worst(tenant, request.now, _ROWS):
+def _unwell(request: PageRequest) -> Iterator[EndpointInfo]:
+    for owner, name in request.admin.status.unwell_endpoints(_ROWS):
         with suppress(NotFound):  # The endpoint was deleted meanwhile.
             yield request.admin.for_tenant(owner).endpoints.get(name)
