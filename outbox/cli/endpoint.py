@@ -1,7 +1,9 @@
 """`outbox endpoint`: adding and changing. `endpoint_reports` has the commands that show."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -16,9 +18,11 @@ from outbox.cli.common import (
     together,
     yes_option,
 )
+from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields
+from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Option
 from outbox.errors import InvalidInput
-from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY
-from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT
+from outbox.model.endpoint import Kind
+from outbox.model.names import EVERY_TENANT
 from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
@@ -30,118 +34,77 @@ def endpoint() -> None:
     """Add, inspect and control destinations."""
 
 
-def _read_object(_: Any, __: Any, text: str | None) -> Any:
-    try:
-        value = json.loads("{}" if text is None else text)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise InvalidInput('--transport-options must be a JSON object, such as {"region": "x"}')
-    return value
+def _read_object(_: Any, flag: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise InvalidInput(f'{flag.opts[0]} must be a JSON object, such as {{"name": "value"}}')
 
 
-_limits = together(
-    click.option(
-        "--max-concurrency",
-        type=int,
-        metavar="N",
-        help=f"Deliveries in flight at once. A new endpoint has {DEFAULT_MAX_CONCURRENCY}.",
-    ),
-    click.option("--rate-limit", type=float, metavar="N", help="Deliveries a second."),
-    click.option(
-        "--block-on-failure/--no-block-on-failure",
-        default=None,
-        help="Whether a delivery that failed for good stops its ordering key.",
-    ),
-)
-_new = together(
-    click.option(
-        "--key",
-        "keys",
-        multiple=True,
-        required=True,
-        metavar="PATTERN",
-        help="Routing keys to receive: 'order.*', or '#' for all. Repeat it for more.",
-    ),
-    click.option(
-        "--source", default=DEFAULT_EXCHANGE, show_default=True, help="The exchange to bind from."
-    ),
-    _limits,
-)
-_transport = click.option(
-    "--transport-options", callback=_read_object, metavar="JSON", help="For kombu's transport."
-)
-_secret = click.option("--secret", metavar="whsec_...", help="Without it, one is made and printed.")
-_method = click.option("--method", help="A new webhook has POST.")
+def _flag(option: Option) -> Callable[[Any], Any]:
+    """No flag has a default of its own, so that `update` can tell what was given."""
+    flag, help_ = "--" + option.name.replace("_", "-"), option.help
+    if option.required:
+        return click.argument(option.name)
+    if option.type is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=help_)
+    if option.type == dict[str, str]:
+        return header_option
+    if option.type == dict[str, Any]:
+        return click.option(flag, callback=_read_object, metavar="JSON", help=help_)
+    if choices := get_args(option.type):
+        help_ += f" One of {', '.join(choices)}."
+    if option.default:
+        help_ += f" A new endpoint has {option.default}."
+    return click.option(flag, type=str if choices else option.type, help=help_)
 
 
-@endpoint.command()
-@click.argument("name")
-@click.argument("url")
-@_new
-@_secret
-@click.option("--signing", type=click.Choice(["hmac", "ed25519"]), help="[default: hmac]")
-@header_option
-@_method
-@one_tenant
-def add(name: str, url: str, tenant: str, as_json: bool, **options: Any) -> None:
-    """Add a webhook."""
-    with managing(tenant) as admin:
-        added = admin.endpoints.add(name, url, **given(**options))
-        made = admin.endpoints.secret(name) if options["secret"] is None else None
-    if as_json:
-        output.emit(added.as_json() | given(secret=made))
-        return
-    _report("Added", added, as_json)
-    if made:
-        output.say(f"Its receiver verifies signatures with: {made}")
+def _add_command(kind: str, spec: Spec) -> None:
+    @endpoint.command("add" if kind == Kind.WEBHOOK else f"add-{kind}", help=f"Add {spec.summary}.")
+    @click.argument("name")
+    @click.option(
+        "--key", "keys", multiple=True, required=True, metavar="PATTERN",
+        help=f"{KEYS.help} Repeat it for more.",
+    )  # fmt: skip
+    @together(*map(_flag, (*spec.fields, SOURCE, *OPTIONS)))
+    @one_tenant
+    def add(name: str, tenant: str, as_json: bool, **options: Any) -> None:
+        with managing(tenant) as admin:
+            added = admin.endpoints.add_kind(kind, name, **given(**options))
+            is_made = kind == Kind.WEBHOOK and options["secret"] is None
+            made = admin.endpoints.secret(name) if is_made else None
+        if as_json:
+            output.emit(added.as_json() | given(secret=made))
+            return
+        _report("Added", added, as_json)
+        if made:
+            output.say(f"Its receiver verifies signatures with: {made}")
 
 
-@endpoint.command("add-celery")
-@click.argument("name")
-@click.argument("broker_url")
-@click.argument("task")
-@_new
-@click.option("--queue", help="[default: celery]")
-@_transport
-@one_tenant
-def add_celery(name: str, tenant: str, as_json: bool, **options: Any) -> None:
-    """Add a task of another Celery app."""
-    with managing(tenant) as admin:
-        _report("Added", admin.endpoints.add_celery(name, **given(**options)), as_json)
+for _kind, _spec in addable_kinds().items():
+    _add_command(_kind, _spec)
+
+# What `--no-NAME` sets each of these to.
+_REMOVED: dict[str, Any] = {"headers": {}} | {
+    one.name: None for one in OPTIONS if one.default is None
+}
 
 
-@endpoint.command("add-kombu")
-@click.argument("name")
-@click.argument("broker_url")
-@click.argument("exchange")
-@_new
-@click.option("--exchange-type", help="topic, direct, fanout or headers.  [default: topic]")
-@click.option("--routing-key", help="For every message.  [default: the event's]")
-@_transport
-@one_tenant
-def add_kombu(name: str, tenant: str, as_json: bool, **options: Any) -> None:
-    """Add an exchange on a message broker."""
-    with managing(tenant) as admin:
-        _report("Added", admin.endpoints.add_kombu(name, **given(**options)), as_json)
+def _removal_flag(name: str) -> Callable[[Any], Any]:
+    words = name.replace("_", " ")
+    return click.option(f"--no-{name.replace('_', '-')}", is_flag=True, help=f"Remove the {words}.")
 
 
 @endpoint.command()
 @click.argument("name")
-@click.option("--url", help="The webhook's, or the broker's.")
-@header_option
-@click.option("--no-headers", is_flag=True, help="Remove all headers.")
-@_method
-@_limits
-@click.option("--no-rate-limit", is_flag=True, help="Lift the rate limit.")
+@together(*map(_flag, (*changeable_fields(), *OPTIONS)), *map(_removal_flag, _REMOVED))
 @one_tenant
-def update(
-    name: str, no_headers: bool, no_rate_limit: bool, tenant: str, as_json: bool, **options: Any
-) -> None:
+def update(name: str, tenant: str, as_json: bool, **options: Any) -> None:
     """Change an endpoint. --header replaces all of its headers."""
+    cleared = {option: value for option, value in _REMOVED.items() if options.pop(f"no_{option}")}
     changes = given(**options)
-    cleared: dict[str, Any] = {"headers": {}} if no_headers else {}
-    cleared |= {"rate_limit": None} if no_rate_limit else {}
     if changes.keys() & cleared.keys():
         raise click.UsageError("Give an option or its --no- form, not both.")
     if not changes and not cleared:
@@ -170,7 +133,7 @@ def resume(name: str, tenant: str, as_json: bool) -> None:
 
 @endpoint.command()
 @click.argument("name")
-@_secret
+@click.option("--secret", metavar="whsec_...", help="Without it, one is made and printed.")
 @click.option("--overlap", default="24h", show_default=True, help="How long the old one signs too.")
 @one_tenant
 def rotate(name: str, secret: str | None, overlap: str, tenant: str, as_json: bool) -> None:
@@ -217,5 +180,5 @@ def reseal(as_json: bool) -> None:
 
 
 def _report(done: str, found: "EndpointInfo", as_json: bool) -> None:
-    message = f"{done} the endpoint {found.name}: {endpoint_reports.destination(found)}"
+    message = f"{done} the endpoint {found.name}: {found.destination}"
     output.result(found, message, as_json)

@@ -22,17 +22,8 @@ _COUNTED_TOGETHER = 10
 _LOOK_EVERY = 0.1
 
 
-def destination(found: "EndpointInfo") -> str:
-    get = found.target.get
-    if "broker" in found.target:
-        return f"{get('task') or get('exchange')} on {get('broker')}"
-    return str(get("url") or get("function", ""))
-
-
 def _health(found: "EndpointInfo") -> output.Styled:
-    if found.state != "active":
-        return output.state(found.state)
-    return output.state("held" if found.held else "failing" if found.failures else "healthy")
+    return output.state("held" if found.health in ("down", "backing_off") else found.health)
 
 
 @click.command("list")
@@ -61,7 +52,7 @@ def list_(tenant: str, as_json: bool) -> None:
                 _health(one),
                 backlogs[one.id].total,
                 backlogs[one.id].failed,
-                destination(one),
+                one.destination,
             ]
             for one in found
         ),
@@ -74,6 +65,7 @@ def list_(tenant: str, as_json: bool) -> None:
 @one_tenant
 def show(name: str, tenant: str, as_json: bool) -> None:
     """Show an endpoint's settings, bindings, health and backlog."""
+    from outbox.manage.endpoint_info import facts
     from outbox.ops.status import endpoint_backlogs
 
     with managing_with_store(tenant) as (admin, store, _):
@@ -84,21 +76,20 @@ def show(name: str, tenant: str, as_json: bool) -> None:
         output.emit(found.as_json() | {"bindings": bindings, "backlog": backlog})
         return
     target, age = found.target.get, backlog.oldest_due_age
-    rate = f", {found.rate_limit:g} a second" if found.rate_limit else ""
     output.facts(
         {
             "Name": found.name,
             "Tenant": found.tenant,
             "Kind": found.kind,
-            "Destination": f"{target('method', '')} {destination(found)}".strip(),
+            "Destination": f"{target('method', '')} {found.destination}".strip(),
             "Queue": target("queue"),
             "Routing key": target("routingKey"),
             "Headers": "; ".join(map(": ".join, target("headers", {}).items())) or None,
             "Signing": target("signing"),
             "Old secret until": target("overlapUntil"),
             "Bindings": ", ".join(f"{one.key!r} from {one.source}" for one in bindings) or "none",
-            "Limits": f"{found.max_concurrency:,} at once{rate}",
-            "On failure": "its ordering key stops" if found.block_on_failure else None,
+            "Function": target("function"),
+            **dict(facts(found)),
             "Health": _health(found),
             "Disabled for": found.disabled_reason,
             "Failing": f"{counted(found.failures, 'attempt')} in a row" if found.failures else None,

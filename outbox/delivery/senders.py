@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Mapping
+from pkgutil import resolve_name
 
 from outbox.delivery.stalls import StallDetector
-from outbox.endpoints.broker.sender import BrokerSender
 from outbox.endpoints.handler.isolation import IsolatedRunner
 from outbox.endpoints.handler.runner import HandlerRunner
-from outbox.endpoints.webhook.sender import WebhookSender
+from outbox.endpoints.kinds import Sender, spec_of
 from outbox.handlers import Handler, handler_key
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
@@ -27,17 +27,19 @@ class Senders:
     def __init__(
         self, store: Store, settings: Settings, worker: str, handlers: Mapping[str, Handler]
     ) -> None:
-        box = SecretBox.from_settings(settings)
+        self._settings = settings
+        self._box = SecretBox.from_settings(settings)
         self._clock = store.clock
         self._handlers = handlers
-        self._webhooks = WebhookSender(settings, box)
-        self._brokers = BrokerSender(settings, box)
+        self._senders: dict[str, Sender] = {}  # by class, since kinds may share one
+        self._by_kind: dict[str, Sender] = {}
+        self._sender_for(Kind.WEBHOOK)  # so that a bad proxy or CA file stops the worker's start
         self._runner = HandlerRunner(store, settings, worker, handlers)
         self._stalls = StallDetector()
         self._isolated = IsolatedRunner(settings, worker)
 
     async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
-        """None if nothing was sent, and the claim is to be handed back."""
+        """Returns None if nothing was sent, and the claim is to be handed back."""
         try:
             with delivery_span(event, endpoint.name) as job.event:
                 if reply := await self._send(job, endpoint, job.event):
@@ -50,13 +52,19 @@ class Senders:
     async def close(self) -> None:
         self._stalls.close()
         self._isolated.close()
-        await self._webhooks.close()
-        await self._brokers.close()
+        for sender in self._senders.values():
+            await sender.close()
         await self._runner.close()
+
+    def _sender_for(self, kind: str) -> Sender:
+        path = spec_of(kind).sender
+        if path not in self._senders:
+            self._senders[path] = resolve_name(path)(self._settings, self._box)
+        return self._by_kind.setdefault(kind, self._senders[path])
 
     async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         if endpoint.kind is not Kind.HANDLER:
-            sender = self._webhooks if endpoint.kind is Kind.WEBHOOK else self._brokers
+            sender = self._by_kind.get(endpoint.kind) or self._sender_for(endpoint.kind)
             stalls = self._stalls.count()
             reply = await sender.send(endpoint, event, self._clock.estimate())
             unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None

@@ -20,7 +20,7 @@ class StallDetector:
         self._look()
 
     def count(self) -> int:
-        """How many there have been."""
+        """How many stalls there have been."""
         now = time.monotonic()
         self._count += now - self._seen > _LOOK_EVERY + _STALL
         self._seen = now

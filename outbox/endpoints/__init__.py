@@ -1,1 +1,1 @@
-"""One attempt: sends one event to one endpoint, and says what came of it."""
+"""What an endpoint can be: its options, and a folder for each kind, with its spec and sender."""

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class EndpointCache(Generic[T]):
-    """For one thread. Past its size, it drops the endpoint that was used longest ago."""
+    """Only one thread may use a cache. When it is full, the least recently used entry goes."""
 
     def __init__(self, make: Callable[[Endpoint], T], size: int = MAX_CACHED_ENDPOINTS) -> None:
         self._make = make

@@ -4,19 +4,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 from types import EllipsisType
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from outbox.endpoints import targets
-from outbox.endpoints.targets import Target
+from outbox.endpoints.kinds import Target, changeable_fields, open_target, spec_of
+from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Options
+from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
 from outbox.manage import lifecycle
+from outbox.manage.endpoint_info import info_of
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor
 from outbox.manage.scope import Scope
 from outbox.manage.views import EndpointInfo, Page, Published
 from outbox.model.durations import to_seconds
-from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.endpoint import Endpoint, Kind, kind_of
 from outbox.model.names import (
-    DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
     EVERY_TENANT,
     SYSTEM_EXCHANGE,
@@ -25,16 +26,6 @@ from outbox.model.names import (
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 
 DEFAULT_OVERLAP = "24h"
-
-
-class Options(TypedDict, total=False):
-    """What endpoints of every kind take. `keys` are bound from the exchange `source`."""
-
-    keys: str | Iterable[str]
-    source: str
-    max_concurrency: int
-    rate_limit: float | None
-    block_on_failure: bool
 
 
 class Endpoints:
@@ -53,15 +44,8 @@ class Endpoints:
         **options: Unpack[Options],
     ) -> EndpointInfo:
         """Add a webhook. Without `secret` one is made, which `secret(name)` returns."""
-        target = targets.webhook_target(
-            url,
-            secret=secret,
-            signing=signing,
-            headers=headers,
-            method=method,
-            allow_networks=self._scope.connection.settings.allow_networks,
-        )
-        return self._add(name, Kind.WEBHOOK, target, options)
+        target = {"secret": secret, "signing": signing, "headers": headers, "method": method}
+        return self.add_kind(Kind.WEBHOOK, name, url=url, **target, **options)
 
     def add_celery(
         self,
@@ -74,11 +58,8 @@ class Endpoints:
         **options: Unpack[Options],
     ) -> EndpointInfo:
         """Add a task of another Celery app."""
-        self._scope.require_administrator("add a Celery endpoint")
-        target = targets.celery_target(
-            broker_url, task, queue=queue, transport_options=transport_options
-        )
-        return self._add(name, Kind.CELERY, target, options)
+        target = {"task": task, "queue": queue, "transport_options": transport_options}
+        return self.add_kind(Kind.CELERY, name, broker_url=broker_url, **target, **options)
 
     def add_kombu(
         self,
@@ -92,21 +73,29 @@ class Endpoints:
         **options: Unpack[Options],
     ) -> EndpointInfo:
         """Add an exchange on a message broker."""
-        self._scope.require_administrator("add a kombu endpoint")
-        target = targets.kombu_target(
-            broker_url,
-            exchange,
-            exchange_type=exchange_type,
-            routing_key=routing_key,
-            transport_options=transport_options,
-        )
-        return self._add(name, Kind.KOMBU, target, options)
+        route = {"exchange": exchange, "exchange_type": exchange_type, "routing_key": routing_key}
+        target = {"broker_url": broker_url, "transport_options": transport_options}
+        return self.add_kind(Kind.KOMBU, name, **target, **route, **options)
+
+    def add_kind(self, kind: str, name: str, /, **given: Any) -> EndpointInfo:
+        """Add an endpoint of any kind, from that kind's fields and the options."""
+        scope, spec = self._scope, spec_of(kind)
+        if kind != Kind.WEBHOOK:
+            scope.require_administrator(f"add a {kind} endpoint")
+        if spec.build is None:
+            raise InvalidInput(f"a {kind} is declared in code, and cannot be added")
+        fields = {one.name: given.pop(one.name) for one in spec.fields if one.name in given}
+        keys, source = (one.checked(given.pop(one.name, one.default)) for one in (KEYS, SOURCE))
+        tenant = scope.one_tenant("add an endpoint")
+        new = Endpoint(new_endpoint_id(), tenant, name, kind_of(kind), **_checked(given))
+        new = lifecycle.with_target(scope, new, spec.build(scope.connection.settings, **fields))
+        return self._view(lifecycle.create(scope, new, source, keys))
 
     def get(self, name: str) -> EndpointInfo:
         return self._view(self._scope.endpoint(name))
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EndpointInfo]:
-        """By tenant and name."""
+        """List endpoints by tenant and name."""
         after = read_cursor(cursor, limit)
         found = self._scope.store.endpoint_catalog.page(self._scope.tenant, after, limit)
         return page_of((self._view(to_endpoint(row)) for row in found.rows), found.next)
@@ -121,21 +110,24 @@ class Endpoints:
         max_concurrency: int | None = None,
         rate_limit: float | EllipsisType | None = ...,
         block_on_failure: bool | None = None,
+        **more: Any,
     ) -> EndpointInfo:
         """Change what is given. `rate_limit=None` lifts the limit. `url` may be a broker's."""
         scope = self._scope
         endpoint = scope.own_endpoint(name, "change")
         if endpoint.kind is Kind.HANDLER:
             raise Conflict(f"{name!r} is a handler: change its @handler, and restart the workers")
+        fields = {"url": url, "headers": headers, "method": method}
+        fields |= {one.name: more.pop(one.name) for one in changeable_fields() if one.name in more}
+        fields = {field: value for field, value in fields.items() if value is not None}
         given = {"max_concurrency": max_concurrency, "block_on_failure": block_on_failure}
-        limits: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        if rate_limit is not ...:
-            limits["rate_limit"] = rate_limit
+        more |= {option: value for option, value in given.items() if value is not None}
+        options = _checked(more if rate_limit is ... else more | {"rate_limit": rate_limit})
 
         def edit(old: Endpoint) -> Endpoint:
-            if (url, headers, method) != (None, None, None):
-                old = lifecycle.with_target(scope, old, self._retarget(old, url, headers, method))
-            return replace(old, **limits)
+            if fields:
+                old = lifecycle.with_target(scope, old, self._retarget(old, fields))
+            return replace(old, **options)
 
         changed = lifecycle.change(scope, endpoint, edit)
         if block_on_failure is False:
@@ -143,7 +135,7 @@ class Endpoints:
         return self._view(changed)
 
     def delete(self, name: str) -> None:
-        """With its bindings. Its pending deliveries end as FAILED."""
+        """Delete the endpoint with its bindings. Its pending deliveries end as FAILED."""
         lifecycle.remove(self._scope, self._scope.own_endpoint(name, "delete"))
 
     def pause(self, name: str) -> EndpointInfo:
@@ -158,7 +150,7 @@ class Endpoints:
 
     def secret(self, name: str) -> str:
         """What the receiver verifies with: the `whsec_` secret, or the `whpk_` public key."""
-        return targets.verification_key(self._open(self._webhook(name)))
+        return verification_key(self._open(self._webhook(name)))
 
     def rotate_secret(
         self,
@@ -172,11 +164,11 @@ class Endpoints:
         until = scope.now() + timedelta(seconds=to_seconds(overlap))
 
         def edit(old: Endpoint) -> Endpoint:
-            target = targets.rotate(self._open(old), secret=secret, overlap_until=until)
+            target = rotate(self._open(old), secret=secret, overlap_until=until)
             return lifecycle.with_target(scope, old, target)
 
         changed = lifecycle.change(scope, self._webhook(name), edit)
-        return targets.verification_key(self._open(changed))
+        return verification_key(self._open(changed))
 
     def send_test(self, name: str) -> Published:
         """Publish an event that reaches this endpoint alone, whatever its bindings."""
@@ -220,28 +212,22 @@ class Endpoints:
             if after is None:
                 return
 
-    def _add(self, name: str, kind: Kind, target: Target, options: Options) -> EndpointInfo:
-        scope = self._scope
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        limits: dict[str, Any] = dict(options)
-        source, keys = limits.pop("source", DEFAULT_EXCHANGE), limits.pop("keys", ())
-        new = Endpoint(new_endpoint_id(), scope.one_tenant("add an endpoint"), name, kind, **limits)
-        new = lifecycle.with_target(scope, new, target)
-        return self._view(lifecycle.create(scope, new, source, keys))
-
-    def _retarget(
-        self, old: Endpoint, url: str | None, headers: Mapping[str, str] | None, method: str | None
-    ) -> Target:
-        target = self._open(old)
-        if old.kind is Kind.WEBHOOK:
-            networks = self._scope.connection.settings.allow_networks
-            return targets.change_webhook(
-                target, url=url, headers=headers, method=method, allow_networks=networks
-            )
-        if url is None or headers is not None or method is not None:
-            raise InvalidInput(f"headers and method are for webhooks, and this is {old.kind}")
-        return target if url == target.shown["broker"] else _on_broker(target, url)
+    def _retarget(self, old: Endpoint, fields: Mapping[str, Any]) -> Target:
+        spec, target, settings = spec_of(old.kind), self._open(old), self._scope.connection.settings
+        changeable = {one.name: one for one in spec.fields if one.changeable}
+        changeable["url"] = spec.fields[0]
+        if foreign := fields.keys() - changeable.keys():
+            raise InvalidInput(f"{min(foreign)} cannot be set on an endpoint of kind {old.kind}")
+        if spec.change:
+            return spec.change(settings, target, **fields)
+        assert spec.build
+        # A value that comes back as it was shown may be masked, and keeps what is stored.
+        changes = {
+            changeable[name].name: value
+            for name, value in fields.items()
+            if value != target.shown.get(changeable[name].stored_name)
+        }
+        return spec.build(settings, **spec.values(target) | changes)
 
     def _webhook(self, name: str) -> Endpoint:
         endpoint = self._scope.own_endpoint(name, "manage")
@@ -250,48 +236,20 @@ class Endpoints:
         return endpoint
 
     def _open(self, endpoint: Endpoint) -> Target:
-        return targets.open_target(endpoint, self._scope.connection.box)
+        return open_target(endpoint, self._scope.connection.box)
 
     def _view(self, endpoint: Endpoint | None) -> EndpointInfo:
         if endpoint is None:
             raise NotFound("the endpoint was deleted meanwhile")
-        shown = self._scope.controls(endpoint)
-        return EndpointInfo(
-            id=endpoint.id,
-            tenant=endpoint.tenant,
-            name=endpoint.name,
-            kind=endpoint.kind,
-            target=dict(endpoint.target) if shown else {},
-            state=endpoint.state,
-            held=is_held(endpoint, self._scope.now()),
-            max_concurrency=endpoint.max_concurrency,
-            rate_limit=endpoint.rate_limit,
-            block_on_failure=endpoint.block_on_failure,
-            disabled_reason=endpoint.disabled_reason if shown else None,
-            failures=endpoint.failures,
-            failing_since=endpoint.failing_since,
-            last_error=endpoint.last_error if shown else None,
-            hold_until=endpoint.hold_until,
-            probe_at=endpoint.probe_at,
-            revision=endpoint.revision,
-            created_at=endpoint.created_at,
-        )
+        return info_of(endpoint, self._scope.now(), in_control=self._scope.controls(endpoint))
 
 
 def is_held(endpoint: Endpoint, now: datetime) -> bool:
     return endpoint.is_held(now) or endpoint.probe_at is not None
 
 
-def _on_broker(target: Target, url: str) -> Target:
-    shown, options = target.shown, target.secret["transportOptions"]
-    if "task" in shown:
-        return targets.celery_target(
-            url, shown["task"], queue=shown["queue"], transport_options=options
-        )
-    return targets.kombu_target(
-        url,
-        shown["exchange"],
-        exchange_type=shown["exchangeType"],
-        routing_key=shown.get("routingKey"),
-        transport_options=options,
-    )
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    known = {one.name: one for one in OPTIONS}
+    if unknown := given.keys() - known.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return {name: known[name].checked(value) for name, value in given.items()}

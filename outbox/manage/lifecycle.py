@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 
-from outbox.endpoints.targets import Target
-from outbox.errors import Conflict, InvalidInput, OutboxError
+from outbox.endpoints.kinds import Target
+from outbox.errors import Conflict, OutboxError
 from outbox.manage.bindings import bind
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
-from outbox.model.endpoint import Endpoint, check_limits
+from outbox.model.endpoint import Endpoint
 from outbox.model.names import check_name
-from outbox.model.topology import Binding, check_binding_key
+from outbox.model.topology import Binding
 
 MAX_ENDPOINTS = 10_000
-MAX_KEYS = 1000
 
 _TRIES = 20
 
@@ -28,14 +27,10 @@ def create(
     scope: Scope,
     endpoint: Endpoint,
     exchange: str,
-    keys: str | Iterable[str],
+    keys: Iterable[str],
     queue: str | None = None,
 ) -> Endpoint:
     check_name("the endpoint", endpoint.name)
-    _check_options(endpoint)
-    patterns = dict.fromkeys(map(check_binding_key, [keys] if isinstance(keys, str) else keys))
-    if len(patterns) > MAX_KEYS:
-        raise InvalidInput(f"keys has over {MAX_KEYS:,} entries, the limit: bind the rest later")
     store = scope.store
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
@@ -45,9 +40,9 @@ def create(
         raise Conflict(
             f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
         )
-    if patterns:
+    if keys:
         try:
-            bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in patterns])
+            bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in keys])
         except OutboxError:
             remove(scope, endpoint)
             raise
@@ -57,9 +52,7 @@ def create(
 def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
     for _ in range(_TRIES):
-        edited = edit(endpoint)
-        _check_options(edited)
-        if stored := scope.store.endpoint_catalog.reconfigure(edited):
+        if stored := scope.store.endpoint_catalog.reconfigure(edit(endpoint)):
             return stored
         if not (latest := scope.store.endpoints.load([endpoint.id])):
             raise scope.missing("endpoint", endpoint.name)
@@ -82,9 +75,3 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     ):
         pass
     store.deliveries.settle_blocked_lines(endpoint.id, scope.now())
-
-
-def _check_options(endpoint: Endpoint) -> None:
-    check_limits(endpoint.max_concurrency, endpoint.rate_limit)
-    if not isinstance(endpoint.block_on_failure, bool):
-        raise InvalidInput("block_on_failure must be True or False")

@@ -2,7 +2,8 @@
 
 from itertools import count
 
-from outbox.endpoints.targets import Target, open_target, webhook_target
+from outbox.endpoints.kinds import Target, open_target
+from outbox.endpoints.webhook.spec import webhook_target
 from outbox.errors import Conflict, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.bindings import Bindings
@@ -30,7 +31,7 @@ class Queues:
             raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
 
     def delete(self, name: str) -> None:
-        """With its endpoints."""
+        """Delete the queue with its endpoints."""
         scope = self._scope
         self._require(name)
         self._remove_endpoints(name)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from outbox.errors import InvalidInput
 
@@ -15,6 +15,8 @@ MAX_RATE_LIMIT = 100_000
 
 
 class Kind(StrEnum):
+    """The kinds that other code tells apart. The registry of all is in endpoints/kinds.py."""
+
     WEBHOOK = "webhook"
     HANDLER = "handler"
     CELERY = "celery"
@@ -27,12 +29,28 @@ class State(StrEnum):
     DISABLED = "disabled"
 
 
+class EndpointHealth(StrEnum):
+    HEALTHY = "healthy"
+    FAILING = "failing"  # its last attempts failed
+    BACKING_OFF = "backing_off"  # it answered with Retry-After
+    DOWN = "down"  # its circuit is open
+    PAUSED = "paused"
+    DISABLED = "disabled"
+
+
+_KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
+
+
+def kind_of(name: str) -> str:
+    return _KINDS.get(name, name)
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     id: str
     tenant: str
     name: str
-    kind: Kind
+    kind: str  # a `Kind`, if it is one of those
     # What may be shown. Secrets and credentials are in `sealed`, encrypted.
     target: Mapping[str, Any] = field(default_factory=dict)
     sealed: bytes | None = field(default=None, repr=False)
@@ -49,25 +67,77 @@ class Endpoint:
     hold_until: datetime | None = None  # from Retry-After
     probe_at: datetime | None = None  # set while the circuit is open
 
+    @classmethod
+    def from_document(cls, document: Mapping[str, Any]) -> Self:
+        get = document.get
+        return cls(
+            id=document["_id"],
+            tenant=document["tenant"],
+            name=document["name"],
+            kind=kind_of(document["kind"]),
+            target=get("target", {}),
+            sealed=get("sealed"),
+            max_concurrency=document["maxConcurrency"],
+            rate_limit=get("rateLimit"),
+            block_on_failure=get("blockOnFailure", False),
+            state=State(document["state"]),
+            disabled_reason=get("disabledReason"),
+            revision=document["revision"],
+            created_at=get("createdAt"),
+            failures=get("failures", 0),
+            failing_since=get("failingSince"),
+            last_error=get("lastError"),
+            hold_until=get("holdUntil"),
+            probe_at=get("probeAt"),
+        )
+
     def is_held(self, now: datetime) -> bool:
         """Whether nothing at all may be sent now."""
         return self.state is not State.ACTIVE or (
             self.hold_until is not None and self.hold_until > now
         )
 
+    def health(self, now: datetime) -> EndpointHealth:
+        if self.state is not State.ACTIVE:
+            return EndpointHealth(self.state)
+        if self.probe_at:
+            return EndpointHealth.DOWN
+        if self.is_held(now):
+            return EndpointHealth.BACKING_OFF
+        return EndpointHealth.FAILING if self.failures else EndpointHealth.HEALTHY
+
+
+def stored_limits(source: Any) -> dict[str, Any]:
+    """The limits of an `Endpoint` or a `Handler`, under their stored names."""
+    return {
+        "maxConcurrency": source.max_concurrency,
+        "rateLimit": source.rate_limit,
+        "blockOnFailure": source.block_on_failure,
+    }
+
 
 def check_limits(max_concurrency: object, rate_limit: object) -> None:
-    if type(max_concurrency) is not int or not 1 <= max_concurrency <= MAX_CONCURRENCY:
+    check_concurrency(max_concurrency)
+    if rate_limit is not None:
+        check_rate(rate_limit)
+
+
+def check_concurrency(cap: object) -> int:
+    if type(cap) is not int or not 1 <= cap <= MAX_CONCURRENCY:
         raise InvalidInput(
-            f"the concurrency cap must be a whole number from 1 to {MAX_CONCURRENCY:,}, "
-            f"not {max_concurrency!r}"
+            f"the concurrency cap must be a whole number from 1 to {MAX_CONCURRENCY:,}, not {cap!r}"
         )
-    if rate_limit is not None and (
-        isinstance(rate_limit, bool)
-        or not isinstance(rate_limit, int | float)
-        or not MIN_RATE_LIMIT <= rate_limit <= MAX_RATE_LIMIT
+    return cap
+
+
+def check_rate(rate: object) -> float:
+    if (
+        isinstance(rate, bool)
+        or not isinstance(rate, int | float)
+        or not MIN_RATE_LIMIT <= rate <= MAX_RATE_LIMIT
     ):
         raise InvalidInput(
             f"the rate limit must be from {MIN_RATE_LIMIT} to {MAX_RATE_LIMIT:,} deliveries a "
-            f"second, not {rate_limit!r}"
+            f"second, not {rate!r}"
         )
+    return rate

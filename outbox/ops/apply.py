@@ -5,21 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from outbox.endpoints import targets
+from outbox.endpoints.kinds import open_target, spec_of
+from outbox.endpoints.options import OPTIONS
+from outbox.endpoints.webhook.spec import verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
 from outbox.manage.paging import MAX_LIMIT
-from outbox.manage.views import EndpointInfo
-from outbox.ops.declaration import (
-    AnyEndpoint,
-    CeleryTable,
-    EndpointTable,
-    ExchangeTable,
-    File,
-    Place,
-    Source,
-    WebhookTable,
-)
+from outbox.model.endpoint import Endpoint, Kind
+from outbox.ops.declaration import EndpointTable, ExchangeTable, File, Place, Source
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
@@ -28,8 +21,6 @@ from outbox.store.atomic import AtomicStore
 Action = Literal["create", "update", "unchanged", "delete", "undeclared"]
 # The source, the key, and one of an endpoint and an exchange.
 Route = tuple[str, str, str | None, str | None]
-
-_LIMITS = ("max_concurrency", "rate_limit", "block_on_failure")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,19 +95,19 @@ class _Applier:
             raise Conflict(f"it is a {stored.type} exchange: delete it first, or use another name")
         return "unchanged"
 
-    def _endpoint(self, name: str, wanted: AnyEndpoint) -> Change:
+    def _endpoint(self, name: str, wanted: EndpointTable) -> Change:
         endpoints = self.admin.endpoints
-        limits = wanted.model_dump(include=set(_LIMITS))
+        fields = wanted.model_dump(exclude=set(EndpointTable.model_fields))
+        options = {one.name: fields.pop(one.name) for one in OPTIONS}
         try:
             stored = endpoints.get(name)
         except NotFound:
-            add: Any = getattr(endpoints, f"add_{wanted.kind}".removesuffix("_webhook"))
-            add(name, **_target_fields(wanted), **limits)
+            endpoints.add_kind(wanted.kind, name, **fields, **options)
             return Change("create", "endpoint", name)
         if stored.kind != wanted.kind:
             raise Conflict(f"it is of kind {stored.kind}: delete it first, or use another name")
-        updates = {field: new for field, new in limits.items() if new != getattr(stored, field)}
-        updates |= self._target_updates(stored, wanted)
+        updates = {field: new for field, new in options.items() if new != getattr(stored, field)}
+        updates |= self._target_updates(self.store.endpoints.load([stored.id])[stored.id], fields)
         changed = tuple(updates)
         if secret := updates.pop("secret", None):
             endpoints.rotate_secret(name, secret=secret)
@@ -124,30 +115,25 @@ class _Applier:
             endpoints.update(name, **updates)
         return Change("update" if changed else "unchanged", "endpoint", name, changed)
 
-    def _target_updates(self, stored: EndpointInfo, wanted: AnyEndpoint) -> dict[str, Any]:
+    def _target_updates(self, endpoint: Endpoint, fields: dict[str, Any]) -> dict[str, Any]:
         """Compares what is sealed, since what is shown hides a changed password."""
-        endpoint = self.store.endpoints.load([stored.id])[stored.id]
-        old = targets.open_target(endpoint, SecretBox.from_settings(self.settings))
-        fields = _target_fields(wanted)
-        if not isinstance(wanted, WebhookTable):
-            build = (
-                targets.celery_target if isinstance(wanted, CeleryTable) else targets.kombu_target
-            )
-            new = build(**fields)
-            if _without_broker(new) != _without_broker(old):
-                raise Conflict("only its broker_url and limits can change: delete it first")
-            same = new.secret["broker"] == old.secret["broker"]
-            return {} if same else {"url": wanted.broker_url}
-        new = targets.webhook_target(**fields, allow_networks=self.settings.allow_networks)
-        updates = {
-            field: new.secret[field]
-            for field in ("url", "headers", "method")
-            if new.secret[field] != old.secret[field]
-        }
-        if wanted.secret is None and wanted.signing not in (None, old.shown["signing"]):
+        spec = spec_of(endpoint.kind)
+        assert spec.build
+        old = open_target(endpoint, SecretBox.from_settings(self.settings))
+        new = spec.build(self.settings, **fields)
+        before, after, updates = spec.values(old), spec.values(new), {}
+        for one in spec.fields:
+            if one.name == "signing" or before.get(one.name) == after.get(one.name):
+                continue
+            if not one.changeable:
+                raise Conflict(f"its {one.name} cannot change: delete it first")
+            updates["url" if one is spec.fields[0] else one.name] = after.get(one.name)
+        if endpoint.kind is not Kind.WEBHOOK:
+            return updates
+        if fields["secret"] is None and fields["signing"] not in (None, old.shown["signing"]):
             raise Conflict(f"it signs with {old.shown['signing']}: to change that, give a secret")
-        if wanted.secret and new.secret["keys"][0]["key"] != old.secret["keys"][0]["key"]:
-            updates["secret"] = wanted.secret
+        if fields["secret"] and verification_key(new) != verification_key(old):
+            updates["secret"] = fields["secret"]
         return updates
 
     def _bindings(self, prune: bool) -> Iterator[Change]:
@@ -180,14 +166,6 @@ class _Applier:
             yield from ((one.source, one.key, one.endpoint, one.exchange) for one in page)
             if (cursor := page.next_cursor) is None:
                 return
-
-
-def _target_fields(table: AnyEndpoint) -> dict[str, Any]:
-    return table.model_dump(exclude={"kind", *EndpointTable.model_fields})
-
-
-def _without_broker(target: targets.Target) -> dict[str, Any]:
-    return target.shown | target.secret | {"broker": None}
 
 
 def _binding(action: Action, route: Route) -> Change:

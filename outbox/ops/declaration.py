@@ -5,12 +5,16 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
+from outbox.endpoints.kinds import addable_kinds
+from outbox.endpoints.options import OPTIONS, Option
+from outbox.endpoints.schema import model_of
 from outbox.errors import InvalidInput
-from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY
 from outbox.model.names import DEFAULT_EXCHANGE
 
 MAX_ENTRIES = 2000
@@ -48,40 +52,27 @@ class BindingTable(_Table):
 
 
 class EndpointTable(_Table):
+    """Each kind's table adds that kind's fields and the options."""
+
+    kind: str
     keys: Keys = []
     source: str = DEFAULT_EXCHANGE
-    max_concurrency: int = DEFAULT_MAX_CONCURRENCY
-    rate_limit: float | None = None
-    block_on_failure: bool = False
 
 
-class WebhookTable(EndpointTable):
-    kind: Literal["webhook"] = "webhook"
-    url: Hidden
-    secret: Hidden | None = None
-    signing: Literal["hmac", "ed25519"] | None = None
-    headers: dict[str, Hidden] = {}
-    method: str = "POST"
+def _type_of(option: Option) -> Any:
+    if option.secret:
+        return Hidden if option.type is str else dict[str, Hidden]
+    return str if get_origin(option.type) is Literal else option.type
 
 
-class CeleryTable(EndpointTable):
-    kind: Literal["celery"]
-    broker_url: Hidden
-    task: str
-    queue: str | None = None
-    transport_options: dict[str, Any] = {}
-
-
-class KombuTable(EndpointTable):
-    kind: Literal["kombu"]
-    broker_url: Hidden
-    exchange: str
-    exchange_type: str = "topic"
-    routing_key: str | None = None
-    transport_options: dict[str, Any] = {}
-
-
-AnyEndpoint = WebhookTable | CeleryTable | KombuTable
+_TABLES: list[type[_Table]] = [
+    model_of(kind, EndpointTable, (*spec.fields, *OPTIONS), _type_of, kind=(Literal[kind], ...))
+    for kind, spec in addable_kinds().items()
+]
+if TYPE_CHECKING:
+    AnyEndpoint = EndpointTable
+else:
+    AnyEndpoint = reduce(or_, _TABLES)
 
 
 def _with_kind(table: object) -> object:
@@ -97,16 +88,13 @@ class File(_Table):
     bindings: list[BindingTable] = []
 
 
-_FIELDS = {
-    name
-    for table in (File, ExchangeTable, BindingTable, WebhookTable, CeleryTable, KombuTable)
-    for name in table.model_fields
-}
+_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable]
+_FIELDS = {name for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields}
 
 
 @dataclass(frozen=True)
 class Source:
-    """Says where in the text an entry is, since the TOML parser does not."""
+    """Says where in the text an entry is, since neither tomllib nor tomlkit keeps positions."""
 
     name: str
     text: str

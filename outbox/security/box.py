@@ -4,14 +4,16 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from outbox.errors import ConfigurationError, FormatError
-from outbox.settings import Settings
+
+if TYPE_CHECKING:
+    from outbox.settings import Settings
 
 _VERSION = b"\x01"
 _SALT = b"celery-mongo-outbox sealed 1"
@@ -31,7 +33,7 @@ class SecretBox:
         self._ciphers = dict(_derive(text) for text in (*old_keys, key) if text)
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
+    def from_settings(cls, settings: "Settings") -> Self:
         key = settings.secret_key.get_secret_value() if settings.secret_key else None
         return cls(key, [old.get_secret_value() for old in settings.old_secret_keys])
 

@@ -27,7 +27,7 @@ class _ClockReadOnce(ServerClock):
 
 
 class AtomicStore(Store):
-    """For one transaction, on the connection of `store`."""
+    """A store for one transaction, on the connection of `store`."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store.collections.db, settings, in_transaction=True)
@@ -36,7 +36,7 @@ class AtomicStore(Store):
         self.clock.now()
 
     def prepare(self) -> None:
-        """That was done beforehand, since a transaction cannot list or build indexes."""
+        """The outer store was prepared, since a transaction cannot list or build indexes."""
 
     def atomically(self, work: Callable[[], T], *, commit: bool) -> T:
         """`work` may run more than once. Without `commit`, all that it wrote is taken back."""

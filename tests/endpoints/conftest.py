@@ -6,8 +6,9 @@ from ipaddress import ip_network
 import pytest
 import uvloop
 
-from outbox.endpoints.targets import Target, webhook_target
+from outbox.endpoints.kinds import Target
 from outbox.endpoints.webhook.sender import WebhookSender
+from outbox.endpoints.webhook.spec import webhook_target
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
 from outbox.security import SecretBox

@@ -7,17 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outbox.endpoints.targets import (
+from outbox.endpoints.broker.spec import celery_target, kombu_target
+from outbox.endpoints.webhook.request import RequestTemplate
+from outbox.endpoints.webhook.spec import (
     MAX_OLD_KEYS,
-    celery_target,
     change_webhook,
-    kombu_target,
     read_webhook,
     rotate,
     verification_key,
     webhook_target,
 )
-from outbox.endpoints.webhook.request import RequestTemplate
 from outbox.errors import InvalidInput
 from outbox.security.signing import generate_secret
 
@@ -153,5 +152,5 @@ def test_a_bad_broker_target_is_refused(arguments, named):
 
 
 def test_managing_endpoints_loads_no_sender():
-    code = "import sys, outbox.endpoints.targets; print({'aiohttp', 'kombu'} & set(sys.modules))"
+    code = "import sys, outbox.cli.endpoint; print({'aiohttp', 'kombu'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

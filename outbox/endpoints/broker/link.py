@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kombu import Connection, Producer
 
-from outbox.endpoints.targets import Broker
+from outbox.endpoints.broker.spec import Broker
 from outbox.settings import Settings
 
 _PERSISTENT = 2

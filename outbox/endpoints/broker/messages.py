@@ -5,8 +5,8 @@ import json
 import uuid
 from typing import Any
 
+from outbox.endpoints.broker.spec import MAX_BROKER_NAME, Broker
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
-from outbox.endpoints.targets import MAX_BROKER_NAME, Broker
 from outbox.errors import TooLarge
 from outbox.model.event import Event
 

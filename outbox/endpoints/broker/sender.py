@@ -10,10 +10,11 @@ from typing import Any
 
 from outbox.endpoints.broker.link import Link
 from outbox.endpoints.broker.messages import build_message
+from outbox.endpoints.broker.spec import Broker, read_broker
 from outbox.endpoints.cache import EndpointCache
+from outbox.endpoints.faults import is_our_shortage, unopened
+from outbox.endpoints.kinds import open_target
 from outbox.endpoints.redaction import Redactor, query_values
-from outbox.endpoints.targets import Broker, open_target, read_broker
-from outbox.endpoints.webhook.replies import is_our_shortage, unopened
 from outbox.errors import TooLarge
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
@@ -26,7 +27,7 @@ LINKS_PER_ENDPOINT = 4  # so a frozen broker holds only a few of the threads
 IDLE_SECONDS = 20.0
 
 
-class _Lane:
+class _LinkPool:
     """One endpoint's links. A link that is not in `free` belongs to a thread."""
 
     def __init__(self, broker: Broker, settings: Settings) -> None:
@@ -38,41 +39,38 @@ class _Lane:
 
 
 class BrokerSender:
-    """Make it and use it inside one running event loop."""
-
     def __init__(self, settings: Settings, box: SecretBox) -> None:
         self._timeout = settings.request_timeout
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(THREADS, "outbox-broker")
-        self._lanes = EndpointCache(lambda e: _Lane(read_broker(open_target(e, box)), settings))
+        self._pools = EndpointCache(lambda e: _LinkPool(read_broker(open_target(e, box)), settings))
         self._last_used: dict[Link, float] = {}  # of links that are free and may be connected
         self._sweep = self._loop.call_later(IDLE_SECONDS, self._retire_idle)
         self._closed = False
 
     async def send(self, endpoint: Endpoint, event: Event, now: datetime) -> Reply:
-        """Raises only CancelledError."""
         try:
-            lane = self._lanes.get(endpoint)
+            pool = self._pools.get(endpoint)
         except Exception as error:
             return unopened(error)
         work: Future[bool] | None = None
         timeout = asyncio.timeout(self._timeout)
         try:
-            message = build_message(endpoint.id, lane.broker, event)
+            message = build_message(endpoint.id, pool.broker, event)
             async with timeout:
-                work = self._start(lane, await lane.free.get(), message)
+                work = self._start(pool, await pool.free.get(), message)
                 routed = await asyncio.wrap_future(work)
         except TooLarge as error:
             return Reply(Outcome.REJECTED, "the broker cannot carry this event", str(error))
         except Exception as error:
             if not timeout.expired():
-                return _failure(error, lane.redact)
+                return _failure(error, pool.redact)
             if work is None or work.cancel():
                 return Reply(Outcome.UNAVAILABLE, "no connection to the broker came free")
             return Reply(Outcome.FAILED, f"timed out after {self._timeout:g}s")
         if routed:
             return Reply(Outcome.SUCCEEDED, "published")
-        if lane.broker.task:
+        if pool.broker.task:
             return Reply(Outcome.FAILED, "the queue does not exist", "start a worker for it")
         return Reply(Outcome.DECLINED, "no queue is bound for the routing key")
 
@@ -85,23 +83,23 @@ class BrokerSender:
         if closing:
             await asyncio.wait(closing, timeout=self._timeout)
 
-    def _start(self, lane: _Lane, link: Link, message: dict[str, Any]) -> Future[bool]:
+    def _start(self, pool: _LinkPool, link: Link, message: dict[str, Any]) -> Future[bool]:
         self._last_used.pop(link, None)
         work = self._threads.submit(link.publish, message)
         # The thread gives the link back, not `send`, which may have given up on it earlier.
-        work.add_done_callback(partial(self._finished, lane, link))
+        work.add_done_callback(partial(self._finished, pool, link))
         return work
 
-    def _finished(self, lane: _Lane, link: Link, work: Future[bool]) -> None:
+    def _finished(self, pool: _LinkPool, link: Link, work: Future[bool]) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._give_back, lane, link)
+            self._loop.call_soon_threadsafe(self._give_back, pool, link)
 
-    def _give_back(self, lane: _Lane, link: Link) -> None:
+    def _give_back(self, pool: _LinkPool, link: Link) -> None:
         if self._closed:
             link.close(politely=False)
         else:
             self._last_used[link] = self._loop.time()
-            lane.free.put_nowait(link)
+            pool.free.put_nowait(link)
 
     def _retire_idle(self) -> None:
         """Brokers and firewalls drop idle connections, and a changed endpoint leaves its own."""

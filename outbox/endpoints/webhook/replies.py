@@ -1,6 +1,5 @@
 """Decides what an HTTP answer, or the lack of one, means for the delivery."""
 
-import errno
 import re
 import ssl
 from collections.abc import Mapping
@@ -10,15 +9,14 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 from yarl import URL
 
+from outbox.endpoints.faults import is_our_shortage
 from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import AddressRefused
-from outbox.errors import ConfigurationError
 from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
 
 MAX_RETRY_AFTER = 3600.0
 PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
 _DECLINED = frozenset({400, 409, 413, 415, 422})
-_OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 
 def answered(
@@ -66,15 +64,6 @@ def unanswered(error: Exception, redact: Redactor, proxy: URL | None) -> Reply:
         return PROXY_LOGIN_REFUSED
     outcome, summary, detail = _diagnose(error, proxy)
     return Reply(outcome, summary, _storable(redact(detail), MAX_ERROR))
-
-
-def unopened(error: Exception) -> Reply:
-    detail = str(error) if isinstance(error, ConfigurationError) else type(error).__name__
-    return Reply(Outcome.UNAVAILABLE, "cannot open the endpoint's secrets", detail)
-
-
-def is_our_shortage(error: BaseException | None) -> bool:
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUR_SHORTAGE
 
 
 def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:

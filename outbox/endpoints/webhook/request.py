@@ -10,7 +10,7 @@ from yarl import URL
 
 from outbox.endpoints.headers import ROUTING_KEY_HEADER, is_credential
 from outbox.endpoints.redaction import Redactor, query_values
-from outbox.endpoints.targets import Webhook
+from outbox.endpoints.webhook.spec import Webhook
 from outbox.model.event import Event
 from outbox.security.guard import Networks, literal_address, refusal
 from outbox.security.signing import make_signer
@@ -49,7 +49,7 @@ class RequestTemplate:
         self.redact = Redactor([*hidden, password or user, *query_values(url.query)])
 
     def headers(self, event: Event, now: float) -> CIMultiDict[str]:
-        """Ours win over the endpoint's, and the endpoint's over the event's."""
+        """The outbox's headers win over the endpoint's, and those over the event's."""
         headers = self._headers.copy()
         for name, value in event.headers.items():
             if name not in headers:

@@ -7,16 +7,17 @@ from datetime import UTC, datetime
 import aiohttp
 
 from outbox.endpoints.cache import EndpointCache
-from outbox.endpoints.targets import open_target, read_webhook
+from outbox.endpoints.faults import unopened
+from outbox.endpoints.kinds import open_target
 from outbox.endpoints.webhook.connections import AddressRefused, Connections
 from outbox.endpoints.webhook.replies import (
     PROXY_LOGIN_REFUSED,
     answered,
     excerpt_of,
     unanswered,
-    unopened,
 )
 from outbox.endpoints.webhook.request import RequestTemplate
+from outbox.endpoints.webhook.spec import read_webhook
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
 from outbox.model.reply import MAX_EXCERPT, Outcome, Reply
@@ -28,8 +29,6 @@ BODY_WAIT_SECONDS = 1.0
 
 
 class WebhookSender:
-    """Make it and use it inside one running event loop."""
-
     def __init__(self, settings: Settings, box: SecretBox) -> None:
         self._box = box
         self._allow_networks = settings.allow_networks
@@ -39,7 +38,6 @@ class WebhookSender:
         self._templates = EndpointCache(self._prepare)
 
     async def send(self, endpoint: Endpoint, event: Event, now: datetime) -> Reply:
-        """Raises only CancelledError. `now` is the database's time."""
         try:
             template = self._templates.get(endpoint)
         except Exception as error:

@@ -7,7 +7,7 @@ from pymongo import ReturnDocument, UpdateOne
 from pymongo.collection import Collection as MongoCollection
 from pymongo.errors import DuplicateKeyError
 
-from outbox.model.endpoint import Endpoint, Kind, State
+from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
@@ -24,7 +24,7 @@ class EndpointCatalog:
         self._endpoints = collections.endpoints
 
     def insert(self, endpoint: Endpoint, queue: str | None) -> bool:
-        """False if the name is taken."""
+        """Returns False if the name is taken."""
         document = _configuration(endpoint) | {
             "_id": endpoint.id,
             "tenant": endpoint.tenant,
@@ -47,7 +47,7 @@ class EndpointCatalog:
         return self._endpoints.count_documents({"tenant": tenant})
 
     def ids(self, tenant: str) -> list[str]:
-        """Of the endpoints that the tenant's events can reach."""
+        """The ids of the endpoints that the tenant's events can reach."""
         return [row["_id"] for row in self._endpoints.find(_serving(tenant), {"_id": 1})]
 
     def ids_of_deployment(self, tenant: str) -> set[str]:
@@ -127,7 +127,7 @@ class BindingCatalog:
         self._bindings.delete_many({"tenant": tenant, "exchange": name})
 
     def between_exchanges(self, tenant: str) -> dict[Binding, bool]:
-        """Each with whether a tenant's token made it."""
+        """Each binding between two exchanges, with whether a tenant's token made it."""
         found = self._bindings.find({"tenant": tenant, "exchange": {"$type": "string"}})
         return {_to_binding(row): row.get("byTenant", False) for row in found}
 
@@ -199,13 +199,7 @@ def _serving(tenant: str) -> Document:
 
 
 def _configuration(endpoint: Endpoint) -> Document:
-    return {
-        "target": dict(endpoint.target),
-        "sealed": endpoint.sealed,
-        "maxConcurrency": endpoint.max_concurrency,
-        "rateLimit": endpoint.rate_limit,
-        "blockOnFailure": endpoint.block_on_failure,
-    }
+    return {"target": dict(endpoint.target), "sealed": endpoint.sealed} | stored_limits(endpoint)
 
 
 def _exactly(tenant: str, binding: Binding) -> Document:

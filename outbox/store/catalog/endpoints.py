@@ -9,32 +9,10 @@ from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
-from outbox.model.endpoint import Endpoint, Kind, State
-from outbox.store.collections import BY_ID, Collections, Document, among
+from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
+from outbox.store.collections import BY_ID, Collections, among
 
-
-def to_endpoint(document: Document) -> Endpoint:
-    get = document.get
-    return Endpoint(
-        id=document["_id"],
-        tenant=document["tenant"],
-        name=document["name"],
-        kind=Kind(document["kind"]),
-        target=get("target", {}),
-        sealed=get("sealed"),
-        max_concurrency=document["maxConcurrency"],
-        rate_limit=get("rateLimit"),
-        block_on_failure=get("blockOnFailure", False),
-        state=State(document["state"]),
-        disabled_reason=get("disabledReason"),
-        revision=document["revision"],
-        created_at=get("createdAt"),
-        failures=get("failures", 0),
-        failing_since=get("failingSince"),
-        last_error=get("lastError"),
-        hold_until=get("holdUntil"),
-        probe_at=get("probeAt"),
-    )
+to_endpoint = Endpoint.from_document
 
 
 def new_endpoint_id() -> str:
@@ -46,7 +24,7 @@ class Endpoints:
         self._endpoints = collections.endpoints
 
     def load(self, ids: Collection[str], *, with_target: bool = True) -> dict[str, Endpoint]:
-        """Always from the database, so that a pause or a new secret holds at once."""
+        """Endpoints are never cached, so that a pause or a new secret holds at once."""
         if not ids:
             return {}
         fields = None if with_target else {"target": 0, "sealed": 0, "createdAt": 0}
@@ -56,15 +34,8 @@ class Endpoints:
     def declare_handler(self, handler: Handler, now: datetime) -> str:
         """Create or update the handler's endpoint, leave its state alone, and return its id."""
         query = {"tenant": handler.tenant, "name": handler.name}
-        update = {
-            "$set": {
-                "target": {"function": handler.path, "transactional": handler.transactional},
-                "maxConcurrency": handler.max_concurrency,
-                "rateLimit": handler.rate_limit,
-                "blockOnFailure": handler.block_on_failure,
-            },
-            "$inc": {"revision": 1},
-        }
+        target = {"function": handler.path, "transactional": handler.transactional}
+        update = {"$set": {"target": target} | stored_limits(handler), "$inc": {"revision": 1}}
         created = {"_id": new_endpoint_id(), "state": State.ACTIVE, "createdAt": now}
         query["kind"] = Kind.HANDLER
         try:

@@ -37,7 +37,7 @@ class Routes:
         return {row["name"]: ExchangeType(row["type"]) for row in found}
 
     def bindings(self, tenant: str) -> list[Binding]:
-        """The tenant's own, and those of the handlers for every tenant."""
+        """The tenant's own bindings, and those of the endpoints for every tenant."""
         found = self._bindings.find(
             {"tenant": among([tenant, EVERY_TENANT])},
             {"_id": 0, "source": 1, "key": 1, "endpoint": 1, "exchange": 1},
@@ -45,7 +45,7 @@ class Routes:
         return [Binding(**row) for row in found]
 
     def ensure_exchange(self, tenant: str, name: str, type_: ExchangeType) -> None:
-        """One that exists keeps its type."""
+        """An exchange that exists keeps its type."""
         query = {"tenant": tenant, "name": name}
         self._exchanges.update_one(query, {"$setOnInsert": {"type": type_}}, upsert=True)
 

@@ -1,69 +1,45 @@
 """Endpoints and their secrets."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, ValidationError, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from outbox.endpoints.kinds import addable_kinds, changeable_fields
+from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Option
+from outbox.endpoints.schema import model_of
 from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import EndpointInfo, Page, Published, View
-from outbox.model import endpoint as limits
-from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.model.endpoint import Kind
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
 from outbox.web.route import Caller
 
 router = json_router("endpoints")
 
-Concurrency = Annotated[int, Field(ge=1, le=limits.MAX_CONCURRENCY)]
-Rate = Annotated[
-    float,
-    Field(ge=limits.MIN_RATE_LIMIT, le=limits.MAX_RATE_LIMIT, description="Deliveries a second."),
-]
-Method = Literal["POST", "PUT", "PATCH", "DELETE", "GET"]
-Url = Annotated[str, Field(examples=["https://example.com/hooks"])]
+
+def _type_of(option: Option) -> Any:
+    if option is KEYS:
+        return list[Key]
+    return Name if option is SOURCE else Annotated[option.type, Field(**option.bounds)]
 
 
-class _NewEndpoint(Body):
-    name: Name
-    keys: list[Key] = Field([], description="Bound from the exchange `source`.")
-    source: Name = DEFAULT_EXCHANGE
-    max_concurrency: Concurrency = limits.DEFAULT_MAX_CONCURRENCY
-    rate_limit: Rate | None = None
-    block_on_failure: bool = False
-
-
-class NewWebhook(_NewEndpoint):
-    """A URL that gets a signed request for each event."""
-
-    kind: Literal["webhook"] = "webhook"
-    url: Url
-    secret: str | None = Field(None, description="`whsec_…` or `whsk_…`. By default one is made.")
-    signing: Literal["hmac", "ed25519"] | None = None
-    headers: dict[str, str] | None = None
-    method: Method = "POST"
-
-
-class NewCeleryTask(_NewEndpoint):
-    """A task of another Celery app. For the administrator."""
-
-    kind: Literal["celery"]
-    broker_url: str
-    task: Key
-    queue: Key | None = None
-    transport_options: dict[str, Any] | None = None
-
-
-class NewKombuExchange(_NewEndpoint):
-    """An exchange on a message broker. For the administrator."""
-
-    kind: Literal["kombu"]
-    broker_url: str
-    exchange: Key
-    exchange_type: Literal["topic", "direct", "fanout", "headers"] = "topic"
-    routing_key: Key | None = None
-    transport_options: dict[str, Any] | None = None
+_TITLES = {"celery": "NewCeleryTask", "kombu": "NewKombuExchange"}
+_BODIES = {
+    kind: model_of(
+        _TITLES.get(kind, f"New{kind.capitalize()}"),
+        Body,
+        (*spec.fields, KEYS, SOURCE, *OPTIONS),
+        _type_of,
+        doc=f"Adds {spec.summary}." + ("" if kind == Kind.WEBHOOK else " For the administrator."),
+        name=(Name, ...),
+        kind=(Literal[kind], kind if kind == Kind.WEBHOOK else ...),
+    )
+    for kind, spec in addable_kinds().items()
+}
 
 
 def _kind_of(body: object) -> str:
@@ -75,29 +51,28 @@ def _without_kind_in_errors(body: object, validate: ValidatorFunctionWrapHandler
         return validate(body)
     except ValidationError as error:
         if error.errors()[0]["type"] == "union_tag_invalid":
-            raise ValueError("kind must be webhook, celery or kombu") from None
+            raise ValueError(f"kind must be one of {', '.join(_BODIES)}") from None
         faults: Any = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
         raise ValidationError.from_exception_data(error.title, faults) from None
 
 
-NewEndpoint = Annotated[
-    Annotated[NewWebhook, Tag("webhook")]
-    | Annotated[NewCeleryTask, Tag("celery")]
-    | Annotated[NewKombuExchange, Tag("kombu")],
-    Discriminator(_kind_of),
-    WrapValidator(_without_kind_in_errors),
-]
-
-
-class Change(Body):
-    """What is left out stays, and so does a masked value. A null `rateLimit` lifts the limit."""
-
-    url: Url | None = None
-    headers: dict[str, str] | None = None
-    method: Method | None = None
-    max_concurrency: Concurrency | None = None
-    rate_limit: Rate | None = None
-    block_on_failure: bool | None = None
+if TYPE_CHECKING:
+    NewEndpoint = Body
+    Change = Body
+else:
+    NewEndpoint = Annotated[
+        reduce(or_, (Annotated[body, Tag(kind)] for kind, body in _BODIES.items())),
+        Discriminator(_kind_of),
+        WrapValidator(_without_kind_in_errors),
+    ]
+    Change = model_of(
+        "Change",
+        Body,
+        (*changeable_fields(), *OPTIONS),
+        _type_of,
+        doc="What is left out stays, and so does a masked value. Null removes an option.",
+        partial=True,
+    )
 
 
 class Rotation(Body):
@@ -123,13 +98,10 @@ class Secret(View):
 
 @router.post("/endpoints", status_code=201)
 def add_endpoint(new: NewEndpoint, admin: Caller) -> CreatedEndpoint:
-    endpoints, arguments = admin.endpoints, new.model_dump(exclude={"kind"})
-    if new.kind == "webhook":
-        return CreatedEndpoint(
-            **vars(endpoints.add(**arguments)), secret=endpoints.secret(new.name)
-        )
-    add = endpoints.add_celery if new.kind == "celery" else endpoints.add_kombu
-    return CreatedEndpoint(**vars(add(**arguments)), secret=None)
+    given = new.model_dump()
+    added = admin.endpoints.add_kind(given.pop("kind"), given.pop("name"), **given)
+    secret = admin.endpoints.secret(added.name) if added.kind == Kind.WEBHOOK else None
+    return CreatedEndpoint(**vars(added), secret=secret)
 
 
 @router.get("/endpoints")

@@ -17,7 +17,7 @@ from kombu import Connection, Exchange, Queue
 
 from outbox.endpoints.broker import sender as broker
 from outbox.endpoints.broker.sender import BrokerSender
-from outbox.endpoints.targets import celery_target, kombu_target
+from outbox.endpoints.broker.spec import celery_target, kombu_target
 from outbox.local.process import Process
 from outbox.model.endpoint import Kind
 from outbox.model.reply import Outcome

@@ -10,7 +10,8 @@ import pytest
 from standardwebhooks import Webhook, WebhookAsymmetric, WebhookVerificationError
 
 from outbox.endpoints.cache import EndpointCache
-from outbox.endpoints.targets import open_target, rotate, verification_key
+from outbox.endpoints.kinds import open_target
+from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.model.reply import Outcome
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from outbox.endpoints.targets import METHODS
+from outbox.endpoints.options import OPTIONS
+from outbox.endpoints.webhook.spec import METHODS
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
@@ -53,9 +54,7 @@ def show_edit(visit: PageRequest) -> Response:
         "url": target["url"],
         "method": target["method"],
         "headers": "\n".join(f"{name}: {value}" for name, value in target["headers"].items()),
-        "max_concurrency": endpoint.max_concurrency,
-        "rate_limit": endpoint.rate_limit or "",
-        "block_on_failure": endpoint.block_on_failure,
+        **{one.name: getattr(endpoint, one.name) or "" for one in OPTIONS},
     }
     return _form(visit, endpoint, values)
 
@@ -91,14 +90,16 @@ def _webhook(visit: PageRequest) -> EndpointInfo:
 
 
 def _options(form: Mapping[str, str]) -> dict[str, Any]:
-    cap = read_number("the concurrency cap", form.get("max_concurrency", ""), int)
-    return {
+    given = {
         "method": form.get("method") or "POST",
         "headers": read_headers(form.get("headers", "")),
-        "max_concurrency": DEFAULT_MAX_CONCURRENCY if cap is None else cap,
-        "rate_limit": read_number("the rate limit", form.get("rate_limit", ""), float),
-        "block_on_failure": "block_on_failure" in form,
     }
+    for one in OPTIONS:
+        value: Any = one.name in form
+        if one.type is not bool:
+            value = read_number(f"the {one.label.lower()}", form.get(one.name, ""), one.type)
+        given[one.name] = one.default if value is None else value
+    return given
 
 
 def _form(
@@ -113,5 +114,6 @@ def _form(
         endpoint=endpoint,
         values=values,
         methods=METHODS,
+        options=OPTIONS,
         problem=problem,
     )

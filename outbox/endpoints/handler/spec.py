@@ -1,0 +1,8 @@
+"""The kind `handler`. Code declares it with `@handler`, and the worker calls it itself."""
+
+from outbox.endpoints.kinds import Spec
+
+HANDLER = Spec(
+    "a Python function",
+    lambda shown: "Transactional handler" if shown.get("transactional") else "Handler",
+)

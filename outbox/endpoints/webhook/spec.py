@@ -1,0 +1,158 @@
+"""The kind `webhook`: its fields, and how its target is built, changed and read."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, get_args
+
+from outbox.endpoints.headers import check_endpoint_headers, is_credential
+from outbox.endpoints.kinds import Spec, Target
+from outbox.endpoints.options import Option
+from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
+from outbox.errors import InvalidInput
+from outbox.security.guard import Networks, refusal
+from outbox.security.signing import Signing, check_secret, generate_secret, receiver_key, signing_of
+
+Method = Literal["POST", "PUT", "PATCH", "DELETE", "GET"]
+METHODS = get_args(Method)
+MAX_OLD_KEYS = 4
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Webhook:
+    url: WebhookUrl
+    method: str
+    headers: Mapping[str, str]
+    keys: tuple[tuple[str, float], ...]  # newest first, each with the Unix time when it stops
+
+
+def read_webhook(target: Target) -> Webhook:
+    secret = target.secret
+    keys = tuple((entry["key"], entry.get("until", float("inf"))) for entry in secret["keys"])
+    return Webhook(parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys)
+
+
+def webhook_target(
+    url: str,
+    *,
+    secret: str | None = None,
+    signing: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    method: str = "POST",
+    allow_networks: Networks = (),
+) -> Target:
+    """`signing` defaults to what `secret` is for, and without one to "hmac"."""
+    key = generate_secret(signing or "hmac") if secret is None else check_secret(secret)
+    if signing not in (None, signing_of(key)):
+        raise InvalidInput(
+            f"the secret does not suit signing {signing!r:.40}: "
+            "'hmac' takes a whsec_ secret, and 'ed25519' a whsk_ key"
+        )
+    return _webhook(
+        url=_check_new_url(url, allow_networks),
+        method=method,
+        headers=check_endpoint_headers({} if headers is None else headers),
+        keys=[{"key": key}],
+    )
+
+
+def change_webhook(
+    target: Target,
+    *,
+    url: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    method: str | None = None,
+    allow_networks: Networks = (),
+) -> Target:
+    """Change what is given, and keep the signing keys. `headers` replaces the whole set.
+
+    A URL or a header value that comes back masked, as it was shown, keeps its stored value.
+    """
+    parts = dict(target.secret)
+    if url is not None and url != target.shown["url"]:
+        parts["url"] = _check_new_url(url, allow_networks)
+    if headers is not None:
+        stored = {name.lower(): value for name, value in parts["headers"].items()}
+        parts["headers"] = {
+            name: stored.get(name.lower(), value) if value == MASK else value
+            for name, value in check_endpoint_headers(headers).items()
+        }
+    if method is not None:
+        parts["method"] = method
+    return _webhook(**parts)
+
+
+def rotate(target: Target, *, secret: str | None = None, overlap_until: datetime) -> Target:
+    """Sign with a new key. The old keys sign too, until `overlap_until` at the latest."""
+    current = target.secret["keys"][0]["key"]
+    key = generate_secret(signing_of(current)) if secret is None else check_secret(secret)
+    until = overlap_until.replace(tzinfo=overlap_until.tzinfo or UTC).timestamp()
+    old = [
+        {"key": entry["key"], "until": min(entry.get("until", until), until)}
+        for entry in target.secret["keys"]
+        if entry["key"] != key
+    ]
+    return _webhook(**{**target.secret, "keys": [{"key": key}, *old[:MAX_OLD_KEYS]]})
+
+
+def verification_key(target: Target) -> str:
+    """For the receiver: the `whsec_` secret, or the `whpk_` public key."""
+    return receiver_key(target.secret["keys"][0]["key"])
+
+
+def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str, Any]]) -> Target:
+    parsed = parse_webhook_url(url)
+    if not isinstance(method, str) or method.upper() not in METHODS:
+        raise InvalidInput(f"method {method!r:.40} is not supported: use {', '.join(METHODS)}")
+    for name, value in headers.items():
+        if value == MASK:
+            raise InvalidInput(f"header {name} has the mask {MASK} as its value: give the real one")
+        if parsed.userinfo and name.lower() == "authorization":
+            raise InvalidInput("give a user in the URL or an Authorization header, not both")
+    key = keys[0]["key"]
+    shown: dict[str, Any] = {
+        "url": parsed.masked,
+        "method": method.upper(),
+        "headers": {name: MASK if is_credential(name) else text for name, text in headers.items()},
+        "signing": signing_of(key),
+    }
+    if shown["signing"] == "ed25519":
+        shown["publicKey"] = receiver_key(key)
+    if len(keys) > 1:
+        shown["overlapUntil"] = datetime.fromtimestamp(keys[1]["until"], UTC).isoformat()
+    return Target(shown, {"url": url, "method": method.upper(), "headers": headers, "keys": keys})
+
+
+def _check_new_url(url: str, allow_networks: Networks) -> str:
+    parsed = parse_webhook_url(url)
+    if reason := refusal(parsed.host, allow_networks):
+        raise InvalidInput(reason)
+    if parsed.userinfo == MASK or MASK in re.split("[?&=]", parsed.query):
+        raise InvalidInput(f"the URL has the mask {MASK} for a hidden part: give the whole URL")
+    return url.strip()
+
+
+WEBHOOK = Spec(
+    "a webhook",
+    lambda shown: shown["url"],
+    (
+        Option(
+            "url", str, "URL", "Any 2xx answer counts as delivered. Redirects are not followed.",
+            required=True, changeable=True, secret=True,
+        ),
+        Option(
+            "headers", dict[str, str], "Headers", "Sent with every request.",
+            changeable=True, secret=True,
+        ),
+        Option("method", Method, "Method", "The HTTP method.", default="POST", changeable=True),
+        Option(
+            "secret", str, "Your own secret", "whsec_... or whsk_... Without it, one is made.",
+            secret=True,
+        ),
+        Option("signing", Signing, "Signing", "By default what the secret is for, or else hmac."),
+    ),
+    lambda settings, **given: webhook_target(**given, allow_networks=settings.allow_networks),
+    lambda settings, old, **new: change_webhook(old, **new, allow_networks=settings.allow_networks),
+    "outbox.endpoints.webhook.sender:WebhookSender",
+)  # fmt: skip
