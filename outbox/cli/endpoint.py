@@ -54,11 +54,11 @@ def _flag(option: Option) -> Callable[[Any], Any]:
         return header_option
     if option.type == dict[str, Any]:
         return click.option(flag, callback=_read_object, metavar="JSON", help=help_)
-    if choices := get_args(option.type):
-        help_ += f" One of {', '.join(choices)}."
     if option.default:
         help_ += f" A new endpoint has {option.default}."
-    return click.option(flag, type=str if choices else option.type, help=help_)
+    if choices := get_args(option.type):
+        return click.option(flag, type=click.Choice(choices, case_sensitive=False), help=help_)
+    return click.option(flag, type=option.type, help=help_)
 
 
 def _add_command(kind: str, spec: Spec) -> None:

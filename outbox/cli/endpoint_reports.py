@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from outbox.cli import output
-from outbox.cli.common import any_tenant, every, managing, managing_with_store, one_tenant
+from outbox.cli.common import any_tenant, every, managing, one_tenant
 from outbox.cli.failures import FAILED
 from outbox.errors import OutboxError
 from outbox.model.durations import to_seconds
@@ -16,7 +16,7 @@ from outbox.ops.wording import backlog_parts, counted, span
 if TYPE_CHECKING:
     from outbox.manage import Admin
     from outbox.manage.views import AttemptInfo, EndpointInfo
-    from outbox.ops.status import Backlog
+    from outbox.store.monitoring.backlog import Backlog
 
 _COUNTED_TOGETHER = 10
 _LOOK_EVERY = 0.1
@@ -30,15 +30,14 @@ def _health(found: "EndpointInfo") -> output.Styled:
 @any_tenant
 def list_(tenant: str, as_json: bool) -> None:
     """List endpoints with their health and backlog."""
-    from outbox.ops.status import endpoint_backlogs
 
     backlogs: dict[str, Backlog] = {}
-    with managing_with_store(tenant) as (admin, store, _):
+    with managing(tenant) as admin:
         found = list(every(admin.endpoints.list))
         with output.progress("Counting backlogs", len(found)) as advance:
             for start in range(0, len(found), _COUNTED_TOGETHER):
                 ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
-                backlogs |= endpoint_backlogs(store, ids)
+                backlogs |= admin.status.backlogs(ids)
                 advance(len(ids))
     if as_json:
         output.emit({"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]})
@@ -66,12 +65,11 @@ def list_(tenant: str, as_json: bool) -> None:
 def show(name: str, tenant: str, as_json: bool) -> None:
     """Show an endpoint's settings, bindings, health and backlog."""
     from outbox.manage.endpoint_info import facts
-    from outbox.ops.status import endpoint_backlogs
 
-    with managing_with_store(tenant) as (admin, store, _):
+    with managing(tenant) as admin:
         found = admin.endpoints.get(name)
         bindings = list(every(admin.bindings.list, endpoint=name))
-        backlog = endpoint_backlogs(store, [found.id])[found.id]
+        backlog = admin.status.backlogs([found.id])[found.id]
     if as_json:
         output.emit(found.as_json() | {"bindings": bindings, "backlog": backlog})
         return

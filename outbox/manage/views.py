@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
-from outbox.model.endpoint import EndpointHealth, State
+from outbox.model.endpoint import EndpointHealth, Kind, State
 from outbox.model.names import Status
 from outbox.model.topology import ExchangeType
 
@@ -50,7 +50,7 @@ class EndpointInfo(View):
     id: str
     tenant: str
     name: str
-    kind: str
+    kind: Kind
     target: dict[str, Any]
     destination: str  # the target in one line
     state: State

@@ -17,20 +17,20 @@ from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.endpoints import back_to_endpoint, named
 
 
-def show_new(visit: PageRequest) -> Response:
+def show_new(request: PageRequest) -> Response:
     values = {
-        "owner": visit.query("owner") or DEFAULT_TENANT,
-        "keys": visit.query("key") or "",
-        "source": visit.query("source") or DEFAULT_EXCHANGE,
+        "owner": request.query("owner") or DEFAULT_TENANT,
+        "keys": request.query("key") or "",
+        "source": request.query("source") or DEFAULT_EXCHANGE,
         "max_concurrency": DEFAULT_MAX_CONCURRENCY,
     }
-    return _form(visit, None, values)
+    return _form(request, None, values)
 
 
-def add(visit: PageRequest) -> Response:
-    admin, form = visit.admin, visit.form
+def add(request: PageRequest) -> Response:
+    admin, form = request.admin, request.form
     try:
-        if visit.spans_tenants:
+        if request.spans_tenants:
             admin = admin.for_tenant(form.get("owner", "").strip())
         endpoint = admin.endpoints.add(
             form.get("name", "").strip(),
@@ -42,13 +42,13 @@ def add(visit: PageRequest) -> Response:
             **_options(form),
         )
     except (Conflict, InvalidInput, NotFound) as error:
-        return _form(visit, None, form, str(error))
+        return _form(request, None, form, str(error))
     secret = admin.endpoints.secret(endpoint.name)
-    return visit.offline_page("secret", endpoint=endpoint, secret=secret, overlap=None)
+    return request.offline_page("secret", endpoint=endpoint, secret=secret, overlap=None)
 
 
-def show_edit(visit: PageRequest) -> Response:
-    endpoint = _webhook(visit)
+def show_edit(request: PageRequest) -> Response:
+    endpoint = _webhook(request)
     target = endpoint.target
     values = {
         "url": target["url"],
@@ -56,33 +56,33 @@ def show_edit(visit: PageRequest) -> Response:
         "headers": "\n".join(f"{name}: {value}" for name, value in target["headers"].items()),
         **{one.name: getattr(endpoint, one.name) or "" for one in OPTIONS},
     }
-    return _form(visit, endpoint, values)
+    return _form(request, endpoint, values)
 
 
-def edit(visit: PageRequest) -> Response:
-    (admin, name), endpoint, form = named(visit), _webhook(visit), visit.form
+def edit(request: PageRequest) -> Response:
+    (admin, name), endpoint, form = named(request), _webhook(request), request.form
     try:
         admin.endpoints.update(name, url=form.get("url", "").strip(), **_options(form))
     except InvalidInput as error:
-        return _form(visit, endpoint, form, str(error))
-    return back_to_endpoint(visit, "saved")
+        return _form(request, endpoint, form, str(error))
+    return back_to_endpoint(request, "saved")
 
 
-def rotate(visit: PageRequest) -> Response:
-    (admin, name), endpoint = named(visit), _webhook(visit)
+def rotate(request: PageRequest) -> Response:
+    (admin, name), endpoint = named(request), _webhook(request)
     # Reloading the page that shows the secret posts again, which must not replace that secret.
-    if visit.form.get("revision") != str(endpoint.revision):
+    if request.form.get("revision") != str(endpoint.revision):
         raise Conflict(
             "the endpoint has changed since that page was shown, perhaps by this very rotation: "
             "to get a new secret, open the endpoint and rotate again"
         )
-    overlap = visit.form.get("overlap", "").strip() or DEFAULT_OVERLAP
+    overlap = request.form.get("overlap", "").strip() or DEFAULT_OVERLAP
     secret = admin.endpoints.rotate_secret(name, overlap=overlap)
-    return visit.offline_page("secret", endpoint=endpoint, secret=secret, overlap=overlap)
+    return request.offline_page("secret", endpoint=endpoint, secret=secret, overlap=overlap)
 
 
-def _webhook(visit: PageRequest) -> EndpointInfo:
-    admin, name = named(visit)
+def _webhook(request: PageRequest) -> EndpointInfo:
+    admin, name = named(request)
     endpoint = admin.endpoints.get(name)
     if endpoint.kind is not Kind.WEBHOOK:
         raise Conflict(f"{name!r} is of kind {endpoint.kind}: only a webhook is changed here")
@@ -103,12 +103,12 @@ def _options(form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _form(
-    visit: PageRequest,
+    request: PageRequest,
     endpoint: EndpointInfo | None,
     values: Mapping[str, object],
     problem: str | None = None,
 ) -> Response:
-    return visit.page(
+    return request.page(
         "endpoint_form",
         http_status=400 if problem else 200,
         endpoint=endpoint,
