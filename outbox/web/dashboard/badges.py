@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo
+from outbox.manage.endpoint_info import EndpointInfo
+from outbox.manage.views import AttemptInfo, DeliveryInfo
 from outbox.model.delivery import Reason
-from outbox.model.endpoint import State
+from outbox.model.endpoint import EndpointHealth
 from outbox.model.names import Status
 
 Tone = Literal["good", "bad", "warn", "info", "idle"]
@@ -28,6 +29,14 @@ DELIVERY_BADGES = {
     Status.CLAIMED: Badge("Sending", "info"),
     Status.DONE: Badge("Delivered", "good"),
     Status.FAILED: Badge("Failed", "bad"),
+}
+HEALTH_BADGES = {
+    EndpointHealth.HEALTHY: Badge("Healthy", "good"),
+    EndpointHealth.FAILING: Badge("Failing", "warn"),
+    EndpointHealth.BACKING_OFF: Badge("Backing off", "warn"),
+    EndpointHealth.DOWN: Badge("Down", "bad"),
+    EndpointHealth.PAUSED: Badge("Paused", "idle"),
+    EndpointHealth.DISABLED: Badge("Disabled", "bad"),
 }
 _WAITING = {
     "held": Badge("Held", "warn"),
@@ -55,12 +64,4 @@ def attempt_badge(attempt: AttemptInfo) -> Badge:
 
 
 def endpoint_badge(endpoint: EndpointInfo) -> Badge:
-    if endpoint.state is State.PAUSED:
-        return Badge("Paused", "idle")
-    if endpoint.state is State.DISABLED:
-        return Badge("Disabled", "bad")
-    if endpoint.probe_at:
-        return Badge("Down", "bad")
-    if endpoint.held:
-        return Badge("Backing off", "warn")
-    return Badge("Failing", "warn") if endpoint.failures else Badge("Healthy", "good")
+    return HEALTH_BADGES[endpoint.health]

@@ -123,7 +123,7 @@ def _stalled(endpoint: EndpointInfo | None, cluster: Cluster | None) -> str | No
         return None
     if problem := explain_cluster(cluster):
         return problem
-    if endpoint and endpoint.kind is Kind.HANDLER:
+    if endpoint and endpoint.kind == Kind.HANDLER:
         handler = f"{endpoint.tenant}:{endpoint.name}"
         if not any(handler in worker.handlers for worker in cluster.workers):
             return "No running worker has this handler: name its module in OUTBOX_HANDLERS."

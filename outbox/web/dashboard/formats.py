@@ -2,8 +2,7 @@
 
 from datetime import datetime
 
-from outbox.manage.views import AttemptInfo, EndpointInfo
-from outbox.model.endpoint import Kind
+from outbox.manage.views import AttemptInfo
 from outbox.ops.wording import span
 
 
@@ -38,18 +37,3 @@ def says_more(attempt: AttemptInfo) -> bool:
     """Whether an attempt's error says more than the status code and response that it may quote."""
     rest = (attempt.error or "").removeprefix(f"HTTP {attempt.status_code}").removeprefix(":")
     return not "".join((attempt.response or "").split()).startswith("".join(rest.split()))
-
-
-def destination(endpoint: EndpointInfo) -> str:
-    target = endpoint.target
-    if not target and endpoint.kind is not Kind.HANDLER:
-        return "Managed by the administrator"
-    match endpoint.kind:
-        case Kind.WEBHOOK:
-            return str(target["url"])
-        case Kind.CELERY:
-            return f"Task {target['task']} on {target['broker']}"
-        case Kind.KOMBU:
-            return f"Exchange {target['exchange']} on {target['broker']}"
-        case Kind.HANDLER:
-            return "Transactional handler" if target.get("transactional") else "Handler"

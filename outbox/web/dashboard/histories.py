@@ -9,7 +9,6 @@ from functools import cached_property
 from outbox.errors import NotFound
 from outbox.manage.status import Cluster
 from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, Page
-from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.web.dashboard.explain import Explanation, explain_delivery
 from outbox.web.dashboard.page_request import PageRequest
@@ -83,4 +82,4 @@ class Histories:
 
 def may_control(request: PageRequest, endpoint: EndpointInfo) -> bool:
     """Decide which buttons a page offers. `Admin` enforces the permission."""
-    return request.is_administrator or endpoint.kind is Kind.WEBHOOK
+    return request.is_administrator or bool(endpoint.target)

@@ -25,7 +25,6 @@ templates.filters |= {
     "sentence": formats.sentence,
     "number": "{:,}".format,
     "visible": payloads.visible,
-    "destination": formats.destination,
     "says_more": formats.says_more,
     "event_badge": badges.event_badge,
     "delivery_badge": badges.delivery_badge,

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from outbox.manage import Admin
+from outbox.manage.endpoint_info import facts
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
 from outbox.web.dashboard.explain import explain_endpoint
 from outbox.web.dashboard.histories import may_control
@@ -25,6 +26,7 @@ def show_one(request: PageRequest) -> Response:
         "endpoint",
         endpoint=endpoint,
         explanation=explain_endpoint(endpoint, request.now),
+        facts=facts(endpoint),
         may_control=may_control(request, endpoint),
         backlog=request.admin.status.backlogs([endpoint.id])[endpoint.id],
         bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
