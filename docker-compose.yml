@@ -34,6 +34,10 @@ services:
   mongo:
     image: mongo:8.0
     user: mongodb
+    environment:
+      # Turns off the allocator's per-CPU caches, with which MongoDB 8 crashes or refuses to start
+      # on Linux 6.19 to 7.0.13 (SERVER-121912).
+      GLIBC_TUNABLES: glibc.pthread.rseq=1
     command: [mongod, --replSet, rs0, --bind_ip_all]
     restart: unless-stopped
     ports: ["127.0.0.1:${MONGO_PORT:-27017}:27017"]

@@ -35,3 +35,11 @@ class Conflict(OutboxError):
 
 class Forbidden(OutboxError):
     """Only the administrator may do this."""
+
+
+class RateLimited(OutboxError):
+    """A tenant publishes faster than its limit. It may try again in `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from outbox.errors import ConfigurationError
 
 @dataclass(frozen=True)
 class Program:
+    """A program, the conda-forge package that holds it, and the versions that will do."""
+
     name: str
     package: str
     version: str
@@ -29,12 +32,12 @@ def locate(program: Program) -> Path:
 
 def fetch(program: Program) -> Path:
     """Return conda-forge's build of the program, which is downloaded on first use."""
-    prefix = _cache_folder() / program.package
+    prefix = _cache_folder() / f"{program.package}-{re.sub(r'[^0-9.]', '_', program.version)}"
     path = prefix / "bin" / program.name
     complete = prefix / ".complete"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with (prefix.parent / ".lock").open("w") as lock:
+        with Path(f"{prefix}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (complete.exists() and path.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)

@@ -23,6 +23,7 @@ class Mongod(Process):
         replica_set: str | None = "rs0",
         cache_gb: float = 0.25,
         args: Sequence[str] = (),
+        program: Path | None = None,
     ) -> None:
         self.port = port or free_port()
         self.address = f"{LOOPBACK}:{self.port}"
@@ -31,7 +32,7 @@ class Mongod(Process):
         data = folder / "mongodb"
         data.mkdir(parents=True, exist_ok=True)
         argv = [
-            str(locate(MONGOD)),
+            str(program or locate(MONGOD)),
             f"--dbpath={data}",
             f"--bind_ip={LOOPBACK}",
             f"--port={self.port}",

@@ -5,16 +5,20 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import unquote
 
-from pydantic import BaseModel, SecretStr, ValidationError, model_validator
+from pydantic import BaseModel, Field, SecretStr, ValidationError, model_validator
 
 from outbox.errors import ConfigurationError
 from outbox.model.names import DEFAULT_PREFIX
 from outbox.settings.values import (
+    Color,
     File,
     Flag,
+    ImageUrl,
     Listed,
     Name,
     Network,
+    Origin,
+    PublicUrl,
     Seconds,
     SecretKey,
     between,
@@ -32,7 +36,7 @@ _MESSAGES = {"extra_forbidden": "is not a setting", "bool_parsing": "must be tru
 
 MongoUrl = Annotated[SecretStr, starting("mongodb://", "mongodb+srv://")]
 BrokerUrl = Annotated[
-    SecretStr, starting("redis://", "rediss://", "amqp://", "amqps://", "pyamqp://")
+    SecretStr, starting("redis://", "rediss://", "sentinel://", "amqp://", "amqps://", "pyamqp://")
 ]
 
 
@@ -55,6 +59,13 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     ca_file: File | None = None
     proxy_url: Annotated[SecretStr, starting("http://", "https://")] | None = None
 
+    public_url: PublicUrl | None = None
+    portal_name: Annotated[str, Field(max_length=100)] = ""
+    portal_logo: ImageUrl | None = None
+    portal_color: Color = "#4f46e5"
+    portal_origins: Listed[Origin] = ()
+
+    pollers: Annotated[int, between(1, 64)] = 1
     lease_time: Seconds = 10.0
     poll_interval: Seconds = 1.0
     batch_size: Annotated[int, between(1, 10_000)] = 500
@@ -63,6 +74,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     handler_timeout: Seconds = 900.0
     shutdown_timeout: Seconds = 25.0
     worker_slots: Annotated[int, between(1, 20_000)] = 1000
+    worker_bytes: Annotated[int, between(_MIB, 64 * 1024 * _MIB)] = 64 * _MIB
 
     recovery_interval: Seconds = 5.0
     recovery_batch_limit: Annotated[int, between(0, 100_000)] = 500
@@ -76,6 +88,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     disable_after: Seconds = 5 * _DAY
 
     retention: Seconds = 7 * _DAY
+    audit_retention: Seconds = 365 * _DAY
     max_payload: Annotated[int, between(1, 15 * _MIB)] = _MIB
     handlers: Listed[str] = ()
     handler_path: Path | None = None

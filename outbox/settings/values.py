@@ -14,6 +14,9 @@ from outbox.model.durations import to_seconds
 T = TypeVar("T")
 
 _INTEGER = TypeAdapter(int)
+# Addresses go into headers such as Content-Security-Policy, so they hold no quote or separator.
+_HOST = r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?"
+_PATH = r"/[A-Za-z0-9_.~%/+@=-]*"
 
 
 def matching(pattern: str, message: str) -> AfterValidator:
@@ -84,3 +87,33 @@ Network = Annotated[
     IPv4Network | IPv6Network, BeforeValidator(lambda value: ip_network(str(value), strict=False))
 ]
 Listed = Annotated[tuple[T, ...], NoDecode, BeforeValidator(_split)]
+
+_NO_LAST_SLASH = AfterValidator(lambda url: url.rstrip("/"))
+PublicUrl = Annotated[
+    str,
+    matching(
+        f"https?://{_HOST}({_PATH})?",
+        "must be a URL without a login or a query, such as https://shop.example/outbox",
+    ),
+    _NO_LAST_SLASH,
+]
+Origin = Annotated[
+    str,
+    matching(
+        rf"https?://(\*\.)?{_HOST}/?",
+        "must list origins without a path, such as https://shop.example or https://*.shop.example",
+    ),
+    _NO_LAST_SLASH,
+]
+ImageUrl = Annotated[
+    str,
+    matching(
+        rf"(https?://{_HOST}|(?!//)){_PATH}(\?[A-Za-z0-9_.~%/+@=&-]*)?",
+        "must be a URL or a path, such as https://shop.example/logo.svg or /logo.svg",
+    ),
+]
+Color = Annotated[
+    str,
+    matching("#([0-9A-Fa-f]{3}){1,2}", "must be a colour such as '#4f46e5', quoted in .env"),
+    AfterValidator(lambda color: color if len(color) == 7 else re.sub(r"\w", r"\g<0>\g<0>", color)),
+]

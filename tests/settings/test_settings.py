@@ -54,6 +54,13 @@ def test_durations(monkeypatch, text, seconds):
         ("ALLOW_NETWORKS", "10.0.0.0/8, nonsense", "nonsense"),
         ("SECRET_KEY", "hush", "32 or more"),
         ("MONGO_URL", "postgres://user:hush@db", "mongodb://"),
+        ("PUBLIC_URL", "https://user:hush@shop.example", "without a login"),
+        ("PORTAL_NAME", "x" * 101, "100 characters"),
+        ("PORTAL_LOGO", "//elsewhere.example/logo.svg", "a URL or a path"),
+        ("PORTAL_LOGO", "https://a.example; script-src */a", "a URL or a path"),
+        ("PORTAL_COLOR", "red; x", "colour"),
+        ("PORTAL_ORIGINS", "https://a.example,*", "origins"),
+        ("PORTAL_ORIGINS", "https://a.example/app", "without a path"),
         ("BROKER_URL", "sqs://hush@", "redis://"),
     ],
 )
@@ -75,6 +82,10 @@ def test_a_bad_value_is_named_and_no_secret_is_shown(monkeypatch, name, value, s
         ("handler_path", "a/b", Path("a/b")),
         ("allow_networks", "10.1.2.3/8,, ::1", (ip_network("10.0.0.0/8"), ip_network("::1"))),
         ("batch_size", "", 500),
+        ("public_url", "https://shop.example/outbox/", "https://shop.example/outbox"),
+        ("portal_color", "#0af", "#00aaff"),
+        ("portal_logo", "/logo.svg?v=2", "/logo.svg?v=2"),
+        ("portal_origins", "https://*.a.io/, http://b:81", ("https://*.a.io", "http://b:81")),
     ],
 )
 def test_values_as_people_write_them(monkeypatch, name, text, value):
