@@ -6,8 +6,13 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; d
 	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 QUICK := $(addprefix tests/,test_surface.py delivery dispatch model routing security settings testing)
+# What leans hardest on the libraries, and on the version of MongoDB.
+ON_LOWEST := $(addprefix tests/,compat settings ops/test_cli.py web/test_api.py \
+	endpoints/webhook/test_network.py) $(wildcard tests/*/test_private_names.py)
+ON_EACH_MONGODB := $(addprefix tests/,dispatch manage recovery ops/test_status.py)
+LOWEST := $(VENV)/lowest
 
-.PHONY: help demo test test-quick coverage lint chaos bench constraints
+.PHONY: help demo test test-quick coverage compat lowest docs lint chaos bench constraints
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -23,6 +28,17 @@ test-quick: $(VENV)/.dev ## Run the tests that start no worker or browser, for t
 
 coverage: $(VENV)/.dev ## Run the tests, and list the lines that none reached
 	$(BIN)/pytest -n 3 -m 'not compat' --cov --cov-report=term --cov-report=html $(ARGS)
+
+compat: $(VENV)/.dev lowest ## Run the slow tests, and check the whole range of support
+	$(BIN)/pytest -n 2 -m compat $(ARGS)
+	for version in 6.0 newest; do \
+		$(BIN)/pytest -n 3 -m 'not compat' --mongo $$version $(ON_EACH_MONGODB) || exit; done
+
+lowest: $(LOWEST)/.test ## Run some tests on the lowest versions that pyproject.toml allows
+	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/pytest -n 2 -m 'not compat' $(or $(ARGS),$(ON_LOWEST))
+
+docs: $(VENV)/.dev ## Build the manual in site/, and fail on a broken link
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev ## Check style, types and import layers
 	$(BIN)/ruff check .
@@ -54,4 +70,11 @@ $(VENV)/.created:
 
 $(VENV)/.local $(VENV)/.dev: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
 	$(INSTALL) -e '.[$*]'
+	@touch $@
+
+$(LOWEST)/.test: $(VENV)/.created pyproject.toml
+	$(BIN)/python -m venv --clear $(LOWEST)
+	$(BIN)/python tests/compat/lowest.py > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		-c $(LOWEST)/bounds.txt -e '.[test]'
 	@touch $@

@@ -3,20 +3,18 @@
 import compileall
 import itertools
 import os
-import shutil
 import signal
 import socket
-import tempfile
 import uuid
-from contextlib import chdir, contextmanager
-from pathlib import Path
+from contextlib import chdir
 
 import pytest
 import redis
 from pymongo import MongoClient
 
-from outbox.local.servers import Mongod, Redis
+from outbox.local.servers import Redis
 from outbox.settings import Settings
+from tests.support.mongo import DEPLOYMENTS, mongodb
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
 from tests.support.stack import ROOT, Stack
@@ -25,25 +23,12 @@ pytest_plugins = ["tests.support.fixtures"]
 
 DEFAULT_PORTS = (27017, 6379, 5672)
 MAX_LOGS = 20
-MEMORY = "/dev/shm"
 REDIS_DATABASES = 256
-TEST_COMMANDS = [
-    "--setParameter=enableTestCommands=1",
-    # By default the files of a dropped database stay, and are checkpointed, for five minutes.
-    "--setParameter=minSnapshotHistoryWindowInSeconds=5",
-]
 _redis_databases = itertools.cycle(range(REDIS_DATABASES))
 
 
-@contextmanager
-def scratch_folder():
-    """A folder in memory if there is room: each new index costs MongoDB several disk flushes."""
-    roomy = os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 8 * 1024**3
-    with tempfile.TemporaryDirectory(prefix="outbox-", dir=MEMORY if roomy else None) as folder:
-        yield Path(folder)
-
-
 def pytest_addoption(parser):
+    parser.addoption("--mongo", choices=DEPLOYMENTS, help="the MongoDB that the tests run on")
     parser.addoption("--seed", type=int, default=1, help="the seed of the randomised tests")
     parser.addoption("--histories", type=int, default=15, help="random histories to try")
 
@@ -100,14 +85,14 @@ def _away_from_real_servers(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def mongo_server():
-    with scratch_folder() as folder, Mongod(folder, args=TEST_COMMANDS) as server:
+def mongo_server(pytestconfig):
+    with mongodb(pytestconfig.option.mongo) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def standalone_mongo_server():
-    with scratch_folder() as folder, Mongod(folder, replica_set=None, args=TEST_COMMANDS) as server:
+    with mongodb(replica_set=None) as server:
         yield server
 
 

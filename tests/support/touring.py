@@ -1,0 +1,56 @@
+"""Asks a server for everything that it shows: each listing with each filter, and every page."""
+
+import re
+from itertools import combinations
+from urllib.parse import parse_qsl, quote, urldefrag, urljoin, urlsplit
+
+from bs4 import BeautifulSoup
+
+_IDS = re.compile(r"[0-9a-f]{24,}|(?<=/events/)[^/]+")
+
+
+def read_api(client, values):
+    """Yield the answers of every GET operation, for no filter, each filter and each pair.
+
+    `values` maps a parameter's name, or `SEGMENT/{name}` for one in a path, to the values to try.
+    """
+    document = client.get("openapi.json").json()
+    for template, operations in document["paths"].items():
+        if "get" not in operations:
+            continue
+        path = re.sub(
+            r"([\w-]+)/\{\w+\}", lambda at: f"{at[1]}/{quote(values[at[0]], safe='')}", template
+        )
+        names = {one["name"] for one in operations["get"].get("parameters", ())}
+        filters = [(name, value) for name in sorted(names) for value in values.get(name, ())]
+        pairs = [(a, b) for a, b in combinations(filters, 2) if a[0] != b[0]]
+        for query in [(), *((one,) for one in filters), *pairs]:
+            yield template, client.get(path, params=dict(query))
+        if "cursor" in names and (page := client.get(path, params={"limit": 1})).ok:
+            if cursor := page.json()["nextCursor"]:
+                yield template, client.get(path, params={"limit": 1, "cursor": cursor})
+
+
+def read_pages(session, *starts):
+    """Yield every page that links and filter forms lead to, once for each shape of address."""
+    waiting, seen = list(starts), set()
+    while waiting:
+        url = urlsplit(waiting.pop(0))
+        query = [(k, v if k in ("status", "tenant") else "") for k, v in parse_qsl(url.query)]
+        shape = (_IDS.sub("", url.path), *sorted(query))
+        if shape in seen or url.netloc != urlsplit(starts[0]).netloc:
+            continue
+        seen.add(shape)
+        response = session.get(url.geturl(), timeout=60)
+        yield response
+        if response.headers.get("content-type", "").startswith("text/html"):
+            waiting += (urldefrag(urljoin(response.url, to)).url for to in _links(response.text))
+
+
+def _links(html):
+    page = BeautifulSoup(html, "html.parser")
+    yield from (link["href"] for link in page.select("a[href]"))
+    for form in page.select("form:not([method=post])"):
+        for choice in form.select("select[name] option[value]"):
+            name = choice.find_parent("select")["name"]
+            yield f"{form.get('action', '')}?{name}={quote(choice['value'])}"
