@@ -69,7 +69,7 @@ groups:
           summary: "Disabled endpoints: {{ $value }}. Their deliveries are held."
 
       - alert: OutboxEventsNotRouted
-        expr: max by (job, outcome) (increase(outbox_events_total{outcome!="routed"}[15m])) > 0
+        expr: max by (job, outcome) (increase(outbox_events_total{outcome=~"unrouted|malformed"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "Events were {{ $labels.outcome }}, and went to no endpoint."

@@ -1,6 +1,7 @@
 """`outbox publish`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -115,6 +116,7 @@ def _checked_batches(
 ) -> Iterator[tuple[int, list["NewEvent"]]]:
     """Yield each batch with its first line. Whatever publishing would refuse is refused here."""
     from outbox.cli.event_file import read_events
+    from outbox.model.fields import read_tenant
     from outbox.publishing.documents import MAX_BATCH, MAX_BATCH_BYTES, draft
 
     exchanges: set[str] = set()
@@ -124,7 +126,7 @@ def _checked_batches(
         for line, event in read_events(text, source):
             try:
                 weight = draft(event, admin.tenant, max_payload).size
-                if event.tenant not in (None, admin.tenant):
+                if read_tenant(event.tenant, admin.tenant) != admin.tenant:
                     raise InvalidInput(f"this is for {event.tenant!r}: give that as --tenant")
                 if event.exchange == SYSTEM_EXCHANGE:
                     raise InvalidInput(f"only the outbox publishes on {SYSTEM_EXCHANGE!r}")
@@ -137,7 +139,7 @@ def _checked_batches(
                 advance(len(batch))
                 batch, size = [], 0
             first_line = first_line if batch else line
-            batch.append(event)
+            batch.append(replace(event, tenant=None))
             size += weight
     if batch:
         yield first_line, batch

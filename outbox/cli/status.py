@@ -26,6 +26,7 @@ def init(as_json: bool) -> None:
     """Create the collections and indexes. It is safe to repeat."""
     with connected() as (store, settings):
         store.schema.check_format()
+        store.schema.check_collections()
         created = sum(map(len, store.schema.missing_indexes().values()))
         with output.progress("Building indexes"):
             store.prepare()

@@ -11,9 +11,9 @@ from typing import Any
 from bson import DatetimeMS, Decimal128, Timestamp
 
 from outbox.errors import InvalidEvent
-from outbox.model.fields import read_headers, read_key, read_name, read_text, read_time
+from outbox.model.fields import read_headers, read_key, read_name, read_tenant, read_text, read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
-from outbox.model.payload import BINARY, BINARY_TYPE, JSON_TYPE, to_body, to_json
+from outbox.model.payload import JSON_TYPE, default_content_type, to_body, to_json
 
 # Ignoring a misspelling of one of these would change what is sent, where or when.
 _DECISIVE = (
@@ -26,6 +26,7 @@ _KNOWN = frozenset(
         *_DECISIVE,
         *("_id", "status", "createdAt", "outbox", "claimToken"),
         *("claimExpiresAt", "lastError", "finishedAt", "retainFrom"),
+        *("byTenant", "filteredBy", "payloadErasedAt"),
     )
 )
 _SEQ_TYPES = (Timestamp, int, float, Decimal128, datetime, DatetimeMS)
@@ -35,7 +36,11 @@ _TO_ESCAPE = re.compile(r"[^A-Za-z0-9_-]+")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
-    """What a handler receives. Times are aware and in UTC."""
+    """What a handler receives. Times are aware and in UTC.
+
+    `by_tenant` is true if the event was published with a tenant's token, and not by your own code.
+    `content_type` is empty if the event has no payload and its producer gave no type.
+    """
 
     event_id: str
     routing_key: str
@@ -49,6 +54,7 @@ class Event:
     not_before: datetime | None = None
     expires_at: datetime | None = None
     attempt: int = 1
+    by_tenant: bool = False
 
     def json(self) -> Any:
         """The body parsed as JSON, or None if it is empty."""
@@ -64,6 +70,8 @@ class Event:
 def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -> Event:
     """Read a stored event, or raise InvalidEvent naming the field."""
     get = doc.get
+    if "payloadErasedAt" in doc:
+        raise InvalidEvent("its payload was erased, so it cannot be sent")
     if not _KNOWN.issuperset(doc):
         _refuse_look_alikes(doc)
     if (routing_key := get("routingKey")) is None:
@@ -79,22 +87,23 @@ def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -
         event_id=_event_id(doc),
         routing_key=read_text("routingKey", routing_key),
         body=to_body(payload, max_payload, stored=True),
-        content_type=content_type or (BINARY_TYPE if isinstance(payload, BINARY) else JSON_TYPE),
+        content_type=content_type or default_content_type(payload),
         headers=headers,
-        tenant=read_name("tenant", get("tenant"), DEFAULT_TENANT),
+        tenant=read_tenant(get("tenant")),
         exchange=read_name("exchange", get("exchange"), DEFAULT_EXCHANGE),
         ordering_key=read_key("orderingKey", get("orderingKey")),
-        created_at=read_time("createdAt", get("createdAt")),
+        created_at=_created_at(get("createdAt")),
         not_before=read_time("notBefore", get("notBefore")),
         expires_at=read_time("expiresAt", get("expiresAt")),
         attempt=attempt,
+        by_tenant=get("byTenant") is True,
     )
 
 
 def event_ref(doc: Mapping[str, Any]) -> tuple[str, str] | None:
     """The tenant and the eventId with their defaults applied, or None if either is malformed."""
     try:
-        return read_name("tenant", doc.get("tenant"), DEFAULT_TENANT), _event_id(doc)
+        return read_tenant(doc.get("tenant")), _event_id(doc)
     except InvalidEvent:
         return None
 
@@ -111,6 +120,14 @@ def is_pending(status: object) -> bool:
     return status is None or (
         isinstance(status, str) and status.strip().upper() in ("", Status.PENDING)
     )
+
+
+def _created_at(value: object) -> datetime | None:
+    """The field only informs, so a time that cannot be read must not cost the event."""
+    try:
+        return read_time("createdAt", value)
+    except InvalidEvent:
+        return None
 
 
 def _is_absent(value: object) -> bool:

@@ -3,19 +3,28 @@
 `name` is for the error. In an optional field, null and "" mean absent.
 """
 
+import re
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from uuid import UUID
 
-from bson import DatetimeMS, Decimal128, ObjectId
+from bson import Binary, DatetimeMS, Decimal128, ObjectId
+from bson.binary import OLD_UUID_SUBTYPE
 
 from outbox.errors import InvalidEvent, InvalidInput, TooLarge
 from outbox.model.headers import check_characters, check_headers
-from outbox.model.names import check_name
+from outbox.model.names import DEFAULT_TENANT, check_name
 from outbox.model.payload import as_utc, as_uuid
 
 MAX_KEY_BYTES = 255
 
 _EXACT_IN_A_DOUBLE = 2**53
+_MAX_INT64 = 2**63 - 1
+_DECIMAL_DIGITS = 34
+# These patterns match exactly what `read_key` writes.
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
+_OBJECT_ID = re.compile(r"[0-9a-f]{24}")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _EARLIEST = datetime.min.replace(tzinfo=UTC)
 _LATEST = datetime.max.replace(microsecond=0, tzinfo=UTC)
 
@@ -43,6 +52,11 @@ def read_key(name: str, value: object) -> str | None:
         return str(value)
     if uuid := as_uuid(value):
         return str(uuid)
+    if isinstance(value, Binary) and value.subtype == OLD_UUID_SUBTYPE:
+        raise InvalidEvent(
+            f"{name} is a legacy UUID (binary subtype 3), whose byte order differs between "
+            "drivers: set uuidRepresentation=standard in the producer's driver, or give text"
+        )
     if (number := _whole_number(value)) is None:
         raise InvalidEvent(
             f"{name} is of type {type(value).__name__} and cannot serve as an identifier: "
@@ -53,8 +67,35 @@ def read_key(name: str, value: object) -> str | None:
     return read_text(name, str(number))
 
 
+def key_spellings(key: str) -> list[object]:
+    """List the stored values that `read_key` reads as `key`, for a query's `$in`."""
+    spellings: list[object] = [key]
+    if _WHOLE_NUMBER.fullmatch(key):
+        if abs(number := int(key)) <= _MAX_INT64:
+            spellings.append(number)
+        elif len(key.strip("-0")) <= _DECIMAL_DIGITS:
+            spellings.append(Decimal128(key))
+    if _OBJECT_ID.fullmatch(key):
+        spellings.append(ObjectId(key))
+    elif _UUID.fullmatch(key):
+        spellings.append(Binary.from_uuid(UUID(key)))
+    return spellings
+
+
+def read_tenant(value: object, default: str = DEFAULT_TENANT) -> str:
+    """A tenant is a name, or any identifier whose text is one."""
+    return read_name(
+        "tenant", value if isinstance(value, str) else read_key("tenant", value), default
+    )
+
+
+def tenant_spellings(tenant: str) -> list[object]:
+    """List the stored values that `read_tenant` reads as `tenant`, for a query's `$in`."""
+    return [tenant, None, ""] if tenant == DEFAULT_TENANT else key_spellings(tenant)
+
+
 def read_name(name: str, value: object, default: str) -> str:
-    """A tenant or an exchange."""
+    """Read the name of a tenant or an exchange."""
     if value is None or value in (default, ""):
         return default
     try:
@@ -86,7 +127,7 @@ def read_time(name: str, value: object) -> datetime | None:
         return None if moment == _EARLIEST else moment
     raise InvalidEvent(
         f"{name} is not a time: give a date, ISO 8601 text such as 2030-01-31T12:00:00Z, "
-        "or Unix time in seconds or milliseconds"
+        "or Unix time in seconds, milliseconds, microseconds or nanoseconds"
     )
 
 
@@ -97,12 +138,17 @@ def _as_datetime(value: object) -> datetime:
         return as_utc(datetime.fromisoformat(value.strip().upper()))
     if isinstance(value, DatetimeMS):
         return datetime.fromtimestamp(int(value) / 1000, UTC)
-    if isinstance(value, int | float):
-        # The two ranges cover the years 2001 to 5138. A small number is a delay, not a time.
-        if 1e9 <= value < 1e11:
-            return datetime.fromtimestamp(value, UTC)
-        if 1e12 <= value < 1e14:
-            return datetime.fromtimestamp(value / 1000, UTC)
+    match value:
+        case int() | float():
+            # Each range covers the years 2001 to 5138. A small number is a delay, not a time.
+            for per_second in (1, 10**3, 10**6, 10**9):
+                if 1e9 <= value / per_second < 1e11:
+                    return datetime.fromtimestamp(value / per_second, UTC)
+        case [int(ticks), int(offset)] | {"Ticks": int(ticks), "Offset": int(offset)}:
+            # This is .NET's DateTimeOffset: local time in units of 100 ns, and minutes from UTC.
+            moment = _EARLIEST + timedelta(microseconds=ticks // 10, minutes=-offset)
+            if ticks == 0 or moment.year >= 1970:
+                return moment
     raise ValueError
 
 

@@ -1,11 +1,11 @@
 """What producers and workers must agree on about the database."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pymongo import IndexModel
 
-from outbox.errors import FormatError
+from outbox.errors import ConfigurationError, FormatError
 
 FORMAT_VERSION = 1
 
@@ -26,3 +26,26 @@ def check_format(document: Mapping[str, Any] | None) -> None:
             f"the database has format version {version!r}, but this release reads up to version "
             f"{FORMAT_VERSION}: upgrade celery-mongo-outbox"
         )
+
+
+def check_collation(collection: str, indexes: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse a collection that takes two different ids for one. `_id_` shows its collation."""
+    for index in indexes:
+        collation = index.get("collation", {})
+        if not (
+            collation.get("strength", 3) < 3
+            or collation.get("numericOrdering")
+            or collation.get("alternate") == "shifted"
+        ):
+            continue
+        effect = "under which different ids can be equal, so one of two events would be dropped"
+        if index["name"] == "_id_":
+            raise ConfigurationError(
+                f"{collection} was created with a collation {effect}: rename the collection, run "
+                "`outbox init`, and copy its documents into the new one"
+            )
+        if index.get("unique") and "eventId" in index["key"]:
+            raise ConfigurationError(
+                f"the unique index {index['name']} on {collection} has a collation {effect}: "
+                "drop that index, and run `outbox init`"
+            )

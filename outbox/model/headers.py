@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from bson import Decimal128, ObjectId
+
 from outbox.errors import InvalidEvent, TooLarge
+from outbox.model.payload import as_uuid
 
 MAX_HEADERS = 64
 MAX_HEADER_BYTES = 16 * 1024  # all names and values together
@@ -82,4 +85,8 @@ def _as_text(name: str, value: object) -> str:
         return str(int(value))
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
+    if isinstance(value, ObjectId | Decimal128):
+        return str(value)
+    if uuid := as_uuid(value):
+        return str(uuid)
     raise InvalidEvent(f"headers.{name:.100} is of type {type(value).__name__}: give text")

@@ -31,6 +31,7 @@ _AS_TEXT = (ObjectId, UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv
 _REGEX_FLAGS = {"i": re.I, "l": re.L, "m": re.M, "s": re.S, "u": re.U, "x": re.X}
 _NOT_FINITE = "is NaN or infinite, which JSON cannot hold: send null or text instead"
 _NOT_UNICODE = "is not valid Unicode (a lone surrogate or invalid UTF-8): mend it, or send bytes"
+_WRITTEN_IN_FULL_BELOW = 1e21  # From here on JavaScript writes an exponent too.
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
@@ -64,12 +65,21 @@ def to_body(payload: object, max_payload: int, *, stored: bool = False) -> bytes
         body = bytes(payload)
     else:
         body = to_json(payload)
+        if stored and (b".0" in body or b"e+" in body):
+            body = to_json(_with_integers(payload))
     if len(body) > max_payload:
         raise TooLarge(
             f"payload has {len(body):,} bytes, over the limit of {max_payload:,}: "
             "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
         )
     return body
+
+
+def default_content_type(payload: object) -> str:
+    """An event without a payload has no content type, since zero bytes are not JSON."""
+    if isinstance(payload, BINARY):
+        return BINARY_TYPE
+    return "" if payload is None or payload == "" else JSON_TYPE
 
 
 def as_utc(moment: datetime) -> datetime:
@@ -81,6 +91,17 @@ def as_uuid(value: object) -> UUID | None:
     if isinstance(value, Binary) and value.subtype == UUID_SUBTYPE and len(value) == 16:
         return UUID(bytes=bytes(value))
     return value if isinstance(value, UUID) else None
+
+
+def _with_integers(value: object) -> object:
+    """Node's driver stores large integers as doubles, and Go refuses `5.0` for an integer."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < _WRITTEN_IN_FULL_BELOW:
+        return int(Decimal(repr(value)))
+    return value
 
 
 def _simplify(value: Any) -> object:

@@ -26,7 +26,7 @@ from outbox.store.monitoring.stats import DURATION_BUCKETS, LATENCY_BUCKETS, buc
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_ROUTINGS = ("routed", "unrouted", "malformed")
+_ROUTINGS = ("routed", "unrouted", "filtered", "malformed")
 _RECOVERIES = ("republished", "reset", "skipped", "failed", "abandoned")
 _LEASES = ("poll", "recover")
 _ELECTIONS = ("elected", "skipped", "failed")

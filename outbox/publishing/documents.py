@@ -10,7 +10,7 @@ from uuid import UUID
 from bson import ObjectId, Timestamp
 
 from outbox.errors import InvalidEvent, TooLarge
-from outbox.model.fields import read_headers, read_key, read_name, read_text, read_time
+from outbox.model.fields import read_headers, read_key, read_name, read_tenant, read_text, read_time
 from outbox.model.headers import check_headers
 from outbox.model.names import DEFAULT_EXCHANGE, Status
 from outbox.model.payload import BINARY, to_body
@@ -38,7 +38,7 @@ class NewEvent:
     event_id: Key | None = None
     ordering_key: Key | None = None
     exchange: str = DEFAULT_EXCHANGE
-    tenant: str | None = None
+    tenant: Key | None = None
     headers: Mapping[str, str] | None = field(default=None, repr=False)
     content_type: str | None = None
     not_before: Time | None = None
@@ -62,7 +62,7 @@ def draft(event: NewEvent, tenant: str, max_payload: int) -> Draft:
     document: dict[str, Any] = {
         "_id": identity,
         "eventId": event_id or str(identity),
-        "tenant": read_name("tenant", event.tenant, tenant),
+        "tenant": read_tenant(event.tenant, tenant),
         "routingKey": read_text("routing_key", event.routing_key),
         "status": _PENDING,
         "createdAt": now,

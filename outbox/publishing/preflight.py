@@ -6,7 +6,7 @@ from typing import Any
 
 from pymongo.errors import OperationFailure
 
-from outbox.model.format import EVENT_ID_INDEX, check_format
+from outbox.model.format import EVENT_ID_INDEX, check_collation, check_format
 from outbox.publishing.steps import Steps
 
 _MAX_TIME_MS = 5000
@@ -47,8 +47,9 @@ def _ensure_index(events: Any, session: Any, *, may_create: bool) -> Steps[None]
         session=session,
     )
     if reply["ok"]:
-        wanted = EVENT_ID_INDEX.document["key"]
-        if any(found["key"] == wanted for found in reply["cursor"]["firstBatch"]):
+        indexes, wanted = reply["cursor"]["firstBatch"], EVENT_ID_INDEX.document["key"]
+        check_collation(events.name, indexes)
+        if any(found["key"] == wanted and found.get("unique") for found in indexes):
             return
     elif may_create:
         yield events.create_indexes([EVENT_ID_INDEX], session=session, maxTimeMS=_MAX_TIME_MS)

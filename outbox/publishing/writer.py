@@ -8,8 +8,8 @@ from pymongo import InsertOne, ReadPreference, UpdateOne, WriteConcern
 from pymongo.errors import BulkWriteError, WriteError
 from pymongo.read_concern import ReadConcern
 
+from outbox.model.fields import read_tenant, tenant_spellings
 from outbox.model.format import EVENT_ID_INDEX
-from outbox.model.names import DEFAULT_TENANT
 from outbox.publishing.documents import Draft
 from outbox.publishing.preflight import preflight
 from outbox.publishing.steps import Steps
@@ -23,7 +23,6 @@ _NOT_STORED = {"$eq": [{"$type": "$_id"}, "missing"]}
 # stored its event since, the rest would sort before that event. So it tries to replace the event,
 # which MongoDB refuses because `_id` differs, and the rest go on in a new command.
 _NOT_STORED_BEFORE_COMMAND = {"$or": [_NOT_STORED, {"$gte": ["$seq", "$$CLUSTER_TIME"]}]}
-_DEFAULT_TENANT_AS_STORED = {"$in": [DEFAULT_TENANT, None, ""]}
 
 
 class Writer:
@@ -88,7 +87,7 @@ class Writer:
             {"_id": False, "eventId": True, "tenant": True},
             session=session,
         ).to_list()
-        seen = {(found.get("tenant") or DEFAULT_TENANT, found["eventId"]) for found in stored}
+        seen = {(read_tenant(found.get("tenant")), found["eventId"]) for found in stored}
         return {position: InsertOne(one) for position, one in _first_of_each(documents, seen)}
 
     def _write_in_order(
@@ -120,10 +119,10 @@ def _first_of_each(
 
 
 def _same_event(document: Document) -> Document:
-    tenant = document["tenant"]
+    spellings = tenant_spellings(document["tenant"])
     return {
         "eventId": document["eventId"],
-        "tenant": _DEFAULT_TENANT_AS_STORED if tenant == DEFAULT_TENANT else tenant,
+        "tenant": {"$in": spellings} if len(spellings) > 1 else spellings[0],
     }
 
 

@@ -8,6 +8,7 @@ from outbox.store.collections import (
     Document,
     among,
 )
+from outbox.store.monitoring.backlog import UNROUTED_WITHOUT_FILTER
 from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
 
@@ -42,6 +43,11 @@ INDEXES: dict[str, list[IndexModel]] = {
         _by_time("tenant", "outbox.tenant"),
         _by_time("routing_key", "routingKey"),
         _by_time("ordering_key", "orderingKey", only={"orderingKey": PRESENT}),
+        IndexModel(
+            ["exchange", "outbox.tenant"],
+            name="unrouted",
+            partialFilterExpression=UNROUTED_WITHOUT_FILTER,
+        ),
         _by_time("troubled", "status", only={"status": among(["FAILED", "UNROUTED"])}),
     ],
     "deliveries": [

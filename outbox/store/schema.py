@@ -2,15 +2,17 @@
 
 import pymongo
 from pymongo import IndexModel
-from pymongo.errors import DuplicateKeyError
+from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
 from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
 from outbox.store.events.states import DUPLICATE
 from outbox.store.indexes import INDEXES
+from outbox.store.schema_faults import BLOCKING, find_schema_faults
 
 _BUILD_TIMEOUT = 3600
+_INDEX_CONFLICTS = (85, 86)
 
 
 class Schema:
@@ -29,7 +31,18 @@ class Schema:
         self._collections.meta.update_one(
             {"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}}, upsert=True
         )
-        self.create_indexes()
+        try:
+            self.create_indexes()
+        except OperationFailure as error:
+            if error.code in _INDEX_CONFLICTS:
+                self.check_collections()
+            raise
+
+    def check_collections(self) -> None:
+        """Refuse a collation or an index of somebody else's under which the outbox cannot work."""
+        for fault in find_schema_faults(self._collections):
+            if fault.cause in BLOCKING:
+                raise fault.as_error()
 
     def mend_after(self, error: Exception) -> None:
         """If `error` says that an index is gone, as with a dropped collection, make it again."""

@@ -11,6 +11,7 @@ from outbox.model.event import Event, event_ref, is_pending, ordering_key_of, pa
 OID = ObjectId("0123456789abcdef01234567")
 AN_UUID = UUID(int=7)
 NOON = datetime(2030, 1, 31, 12, tzinfo=UTC)
+TICKS_AT_NOON = 621_355_968 * 10**9 + int(NOON.timestamp()) * 10**7
 OPTIONAL = [
     *("payload", "eventId", "exchange", "tenant", "contentType", "headers", "orderingKey"),
     *("notBefore", "expiresAt", "createdAt", "seq"),
@@ -54,7 +55,7 @@ def test_every_field_is_read():
 
 @pytest.mark.parametrize("absent", [None, ""])
 def test_null_and_empty_text_mean_absent(absent):
-    bare = Event(event_id=str(OID), routing_key="a.b")
+    bare = Event(event_id=str(OID), routing_key="a.b", content_type="")
     assert parse(**dict.fromkeys(OPTIONAL, absent)) == parse() == bare
 
 
@@ -72,6 +73,12 @@ def test_fields_of_the_outbox_and_of_the_application_are_ignored():
         ({"id": OID}, b'{"id":"0123456789abcdef01234567"}', "application/json"),
         ([], b"[]", "application/json"),
         (0, b"0", "application/json"),
+        (None, b"", ""),
+        (
+            [3e9, {"a": -1e16}, 1.05, "1.0", 1e21],
+            b'[3000000000,{"a":-10000000000000000},1.05,"1.0",1e+21]',
+            "application/json",
+        ),
     ],
 )
 def test_the_body(payload, body, content_type):
@@ -94,7 +101,11 @@ def test_a_content_type_header_stands_in_for_the_field():
         "2030-01-31t14:00:00.000000000+02:00",
         NOON.timestamp(),
         Int64(NOON.timestamp() * 1000),
+        Int64(NOON.timestamp()) * 10**6,
+        Int64(NOON.timestamp()) * 10**9,
         DatetimeMS(NOON),
+        [Int64(TICKS_AT_NOON + 2 * 36 * 10**9), 120],
+        {"DateTime": NOON, "Ticks": Int64(TICKS_AT_NOON - 36 * 10**9), "Offset": -60},
     ],
 )
 def test_times_as_people_write_them(value):
@@ -120,6 +131,21 @@ def test_identifiers_become_text(value, text):
     assert event_ref({"_id": 1, "eventId": value}) == ("default", text)
     assert event_ref({"_id": value, "tenant": "acme"}) == ("acme", text)
     assert ordering_key_of({"orderingKey": value}) == text
+    assert event_ref({"_id": 1, "tenant": value}) == (text, "1")
+
+
+def test_ids_in_headers_become_text():
+    headers = {"a": OID, "b": Binary.from_uuid(AN_UUID), "c": Decimal128("1.50")}
+    assert parse(headers=headers).headers == {"a": str(OID), "b": str(AN_UUID), "c": "1.50"}
+
+
+@pytest.mark.parametrize("value", [0, -1, "yesterday", [1, 2], {}, True, float("nan")])
+def test_a_creation_time_that_cannot_be_read_is_left_out(value):
+    assert parse(createdAt=value) == parse()
+
+
+def test_only_true_says_that_a_tenant_published_it():
+    assert [parse(byTenant=value).by_tenant for value in (True, "no", None)] == [True, False, False]
 
 
 def test_any_id_can_stand_in_for_the_event_id():
@@ -143,6 +169,12 @@ def test_any_id_can_stand_in_for_the_event_id():
         ({"eventId": 1.5}, "eventId is of type float"),
         ({"eventId": 2.0**60}, "eventId is of type float"),
         ({"eventId": True}, "eventId is of type bool"),
+        *(
+            ({name: Binary(AN_UUID.bytes, 3)}, "set uuidRepresentation=standard")
+            for name in ("eventId", "orderingKey", "tenant")
+        ),
+        ({"payloadErasedAt": NOON}, "its payload was erased"),
+        ({"notBefore": [5, 0]}, "notBefore is not a time"),
         ({"orderingKey": ["a"]}, "orderingKey is of type list"),
         ({"tenant": "*"}, "tenant '*' is not a valid name"),
         ({"exchange": 0}, "exchange 0 is not a valid name"),

@@ -200,6 +200,8 @@ def test_a_changed_secret_key_until_it_is_resealed(doctor, outbox, outbox_env, r
 def test_settings_that_contradict_each_other(doctor):
     refused = doctor(OUTBOX_CLAIM_TIMEOUT="5", OUTBOX_REQUEST_TIMEOUT="10")
     assert "OUTBOX_CLAIM_TIMEOUT (5s)" in about(refused, "invalid_settings")
-    assert doctor(OUTBOX_LEASE_TIME="30")[-1]["level"] == "ok"
+    assert doctor(OUTBOX_LEASE_TIME="30", OUTBOX_API_TOKEN="t" * 32)[-1]["level"] == "ok"
+    assert "Behind a proxy" in about(doctor(), "no_api_token")
+    assert "guess" in about(doctor(OUTBOX_API_TOKEN="short"), "weak_token")
     doubtful = doctor(OUTBOX_LEASE_TIME="30", OUTBOX_SHUTDOWN_TIMEOUT="1")
     assert "raise OUTBOX_SHUTDOWN_TIMEOUT" in about(doubtful, "contradiction")

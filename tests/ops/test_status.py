@@ -82,6 +82,19 @@ def test_a_tenants_token_sees_neither_hosts_nor_another_tenants_backlog(admin, m
     assert admin.status.unwell_endpoints(5) == [("default", "b")]
 
 
+def test_notices_and_filtered_events_do_not_count_as_unrouted(store, settings, seed, db):
+    seed.events(2, status="UNROUTED")
+    seed.events(1, status="UNROUTED", exchange="orders", tenant="bank")
+    seed.events(150, status="UNROUTED", exchange="outbox.system")
+    seed.events(150, status="UNROUTED", filteredBy=["an endpoint"])
+    db.command("profile", 2)
+    counts = [overview(store, settings, tenant).events.unrouted for tenant in (None, "default")]
+    db.command("profile", 0)
+    assert counts == [Count(3), Count(2)]
+    queries = db.system.profile.find({"ns": f"{db.name}.outbox_events"})
+    assert max(query["keysExamined"] for query in queries) < 10
+
+
 def test_whatever_holds_an_endpoint_keeps_it_out_of_the_age(store, settings, seed):
     soon, past = seed.now + timedelta(hours=1), seed.now - timedelta(hours=1)
     holds = [{"state": "disabled"}, {"holdUntil": soon}, {"probeAt": soon, "failures": 20}]

@@ -34,8 +34,8 @@ def _with_mongodb(
     diagnostics = Diagnostics(store.collections)
     yield database.check_server(diagnostics.hello(), settings)
     schema = database.check_schema(store, diagnostics, settings)
-    yield schema
-    if schema.cause == "newer_format":
+    yield from schema
+    if schema[0].cause == "newer_format":
         yield broker
         yield from (skipped(check, "a newer release") for check in _AFTER_THE_BROKER)
         return

@@ -10,6 +10,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.monitoring.diagnostics import Diagnostics
+from outbox.store.schema_faults import BLOCKING, find_schema_faults
 
 _WIRE_VERSION_OF_6_0 = 17
 _UNAUTHORIZED_OR_BAD_LOGIN = (13, 18)
@@ -63,13 +64,25 @@ def check_server(hello: Document, settings: Settings) -> Finding:
     return ok("mongodb", found + (": there is no failover." if members == 1 else "."))
 
 
-def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> Finding:
+def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> list[Finding]:
     try:
         store.schema.check_format()
     except FormatError as error:
         found, _, _ = str(error).rpartition(": ")
         fix = "Upgrade celery-mongo-outbox on this machine."
-        return problem("schema", "newer_format", f"{found.capitalize()}.", fix)
+        return [problem("schema", "newer_format", f"{found.capitalize()}.", fix)]
+    findings = [
+        (warning if fault.cause == "ttl_index_on_finished" else problem)("schema", *fault)
+        for fault in find_schema_faults(store.collections)
+    ]
+    # `outbox init`, which is the advice for a missing index, would only name the same fault.
+    if any(finding.cause in BLOCKING for finding in findings):
+        return findings
+    indexes = _check_indexes(store, diagnostics, settings)
+    return findings if findings and indexes.level == "ok" else [indexes, *findings]
+
+
+def _check_indexes(store: Store, diagnostics: Diagnostics, settings: Settings) -> Finding:
     prefix, version = settings.collection_prefix, diagnostics.format_version()
     if version is None:
         return problem(

@@ -9,9 +9,13 @@ from bson import ObjectId, Regex, Timestamp
 from pymongo.collection import Collection as MongoCollection
 
 from outbox.model.endpoint import State
-from outbox.model.names import DEFAULT_TENANT, Status
+from outbox.model.fields import tenant_spellings
+from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.store.collections import BY_ID, Collections, Document, among
 from outbox.store.events.states import ORDER, PENDING
+
+# The index `unrouted` holds these events. One that filters stopped went nowhere on purpose.
+UNROUTED_WITHOUT_FILTER: Document = {"status": Status.UNROUTED, "filteredBy": None}
 
 _ANY_TEXT = {"$gt": ""}
 _ANY_TIME = {"$gte": datetime.min}  # noqa: DTZ901
@@ -66,7 +70,7 @@ class Backlog:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EventCounts:
     pending: Count  # not yet routed
-    unrouted: Count  # no binding matched
+    unrouted: Count  # No binding matched. The outbox's own notices are left out.
     failed: Count
 
 
@@ -100,7 +104,9 @@ class Backlogs:
 
     def of_tenant(self, tenant: str, now: datetime, cap: int) -> Backlog:
         """Count what is open at the tenant's own endpoints, and all its failed deliveries."""
-        ids = self._endpoints.distinct("_id", {"tenant": tenant}, hint="tenant")
+        # `distinct` takes no hint before MongoDB 7.1.
+        own = self._endpoints.find({"tenant": tenant}, {"_id": 1}, batch_size=_ONE_BATCH)
+        ids = [row["_id"] for row in own.hint("tenant")]
         busy = self._endpoints_with(ids, Status.PENDING, Status.CLAIMED)
         failed = self._count("tenant_failed", {"tenant": tenant, "status": Status.FAILED}, cap)
         return self._of(busy, self.ready_queues(now, busy), failed, now, cap)
@@ -152,9 +158,12 @@ class Backlogs:
                 return _count(self._events, "queue", {"status": status}, cap)
             return self._tenants_share(tenant, status, cap // _KEYS_PER_DOCUMENT)
 
+        unrouted = UNROUTED_WITHOUT_FILTER | {"exchange": {"$ne": SYSTEM_EXCHANGE}}
+        if tenant is not None:
+            unrouted["outbox.tenant"] = tenant
         return EventCounts(
             pending=count(_UNROUTED_YET),
-            unrouted=count(Status.UNROUTED),
+            unrouted=_count(self._events, "unrouted", unrouted, cap),
             failed=count(Status.FAILED),
         )
 
@@ -173,7 +182,7 @@ class Backlogs:
 
     def _tenants_share(self, tenant: str, status: object, cap: int) -> Count:
         """An event that was never claimed is in no index by tenant, so this reads the first few."""
-        spellings = [tenant, None, ""] if tenant == DEFAULT_TENANT else [tenant]
+        spellings = tenant_spellings(tenant)
         mine = {"$in": [{"$ifNull": ["$tenant", None]}, spellings]}
         stages: list[Document] = [
             {"$match": {"status": status}},

@@ -14,7 +14,7 @@ from pymongo import UpdateOne
 from pymongo.collection import Collection
 from pymongo.errors import BulkWriteError
 
-from outbox.leader import Happening
+from outbox.leader import ElectionEvent
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Collections, Document, duplicates_in
 from outbox.store.monitoring.backlog import Backlogs
@@ -86,7 +86,7 @@ class Stats:
                 amounts[_LATENCY_PATHS[bisect_left(LATENCY_BUCKETS, latency)]] += 1
                 amounts["latency.sum"] += max(latency, 0)
 
-    def observe_election(self, record: Happening) -> None:
+    def observe_election(self, record: ElectionEvent) -> None:
         """Count what happens to the leases of the poll and of recovery, as their observer."""
         if record.kind in ("attempt", "body_duration"):
             return
