@@ -25,6 +25,7 @@ from outbox.model.backoff import backoff
 from outbox.recovery.job import RecoveryJob
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.monitoring.workers import WorkerRow
 
 log = logging.getLogger("outbox.worker")
 
@@ -136,9 +137,14 @@ class Node:
         now = store.clock.now()
         until = now + timedelta(seconds=max(settings.lease_time, 2 * _HEARTBEAT))
         slots = 0 if self._stopping.is_set() else settings.worker_slots
-        store.workers.heartbeat(
-            self._name, slots, self._handlers, broker_label(settings), now, until
+        row = WorkerRow(
+            name=self._name,
+            slots=slots,
+            seen_at=now,
+            broker=broker_label(settings),
+            handlers=frozenset(self._handlers),
         )
+        store.workers.heartbeat(row, until)
         if (tick := self.poller.last_tick) is not None and tick != self._noted_tick:
             ago = timedelta(seconds=time.monotonic() - tick)
             store.workers.note_pulse("tick", self._name, store.clock.now() - ago)

@@ -76,6 +76,9 @@ class Engine:
         taken = len(self._waiting) + self._starting + len(self._active)
         return max(0, taken - self._settings.worker_slots)
 
+    def active_claims(self) -> list[Claim]:
+        return [job.claim for job in list(self._active.values())]
+
     def stop(self, timeout: float) -> None:
         """Hand back what was not sent, and give what is in flight `timeout` to finish."""
         self._thread.submit(self._close(timeout)).result()

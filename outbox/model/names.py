@@ -1,5 +1,6 @@
 """Names that the stored documents and the public surface agree on."""
 
+import hashlib
 import re
 from enum import StrEnum
 
@@ -28,6 +29,13 @@ class Status(StrEnum):
     DONE = "DONE"
     FAILED = "FAILED"
     UNROUTED = "UNROUTED"
+
+
+def partition_of(tenant: str, partitions: int) -> int:
+    """The partition, and so the slot of the poll lease, that a tenant belongs to."""
+    if partitions == 1:
+        return 0
+    return int.from_bytes(hashlib.blake2b(tenant.encode(), digest_size=8).digest()) % partitions
 
 
 def check_name(what: str, name: object) -> str:

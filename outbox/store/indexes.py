@@ -13,6 +13,7 @@ from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
 
 _FORGET_WORKERS_AFTER = 3600
+_FORGET_TOKENS_AFTER = 86_400
 _FAILED = {"status": "FAILED"}
 
 
@@ -81,7 +82,14 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("binding", "tenant", "source", "key", "endpoint", "exchange", unique=True),
         _index("endpoint", "endpoint"),
     ],
-    "tokens": [_index("tenant", "tenant", "_id")],
+    "tokens": [
+        _index("tenant", "tenant", "_id"),
+        IndexModel("expiresAt", name="expired", expireAfterSeconds=_FORGET_TOKENS_AFTER),
+    ],
+    "audit": [
+        _index("tenant", "tenant", "_id"),
+        IndexModel("expiresAt", name="old", expireAfterSeconds=0),
+    ],
     "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
     "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],
 }

@@ -1,7 +1,7 @@
-"""Who is alive, how much they can take, and when each periodic job last ran."""
+"""Who is alive, what each worker can do, and when each periodic job last ran."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -11,6 +11,26 @@ Pulse = Literal["tick", "poll", "recover"]
 _PULSES: tuple[Pulse, ...] = ("tick", "poll", "recover")
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerRow:
+    """A worker's heartbeat. The defaults are what a worker of release 0.1 leaves out."""
+
+    name: str
+    slots: int
+    seen_at: datetime
+    broker: str = ""
+    handlers: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()
+    key_ids: frozenset[str] | None = None  # The worker can open secrets sealed under these keys.
+    problem: str | None = None  # This says why the worker cannot do all of its job.
+    pollers: int = 1
+    claim_timeout: float | None = None
+    started_at: datetime | None = None
+    ticked_at: datetime | None = None
+    # For each fencing number of the poll lease that it holds, the number of partitions in use.
+    polls: Mapping[int, int] = field(default_factory=dict, hash=False)
+
+
 @dataclass(frozen=True, slots=True)
 class Capacity:
     """What the live workers can take."""
@@ -18,6 +38,16 @@ class Capacity:
     slots: int = 0
     workers: frozenset[str] = frozenset()
     handlers: frozenset[str] = frozenset()
+    claim_timeouts: frozenset[float | None] = frozenset({None})
+
+    @classmethod
+    def of(cls, workers: list[WorkerRow]) -> "Capacity":
+        return cls(
+            sum(worker.slots for worker in workers),
+            frozenset(worker.name for worker in workers),
+            frozenset(handler for worker in workers for handler in worker.handlers),
+            frozenset(worker.claim_timeout for worker in workers),
+        )
 
 
 class Workers:
@@ -26,45 +56,87 @@ class Workers:
         self._pulses = collections.pulses
         self._environment = environment
 
-    def heartbeat(
-        self,
-        name: str,
-        slots: int,
-        handlers: Collection[str],
-        broker: str,
-        now: datetime,
-        until: datetime,
-    ) -> None:
+    def heartbeat(self, worker: WorkerRow, until: datetime) -> None:
         fields = {
             "environment": self._environment,
-            "slots": slots,
-            "handlers": sorted(handlers),
-            "broker": broker,
-            "seenAt": now,
+            "slots": worker.slots,
+            "handlers": sorted(worker.handlers),
+            "broker": worker.broker,
+            "features": sorted(worker.features),
+            "keyIds": None if worker.key_ids is None else sorted(worker.key_ids),
+            "problem": worker.problem,
+            "pollers": worker.pollers,
+            "claimTimeout": worker.claim_timeout,
+            "startedAt": worker.started_at,
+            "tickedAt": worker.ticked_at,
+            "seenAt": worker.seen_at,
             "expiresAt": until,
         }
-        self._workers.update_one({"_id": name}, {"$set": fields}, upsert=True)
+        self._workers.update_one({"_id": worker.name}, {"$set": fields}, upsert=True)
+
+    def announce_poller(self, name: str, slot: int, fencing_number: int, partitions: int) -> bool:
+        """Record how a holder of the poll lease divides the tenants. False without a heartbeat."""
+        update = {"$set": {f"polls.{slot}": {"lease": fencing_number, "partitions": partitions}}}
+        return self._workers.update_one({"_id": name}, update).matched_count == 1
 
     def leave(self, name: str) -> None:
         self._workers.delete_one({"_id": name})
 
-    def alive(self, now: datetime) -> list[Document]:
-        query = {"environment": self._environment, "expiresAt": {"$gt": now}}
-        return list(self._workers.find(query))
+    def alive(self, now: datetime) -> list[WorkerRow]:
+        return self._find({"expiresAt": {"$gt": now}})
+
+    def named(self, names: Iterable[str]) -> list[WorkerRow]:
+        return self._find({"_id": among(names)})
+
+    def silent(self, now: datetime) -> list[WorkerRow]:
+        """The workers whose heartbeat stopped within the last hour, and that did not say goodbye.
+
+        One is left out once a worker with the same host name has started in its place.
+        """
+        starts = [(_host(row), row.started_at) for row in self.alive(now) if row.started_at]
+        return [
+            row
+            for row in self._find({"expiresAt": {"$lte": now}})
+            if not any(host == _host(row) and at > row.seen_at for host, at in starts)
+        ]
+
+    def lacking(self, feature: str, now: datetime) -> list[str]:
+        return sorted(row.name for row in self.alive(now) if feature not in row.features)
 
     def capacity(self, now: datetime) -> Capacity:
-        workers = self.alive(now)
-        return Capacity(
-            sum(worker["slots"] for worker in workers),
-            frozenset(worker["_id"] for worker in workers),
-            frozenset(handler for worker in workers for handler in worker["handlers"]),
-        )
+        return Capacity.of(self.alive(now))
 
     def note_pulse(self, pulse: Pulse, worker: str, time: datetime) -> None:
         update = {"$max": {"at": time}, "$set": {"worker": worker}}
         self._pulses.update_one({"_id": f"{self._environment}:{pulse}"}, update, upsert=True)
 
     def pulses(self) -> dict[Pulse, Document]:
-        """`at` and `worker` of each job that has ever run."""
+        """The `at` and `worker` of each job that has ever run."""
         names = {f"{self._environment}:{pulse}": pulse for pulse in _PULSES}
         return {names[row["_id"]]: row for row in self._pulses.find({"_id": among(names)})}
+
+    def _find(self, query: Document) -> list[WorkerRow]:
+        return list(map(_to_row, self._workers.find({"environment": self._environment} | query)))
+
+
+def _host(worker: WorkerRow) -> str:
+    return worker.name.rpartition(":")[0]
+
+
+def _to_row(document: Document) -> WorkerRow:
+    get = document.get
+    return WorkerRow(
+        name=document["_id"],
+        slots=document["slots"],
+        seen_at=document["seenAt"],
+        broker=get("broker", ""),
+        handlers=frozenset(document["handlers"]),
+        features=frozenset(get("features", ())),
+        key_ids=None if get("keyIds") is None else frozenset(document["keyIds"]),
+        problem=get("problem"),
+        pollers=get("pollers", 1),
+        claim_timeout=get("claimTimeout"),
+        started_at=get("startedAt"),
+        ticked_at=get("tickedAt"),
+        polls={poll["lease"]: poll["partitions"] for poll in get("polls", {}).values()},
+    )
