@@ -135,11 +135,11 @@ def read_cluster(store: Store, settings: Settings) -> Cluster:
     )
     workers = (
         Worker(
-            name=row["_id"],
-            slots=row["slots"],
-            handlers=tuple(row["handlers"]),
-            seen_at=row["seenAt"],
-            broker=row.get("broker"),
+            name=row.name,
+            slots=row.slots,
+            handlers=tuple(sorted(row.handlers)),
+            seen_at=row.seen_at,
+            broker=row.broker or None,
         )
         for row in store.workers.alive(now)
     )

@@ -12,6 +12,7 @@ from outbox.celery.transport.publisher import KombuPublisher
 from outbox.local.ports import free_port
 from outbox.ops.doctor.database import check_server
 from outbox.settings import Settings
+from outbox.store.monitoring.workers import WorkerRow
 from tests.support.waiting import wait_for
 from tests.web.server import Server
 
@@ -41,11 +42,18 @@ def about(findings, cause):
 
 @pytest.fixture
 def heartbeat(store, settings):
-    def beat(environment="default", broker=None, handlers=()):
+    def beat(environment="default", broker=None, handlers=(), name=None, age=0, **fields):
         now = store.clock.now()
         workers = type(store.workers)(store.collections, environment)
-        broker = broker or settings.broker_url.get_secret_value()
-        workers.heartbeat(f"w@{environment}", 10, handlers, broker, now, now + timedelta(hours=1))
+        row = WorkerRow(
+            name=name or f"w@{environment}",
+            slots=10,
+            handlers=frozenset(handlers),
+            broker=broker or settings.broker_url.get_secret_value(),
+            seen_at=now - timedelta(seconds=age),
+            **fields,
+        )
+        workers.heartbeat(row, row.seen_at + timedelta(seconds=1 if age else 3600))
         for pulse in ("tick", "poll", "recover"):
             workers.note_pulse(pulse, "w", now + timedelta(hours=1))
 
