@@ -21,7 +21,6 @@ log = logging.getLogger(__package__)
 DEV_ENV_FILE = Path(".outbox/dev.env")
 _ENV_FILES = (DEV_ENV_FILE, Path(".env"))
 _FIELDS = {variable(name): name for name in DEFAULTS}
-_NOT_TEXT = "this is not UTF-8 or UTF-16 text: save the file as UTF-8"
 
 
 class _ChosenSettings(
@@ -54,18 +53,10 @@ def read_env_files(prefix: str = "") -> dict[str, str]:
     return {name: value for file in files for name, value in file.items()}
 
 
-def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
-    """Decode a file as editors save it: UTF-8 or UTF-16, any byte-order mark, any line ends."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigurationError(f"{source}, line {line}: {_NOT_TEXT}") from None
-
-
 def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
-    values = {}
-    for entry in parse_stream(io.StringIO(decode_text(path.read_bytes(), str(path), "replace"))):
+    data, values = path.read_bytes(), {}
+    stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    for entry in parse_stream(stream):
         text = entry.original.string
         line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
         if entry.value is None and re.match(rf"\s*(\w+\s+)?{PREFIX}", text, re.IGNORECASE):
@@ -74,7 +65,9 @@ def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
             )
         if entry.key and entry.value and entry.key.upper().startswith(prefix):
             if "\N{REPLACEMENT CHARACTER}" in entry.value:
-                raise ConfigurationError(f"{path}, line {line}: {_NOT_TEXT}")
+                raise ConfigurationError(
+                    f"{path}, line {line}: this is not UTF-8 or UTF-16 text: save the file as UTF-8"
+                )
             values[entry.key.upper()] = entry.value
     return values
 

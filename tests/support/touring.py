@@ -26,9 +26,9 @@ def read_api(client, values):
         pairs = [(a, b) for a, b in combinations(filters, 2) if a[0] != b[0]]
         for query in [(), *((one,) for one in filters), *pairs]:
             yield template, client.get(path, params=dict(query))
-        if "cursor" in names and (page := client.get(path, params={"limit": 1})).ok:
-            if cursor := page.json()["nextCursor"]:
-                yield template, client.get(path, params={"limit": 1, "cursor": cursor})
+        cursor = "cursor" in names and client.get(path, params={"limit": 1}).json()["nextCursor"]
+        if cursor:
+            yield template, client.get(path, params={"limit": 1, "cursor": cursor})
 
 
 def read_pages(session, *starts):
