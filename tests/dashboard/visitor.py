@@ -70,7 +70,7 @@ class Page:
         return self.visitor.post(action, fields | values, expect)
 
     def _submits(self, within=""):
-        return self.html.select(f"{within}form[method=post] button:not([type=button])")
+        return self.html.select(f"{within}form[method=post] button:not([type=button], [formmethod])")
 
 
 def _words(element):

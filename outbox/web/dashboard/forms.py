@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import parse_qsl
@@ -55,6 +56,21 @@ def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number 
 
 def read_lines(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def read_keys(text: str) -> list[str]:
+    """Split binding patterns at commas and white space, and question those that cannot match."""
+    keys = list(dict.fromkeys(re.findall(r"[^\s,]+", text)))
+    if not keys:
+        raise InvalidInput("give at least one pattern, such as order.* or # for every event")
+    for key in keys:
+        if any(len(word) > 1 and {"*", "#"} & set(word) for word in key.split(".")):
+            meant = ".".join(re.findall(r"[*#]|[^*#.]+", key))
+            raise InvalidInput(
+                f"in {key!r:.60}, * and # are not wildcards, because they stand only for whole "
+                f"words between dots: did you mean {meant!r:.60}?"
+            )
+    return keys
 
 
 def read_headers(text: str) -> dict[str, str]:

@@ -1,7 +1,6 @@
-// Conveniences only: every page and form works without this script.
-"use strict";
+// Conveniences for lists, forms, menus and dialogs. Every page works without them.
 
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const all = (selector) => [...document.querySelectorAll(selector)];
 const boxes = () => all("input[name=selected]");
 
 function showSelection() {
@@ -12,36 +11,20 @@ function showSelection() {
   }
 }
 
-// Replacing a part must not take away what someone is reading, selecting or pressing.
-function isInUse(part) {
-  const selection = getSelection();
-  return (
-    part.querySelector(":popover-open, :focus-visible, :active") ||
-    (!selection.isCollapsed && selection.containsNode(part, true))
-  );
+function unfold(field) {
+  for (const details of all("details")) details.open ||= details.contains(field);
 }
 
-async function refresh() {
-  const response = await fetch(location.href, { headers: { "X-Outbox-Refresh": "1" } });
-  if (response.redirected) return location.reload();
-  if (!response.ok) throw new Error(response.statusText);
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  const parts = all("[data-live]");
-  if (parts.some(isInUse)) return;
-  for (const part of parts) {
-    const fresh = page.getElementById(part.id);
-    if (fresh && !fresh.isEqualNode(part)) part.replaceWith(fresh);
+// A frame or a page without TLS may have no clipboard, and then the text is selected instead.
+async function copy(button) {
+  const source = document.getElementById(button.dataset.copy);
+  try {
+    await navigator.clipboard.writeText(source.textContent);
+    button.textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(source);
+    button.textContent = "Selected";
   }
-}
-
-function keepFresh() {
-  const seconds = document.querySelector("[data-refresh]")?.dataset.refresh;
-  if (!seconds) return;
-  const mark = (stale) => (document.getElementById("stale").hidden = !stale);
-  setTimeout(async () => {
-    if (!document.hidden) await refresh().then(() => mark(false), () => mark(true));
-    keepFresh();
-  }, seconds * 1000);
 }
 
 document.addEventListener("change", ({ target }) => {
@@ -49,11 +32,12 @@ document.addEventListener("change", ({ target }) => {
   showSelection();
 });
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", ({ target }) => {
   for (const menu of all(".menu[open]")) menu.open = menu.contains(target);
-  if (target.matches("[data-copy]")) {
-    await navigator.clipboard.writeText(document.getElementById(target.dataset.copy).textContent);
-    target.textContent = "Copied";
+  if (target.matches("[data-copy]")) copy(target);
+  // Older browsers do not know the `command` attribute, which opens a dialog without a script.
+  if (target.matches("[commandfor]") && !("command" in target)) {
+    document.getElementById(target.getAttribute("commandfor")).showModal();
   }
 });
 
@@ -65,14 +49,19 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+// The browser cannot point at an invalid field in a folded section, and would block silently.
+document.addEventListener("invalid", ({ target }) => unfold(target), true);
+
 // A double click must not post twice: the second answer would replace a page that shows a secret.
 document.addEventListener("submit", (event) => {
   const form = event.target;
-  if (form.method === "post" && event.timeStamp - form.sentAt < 3000) event.preventDefault();
+  if (form.method !== "post" || event.submitter?.formMethod === "dialog") return;
+  if (event.timeStamp - form.sentAt < 3000) event.preventDefault();
   else form.sentAt = event.timeStamp;
 });
 
-for (const box of all("[data-select-all]")) box.hidden = false;
-for (const button of all("[data-copy]")) button.hidden = !navigator.clipboard;
+const refused = all("[aria-invalid=true]");
+refused.forEach(unfold);
+refused[0]?.focus();
 addEventListener("pageshow", showSelection);
-keepFresh();
+showSelection();
