@@ -1,0 +1,1 @@
+"""The outbox for Django on django-mongodb-backend."""
