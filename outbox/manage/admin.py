@@ -1,18 +1,23 @@
 """The entry point of management, which holds one caller's rights."""
 
+from dataclasses import replace
 from typing import Self
 
-from outbox.errors import Forbidden
+from outbox.manage.audit_log import AuditLog
 from outbox.manage.bindings import Bindings
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
+from outbox.manage.event_types import EventTypes
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.queues import Queues
-from outbox.manage.scope import Connection, Scope
+from outbox.manage.rights import Interface, Permission, Rights
+from outbox.manage.scope import Connection, Scope, check_tenant
 from outbox.manage.status import StatusReports
+from outbox.manage.tenants import Tenants
 from outbox.manage.tokens import Tokens
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.manage.views import TokenInfo
+from outbox.model.names import DEFAULT_TENANT
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
 
@@ -21,7 +26,7 @@ class Admin:
     """Manages one tenant. Threads may share it. Get one from `connect`.
 
     The tenant "*" is every tenant: listings and look-ups by id span them all, and an endpoint's
-    name means a handler that was declared with `tenant="*"`.
+    name means an endpoint that serves every tenant.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -32,8 +37,11 @@ class Admin:
         self.queues = Queues(scope)
         self.events = Events(scope)
         self.deliveries = Deliveries(scope)
-        self.tokens = Tokens(scope)
         self.status = StatusReports(scope)
+        self.tokens = Tokens(scope)
+        self.tenants = Tenants(scope)
+        self.event_types = EventTypes(scope)
+        self.audit_log = AuditLog(scope)
 
     @classmethod
     def connect(cls, settings: Settings | None = None, *, tenant: str = DEFAULT_TENANT) -> Self:
@@ -42,27 +50,58 @@ class Admin:
         return cls.from_store(Store.connect(settings), settings, tenant=tenant)
 
     @classmethod
-    def from_store(cls, store: Store, settings: Settings, *, tenant: str = DEFAULT_TENANT) -> Self:
-        return cls(Scope(Connection(store, settings), _check_tenant(tenant), restricted=False))
+    def from_store(
+        cls,
+        store: Store,
+        settings: Settings,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        interface: Interface = "python",
+    ) -> Self:
+        rights = Rights.of_administrator(interface)
+        return cls(Scope(Connection(store, settings), check_tenant(tenant), rights))
 
     @property
     def tenant(self) -> str:
         return self._scope.tenant
 
     @property
+    def token(self) -> TokenInfo | None:
+        """The token whose rights this has. The administrator has none."""
+        return self._scope.rights.token
+
+    @property
     def is_restricted(self) -> bool:
         return self._scope.restricted
 
+    @property
+    def is_portal(self) -> bool:
+        return self._scope.rights.portal
+
+    @property
+    def may_choose_tenant(self) -> bool:
+        return self._scope.rights.may_choose_tenant
+
+    def may(self, permission: Permission) -> bool:
+        return self._scope.rights.may(permission)
+
     def for_tenant(self, tenant: str) -> Self:
         """Return an `Admin` with the same rights and connection for another tenant."""
-        if self.is_restricted and tenant != self.tenant:
-            raise Forbidden(f"this token is for tenant {self.tenant!r} alone")
-        return type(self)(Scope(self._scope.connection, _check_tenant(tenant), self.is_restricted))
+        return type(self)(self._scope.for_tenant(tenant))
 
     def restricted(self) -> Self:
         """Return an `Admin` that has only the rights of this tenant's token."""
-        tenant = self._scope.one_tenant("restrict access to it")
-        return type(self)(Scope(self._scope.connection, tenant, restricted=True))
+        scope = self._scope
+        scope.one_tenant("restrict access to it")
+        return type(self)(replace(scope, rights=replace(scope.rights, restricted=True)))
+
+    def acting_for(self, token: TokenInfo | None, interface: Interface) -> Self:
+        """Return the `Admin` of a caller with a verified token, or of the administrator."""
+        scope = self._scope
+        scope.require_administrator("act for another caller")
+        if token is None:
+            return type(self)(replace(scope, rights=Rights.of_administrator(interface)))
+        return type(self)(Scope(scope.connection, token.tenant, Rights.of_token(token, interface)))
 
     def close(self) -> None:
         """Close the connection, also for each `Admin` that was derived from this one."""
@@ -73,7 +112,3 @@ class Admin:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _check_tenant(tenant: str) -> str:
-    return tenant if tenant == EVERY_TENANT else check_name("the tenant", tenant)

@@ -1,6 +1,7 @@
 """Adding, removing and listing bindings: `admin.bindings`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from outbox.errors import InvalidInput, NotFound, OutboxError
 from outbox.manage.exchanges import Exchanges
@@ -8,7 +9,7 @@ from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.views import BindingInfo, Page
-from outbox.model.names import SYSTEM_EXCHANGE, check_name
+from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
 from outbox.model.topology import Binding, check_binding_key
 from outbox.routing import check_binding_depth
 
@@ -26,6 +27,7 @@ class Bindings:
     ) -> BindingInfo:
         """Every event published after this returns is routed by it. Repeating it is harmless."""
         scope = self._scope
+        scope.require("manage")
         if exchange == SYSTEM_EXCHANGE:
             raise InvalidInput(
                 f"only the outbox publishes on {SYSTEM_EXCHANGE!r}: bind from it, not to it"
@@ -33,6 +35,7 @@ class Bindings:
         if exchange is not None:
             scope.one_tenant("bind two exchanges")
         bind(scope, [self._resolve(source, key, endpoint, exchange, "bind to")])
+        scope.record("binding.created", key, source=source, endpoint=endpoint, exchange=exchange)
         return BindingInfo(scope.tenant, source, key, endpoint, exchange)
 
     def remove(
@@ -40,6 +43,7 @@ class Bindings:
     ) -> None:
         """Remove a binding. The deliveries that it has made go on."""
         scope = self._scope
+        scope.require("manage")
         binding = self._resolve(source, key, endpoint, exchange, "unbind")
         if scope.restricted and exchange is not None:
             Protected(scope).check_binding(binding)
@@ -50,6 +54,7 @@ class Bindings:
                 f"there is no binding from {source!r} to {endpoint or exchange!r} "
                 f"with the key {key!r}"
             )
+        scope.record("binding.deleted", key, source=source, endpoint=endpoint, exchange=exchange)
 
     def list(
         self,
@@ -61,6 +66,7 @@ class Bindings:
     ) -> Page[BindingInfo]:
         """List bindings by source and key."""
         scope = self._scope
+        scope.require("read")
         after = read_cursor(cursor, limit)
         if source is not None:
             check_name("the exchange", source)
@@ -68,11 +74,12 @@ class Bindings:
         found = scope.store.bindings.page(scope.tenant, source, endpoint_id, after, limit)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)
-        names = {id_: one.name for id_, one in loaded.items()}
+        names = {id_: one.name for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
             BindingInfo(row["tenant"], row["source"], row["key"], name, row.get("exchange"))
             for row in found.rows
-            if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
+            if (name := names.get(row.get("endpoint", "")))
+            or (row.get("exchange") and not scope.rights.portal)
         )
         return page_of(bindings, found.next)
 
@@ -84,6 +91,8 @@ class Bindings:
         if endpoint is not None and exchange is None:
             return Binding(source, key, endpoint=self._scope.own_endpoint(endpoint, action).id)
         if endpoint is None and exchange is not None:
+            self._scope.refuse_portal(f"{action} an exchange")
+            self._scope.refuse_tasks(f"{action} an exchange")
             return Binding(source, key, exchange=check_name("the exchange", exchange))
         raise InvalidInput("a binding leads to one destination: give either endpoint or exchange")
 
@@ -91,6 +100,8 @@ class Bindings:
 def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     """Store bindings that differ in their keys alone."""
     store = scope.store
+    if scope.rights.portal:
+        bindings = _catalogued_only(scope, bindings)
     _check_ends(scope, bindings[0])
     check_room("bindings", store.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
     new = store.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
@@ -103,6 +114,14 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
         raise
     finally:
         scope.routes_changed()
+
+
+def _catalogued_only(scope: Scope, bindings: Sequence[Binding]) -> list[Binding]:
+    if bindings[0].source != DEFAULT_EXCHANGE:
+        scope.refuse_portal(f"bind from any exchange but {DEFAULT_EXCHANGE!r}")
+    scope.require_feature("event_types", "keep a portal's endpoints to the catalogued event types")
+    catalogued = scope.connection.event_types.keys()
+    return [replace(binding, only=catalogued) for binding in bindings]
 
 
 def _check_ends(scope: Scope, binding: Binding) -> None:

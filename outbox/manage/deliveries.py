@@ -17,18 +17,17 @@ from outbox.manage.paging import (
     to_ref,
 )
 from outbox.manage.scope import Scope
-from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, Waiting
-from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED
+from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, ReplayPreview, Waiting
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing.documents import Key
+from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
 from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.erasure import HARMLESS_ERRORS
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
-
-_HARMLESS_ERRORS = (ENDPOINT_DELETED, EXPIRED, CANCELLED)
 
 
 class Deliveries:
@@ -75,21 +74,13 @@ class Deliveries:
         after = read_cursor(cursor, limit)
         shown = scope.controls(self._find(delivery_id)[1])
         found = scope.store.delivery_browser.attempts(delivery_id, after, limit)
-        attempts = (
-            AttemptInfo(
-                number=int(row["_id"].rpartition("-")[2]),
-                started_at=row.get("startedAt"),
-                duration_ms=row.get("durationMs"),
-                worker=None if scope.restricted else row.get("worker"),
-                outcome=row["outcome"],
-                status_code=row.get("statusCode"),
-                error=row.get("error") if shown else None,
-                response=row.get("response") if shown else None,
-                interrupted=row.get("interrupted", False),
-            )
-            for row in found.rows
-        )
-        return page_of(attempts, found.next)
+        return page_of((attempt_view(scope, row, shown) for row in found.rows), found.next)
+
+    def blocker(self, delivery_id: str) -> DeliveryInfo | None:
+        """Return the earlier delivery of its ordering key that this one waits behind."""
+        line = self._find(delivery_id)[0].get("waitingIn")
+        head = self._scope.store.delivery_browser.head_of(line) if line else None
+        return self._views([head])[0] if head else None
 
     def replay(self, delivery_id: str, *, force: bool = False) -> DeliveryInfo:
         """Send a finished delivery again, or one that waits for a retry now.
@@ -97,15 +88,19 @@ class Deliveries:
         Repeating a DONE delivery to a transactional handler needs `force`.
         """
         scope = self._scope
+        scope.require("manage")
         row, endpoint = self._find(delivery_id)
         status = Status(row["status"])
         if refused := replays.refusal(scope, endpoint, status, force):
             raise refused
+        if scope.store.event_browser.erased_among([row["event"]]):
+            raise replays.payload_erased()
         if status not in REPLAYABLE or not replays.reopen(scope, [delivery_id], status):
             raise Conflict(
                 f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
                 "waits for a retry, can be replayed"
             )
+        self._record("delivery.replayed", row)
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
@@ -117,30 +112,57 @@ class Deliveries:
         since: datetime | None = None,
         until: datetime | None = None,
         force: bool = False,
+        cancelled: bool = True,
         progress: replays.Progress | None = None,
     ) -> Replayed:
-        """Replay every matching delivery. `progress` gets the totals after each batch."""
+        """Replay every matching delivery. `progress` gets the totals after each batch.
+
+        `cancelled=False` leaves out the deliveries that an operator cancelled.
+        """
+        scope = self._scope
+        scope.require("manage")
         wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
-        return replays.add_up(replays.replay_all(self._scope, wanted, force), progress)
+        period = {"since": wanted.since, "until": wanted.until}
+        scope.record("deliveries.replayed", endpoint or "", status=wanted.status, **period)
+        return replays.add_up(replays.replay_all(scope, wanted, force, cancelled), progress)
+
+    def preview_replay(
+        self,
+        *,
+        endpoint: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        cap: int = replays.PREVIEW_CAP,
+    ) -> ReplayPreview:
+        """Count what `replay_matching` would do with up to `cap` FAILED deliveries."""
+        wanted = self._filter(Status.FAILED, endpoint, since, until)
+        return replays.preview_replay(self._scope, wanted, cap)
 
     def cancel(self, delivery_id: str) -> DeliveryInfo:
         """Fail a waiting delivery, or let a FAILED one stop blocking its ordering key."""
         scope = self._scope
-        scope.require_control(self._find(delivery_id)[1], "cancel a delivery to")
+        scope.require("manage")
+        row, endpoint = self._find(delivery_id)
+        scope.require_control(endpoint, "cancel a delivery to")
         if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
             raise Conflict(
                 f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
                 "finished cannot be cancelled"
             )
+        self._record("delivery.cancelled", row)
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
+    def _record(self, action: str, row: DeliveryRow) -> None:
+        self._scope.for_tenant(row["tenant"]).record(action, row["_id"], eventId=row["eventId"])
+
     def _find(self, delivery_id: str) -> tuple[DeliveryRow, Endpoint | None]:
         scope = self._scope
+        scope.require("read")
         row = scope.store.delivery_browser.get(
             scope.tenant, read_text("the delivery's id", delivery_id)
         )
-        if row is None:
+        if row is None or row["endpoint"] not in scope.visible_deliveries():
             raise scope.missing("delivery", delivery_id)
         return row, scope.store.endpoints.load([row["endpoint"]]).get(row["endpoint"])
 
@@ -152,9 +174,17 @@ class Deliveries:
         self, status: Status | None, endpoint: str | None, since: object, until: object
     ) -> DeliveryFilter:
         scope = self._scope
+        scope.require("read")
         start, end = read_period(since, until)
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
-        return DeliveryFilter(scope.tenant, status, endpoint_id, since=start, until=end)
+        return DeliveryFilter(
+            scope.tenant,
+            status,
+            endpoint_id,
+            since=start,
+            until=end,
+            visible=scope.visible_deliveries(),
+        )
 
     def _views(self, rows: Sequence[DeliveryRow]) -> Sequence[DeliveryInfo]:
         ids = {row["endpoint"] for row in rows}
@@ -181,13 +211,28 @@ class Deliveries:
             failures=row.get("failures", 0),
             reason=row.get("reason"),
             last_error=error
-            if self._scope.controls(endpoint) or error in _HARMLESS_ERRORS
+            if self._scope.controls(endpoint) or error in HARMLESS_ERRORS
             else None,
             created_at=row["createdAt"],
             due_at=row.get("dueAt") if status is Status.PENDING else None,
             expires_at=row.get("expiresAt"),
             finished_at=row.get("finishedAt"),
         )
+
+
+def attempt_view(scope: Scope, row: Document, shown: bool) -> AttemptInfo:
+    """`shown` says whether the caller may read what the endpoint answered."""
+    return AttemptInfo(
+        number=int(row["_id"].rpartition("-")[2]),
+        started_at=row.get("startedAt"),
+        duration_ms=row.get("durationMs"),
+        worker=None if scope.restricted else row.get("worker"),
+        outcome=row["outcome"],
+        status_code=row.get("statusCode"),
+        error=row.get("error") if shown else None,
+        response=row.get("response") if shown else None,
+        interrupted=row.get("interrupted", False),
+    )
 
 
 def _waiting(row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> Waiting:

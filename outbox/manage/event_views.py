@@ -2,26 +2,29 @@
 
 import base64
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
+from outbox.endpoints.headers import is_credential
 from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
+from outbox.manage.scope import Scope
 from outbox.manage.views import EventDetail, EventInfo
 from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
-from outbox.model.payload import BINARY, BINARY_TYPE, JSON_TYPE, to_body
+from outbox.model.payload import default_content_type, to_body
+from outbox.model.tasks import TASKS_TENANT
 from outbox.store.collections import Document
+from outbox.store.events.browse import ERASED_AT
 
 T = TypeVar("T")
 
 _LONGEST = 1000
 _SEE_DELIVERIES = "it could not be delivered: see its deliveries"
-CREDENTIAL_HEADERS = frozenset({"authorization", "cookie", "x-api-key", "x-auth-token"})
 
 
 def bookkeeping(row: Document) -> Document:
@@ -29,55 +32,94 @@ def bookkeeping(row: Document) -> Document:
     return own if isinstance(own, dict) and "receivedAt" in own else {}
 
 
-def summary(row: Document, *, restricted: bool) -> EventInfo:
-    own, get = bookkeeping(row), row.get
-    error = _text(get("lastError"))
-    # Each outcome of a delivery raises the revision, and may quote a handler's error.
-    if error and restricted and own.get("revision") != 1:
-        error = _SEE_DELIVERIES
-    ref = event_ref(row)
-    return EventInfo(
-        ref=to_ref(row["_id"]),
-        event_id=ref[1] if ref else _or_none(read_key, "eventId", get("eventId")),
-        tenant=_text(own.get("tenant") or get("tenant")) or DEFAULT_TENANT,
-        exchange=_text(get("exchange")) or DEFAULT_EXCHANGE,
-        routing_key=_text(get("routingKey")),
-        ordering_key=ordering_key_of(row) or _text(get("orderingKey")) or None,
-        status=_status(get("status")),
-        last_error=error,
-        created_at=_time(get("createdAt")),
-        received_at=_time(own.get("receivedAt")),
-        not_before=_time(get("notBefore")),
-        expires_at=_time(get("expiresAt")),
-        finished_at=_time(get("finishedAt")),
-    )
+class EventViews:
+    """Shows events as one caller may see them."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def summaries(self, rows: Sequence[Document]) -> list[EventInfo]:
+        scope = self._scope
+        ids = {endpoint_id for row in rows for endpoint_id in _filtered_by(row)}
+        endpoints = scope.store.endpoints.load(ids, with_target=False).values()
+        names = {endpoint.id: endpoint.name for endpoint in endpoints if scope.sees(endpoint)}
+        return [self._summary(row, names) for row in rows]
+
+    def detail(self, row: Document) -> EventDetail:
+        summary = self.summaries([row])[0]
+        # A task's arguments are the application's own, and never leave it over HTTP.
+        is_withheld = summary.tenant == TASKS_TENANT and self._scope.rights.over_http
+        content = {} if is_withheld or summary.erased_at else row
+        payload = content.get("payload")
+        try:
+            body = to_body(payload, sys.maxsize, stored=True)
+        except InvalidEvent:
+            body = repr(payload).encode(errors="backslashreplace")
+        text = None
+        with suppress(UnicodeDecodeError):
+            text = None if b"\0" in body else body.decode()
+        read = _or_none(read_headers, content.get("headers"), content.get("contentType"))
+        headers, content_type = read or ({}, None)
+        if read and not content_type:
+            content_type = default_content_type(payload) or None
+        return EventDetail(
+            **vars(summary),
+            content_type=content_type,
+            headers={name: MASK if _is_secret(name) else value for name, value in headers.items()},
+            payload=text if content else None,
+            payload_base64=base64.b64encode(body).decode() if text is None else None,
+            size=len(body),
+        )
+
+    def _summary(self, row: Document, names: Mapping[str, str]) -> EventInfo:
+        own, get = bookkeeping(row), row.get
+        error = _text(get("lastError"))
+        # Each outcome of a delivery raises the revision, and may quote a handler's error.
+        if error and self._scope.restricted and own.get("revision") != 1:
+            error = _SEE_DELIVERIES
+        ref = event_ref(row)
+        return EventInfo(
+            ref=to_ref(row["_id"]),
+            event_id=ref[1] if ref else _or_none(read_key, "eventId", get("eventId")),
+            tenant=tenant_of(row),
+            exchange=exchange_of(row),
+            routing_key=_text(get("routingKey")),
+            ordering_key=ordering_key_of(row) or _text(get("orderingKey")) or None,
+            status=status_of(row),
+            last_error=error,
+            created_at=_time(get("createdAt")),
+            received_at=_time(own.get("receivedAt")),
+            not_before=_time(get("notBefore")),
+            expires_at=_time(get("expiresAt")),
+            finished_at=_time(get("finishedAt")),
+            by_tenant=get("byTenant") is True,
+            filtered_by=tuple(sorted(names[id_] for id_ in _filtered_by(row) if id_ in names)),
+            erased_at=_time(get(ERASED_AT)),
+        )
 
 
-def detail(row: Document, *, restricted: bool) -> EventDetail:
-    payload = row.get("payload")
-    try:
-        body = to_body(payload, sys.maxsize, stored=True)
-    except InvalidEvent:
-        body = repr(payload).encode(errors="backslashreplace")
-    text = None
-    with suppress(UnicodeDecodeError):
-        text = None if b"\0" in body else body.decode()
-    read = _or_none(read_headers, row.get("headers"), row.get("contentType"))
-    headers, content_type = read or ({}, None)
-    if read and not content_type:
-        content_type = BINARY_TYPE if isinstance(payload, BINARY) else JSON_TYPE
-    return EventDetail(
-        **vars(summary(row, restricted=restricted)),
-        content_type=content_type,
-        headers={n: MASK if n.lower() in CREDENTIAL_HEADERS else v for n, v in headers.items()},
-        payload=text,
-        payload_base64=base64.b64encode(body).decode() if text is None else None,
-        size=len(body),
-    )
+def tenant_of(row: Document) -> str:
+    given = bookkeeping(row).get("tenant") or row.get("tenant")
+    return _or_none(read_key, "tenant", given) or _text(given) or DEFAULT_TENANT
 
 
-def _status(status: object) -> Status:
+def exchange_of(row: Document) -> str:
+    return _text(row.get("exchange")) or DEFAULT_EXCHANGE
+
+
+def _filtered_by(row: Document) -> list[str]:
+    ids = row.get("filteredBy")
+    return [one for one in ids if isinstance(one, str)] if isinstance(ids, list) else []
+
+
+def _is_secret(header: str) -> bool:
+    """Webhooq's headers for the routing key only look like credentials."""
+    return is_credential(header) and not header.lower().startswith("x-wq-")
+
+
+def status_of(row: Document) -> Status:
     """An unknown status shows as PENDING, since the poller has yet to fail its event."""
+    status = row.get("status")
     known = not is_pending(status) and status in tuple(Status)
     return Status(str(status)) if known else Status.PENDING
 

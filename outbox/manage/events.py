@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
 from typing import Any
 
-from outbox.errors import Conflict, Forbidden, InvalidEvent, InvalidInput
-from outbox.manage import replays
-from outbox.manage.event_views import bookkeeping, detail, summary
+from outbox.errors import Conflict, InvalidInput
+from outbox.manage import erasure, publishing, replays
+from outbox.manage.event_views import EventViews, bookkeeping, status_of, tenant_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
     from_ref,
@@ -18,55 +17,51 @@ from outbox.manage.paging import (
     read_status,
 )
 from outbox.manage.scope import Scope
-from outbox.manage.views import EventDetail, EventInfo, Page, Published, Replayed
-from outbox.model.delivery import identity
-from outbox.model.fields import read_key, read_name, read_text
-from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, Status
-from outbox.model.topology import BUILT_IN_EXCHANGES
-from outbox.publishing import MAX_BATCH, NewEvent, publish_with_receipts
+from outbox.manage.views import EventDetail, EventInfo, Page, Published, Replayed, ReplayPreview
+from outbox.model.delivery import IDENTITY_LENGTH, id_bytes, identity
+from outbox.model.fields import read_key, read_text
+from outbox.model.names import Status
+from outbox.publishing import NewEvent
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
-from outbox.store.events.browse import EventFilter
+from outbox.store.deliveries.browse import DeliveryFilter
+from outbox.store.events.browse import ERASED_AT, EventFilter
+from outbox.store.events.malformed import MalformedEvents
 from outbox.store.paging import Found, Position, bad_cursor
+
+_HOW_TO_MEND = (
+    "publish a mended event under a new id, or under the same id after `outbox discard EVENT_ID`"
+)
 
 
 class Events:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
+        self._views = EventViews(scope)
 
     def publish(self, routing_key: str, payload: object = None, **options: Any) -> Published:
         """Store one event, outside any transaction. `options` are those of `Outbox.publish`."""
-        try:
-            return self.publish_many([NewEvent(routing_key, payload, **options)])[0]
-        except InvalidEvent as error:
-            raise type(error)(str(error).removeprefix("events[0]: ")) from None
+        drafts = self.check_one(NewEvent(routing_key, payload, **options))
+        return publishing.receipts_of(self.store_checked([drafts])[0])[0]
 
     def publish_many(self, events: Iterable[NewEvent]) -> Sequence[Published]:
         """Check all of up to 1,000 events, then store them in order."""
-        scope = self._scope
-        tenant = scope.one_tenant("publish")
-        batch = tuple(islice(events, MAX_BATCH + 1))
-        exchanges = set()
-        for index, event in enumerate(batch):
-            if not isinstance(event, NewEvent):
-                raise InvalidEvent(f"events[{index}] is not a NewEvent: wrap it in one")
-            if event.tenant not in (None, tenant):
-                raise Forbidden(f"events[{index}] names a tenant other than {tenant!r}")
-            exchanges.add(read_name(f"events[{index}]: exchange", event.exchange, DEFAULT_EXCHANGE))
-        if SYSTEM_EXCHANGE in exchanges:
-            raise InvalidEvent(f"only the outbox publishes on {SYSTEM_EXCHANGE!r}: use another")
-        exchanges -= BUILT_IN_EXCHANGES.keys()
-        if absent := exchanges - scope.store.exchanges.types(tenant, exchanges).keys():
-            raise scope.missing("exchange", min(absent))
-        owned = [replace(event, tenant=tenant) for event in batch]
-        return [
-            Published(*receipt) for receipt in publish_with_receipts(scope.connection.outbox, owned)
-        ]
+        return publishing.receipts_of(self.store_checked([self.check_many(events)])[0])
+
+    # The server takes the two steps of publishing apart, to store many requests with one write.
+
+    def check_one(self, event: NewEvent) -> publishing.Drafts:
+        return publishing.check_event(self._scope, event)
+
+    def check_many(self, events: Iterable[NewEvent]) -> publishing.Drafts:
+        return publishing.check_events(self._scope, events)
+
+    def store_checked(self, requests: Sequence[publishing.Drafts]) -> Sequence[publishing.Outcome]:
+        return publishing.store_requests(self._scope, requests)
 
     def get(self, event_id: Key | None = None, *, ref: str | None = None) -> EventDetail:
         """Find an event by its eventId, or by the `ref` that every listed event has."""
-        row = find_event(self._scope, event_id, ref, whole=True)
-        return detail(row, restricted=self._scope.restricted)
+        return self._views.detail(find_event(self._scope, event_id, ref, whole=True))
 
     def list(
         self,
@@ -77,22 +72,29 @@ class Events:
         ordering_key: Key | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        notices: bool = True,
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[EventInfo]:
-        """List events, newest first, that were received from `since` to just before `until`."""
+        """List events, newest first, that were received from `since` to just before `until`.
+
+        `notices=False` leaves out the outbox's own events that nothing is bound to.
+        """
         scope = self._scope
+        scope.require("read")
         after = read_cursor(cursor, limit)
         wanted = replace(
-            self._filter(routing_key, since, until),
+            self._filter(routing_key, since, until, notices),
             status=read_status(status, tuple(Status)),
             ordering_key=read_key("the ordering key", ordering_key),
         )
         if name := read_key("the eventId", event_id):
             found = self._with_event_id(name, wanted, after or [0], limit)
+        elif scope.rights.portal:
+            found = self._delivered_to_portal(wanted, after, limit)
         else:
             found = scope.store.event_browser.page(wanted, after, limit)
-        views = (summary(row, restricted=scope.restricted) for row in found.rows)
+        views = self._views.summaries(found.rows)
         # An event that was claimed while the page was read is found twice.
         return page_of({view.ref: view for view in views}.values(), found.next)
 
@@ -101,23 +103,24 @@ class Events:
     ) -> Replayed:
         """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
         scope = self._scope
+        scope.require("manage")
         row = find_event(scope, event_id, ref)
-        event = summary(row, restricted=scope.restricted)
-        result = Replayed()
-        if event.status is Status.UNROUTED:
-            if not replays.may_reroute(scope)(event):
-                raise Forbidden(
-                    "only the administrator may replay to an endpoint of the deployment"
-                )
+        status, result = status_of(row), Replayed()
+        if ERASED_AT in row:
+            raise replays.payload_erased()
+        if status is Status.UNROUTED:
+            if not replays.may_reroute(scope)(row):
+                raise replays.for_the_administrator()
             result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
         elif event_identity := identity_of(row):
-            status = Status.DONE if event.status is Status.DONE else Status.FAILED
-            result = replays.replay_deliveries_of(scope, event_identity, status, force)
+            wanted = Status.DONE if status is Status.DONE else Status.FAILED
+            result = replays.replay_deliveries_of(scope, event_identity, wanted, force)
             replays.show_at_once(scope)
-        if result.replayed:
-            return result
-        advice = "publish a mended event" if event.status is Status.FAILED else "let it finish"
-        raise Conflict(f"the event is {event.status} and has no failed delivery: {advice}")
+        if not result.replayed:
+            advice = _HOW_TO_MEND if status is Status.FAILED else "let it finish"
+            raise Conflict(f"the event is {status} and has no failed delivery: {advice}")
+        self._record("event.replayed", row)
+        return result
 
     def replay_unrouted(
         self,
@@ -125,45 +128,124 @@ class Events:
         routing_key: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        notices: bool = True,
         progress: replays.Progress | None = None,
     ) -> Replayed:
         """Send all UNROUTED events that match through today's bindings."""
-        wanted = self._filter(routing_key, since, until)
-        return replays.add_up(replays.reroute_all(self._scope, wanted), progress)
+        scope = self._scope
+        scope.require("manage")
+        scope.refuse_portal("replay unrouted events")
+        wanted = self._filter(routing_key, since, until, notices)
+        scope.record("events.replayed", routing_key or "", since=wanted.since, until=wanted.until)
+        return replays.add_up(replays.reroute_all(scope, wanted), progress)
 
-    def _filter(self, routing_key: str | None, since: object, until: object) -> EventFilter:
+    def preview_unrouted(
+        self,
+        *,
+        routing_key: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        notices: bool = True,
+        cap: int = replays.PREVIEW_CAP,
+    ) -> ReplayPreview:
+        """Count what `replay_unrouted` would do, among about `cap` UNROUTED events."""
+        self._scope.require("read")
+        self._scope.refuse_portal("count unrouted events")
+        wanted = self._filter(routing_key, since, until, notices)
+        return replays.preview_reroute(self._scope, wanted, cap)
+
+    def erase_payload(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
+        """Remove the payload, the headers and the responses. The id still dedupes."""
+        scope = self._scope
+        scope.require_administrator("erase a payload")
+        row = find_event(scope, event_id, ref)
+        # A duplicate that was never sent holds the same content.
+        name = read_key("the eventId", event_id)
+        rows = (
+            scope.store.event_browser.with_event_id(name, EventFilter(scope.tenant))
+            if name
+            else [row]
+        )
+        self._record("event.payload_erased", row)
+        erasure.erase_payloads(scope, [one["_id"] for one in rows])
+
+    def discard(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
+        """Delete an event that failed as malformed, so that a mended one can take its id."""
+        scope = self._scope
+        scope.require_administrator("discard an event")
+        row = find_event(scope, event_id, ref)
+        if not MalformedEvents(scope.store.collections).delete_if_undelivered(row["_id"]):
+            raise Conflict(
+                "only an event that failed as malformed, and was never sent, can be discarded"
+            )
+        self._record("event.discarded", row)
+
+    def _record(self, action: str, row: Document) -> None:
+        event = self._views.summaries([row])[0]
+        replace(self._scope, tenant=event.tenant).record(action, event.event_id or event.ref)
+
+    def _filter(
+        self, routing_key: str | None, since: object, until: object, notices: bool
+    ) -> EventFilter:
         start, end = read_period(since, until)
         key = None if routing_key is None else read_text("the routing key", routing_key)
-        return EventFilter(self._scope.tenant, routing_key=key, since=start, until=end)
+        return EventFilter(self._scope.tenant, None, key, since=start, until=end, notices=notices)
 
     def _with_event_id(self, name: str, wanted: EventFilter, after: Position, limit: int) -> Found:
         if len(after) != 1 or type(start := after[0]) is not int or start < 0:
             raise bad_cursor()
         rows = self._scope.store.event_browser.with_event_id(name, wanted)
+        rows = [row for row in rows if _is_visible(self._scope, row)]
         end = start + limit
         return Found(rows[start:end], [end] if end < len(rows) else None)
+
+    def _delivered_to_portal(
+        self, wanted: EventFilter, after: Position | None, limit: int
+    ) -> Found:
+        """Walk the portal's deliveries, so that not even a cursor tells of any other event."""
+        scope = self._scope
+        visible = scope.visible_deliveries()
+        of_portal = DeliveryFilter(
+            scope.tenant, since=wanted.since, until=wanted.until, visible=visible
+        )
+        deliveries, rest = scope.store.delivery_browser.page(of_portal, after, limit)
+        rows = scope.store.event_browser.matching([one["event"] for one in deliveries], wanted)
+        rows.sort(
+            key=lambda row: (bookkeeping(row).get("receivedAt"), id_bytes(row["_id"])), reverse=True
+        )
+        if rest and deliveries:
+            # An event's deliveries are neighbours. The next page skips those of the last one.
+            rest = [min(rest[0], deliveries[-1]["_id"][:IDENTITY_LENGTH])]
+        return Found(rows, rest)
 
 
 def find_event(
     scope: Scope, event_id: Key | None, ref: str | None, *, whole: bool = False
 ) -> Document:
+    """Find the one event that a caller names, if that caller may see it."""
+    scope.require("read")
     events = scope.store.event_browser
     if ref is not None and event_id is None:
-        name, document_id = ref, from_ref(ref)
+        name, row = ref, events.get(scope.tenant, from_ref(ref), whole=whole)
     elif ref is None and (name := read_key("the eventId", event_id) or ""):
         rows = events.with_event_id(name, EventFilter(scope.tenant))
-        if not rows:
-            raise scope.missing("event", name)
-        if len({summary(row, restricted=False).tenant for row in rows}) > 1:
+        if len(set(map(tenant_of, rows))) > 1:
             raise Conflict(f"several tenants have an event {name!r}: name the tenant")
-        if not whole:
-            return rows[0]
-        document_id = rows[0]["_id"]
+        row = rows[0] if rows else None
+        if row and whole:
+            row = events.get(scope.tenant, row["_id"], whole=True)
     else:
         raise InvalidInput("name the event by either its eventId or its ref")
-    if row := events.get(scope.tenant, document_id, whole=whole):
-        return row
-    raise scope.missing("event", name)
+    if row is None or not _is_visible(scope, row):
+        raise scope.missing("event", name)
+    return row
+
+
+def _is_visible(scope: Scope, row: Document) -> bool:
+    """A portal sees only the events that have a delivery to the tenant's webhooks."""
+    return not scope.rights.portal or scope.store.delivery_browser.has_any(
+        row["_id"], scope.visible_deliveries()
+    )
 
 
 def identity_of(row: Document) -> str | None:

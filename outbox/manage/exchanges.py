@@ -5,7 +5,8 @@ from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.views import ExchangeInfo, Page
-from outbox.model.names import EVERY_TENANT, check_name
+from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT, check_name
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
 
 MAX_EXCHANGES = 1000
@@ -18,8 +19,8 @@ class Exchanges:
     def add(self, name: str, type: str = "topic") -> ExchangeInfo:
         """`type` is direct, topic or fanout. Raises Conflict if the name is taken."""
         scope = self._scope
+        self._check_change(name, "add an exchange")
         tenant = scope.one_tenant("add an exchange")
-        check_name("the exchange", name)
         if type not in tuple(ExchangeType):
             raise InvalidInput(f"exchange type {type!r:.40} is not one of direct, topic and fanout")
         store = scope.store
@@ -32,10 +33,15 @@ class Exchanges:
         scope.routes_changed()
         if not is_new:
             raise Conflict(f"the exchange {name!r} exists already: use it, or choose another name")
+        scope.record("exchange.created", name, type=type)
         return ExchangeInfo(tenant, name, ExchangeType(type), built_in=False)
 
     def get(self, name: str) -> ExchangeInfo:
         tenant = self._scope.tenant
+        self._scope.require("read")
+        if name != DEFAULT_EXCHANGE:
+            self._scope.refuse_portal("read exchanges")
+        _refuse_reserved(name)
         if kind := BUILT_IN_EXCHANGES.get(check_name("the exchange", name)):
             return ExchangeInfo(tenant, name, kind, built_in=True)
         if kind := self._scope.store.exchanges.types(tenant, [name]).get(name):
@@ -44,6 +50,8 @@ class Exchanges:
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
         """List exchanges by name. The first page also has the built-in ones, on top of `limit`."""
+        self._scope.require("read")
+        self._scope.refuse_portal("list exchanges")
         after = read_cursor(cursor, limit)
         found = self._scope.store.exchanges.page(self._scope.tenant, after, limit)
         built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
@@ -56,7 +64,8 @@ class Exchanges:
     def delete(self, name: str) -> None:
         """Delete an exchange with the bindings from it and to it."""
         scope = self._scope
-        if check_name("the exchange", name) in BUILT_IN_EXCHANGES:
+        self._check_change(name, "delete an exchange")
+        if name in BUILT_IN_EXCHANGES:
             raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
         store = scope.store
         existed = scope.tenant != EVERY_TENANT and bool(store.exchanges.types(scope.tenant, [name]))
@@ -69,3 +78,16 @@ class Exchanges:
         scope.routes_changed()
         if not existed:
             raise scope.missing("exchange", name)
+        scope.record("exchange.deleted", name)
+
+    def _check_change(self, name: str, action: str) -> None:
+        self._scope.require("manage")
+        self._scope.refuse_portal(action)
+        self._scope.refuse_tasks(action)
+        _refuse_reserved(check_name("the exchange", name))
+
+
+def _refuse_reserved(name: str) -> None:
+    """Both ends of a new binding pass through here."""
+    if name == TASKS_EXCHANGE:
+        raise InvalidInput(f"the exchange {name!r} is reserved for `enqueue`: choose another")

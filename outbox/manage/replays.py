@@ -1,22 +1,28 @@
 """Which deliveries and events may be sent again, and the walks that do it in bulk."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
+from itertools import islice
 
 from outbox.dispatch.settle import settle
-from outbox.errors import Conflict, Forbidden, OutboxError
-from outbox.manage.event_views import summary
+from outbox.errors import Conflict, Forbidden, InvalidInput, OutboxError
+from outbox.manage.event_views import exchange_of
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.scope import Scope
-from outbox.manage.views import EventInfo, Replayed
+from outbox.manage.views import Replayed, ReplayPreview
+from outbox.model.delivery import Reason, id_bytes
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import Status
 from outbox.routing import RoutingTable
-from outbox.store.deliveries.browse import DeliveryFilter
-from outbox.store.events.browse import EventFilter
+from outbox.store.collections import Document
+from outbox.store.deliveries.browse import DeliveryFilter, ReplayRow
+from outbox.store.events.browse import ERASED_AT, EventFilter
 
 Progress = Callable[[Replayed], object]
+
+PREVIEW_CAP = 10_000
 
 _SETTLE_LIMIT = 200
 
@@ -27,13 +33,21 @@ def refusal(
     if endpoint is None:
         return Conflict("the delivery's endpoint was deleted: publish the event again instead")
     if not scope.controls(endpoint):
-        return Forbidden("only the administrator may replay to an endpoint of the deployment")
+        return for_the_administrator()
     if status is Status.DONE and endpoint.target.get("transactional") and not force:
         return Conflict(
             f"the transactional handler {endpoint.name!r} has committed its writes for this "
             "already: use force to have them made a second time"
         )
     return None
+
+
+def for_the_administrator() -> Forbidden:
+    return Forbidden("only the administrator may replay to an endpoint of the deployment")
+
+
+def payload_erased() -> Conflict:
+    return Conflict("the event's payload was erased, so it cannot be sent: publish a new event")
 
 
 def reopen(scope: Scope, ids: list[str], status: Status) -> int:
@@ -57,31 +71,51 @@ def add_up(steps: Iterable[Replayed], progress: Progress | None) -> Replayed:
     return total
 
 
-def replay_all(scope: Scope, wanted: DeliveryFilter, force: bool) -> Iterator[Replayed]:
+def replay_all(
+    scope: Scope, wanted: DeliveryFilter, force: bool, cancelled: bool
+) -> Iterator[Replayed]:
     """Replay each endpoint's deliveries oldest first, which keeps each ordering key's order."""
     store, status = scope.store, wanted.status or Status.FAILED
     # Later deliveries are left out, or a busy endpoint could keep the replay going.
     end = scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, status=status, until=min(wanted.until or end, end))
     ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoint_catalog.ids(scope.tenant)
+    ids = [endpoint_id for endpoint_id in ids if endpoint_id in wanted.visible]
     for start in range(0, len(ids), MAX_LIMIT):
         for endpoint in store.endpoints.load(ids[start : start + MAX_LIMIT]).values():
             refused = refusal(scope, endpoint, status, force)
             if refused and wanted.endpoint_id:
                 raise refused
-            for batch in store.delivery_browser.batches(
-                replace(wanted, endpoint_id=endpoint.id), MAX_LIMIT
-            ):
-                if refused:
-                    yield Replayed(skipped=len(batch))
-                else:
-                    yield Replayed(reopen(scope, batch, status))
+            of_endpoint = replace(wanted, endpoint_id=endpoint.id)
+            for batch in store.delivery_browser.batches(of_endpoint, MAX_LIMIT):
+                rows = [row for row in batch if cancelled or row.get("reason") != Reason.CANCELLED]
+                sendable = [] if refused else [row["_id"] for row in _not_erased(scope, rows)]
+                replayed = reopen(scope, sendable, status) if sendable else 0
+                yield Replayed(replayed, len(rows) - len(sendable))
+
+
+def preview_replay(scope: Scope, wanted: DeliveryFilter, cap: int) -> ReplayPreview:
+    found = scope.store.delivery_browser.failed(wanted, _check_cap(cap) + 1)
+    rows = found[:cap]
+    endpoints = scope.store.endpoints.load({row["endpoint"] for row in rows}, with_target=False)
+    existing = [row for row in rows if row["endpoint"] in endpoints]
+    allowed = [row for row in existing if scope.controls(endpoints[row["endpoint"]])]
+    sendable = _not_erased(scope, allowed)
+    cancelled = sum(row.get("reason") == Reason.CANCELLED for row in sendable)
+    return ReplayPreview(
+        replayable=len(sendable) - cancelled,
+        cancelled=cancelled,
+        endpoint_deleted=len(rows) - len(existing),
+        forbidden=len(existing) - len(allowed),
+        erased=len(allowed) - len(sendable),
+        is_exact=len(found) <= cap,
+    )
 
 
 def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: bool) -> Replayed:
     """Replay one event's deliveries in `status`. If all are refused, the reason is raised."""
-    store, after = scope.store, None
-    wanted = DeliveryFilter(scope.tenant, status, event_identity=identity)
+    store, after, visible = scope.store, None, scope.visible_deliveries()
+    wanted = DeliveryFilter(scope.tenant, status, event_identity=identity, visible=visible)
     replayed, refusals = 0, []
     while True:
         rows, after = store.delivery_browser.page(wanted, after, MAX_LIMIT)
@@ -100,26 +134,60 @@ def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: boo
     return Replayed(replayed, len(refusals))
 
 
-def may_reroute(scope: Scope) -> Callable[[EventInfo], bool]:
+def may_reroute(scope: Scope) -> Callable[[Document], bool]:
     """A tenant's token must not replay to the deployment's endpoints through a new binding."""
-    if not scope.restricted or not (
-        theirs := scope.store.endpoint_catalog.ids_of_deployment(scope.tenant)
-    ):
+    if not scope.restricted:
+        return lambda event: True
+    theirs = scope.store.endpoint_catalog.ids_of_deployment(scope.tenant)
+    if not (theirs := theirs | scope.connection.tenants.shared_endpoint_ids()):
         return lambda event: True
     routes = scope.store.routes
     table = RoutingTable(routes.exchanges(scope.tenant), routes.bindings(scope.tenant))
-    return lambda event: theirs.isdisjoint(table.route(event.exchange, event.routing_key or ""))
+    return lambda event: theirs.isdisjoint(
+        table.route(exchange_of(event), str(event.get("routingKey", "")))
+    )
 
 
 def reroute_all(scope: Scope, wanted: EventFilter) -> Iterator[Replayed]:
     """Route UNROUTED events again, oldest first, which keeps the order of each ordering key."""
-    store, start, allowed = scope.store, None, may_reroute(scope)
-    end = scope.now() + timedelta(seconds=1)
+    allowed = may_reroute(scope)
+    for rows in _unrouted(scope, wanted):
+        ids = [row["_id"] for row in rows if ERASED_AT not in row and allowed(row)]
+        if rows:
+            yield Replayed(scope.store.events.reroute_if_unrouted(ids), len(rows) - len(ids))
+
+
+def preview_reroute(scope: Scope, wanted: EventFilter, cap: int) -> ReplayPreview:
+    allowed, batches = may_reroute(scope), _unrouted(scope, wanted)
+    most = math.ceil(_check_cap(cap) / MAX_LIMIT)
+    rows = [row for batch in islice(batches, most) for row in batch]
+    kept = [row for row in rows if ERASED_AT not in row]
+    replayable = sum(map(allowed, kept))
+    return ReplayPreview(
+        replayable=replayable,
+        forbidden=len(kept) - replayable,
+        erased=len(rows) - len(kept),
+        is_exact=next(batches, None) is None,
+    )
+
+
+def _unrouted(scope: Scope, wanted: EventFilter) -> Iterator[list[Document]]:
+    start, end = None, scope.now() + timedelta(seconds=1)
     wanted = replace(wanted, until=min(wanted.until or end, end))
     while True:
-        rows, start = store.event_browser.unrouted(wanted, start, MAX_LIMIT)
-        ids = [row["_id"] for row in rows if allowed(summary(row, restricted=False))]
-        if rows:
-            yield Replayed(store.events.reroute_if_unrouted(ids), len(rows) - len(ids))
+        rows, start = scope.store.event_browser.unrouted(wanted, start, MAX_LIMIT)
+        yield rows
         if start is None:
             return
+
+
+def _not_erased(scope: Scope, rows: list[ReplayRow]) -> list[ReplayRow]:
+    erased = scope.store.event_browser.erased_among([row["event"] for row in rows]) if rows else []
+    ids = set(map(id_bytes, erased))
+    return [row for row in rows if id_bytes(row["event"]) not in ids]
+
+
+def _check_cap(cap: int) -> int:
+    if type(cap) is not int or not 1 <= cap <= PREVIEW_CAP:
+        raise InvalidInput(f"cap must be a whole number from 1 to {PREVIEW_CAP:,}")
+    return cap

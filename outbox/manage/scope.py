@@ -1,16 +1,27 @@
-"""Who acts, for which tenant, on which database."""
+"""Who acts, for which tenant, on which database, and the checks that follow from that."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 
-from outbox.errors import Forbidden, InvalidInput, NotFound
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
+from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import EVERY_TENANT, check_name
+from outbox.model.tasks import TASKS_TENANT
 from outbox.publishing import Outbox
+from outbox.publishing.writer import Writer
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.catalog.audit_log import AuditLog, AuditRow
+from outbox.store.catalog.event_types import EventTypeCatalog
+from outbox.store.catalog.tenants import Tenants
+from outbox.store.deliveries.browse import EndpointChoice
+from outbox.store.erasure import Erasure
+
+# The administrator may do no more than this to the endpoint that hands over enqueued tasks.
+_ALLOWED_ON_TASKS = ("pause", "resume")
 
 
 class Connection:
@@ -19,6 +30,10 @@ class Connection:
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.settings = settings
+        self.audit_log = AuditLog(store.collections)
+        self.erasure = Erasure(store.collections)
+        self.event_types = EventTypeCatalog(store.collections)
+        self.tenants = Tenants(store.collections)
         self._prepared = False
 
     def prepare(self) -> None:
@@ -37,12 +52,20 @@ class Connection:
         limit = self.settings.max_payload
         return Outbox(collections.db, collection_prefix=collections.prefix, max_payload=limit)
 
+    @cached_property
+    def writer(self) -> Writer:
+        return Writer(self.store.collections.db, self.store.collections.prefix)
+
 
 @dataclass(frozen=True, slots=True)
 class Scope:
     connection: Connection
     tenant: str
-    restricted: bool
+    rights: Rights
+
+    @property
+    def restricted(self) -> bool:
+        return self.rights.restricted
 
     @property
     def store(self) -> Store:
@@ -54,42 +77,130 @@ class Scope:
         now = self.store.clock.now()
         return now.replace(microsecond=now.microsecond // 1000 * 1000)
 
+    def routes_changed(self) -> None:
+        self.store.routes.changed(self.tenant)
+
+    def record(self, action: str, subject: str = "", /, **details: object) -> None:
+        """Add an entry to the audit log. Give it names and counts, never a value or a URL."""
+        now, kept = self.now(), timedelta(seconds=self.connection.settings.audit_retention)
+        entry = AuditRow(
+            at=now,
+            tenant=self.tenant,
+            actor=self.rights.actor,
+            interface=self.rights.interface,
+            action=action,
+            subject=subject,
+            details={name: value for name, value in details.items() if value is not None},
+            expiresAt=now + kept,
+        )
+        self.connection.audit_log.insert(entry)
+
+    def for_tenant(self, tenant: str) -> "Scope":
+        if tenant != self.tenant and not self.rights.may_choose_tenant:
+            raise Forbidden(f"this token is for tenant {self.tenant!r} alone")
+        return Scope(self.connection, check_tenant(tenant), self.rights)
+
+    # What the caller may do.
+
     def one_tenant(self, action: str) -> str:
+        """Return the tenant in which something is about to be created."""
         if self.tenant == EVERY_TENANT:
             raise InvalidInput(f"name one tenant to {action}: '*' stands for every tenant")
+        self.refuse_tasks(action)
         return self.tenant
+
+    def refuse_tasks(self, action: str) -> None:
+        if self.tenant == TASKS_TENANT:
+            raise Forbidden(
+                f"the tenant {TASKS_TENANT!r} is reserved for `enqueue`: nobody may {action} there"
+            )
+
+    def require(self, permission: Permission) -> None:
+        if not self.rights.may(permission):
+            if permission == "publish":
+                self.refuse_portal("publish")
+            raise Forbidden(f"this token lacks the scope {permission!r}: ask for one that has it")
 
     def require_administrator(self, action: str) -> None:
         if self.restricted:
             raise Forbidden(f"only the administrator may {action}")
 
-    def routes_changed(self) -> None:
-        self.store.routes.changed(self.tenant)
+    def refuse_portal(self, action: str) -> None:
+        if self.rights.portal:
+            raise Forbidden(f"a portal's token cannot {action}")
+
+    def require_feature(self, feature: str, action: str) -> None:
+        if lacking := self.store.workers.lacking(feature, self.now()):
+            worker = "a worker" if self.restricted else f"the worker {lacking[0]!r}"
+            raise Conflict(f"{worker} is too old to {action}: it must be upgraded first")
+
+    def highest_cap(self) -> int | None:
+        """Return the highest `max_concurrency` that the caller may ask for, if it has a limit."""
+        return (
+            self.connection.tenants.limits(self.tenant).max_concurrency if self.restricted else None
+        )
+
+    def check_cap(self, max_concurrency: int) -> None:
+        if (highest := self.highest_cap()) is not None and max_concurrency > highest:
+            raise Forbidden(
+                f"this tenant may ask for a concurrency cap of at most {highest:,}, not "
+                f"{max_concurrency:,}: choose a lower one, or ask the administrator"
+            )
+
+    # Which endpoints the caller sees and controls.
 
     def endpoint(self, name: str, *, or_shared: bool = False) -> Endpoint:
-        """`or_shared` lets the administrator name a handler for every tenant, too."""
+        """`or_shared` lets the administrator name an endpoint for every tenant, too."""
+        self.require("read")
         found = self.store.endpoint_catalog.find(self.tenant, check_name("the endpoint", name))
         if found is None and or_shared and not self.restricted:
             found = self.store.endpoint_catalog.find(EVERY_TENANT, name)
-        if found is None:
+        if found is None or not self.sees(found):
             raise self.missing("endpoint", name)
         return found
 
     def own_endpoint(self, name: str, action: str) -> Endpoint:
+        self.require("manage")
         endpoint = self.endpoint(name)
         self.require_control(endpoint, action)
+        if action not in _ALLOWED_ON_TASKS:
+            self.refuse_tasks(f"{action} an endpoint")
         return endpoint
 
+    def sees(self, endpoint: Endpoint) -> bool:
+        if self.rights.portal:
+            return self.controls(endpoint)
+        return not self.restricted or endpoint.tenant != EVERY_TENANT
+
     def controls(self, endpoint: Endpoint | None) -> bool:
-        """A tenant controls only webhooks. A deleted endpoint may have been a handler."""
-        return not self.restricted or (endpoint is not None and endpoint.kind is Kind.WEBHOOK)
+        """A tenant controls only its webhooks. A deleted endpoint may have been a handler."""
+        return not self.restricted or (
+            endpoint is not None
+            and endpoint.kind == Kind.WEBHOOK
+            and endpoint.tenant != EVERY_TENANT
+        )
 
     def require_control(self, endpoint: Endpoint | None, action: str) -> None:
         if not self.controls(endpoint):
             raise Forbidden(f"only the administrator may {action} an endpoint of the deployment")
 
+    def webhook_ids(self) -> frozenset[str]:
+        return self.connection.tenants.webhook_ids(self.tenant)
+
+    def visible_deliveries(self) -> EndpointChoice:
+        """Return the endpoints whose deliveries the caller sees."""
+        if self.rights.portal:
+            return EndpointChoice(only=self.webhook_ids())
+        if self.restricted:
+            return EndpointChoice(hidden=self.connection.tenants.shared_endpoint_ids())
+        return EndpointChoice()
+
     def missing(self, what: str, name: str) -> NotFound:
         return NotFound(f"there is no {what} {name!r:.300} in tenant {self.tenant!r}")
+
+
+def check_tenant(tenant: str) -> str:
+    return tenant if tenant == EVERY_TENANT else check_name("the tenant", tenant)
 
 
 def check_room(what: str, total: int, limit: int) -> None:

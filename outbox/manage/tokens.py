@@ -1,17 +1,29 @@
-"""Creating, revoking and verifying tokens: `admin.tokens`."""
+"""Creating, revoking and verifying tokens and portal links: `admin.tokens`."""
 
 import hashlib
 import hmac
 import re
 import secrets
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
 
+from outbox.errors import ConfigurationError, InvalidInput
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.rights import PERMISSIONS
 from outbox.manage.scope import Scope
-from outbox.manage.views import NewToken, Page, TokenInfo
+from outbox.manage.views import NewToken, Page, PortalLink, TokenInfo
+from outbox.model.durations import to_seconds
 from outbox.model.fields import read_text
+from outbox.model.names import EVERY_TENANT
+from outbox.model.tasks import TASKS_TENANT
 from outbox.store.catalog.tokens import TokenRow
 
+Duration = float | str | timedelta
+
 TOKEN_PREFIX = "obx_"
+DEFAULT_LINK_LIFE = "1h"
+MAX_LINK_LIFE = timedelta(days=30)
+
 _TOKEN = re.compile(rf"{TOKEN_PREFIX}([0-9a-f]{{16}})_[0-9a-f]{{64}}")
 
 
@@ -21,17 +33,52 @@ class Tokens:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
 
-    def create(self, name: str = "") -> NewToken:
-        """A token for this tenant. Its text cannot be read again. `name` is a label."""
+    def create(
+        self,
+        name: str = "",
+        *,
+        scopes: Iterable[str] | None = None,
+        expires_in: Duration | None = None,
+    ) -> NewToken:
+        """Create a token for this tenant, whose text cannot be read again. `name` is a label.
+
+        By default it has every scope and never expires. The tenant "*" can have a token with
+        the scope `read` alone, which reads every tenant.
+        """
         scope = self._scope
         scope.require_administrator("create tokens")
-        tenant, name = scope.one_tenant("create a token"), read_text("name", name)
-        token_id, now = secrets.token_hex(8), scope.now()
-        token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        scope.store.tokens.insert(
-            TokenRow(_id=token_id, tenant=tenant, name=name, hash=_digest(token), createdAt=now)
+        chosen = None if scopes is None else _read_scopes(scopes)
+        if scope.tenant != EVERY_TENANT or chosen != ["read"]:
+            scope.one_tenant("create a token that can do more than read")
+        life = None if expires_in is None else _read_life(expires_in)
+        return self._issue(read_text("name", name), chosen, life, portal=False)
+
+    def create_portal_link(
+        self,
+        *,
+        expires_in: Duration = DEFAULT_LINK_LIFE,
+        read_only: bool = False,
+        base_url: str | None = None,
+    ) -> PortalLink:
+        """Create a link that signs a customer in. It starts with OUTBOX_PUBLIC_URL by default."""
+        scope = self._scope
+        scope.require_administrator("create portal links")
+        scope.one_tenant("create a portal link")
+        scope.require_feature("event_types", "keep a portal to the catalogued event types")
+        if (life := _read_life(expires_in)) > MAX_LINK_LIFE:
+            raise InvalidInput(
+                f"a portal link lasts at most {MAX_LINK_LIFE.days} days: ask for less"
+            )
+        if not (base_url := base_url or scope.connection.settings.public_url):
+            raise ConfigurationError(
+                "a portal link needs the address at which browsers reach `outbox serve`: "
+                "set OUTBOX_PUBLIC_URL"
+            )
+        new = self._issue(
+            "portal", ["read"] if read_only else ["read", "manage"], life, portal=True
         )
-        return NewToken(token_id, tenant, name, now, token)
+        url = f"{base_url.rstrip('/')}/portal?token={new.token}"
+        return PortalLink(new.id, url, new.token, new.created_at + life)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[TokenInfo]:
         self._scope.require_administrator("list tokens")
@@ -45,21 +92,79 @@ class Tokens:
         scope.require_administrator("revoke tokens")
         if whole := _TOKEN.fullmatch(read_text("the token's id", token_id)):
             token_id = whole[1]
-        if not scope.store.tokens.delete(scope.tenant, token_id):
+        if not (revoked := scope.store.tokens.delete(scope.tenant, token_id)):
             raise scope.missing("token", token_id)
+        scope.for_tenant(revoked["tenant"]).record("token.revoked", token_id)
 
     def verify(self, token: str) -> TokenInfo | None:
-        """Look a token up by its text, in any tenant. None if it is unknown or revoked."""
-        self._scope.require_administrator("verify tokens")
-        match = _TOKEN.fullmatch(token)
-        row = self._scope.store.tokens.find(match[1]) if match else None
-        return _view(row) if row and hmac.compare_digest(row["hash"], _digest(token)) else None
+        """Look a token up by its text. Returns None if it is unknown, revoked or expired."""
+        return self.verify_many([token])[0]
+
+    def verify_many(self, tokens: Sequence[str]) -> Sequence[TokenInfo | None]:
+        """Do what `verify` does for each token, with one query."""
+        scope = self._scope
+        scope.require_administrator("verify tokens")
+        ids = {token: match[1] for token in set(tokens) if (match := _TOKEN.fullmatch(token))}
+        rows = scope.store.tokens.find(set(ids.values())) if ids else {}
+        valid = {
+            token: _view(row)
+            for token, token_id in ids.items()
+            if (row := rows.get(token_id))
+            and hmac.compare_digest(row["hash"], _digest(token, row))
+            and ("expiresAt" not in row or row["expiresAt"] > scope.now())
+            and row["tenant"] != TASKS_TENANT
+        }
+        return [valid.get(token) for token in tokens]
+
+    def _issue(
+        self, name: str, scopes: Sequence[str] | None, life: timedelta | None, *, portal: bool
+    ) -> NewToken:
+        scope = self._scope
+        token_id, now = secrets.token_hex(8), scope.now()
+        token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
+        row = TokenRow(_id=token_id, tenant=scope.tenant, name=name, hash="", createdAt=now)
+        if scopes is not None:
+            row["scopes"] = scopes
+        if life is not None:
+            row["expiresAt"] = now + life
+        if portal:
+            row["portal"] = True
+        row["hash"] = _digest(token, row)
+        scope.store.tokens.insert(row)
+        action = "portal_link.created" if portal else "token.created"
+        scope.record(action, token_id, scopes=scopes, expiresAt=row.get("expiresAt"))
+        return NewToken(**vars(_view(row)), token=token)
 
 
-def _digest(token: str) -> str:
-    # 256 random bits need no slow hash.
-    return hashlib.sha256(token.encode()).hexdigest()
+def _read_scopes(scopes: Iterable[str]) -> list[str]:
+    given = [scopes] if isinstance(scopes, str) else list(scopes)
+    if not given or any(one not in PERMISSIONS for one in given):
+        raise InvalidInput(f"scopes must be one or more of {', '.join(PERMISSIONS)}")
+    return [one for one in PERMISSIONS if one in given]
+
+
+def _read_life(expires_in: Duration) -> timedelta:
+    if not (milliseconds := round(to_seconds(expires_in) * 1000)):
+        raise InvalidInput("the token would expire at once: give a longer time, such as 1h")
+    return timedelta(milliseconds=milliseconds)
+
+
+def _digest(token: str, row: TokenRow) -> str:
+    """256 random bits need no slow hash.
+
+    A limited token is hashed differently, so a server too old to know its limits refuses it.
+    """
+    is_limited = "scopes" in row or "expiresAt" in row
+    return hashlib.sha256((f"limited:{token}" if is_limited else token).encode()).hexdigest()
 
 
 def _view(row: TokenRow) -> TokenInfo:
-    return TokenInfo(row["_id"], row["tenant"], row["name"], row["createdAt"])
+    return TokenInfo(
+        id=row["_id"],
+        tenant=row["tenant"],
+        name=row["name"],
+        created_at=row["createdAt"],
+        scopes=tuple(row.get("scopes", PERMISSIONS)),
+        expires_at=row.get("expiresAt"),
+        portal=row.get("portal", False),
+    )

@@ -1,4 +1,4 @@
-"""What management returns. Only `NewToken` holds a secret."""
+"""What management returns. Only `NewToken` and `PortalLink` hold a secret."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -115,6 +115,9 @@ class EventInfo(View):
     not_before: datetime | None
     expires_at: datetime | None
     finished_at: datetime | None
+    by_tenant: bool  # A tenant's token published it.
+    filtered_by: tuple[str, ...]  # The filters of these endpoints passed it over.
+    erased_at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -178,6 +181,18 @@ class Replayed(View):
 
 
 @dataclass(frozen=True)
+class ReplayPreview(View):
+    """How many a bulk replay would send, and why it would not send the rest. None counts twice."""
+
+    replayable: int = 0
+    cancelled: int = 0  # These are sent too, unless the replay leaves them out.
+    endpoint_deleted: int = 0
+    forbidden: int = 0  # These need the administrator.
+    erased: int = 0
+    is_exact: bool = True  # Counting stops at a cap.
+
+
+@dataclass(frozen=True)
 class TokenInfo(View):
     """A tenant's token, without its text."""
 
@@ -185,6 +200,9 @@ class TokenInfo(View):
     tenant: str
     name: str
     created_at: datetime
+    scopes: tuple[str, ...]
+    expires_at: datetime | None
+    portal: bool
 
 
 @dataclass(frozen=True)
@@ -192,3 +210,62 @@ class NewToken(TokenInfo):
     """The only time that the token's text is shown."""
 
     token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class PortalLink(View):
+    """Whoever opens `url` is signed in to the portal. Revoking the token `id` ends that."""
+
+    id: str
+    url: str = field(repr=False)
+    token: str = field(repr=False)
+    expires_at: datetime
+
+
+@dataclass(frozen=True)
+class EventTypeInfo(View):
+    """An event that customers may subscribe to."""
+
+    routing_key: str
+    description: str
+    example: Any
+    schema: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class AuditEntry(View):
+    """`actor` did `action` to `subject`, which is a name or an id."""
+
+    id: str
+    at: datetime
+    tenant: str
+    actor: str
+    interface: str
+    action: str
+    subject: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TenantInfo(View):
+    """A tenant that has an endpoint."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TenantLimits(View):
+    """The limits on a tenant's tokens. `publishRate` is in events a second."""
+
+    tenant: str
+    max_concurrency: int | None
+    publish_rate: float | None
+
+
+@dataclass(frozen=True)
+class Erased(View):
+    """How much an erasure has removed."""
+
+    events: int = 0
+    deliveries: int = 0
+    endpoints: int = 0

@@ -1,6 +1,6 @@
 """Exchanges and bindings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from outbox.errors import InvalidInput
@@ -27,6 +27,8 @@ class Binding:
     key: str
     endpoint: str | None = None
     exchange: str | None = None
+    # A binding that a portal made passes only these routing keys, the catalogued ones.
+    only: frozenset[str] | None = field(default=None, compare=False, repr=False)
 
 
 def check_binding_key(key: object) -> str:

@@ -1,42 +1,66 @@
 """From a token to an `Admin` with its rights."""
 
 import hmac
+from typing import TypeGuard
 
 from outbox.errors import OutboxError
 from outbox.manage import Admin
+from outbox.manage.rights import Interface
 from outbox.manage.tokens import TOKEN_PREFIX
+from outbox.manage.views import TokenInfo
 from outbox.settings import Settings
+from outbox.web.batching import Batcher
+from outbox.web.slots import RequestSlots
 
 
 class Unauthorized(OutboxError):
-    """The token is missing, unknown or revoked."""
+    """The token is missing, unknown, revoked or expired."""
 
 
 class Access:
-    def __init__(self, admin: Admin, settings: Settings) -> None:
+    def __init__(self, admin: Admin, settings: Settings, slots: RequestSlots) -> None:
         self._admin = admin
         self._token = settings.api_token.get_secret_value().strip() if settings.api_token else None
+        self._lookups = Batcher(admin.tokens.verify_many, slots)
 
     @property
     def is_open(self) -> bool:
         """No token is set, so `RequestChecks` lets in this machine alone."""
         return self._token is None
 
-    def needs_database(self, token: str | None) -> bool:
-        return token is not None and token.startswith(TOKEN_PREFIX)
+    def admin_for(self, token: str | None, interface: Interface = "dashboard") -> Admin:
+        """The administrator starts in the default tenant, and any other token in its own."""
+        stored = self._admin.tokens.verify(token) if self._is_stored(token) else None
+        return self._admit(token, stored, interface)
 
-    def admin_for(self, token: str | None) -> Admin:
-        """The administrator starts in the default tenant. A tenant's token is restricted."""
-        if token and self._token and hmac.compare_digest(_bytes(token), _bytes(self._token)):
-            return self._admin
-        if token and self.needs_database(token):
-            if found := self._admin.tokens.verify(token):
-                return self._admin.for_tenant(found.tenant).restricted()
-        elif self.is_open:
-            return self._admin
+    async def admin_for_api(self, token: str | None) -> Admin:
+        stored = await self._lookups.submit(token) if self._is_stored(token) else None
+        return self._admit(token, stored, "api")
+
+    def _admit(self, token: str | None, stored: TokenInfo | None, interface: Interface) -> Admin:
+        if (
+            stored
+            or self._is_administrators(token)
+            or (self.is_open and not self._is_stored(token))
+        ):
+            return self._admin.acting_for(stored, interface)
         if token:
-            raise Unauthorized("the token is unknown or revoked: ask the administrator for one")
+            raise Unauthorized(
+                "the token is unknown, revoked or expired: ask the administrator for one"
+            )
         raise Unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
+
+    def _is_administrators(self, token: str | None) -> bool:
+        return bool(
+            token and self._token and hmac.compare_digest(_bytes(token), _bytes(self._token))
+        )
+
+    def _is_stored(self, token: str | None) -> TypeGuard[str]:
+        return (
+            token is not None
+            and token.startswith(TOKEN_PREFIX)
+            and not self._is_administrators(token)
+        )
 
 
 def bearer_token(authorization: str | None) -> str | None:

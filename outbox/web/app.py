@@ -10,13 +10,18 @@ from outbox.settings import Settings, load_settings
 from outbox.store import Store
 from outbox.web import api, dashboard, probes, problems, webhooq
 from outbox.web.access import Access
+from outbox.web.bodies import LargeBodies
 from outbox.web.middleware import RequestChecks
-from outbox.web.route import RequestSlots
+from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 
 
-def create_app(settings: Settings | None = None) -> FastAPI:
-    """The app starts whether or not MongoDB is there, and answers 503 while it is not."""
-    settings = settings or load_settings()
+def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
+    """Return the API, the dashboard and the portal as an ASGI app, to run or to mount.
+
+    Keywords are settings, such as `api_token`, and win over the environment. The app starts
+    whether or not MongoDB is there, and answers 503 while it is not.
+    """
+    settings = settings.changed(**changes) if settings else load_settings(**changes)
     store = Store.connect(settings)
 
     @asynccontextmanager
@@ -28,12 +33,13 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.settings = settings
     app.state.store = store
-    app.state.access = Access(Admin.from_store(store, settings), settings)
-    app.state.slots = app.state.turns = RequestSlots(settings.mongo_timeout)
+    app.state.slots = app.state.turns = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
+    app.state.bodies = LargeBodies()
+    app.state.access = Access(Admin.from_store(store, settings), settings, slots)
     app.add_middleware(RequestChecks, settings=settings)
     problems.install(app)
+    api.install(app)  # Routes are tried in order, and publishing is the busiest.
     app.include_router(probes.router(store, settings))
-    api.install(app)
     app.include_router(webhooq.router)
     dashboard.install(app)
     return app

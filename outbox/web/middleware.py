@@ -3,8 +3,9 @@
 import re
 from contextlib import suppress
 from ipaddress import ip_address
+from urllib.parse import unquote, urlsplit
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outbox.errors import Forbidden, InvalidInput, OutboxError
@@ -17,12 +18,22 @@ MAX_TARGET = 8 * 1024
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 _UNTIL_TOKEN = "while OUTBOX_API_TOKEN is not set: set it to serve others"
+_PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-")
+_PROBES = ("/livez", "/healthz")
+_RESPONSE_HEADERS = (
+    (b"cache-control", b"no-store"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"content-security-policy", b"frame-ancestors 'none'"),
+)
 
 
 class RequestChecks:
+    """Checks a request's size and origin, applies the path prefix, and adds security headers."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._is_open = settings.api_token is None
+        self._prefix = unquote(urlsplit(settings.public_url or "").path).rstrip("/")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -30,11 +41,13 @@ class RequestChecks:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers.setdefault("cache-control", "no-store")
-                headers.setdefault("x-content-type-options", "nosniff")
+                given = dict(message["headers"])
+                defaults = (header for header in _RESPONSE_HEADERS if header[0] not in given)
+                message["headers"] = [*message["headers"], *defaults]
             await send(message)
 
+        if self._prefix:
+            scope = _under_prefix(scope, self._prefix)
         app = self._app
         try:
             _check_size(scope)
@@ -43,6 +56,13 @@ class RequestChecks:
         except OutboxError as error:
             app = problem_for(error)
         return await app(scope, receive, send_with_headers)
+
+
+def _under_prefix(scope: Scope, prefix: str) -> Scope:
+    """A proxy may strip the prefix or pass it on, and an app may mount this one beneath it."""
+    path, root = scope["path"], scope.get("root_path") or prefix
+    inner = path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
+    return {**scope, "root_path": prefix, "path": prefix + (inner or "/")}
 
 
 def host_name(host: str) -> str:
@@ -75,6 +95,14 @@ def _check_local(scope: Scope) -> None:
     name = host_name(host)
     if scope.get("client") and not is_loopback(scope["client"][0]):
         raise Forbidden(f"only this machine is served {_UNTIL_TOKEN}")
+    if any(header.startswith(_PROXY_HEADERS) for header in headers):
+        raise Forbidden(f"a request that came through a proxy is refused {_UNTIL_TOKEN}")
+    # A bare `proxy_pass` in nginx adds no header, but most versions speak HTTP/1.0.
+    if (
+        scope["http_version"] == "1.0"
+        and scope["path"].removeprefix(scope.get("root_path", "")) not in _PROBES
+    ):
+        raise Forbidden(f"HTTP/1.0, which proxies speak, is refused {_UNTIL_TOKEN}")
     if not is_loopback(name) and not name.endswith(".localhost"):
         raise Forbidden(f"the Host header must name localhost or a loopback address {_UNTIL_TOKEN}")
     if any(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +14,15 @@ from pymongo.errors import PyMongoError
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
-from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, OutboxError, TooLarge
+from outbox.errors import (
+    Conflict,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    OutboxError,
+    RateLimited,
+    TooLarge,
+)
 from outbox.logs import Outage
 from outbox.web.access import Unauthorized
 
@@ -28,6 +37,7 @@ _STATUSES = (
     (Forbidden, 403),
     (NotFound, 404),
     (Conflict, 409),
+    (RateLimited, 429),
 )
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _DATABASE_AWAY = (
@@ -70,7 +80,10 @@ def status_of(error: OutboxError) -> int:
 
 
 def problem_for(error: OutboxError) -> Response:
-    return problem(status_of(error), str(error))
+    wait = (
+        {"retry-after": str(math.ceil(error.retry_after))} if isinstance(error, RateLimited) else {}
+    )
+    return problem(status_of(error), str(error), wait)
 
 
 def install(app: FastAPI) -> None:
@@ -99,7 +112,7 @@ def install(app: FastAPI) -> None:
             allowed = ", ".join(_allowed_methods(request))
             return problem(405, f"this path takes {allowed}", {"allow": allowed})
         if error.status_code == 404 and error.detail == HTTPStatus.NOT_FOUND.phrase:
-            return problem(404, "there is no such path: see /api/v1/openapi.json")
+            return problem(404, "there is no such path: see /api/v1/docs")
         return problem(error.status_code, error.detail, error.headers)
 
     @app.exception_handler(Exception)

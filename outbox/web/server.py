@@ -9,11 +9,11 @@ import uvicorn
 
 from outbox import logs
 from outbox.errors import ConfigurationError
+from outbox.ops.doctor.configuration import check_api_token
 from outbox.settings import Settings
 from outbox.web.app import create_app
-from outbox.web.middleware import MAX_HEADER_BYTES, is_loopback
-
-_SHORT_TOKEN = 16
+from outbox.web.middleware import is_loopback
+from outbox.web.protocol import BoundedProtocol
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM, after which the requests under way may finish."""
     check_address(settings, host)
     logs.configure(settings.log_level, settings.log_format)
-    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORT_TOKEN:
-        log.warning("OUTBOX_API_TOKEN is short enough to guess: try `openssl rand -hex 32`")
+    if finding := check_api_token(settings):
+        log.warning("%s %s", finding.message, finding.fix)
     server = make_server(settings)
     # Uvicorn raises the signal again once it has stopped, which would make that look a failure.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -41,8 +41,7 @@ def make_server(settings: Settings) -> uvicorn.Server:
         server_header=False,
         ws="none",
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
-        # Well above our own limit, whose answer says what was wrong.
-        h11_max_incomplete_event_size=32 * MAX_HEADER_BYTES,
+        http=BoundedProtocol,
     )
     return uvicorn.Server(config)
 

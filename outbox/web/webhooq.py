@@ -11,24 +11,25 @@ from fastapi import APIRouter, Request, Response
 
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
-from outbox.manage.event_views import CREDENTIAL_HEADERS
 from outbox.model.headers import is_reserved
 from outbox.model.names import check_name
 from outbox.web.access import bearer_token
-from outbox.web.route import AuthenticatedRoute, CallersAdmin, read_body, settings_of
+from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, settings_of
 
 MESSAGE_ID = "x-wq-msg-id"
 
+_CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _PARAMETER = r'\s*;\s*([\w*.-]+)\s*(?:=\s*(?:"([^"]*)"|([^\s;,"]*)))?'
 _LINK = re.compile(rf"\s*<([^<>]*)>((?:{_PARAMETER})*+)\s*;?\s*(?:,|$)")
 _LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
 
 
 class _Route(AuthenticatedRoute):
-    async def prepare(self, request: Request) -> Request:
+    async def serve(self, request: Request, handle: Handler) -> Response:
         advice = "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
-        request.state.body = await read_body(request, settings_of(request).max_payload, advice)
-        return request
+        limit = settings_of(request).max_payload
+        async with request.app.state.bodies.receive(request, limit, advice) as request.state.body:
+            return await super().serve(request, handle)
 
 
 class _Link(NamedTuple):
@@ -59,7 +60,7 @@ def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
     with _as_bad_request():
         admin.events.publish(
             _routing_key(request),
-            request.state.body,
+            request.state.body.read(),
             exchange=name,
             event_id=event_id,
             headers=_forwarded(request) | {MESSAGE_ID: event_id},
@@ -161,7 +162,7 @@ def _forwarded(request: Request) -> dict[str, str]:
         name: _as_text(name, value)
         for name, value in values.items()
         if not is_reserved(name)
-        and name not in (*per_hop, *CREDENTIAL_HEADERS)
+        and name not in (*per_hop, *_CREDENTIAL_HEADERS)
         and not (token and token in value.split())
     }
 

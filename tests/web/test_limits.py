@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from outbox.local.ports import free_port
-from outbox.web import route
+from outbox.web import app, bodies
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, ok, problem
 
@@ -37,7 +37,7 @@ def test_a_body_is_refused_while_it_is_read(serve, db, monkeypatch):
         assert answer_to_unfinished(api, path, chunked, b"", token="guess")[0] == 401
     assert answer_to_unfinished(api, "/api/v1/event-batches", huge, b"")[0] == 413
     with monkeypatch.context() as impatient:
-        impatient.setattr(route, "BODY_TIMEOUT", 0.05)
+        impatient.setattr(bodies, "BODY_TIMEOUT", 0.05)
         assert answer_to_unfinished(api, "/exchange/events", chunked, b"1\r\nx\r\n")[0] == 408
     assert db.outbox_events.count_documents({}) == 0
     ok(api.post("/exchange/events", headers=KEY, data=iter([b"x" * 500] * 2)), 202)
@@ -64,14 +64,14 @@ def test_each_limit_is_named(api):
 
 
 def test_without_mongodb_a_crowd_gets_503_and_does_not_queue_up(serve, monkeypatch):
-    monkeypatch.setattr(route, "MAX_AT_ONCE", 2)
+    monkeypatch.setattr(app, "MAX_AT_ONCE", 2)
     api = serve(mongo_url=f"mongodb://127.0.0.1:{free_port()}/away", mongo_timeout=0.3)
 
     def publish(number):
         client = api.using(ADMIN_TOKEN if number % 3 else f"obx_{'0' * 16}_{'0' * 64}")
         if number % 2:
             return client.post("/exchange/events", headers=KEY)
-        return client.post("events", json=EVENT)
+        return client.post(f"events?tenant=t{number}", json=EVENT)
 
     with ThreadPoolExecutor(24) as pool:
         answers = list(pool.map(publish, range(24)))

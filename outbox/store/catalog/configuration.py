@@ -110,7 +110,9 @@ class BindingCatalog:
     def add(self, tenant: str, bindings: Sequence[Binding], *, by_tenant: bool) -> list[Binding]:
         """Store those that are new, and return them."""
         owner = {"byTenant": True}
-        update = {"$setOnInsert": owner} if by_tenant else {"$unset": unset(*owner)}
+        if any(one.only is not None for one in bindings):
+            owner["catalogued"] = True  # This stays, even if the administrator binds it again.
+        update = {"$setOnInsert": owner} if by_tenant else {"$unset": unset("byTenant")}
         # Every field of the unique index is named, so the server retries a racing upsert.
         upserts = [UpdateOne(_exactly(tenant, one), update, upsert=True) for one in bindings]
         new = self._bindings.bulk_write(upserts).upserted_ids if upserts else None

@@ -1,6 +1,7 @@
 """Exchanges and bindings as the leader reads them, and the version that says when they changed."""
 
 from collections.abc import Collection
+from functools import cache
 
 from bson import ObjectId
 from pymongo import DeleteMany, UpdateOne
@@ -8,6 +9,7 @@ from pymongo import DeleteMany, UpdateOne
 from outbox.handlers import Handler
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
+from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.collections import Collections, among
 
 _VERSION = "routing:"
@@ -18,6 +20,7 @@ class Routes:
         self._meta = collections.meta
         self._exchanges = collections.exchanges
         self._bindings = collections.bindings
+        self._event_types = EventTypeCatalog(collections)
 
     def changed(self, tenant: str) -> None:
         """Call it after every write to exchanges or bindings, and before reporting success."""
@@ -40,9 +43,13 @@ class Routes:
         """The tenant's own bindings, and those of the endpoints for every tenant."""
         found = self._bindings.find(
             {"tenant": among([tenant, EVERY_TENANT])},
-            {"_id": 0, "source": 1, "key": 1, "endpoint": 1, "exchange": 1},
+            {"_id": 0, "source": 1, "key": 1, "endpoint": 1, "exchange": 1, "catalogued": 1},
         )
-        return [Binding(**row) for row in found]
+        catalogue = cache(self._event_types.keys)
+        return [
+            Binding(only=catalogue() if row.pop("catalogued", False) else None, **row)
+            for row in found
+        ]
 
     def ensure_exchange(self, tenant: str, name: str, type_: ExchangeType) -> None:
         """An exchange that exists keeps its type."""

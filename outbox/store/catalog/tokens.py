@@ -1,10 +1,11 @@
 """Tenants' API tokens. Only a hash of each is stored."""
 
+from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 from outbox.model.names import EVERY_TENANT
-from outbox.store.collections import Collections
+from outbox.store.collections import Collections, among
 from outbox.store.paging import Position, RowPage, Scan, walk
 
 
@@ -14,6 +15,9 @@ class TokenRow(TypedDict):
     name: str
     hash: str
     createdAt: datetime
+    scopes: NotRequired[Sequence[str]]
+    expiresAt: NotRequired[datetime]
+    portal: NotRequired[bool]
 
 
 class Tokens:
@@ -23,14 +27,14 @@ class Tokens:
     def insert(self, row: TokenRow) -> None:
         self._tokens.insert_one(dict(row))
 
-    def find(self, token_id: str) -> TokenRow | None:
-        return cast(TokenRow | None, self._tokens.find_one({"_id": token_id}))
+    def find(self, ids: Collection[str]) -> dict[str, TokenRow]:
+        return {row["_id"]: cast(TokenRow, row) for row in self._tokens.find({"_id": among(ids)})}
 
     def page(self, tenant: str, after: Position | None, limit: int) -> RowPage[TokenRow]:
         equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
         scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
         return walk([scan], {}, None, after, limit)
 
-    def delete(self, tenant: str, token_id: str) -> bool:
+    def delete(self, tenant: str, token_id: str) -> TokenRow | None:
         query = {"_id": token_id} | ({} if tenant == EVERY_TENANT else {"tenant": tenant})
-        return self._tokens.delete_one(query).deleted_count == 1
+        return cast(TokenRow | None, self._tokens.find_one_and_delete(query))

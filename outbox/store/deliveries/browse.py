@@ -1,11 +1,12 @@
 """Finding deliveries and attempts. Their ids start with the time, so id order is time order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import cast
+from itertools import islice
+from typing import Any, NotRequired, TypedDict, cast
 
-from outbox.model.delivery import time_prefix
+from outbox.model.delivery import attempt_id, time_prefix
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.store.collections import BY_ID, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow
@@ -17,6 +18,32 @@ _MERGEABLE = 200
 _TIME_DIGITS = 12
 _ORDER = ("_id",)
 _AFTER_ANY_ID = "g"
+_IDS_IN_A_QUERY = 2000
+_REPLAY_FIELDS = {"event": 1, "endpoint": 1, "reason": 1}
+
+
+@dataclass(frozen=True, slots=True)
+class EndpointChoice:
+    """The endpoints whose deliveries a caller sees. By default these are all."""
+
+    only: frozenset[str] | None = None
+    hidden: frozenset[str] = frozenset()
+
+    def __contains__(self, endpoint_id: str) -> bool:
+        return endpoint_id not in self.hidden and (self.only is None or endpoint_id in self.only)
+
+    @property
+    def condition(self) -> Document:
+        if self.only is not None:
+            return {"endpoint": among(self.only - self.hidden)}
+        return {"endpoint": {"$nin": list(self.hidden)}} if self.hidden else {}
+
+
+class ReplayRow(TypedDict):
+    _id: str
+    event: Any
+    endpoint: str
+    reason: NotRequired[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +54,7 @@ class DeliveryFilter:
     event_identity: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    visible: EndpointChoice = EndpointChoice()
 
     @property
     def id_range(self) -> tuple[str, str]:
@@ -51,12 +79,36 @@ class DeliveryBrowser:
         ceiling = _below(after, f"{delivery_id}.")
         return walk([scan], {}, None, ceiling, limit, floor=[f"{delivery_id}-"])
 
+    def attempts_of(self, counts: Mapping[str, int]) -> Iterator[Document]:
+        """`counts` has the number of attempts for each delivery's id."""
+        ids = (attempt_id(id_, n + 1) for id_, count in counts.items() for n in range(count))
+        while some := list(islice(ids, _IDS_IN_A_QUERY)):
+            yield from self._attempts.find({"_id": among(some)}, hint=BY_ID)
+
+    def head_of(self, line: str) -> DeliveryRow | None:
+        return cast(DeliveryRow | None, self._deliveries.find_one({"headOf": line}))
+
+    def has_any(self, event_id: Any, visible: EndpointChoice) -> bool:
+        query = {"event": {"$eq": event_id}} | visible.condition
+        return self._deliveries.find_one(query, {"_id": 1}) is not None
+
+    def failed(self, wanted: DeliveryFilter, limit: int) -> list[ReplayRow]:
+        low, high = wanted.id_range
+        query: Document = {"status": Status.FAILED, "_id": {"$gte": low, "$lt": high}}
+        query |= _owned_by(wanted.tenant) | wanted.visible.condition
+        index = "failed" if wanted.tenant == EVERY_TENANT else "tenant_failed"
+        if wanted.endpoint_id:
+            query["endpoint"], index = wanted.endpoint_id, "endpoint"
+        found = self._deliveries.find(query, _REPLAY_FIELDS, limit=limit, hint=index)
+        return cast(list[ReplayRow], list(found.batch_size(limit)))
+
     def page(
         self, wanted: DeliveryFilter, after: Position | None, limit: int
     ) -> RowPage[DeliveryRow]:
         """The newest come first. For an open status and no endpoint, `page_of_open` is quicker."""
         query = _owned_by(wanted.tenant)
         scans = [self._scan("tenant", dict(query))] if query else []
+        query |= wanted.visible.condition
         if wanted.status:
             query["status"] = wanted.status
         if wanted.endpoint_id:
@@ -72,9 +124,13 @@ class DeliveryBrowser:
     ) -> RowPage[DeliveryRow]:
         """Merge the endpoints' own ranges, since an index on status would slow every delivery."""
         endpoints = {"$gt": ""} if ids is None else among(ids)
-        busy = self._deliveries.distinct(
-            "endpoint", {"endpoint": endpoints, "status": wanted.status}, hint="endpoint"
-        )
+        # Before MongoDB 7.1, `distinct` takes no hint.
+        stages: list[Document] = [
+            {"$match": {"endpoint": endpoints, "status": wanted.status}},
+            {"$group": {"_id": "$endpoint"}},
+        ]
+        found = self._deliveries.aggregate(stages, hint="endpoint")
+        busy = [row["_id"] for row in found if row["_id"] in wanted.visible]
         pages = []
         for start in range(0, len(busy), _MERGEABLE):
             equal = {"endpoint": among(busy[start : start + _MERGEABLE]), "status": wanted.status}
@@ -89,8 +145,8 @@ class DeliveryBrowser:
             edge = rows[limit - 1]["_id"]
         return RowPage(rows[:limit], [edge] if edge else None)
 
-    def batches(self, wanted: DeliveryFilter, size: int) -> Iterator[list[str]]:
-        """Yield the ids of the deliveries with one endpoint and one status, oldest first.
+    def batches(self, wanted: DeliveryFilter, size: int) -> Iterator[list[ReplayRow]]:
+        """Yield the deliveries with one endpoint and one status, oldest first.
 
         Ids of one millisecond are in no order, so a batch never ends among them.
         """
@@ -100,13 +156,15 @@ class DeliveryBrowser:
             low = last[:_TIME_DIGITS] + _AFTER_ANY_ID
             rows += self._between(wanted, last, min(low, high), 0)
             # The tenant is checked here, so that others' deliveries cannot make a query long.
-            if ids := [r["_id"] for r in rows if wanted.tenant in (EVERY_TENANT, r["tenant"])]:
-                yield ids
+            if owned := [row for row in rows if wanted.tenant in (EVERY_TENANT, row["tenant"])]:
+                yield cast(list[ReplayRow], owned)
 
     def _between(self, wanted: DeliveryFilter, low: str, high: str, limit: int) -> list[Document]:
         ids = {"$gt": low, "$lt": high}
         query = {"endpoint": wanted.endpoint_id, "status": wanted.status, "_id": ids}
-        found = self._deliveries.find(query, {"tenant": 1}, sort=[("_id", 1)], limit=limit)
+        found = self._deliveries.find(
+            query, _REPLAY_FIELDS | {"tenant": 1}, sort=[("_id", 1)], limit=limit
+        )
         return list(found.hint("endpoint").batch_size(limit))
 
     def _scan(self, index: str, equal: Document) -> TextScan:

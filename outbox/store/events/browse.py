@@ -1,19 +1,19 @@
 """Finding events. Producers wrote them, so any field may be missing or of any type."""
 
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
-from uuid import UUID
 
-from bson import Binary, MinKey, ObjectId
+from bson import MinKey, ObjectId
 
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status
+from outbox.model.fields import key_spellings, tenant_spellings
+from outbox.model.names import EVERY_TENANT, SYSTEM_EXCHANGE, Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.events.states import PENDING
 from outbox.store.paging import Found, Position, Scan, bad_cursor, walk
+
+ERASED_AT = "payloadErasedAt"
 
 _RECEIVED = "outbox.receivedAt"
 _BY_TIME = (_RECEIVED, "_id")
@@ -21,6 +21,7 @@ _BY_TURN = ("seq", "_id")
 _SHOWN = (
     *("eventId", "tenant", "exchange", "routingKey", "orderingKey", "status", "outbox", "seq"),
     *("createdAt", "notBefore", "expiresAt", "finishedAt", "lastError"),
+    *("byTenant", "filteredBy", ERASED_AT),
 )
 _SUMMARY = dict.fromkeys(_SHOWN, 1)
 # With no more events than this, a filter's own index beats the queue for any status.
@@ -35,6 +36,7 @@ class EventFilter:
     ordering_key: str | None = None
     since: datetime | None = None
     until: datetime | None = None
+    notices: bool = True  # False leaves out the outbox's own events that are UNROUTED.
 
 
 class EventBrowser:
@@ -42,12 +44,24 @@ class EventBrowser:
         self._events = collections.events
 
     def get(self, tenant: str, document_id: Any, *, whole: bool) -> Document | None:
-        query = {"_id": {"$eq": document_id}} | _owned_by(tenant)
+        query = {"_id": {"$eq": document_id}} | owned_by(tenant)
         return self._events.find_one(query, None if whole else _SUMMARY, hint=BY_ID)
+
+    def whole(self, ids: Sequence[Any]) -> Iterator[Document]:
+        """Stream the events with their bodies, newest first."""
+        return self._events.find({"_id": among(ids)}, sort=[("_id", -1)], hint=BY_ID)
+
+    def matching(self, ids: Sequence[Any], wanted: EventFilter) -> list[Document]:
+        query = {"_id": among(ids)} | _all_conditions(wanted)
+        return list(self._events.find(query, _SUMMARY, hint=BY_ID))
+
+    def erased_among(self, ids: Sequence[Any]) -> list[Any]:
+        query = {"_id": among(ids), ERASED_AT: PRESENT}
+        return [row["_id"] for row in self._events.find(query, {"_id": 1}, hint=BY_ID)]
 
     def with_event_id(self, event_id: str, wanted: EventFilter) -> list[Document]:
         """The event that holds the id comes first, then unclaimed ones and duplicates."""
-        spellings = _spellings(event_id)
+        spellings = key_spellings(event_id)
         keyless = {"outbox.eventId": ABSENT}
         searches: list[tuple[str, Document]] = [
             ("event_id", keyless | {"eventId": event_id}),
@@ -58,9 +72,7 @@ class EventBrowser:
             ),
             (BY_ID, keyless | {"_id": among(spellings), "eventId": among([None, ""])}),
         ]
-        query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
-        if wanted.status:
-            query["status"] = among(PENDING) if wanted.status is Status.PENDING else wanted.status
+        query = _all_conditions(wanted)
         others = [
             row
             for index, search in searches
@@ -101,11 +113,9 @@ class EventBrowser:
         if start:
             rest, start = start, [start[0] + timedelta(milliseconds=1), MinKey()]
             rows += scan.find({}, {"_id": 1}, rest, start)
-        query = {"_id": among(row["_id"] for row in rows)}
-        query |= _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
         if start and wanted.until and start[0] >= wanted.until:
             start = None
-        return Found(list(self._events.find(query, _SUMMARY, hint=BY_ID)), start)
+        return Found(self.matching([row["_id"] for row in rows], wanted), start)
 
     def _first_part(self, wanted: EventFilter) -> int:
         """No index has the events under way by time, so the queue serves unless few can match."""
@@ -119,7 +129,7 @@ class EventBrowser:
         return 0 if any(not list(found) for found in beyond) else 1
 
     def _parts(self, wanted: EventFilter) -> Iterator[tuple[list[Scan], Document]]:
-        query = _owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+        query = owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
         if wanted.status is Status.PENDING or not (wanted.status or wanted.until):
             unclaimed = {} if wanted.status else {_RECEIVED: ABSENT}
             for spelling in PENDING:
@@ -138,6 +148,7 @@ class EventBrowser:
             query["outbox.tenant"] = wanted.tenant
         if wanted.status:
             query["status"] = wanted.status
+        query |= _without_notices(wanted)
         indexes = {"routingKey": "routing_key", "outbox.tenant": "tenant"}
         if wanted.status in (Status.FAILED, Status.UNROUTED):
             indexes["status"] = "troubled"
@@ -148,7 +159,7 @@ class EventBrowser:
         ]
         if "orderingKey" in query:
             # Most keys have one spelling. For a mixture, the other indexes must do.
-            spellings = _spellings(wanted.ordering_key or "")
+            spellings = key_spellings(wanted.ordering_key or "")
             if len(spellings) > 1:
                 spellings = [key for key in spellings if self._has_ordering_key(key)] or [""]
             if len(spellings) == 1:
@@ -204,13 +215,25 @@ def _round_cursor_turn(position: Position) -> Position | None:
     return None
 
 
-def _owned_by(tenant: str) -> Document:
+def owned_by(tenant: str) -> Document:
     if tenant == EVERY_TENANT:
         return {}
-    given = among([tenant, None, ""]) if tenant == DEFAULT_TENANT else {"$eq": tenant}
+    given = among(tenant_spellings(tenant))
     # An array matches each of its items, and must not show one event to several tenants.
     unclaimed = {_RECEIVED: ABSENT, "tenant": given | {"$not": {"$type": "array"}}}
     return {"$or": [{"outbox.tenant": tenant, _RECEIVED: PRESENT}, unclaimed]}
+
+
+def _all_conditions(wanted: EventFilter) -> Document:
+    query = owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+    if wanted.status:
+        query["status"] = among(PENDING) if wanted.status is Status.PENDING else wanted.status
+    return query if wanted.notices else {"$and": [query, _without_notices(wanted)]}
+
+
+def _without_notices(wanted: EventFilter) -> Document:
+    unrouted_notice = {"exchange": SYSTEM_EXCHANGE, "status": Status.UNROUTED}
+    return {} if wanted.notices else {"$nor": [unrouted_notice]}
 
 
 def _keys(wanted: EventFilter) -> Document:
@@ -218,7 +241,7 @@ def _keys(wanted: EventFilter) -> Document:
     if wanted.routing_key is not None:
         query["routingKey"] = wanted.routing_key
     if wanted.ordering_key is not None:
-        query["orderingKey"] = among(_spellings(wanted.ordering_key))
+        query["orderingKey"] = among(key_spellings(wanted.ordering_key))
     return query
 
 
@@ -228,16 +251,3 @@ def _period(wanted: EventFilter) -> Document:
         since = {"$gte": wanted.since} if wanted.since else {}
         return {"$and": [{_RECEIVED: since | {"$lt": wanted.until}}]}
     return {"$nor": [{_RECEIVED: {"$lt": wanted.since}}]} if wanted.since else {}
-
-
-def _spellings(key: str) -> list[Any]:
-    """Return the values that a producer may have stored, and that read as `key`."""
-    values: list[Any] = [key]
-    if re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) and abs(int(key)) < 2**63:
-        values.append(int(key))
-    if re.fullmatch(r"[0-9a-f]{24}", key):
-        values.append(ObjectId(key))
-    with suppress(ValueError):
-        if str(uuid := UUID(key)) == key:
-            values.append(Binary.from_uuid(uuid))
-    return values

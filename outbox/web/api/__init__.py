@@ -2,21 +2,38 @@
 
 from functools import cache
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from outbox.web.api import deliveries, endpoints, events, routing, tokens
+from outbox.web.api import (
+    deliveries,
+    endpoints,
+    event_types,
+    events,
+    publishing,
+    routing,
+    tenants,
+    tokens,
+)
 from outbox.web.api.openapi import describe
+from outbox.web.api.reference import reference_page
+from outbox.web.batching import Batcher
 
 PREFIX = "/api/v1"
 
 
 def install(app: FastAPI) -> None:
-    for router in (*events.routers, deliveries.router, endpoints.router, routing.router):
+    app.state.writes = Batcher(publishing.store_together, app.state.slots)
+    modules = (events, deliveries, endpoints, routing, event_types, tokens, tenants)
+    for router in (publishing.one, publishing.many, *(module.router for module in modules)):
         app.include_router(router, prefix=PREFIX)
-    app.include_router(tokens.router, prefix=PREFIX)
     document = cache(lambda: describe(app, PREFIX))
 
     @app.get(f"{PREFIX}/openapi.json", include_in_schema=False)
-    def openapi() -> JSONResponse:
-        return JSONResponse(document())
+    def openapi(request: Request) -> Response:
+        root = request.scope.get("root_path")
+        return JSONResponse(document() | ({"servers": [{"url": root}]} if root else {}))
+
+    @app.get(f"{PREFIX}/docs", include_in_schema=False)
+    def reference(request: Request) -> Response:
+        return reference_page(document(), request.scope.get("root_path", ""))

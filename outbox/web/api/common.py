@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
@@ -17,44 +17,53 @@ from outbox.errors import InvalidInput
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.names import MAX_NAME
 from outbox.settings import Settings
-from outbox.web.api.json_body import read_json
-from outbox.web.route import AuthenticatedRoute, read_body, settings_of
+from outbox.web.api.json_body import MAX_BODY, read_json
+from outbox.web.bodies import SMALL_BODY
+from outbox.web.route import AuthenticatedRoute, Handler, settings_of
 
-MAX_BODY = 512 * 1024
-_READ_IN_A_THREAD = 64 * 1024
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 
 
-class _JsonRequest(Request):
-    def __init__(self, request: Request, body: bytes, value: Any) -> None:
+class _ParsedRequest(Request):
+    """Hands FastAPI the value that `read_json` made, without keeping the body's bytes."""
+
+    def __init__(self, request: Request, value: Any) -> None:
         super().__init__(request.scope, request.receive)
         # `curl -d` calls everything a form.
         MutableHeaders(scope=self.scope)["content-type"] = "application/json"
-        self._read = body, value
+        self._value = value
 
     async def body(self) -> bytes:
-        return self._read[0]
+        """FastAPI only asks whether this is empty."""
+        return b"" if self._value is None else b"{}"
 
     async def json(self) -> Any:
-        return self._read[1]
+        return self._value
 
 
 class JsonRoute(AuthenticatedRoute):
     def body_limit(self, settings: Settings) -> int:
         return MAX_BODY
 
-    async def prepare(self, request: Request) -> Request:
-        self._check_query(request)
-        body = await read_body(request, self.body_limit(settings_of(request)), "send less at once")
-        if body and self.body_field is None:
-            if body.strip() != b"{}":
+    async def serve(self, request: Request, handle: Handler) -> Response:
+        self.check_query(request)
+        settings, bodies = settings_of(request), request.app.state.bodies
+        async with bodies.receive(request, self.body_limit(settings), "send less at once") as file:
+            if len(start := file.read(SMALL_BODY + 1)) <= SMALL_BODY:
+                value = read_json(start) if start else None
+            else:
+                file.seek(0)
+                value = await run_in_threadpool(
+                    lambda: read_json(file.read(), settings.max_payload)
+                )
+            if self.body_field is None and value not in (None, {}):
                 raise InvalidInput("this route takes no body: give its options in the query")
-            body = b""
-        if len(body) > _READ_IN_A_THREAD:
-            return _JsonRequest(request, body, await run_in_threadpool(read_json, body))
-        return _JsonRequest(request, body, read_json(body) if body else None)
+            return await self.serve_parsed(request, handle, value)
 
-    def _check_query(self, request: Request) -> None:
+    async def serve_parsed(self, request: Request, handle: Handler, value: Any) -> Response:
+        return await super().serve(_ParsedRequest(request, value), handle)
+
+    def check_query(self, request: Request) -> None:
         """A misspelt `tenant` or filter must not be taken for none."""
         for name in request.query_params:
             known = sorted(set(_query_names(self.dependant)))

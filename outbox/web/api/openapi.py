@@ -11,12 +11,13 @@ from outbox.web.problems import MEDIA_TYPE, Problem
 _SCHEMAS = "#/components/schemas/"
 _PROBLEMS = {
     "400": "The request is not acceptable. Nothing was written.",
-    "401": "The token is missing, unknown or revoked.",
+    "401": "The token is missing, unknown, revoked or expired.",
     "403": "The token has no right to this.",
     "404": "Something that the request names does not exist in this tenant.",
     "408": "The body took too long to arrive.",
     "409": "It exists already, or its state rules this out.",
     "413": "A size is over its limit.",
+    "429": "The tenant publishes faster than its limit. Wait for `Retry-After` seconds.",
     "503": "MongoDB is away, or the server is not set up for this. Try again.",
 }
 

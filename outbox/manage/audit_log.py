@@ -1,0 +1,46 @@
+"""Reading who changed what, and who read a secret: `admin.audit_log`."""
+
+from datetime import datetime
+
+from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor, read_period
+from outbox.manage.scope import Scope
+from outbox.manage.views import AuditEntry, Page
+from outbox.model.fields import read_text
+
+
+class AuditLog:
+    """`Scope.record` writes the entries."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def list(
+        self,
+        *,
+        action: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        cursor: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> Page[AuditEntry]:
+        """List entries, newest first."""
+        scope = self._scope
+        scope.require_administrator("read the audit log")
+        after, period = read_cursor(cursor, limit), read_period(since, until)
+        action = None if action is None else read_text("the action", action)
+        scope.connection.prepare()
+        found = scope.connection.audit_log.page(scope.tenant, action, period, after, limit)
+        entries = (
+            AuditEntry(
+                id=row["_id"],
+                at=row["at"],
+                tenant=row["tenant"],
+                actor=row["actor"],
+                interface=row["interface"],
+                action=row["action"],
+                subject=row["subject"],
+                details=row["details"],
+            )
+            for row in found.rows
+        )
+        return page_of(entries, found.next)

@@ -1,0 +1,89 @@
+"""Erasing an event's payload, and erasing a tenant. After a crash, each is simply run again."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from outbox.errors import Conflict
+from outbox.manage import lifecycle, replays
+from outbox.manage.scope import Scope
+from outbox.manage.views import Erased
+
+Progress = Callable[[Erased], object]
+
+_LOOK_EVERY = 0.1
+
+
+def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
+    erasure = scope.connection.erasure
+    erasure.erase_payloads(event_ids, scope.now())
+
+    def nothing_is_being_sent() -> bool:
+        scope.store.deliveries.cancel_unless_running(
+            erasure.open_deliveries(event_ids), scope.now()
+        )
+        return not erasure.is_being_sent(event_ids)
+
+    # The response to a request under way has yet to be stored, and must be erased as well.
+    is_quiet = _wait_for_requests(scope, nothing_is_being_sent)
+    erasure.erase_responses(event_ids)
+    replays.show_at_once(scope)
+    if not is_quiet:
+        raise _still_sending("the payload is erased")
+
+
+def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
+    store, tenant, total = scope.store, scope.tenant, Erased()
+
+    def count(kind: str) -> Callable[[int], None]:
+        def add(number: int) -> None:
+            nonlocal total
+            total = replace(total, **{kind: getattr(total, kind) + number})
+            if progress:
+                progress(total)
+
+        return add
+
+    def nothing_is_left() -> bool:
+        # Work that was under way may add a delivery or a notice, so the last pass must find none.
+        before = total
+        scope.connection.erasure.remove_events(tenant, count("events"))
+        scope.connection.erasure.remove_deliveries(tenant, count("deliveries"))
+        return total == before and not scope.connection.erasure.has_deliveries(tenant)
+
+    scope.connection.tenants.begin_erasure(tenant, scope.now())
+    scope.connection.erasure.remove_tokens(tenant)
+    for endpoint_id in store.endpoint_catalog.ids(tenant):
+        for endpoint in store.endpoints.load([endpoint_id]).values():
+            if endpoint.tenant == tenant:
+                lifecycle.remove(scope, endpoint)
+                count("endpoints")(1)
+    nothing_is_left()
+    if not _wait_for_requests(scope, nothing_is_left):
+        raise _still_sending("the tenant is partly erased")
+    scope.connection.erasure.remove_the_rest(tenant)
+    scope.routes_changed()
+    scope.record("tenant.erased", **vars(total))
+    scope.connection.tenants.end_erasure(tenant)
+    return total
+
+
+def _wait_for_requests(scope: Scope, is_done: Callable[[], bool]) -> bool:
+    """Try `is_done` for as long as a webhook request and the record of it can take."""
+    if is_done():
+        return True
+    settings = scope.connection.settings
+    deadline = time.monotonic() + settings.request_timeout + settings.mongo_timeout
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_LOOK_EVERY)
+    return True
+
+
+def _still_sending(so_far: str) -> Conflict:
+    return Conflict(
+        f"{so_far}, but a delivery is still under way or events keep coming: "
+        "repeat the erasure once that has ended"
+    )

@@ -1,0 +1,89 @@
+"""Publishing for a caller: each request is checked alone, and several may share one write."""
+
+from collections.abc import Iterable, Sequence
+from itertools import count, islice
+
+from outbox.errors import Forbidden, InvalidEvent, OutboxError, RateLimited
+from outbox.manage.scope import Scope
+from outbox.manage.views import Published
+from outbox.model.fields import read_tenant
+from outbox.model.names import SYSTEM_EXCHANGE
+from outbox.model.tasks import TASKS_EXCHANGE
+from outbox.model.topology import BUILT_IN_EXCHANGES
+from outbox.publishing import MAX_BATCH, NewEvent
+from outbox.publishing.documents import Draft, draft_all
+from outbox.publishing.steps import run
+
+Drafts = Sequence[Draft]
+Outcome = Sequence[Published] | OutboxError
+
+
+def check_events(scope: Scope, events: Iterable[NewEvent]) -> Drafts:
+    """Turn one request's events into documents. It does not call MongoDB."""
+    scope.require("publish")
+    tenant = scope.one_tenant("publish")
+    batch = tuple(islice(events, MAX_BATCH + 1))
+    for index, event in enumerate(batch):
+        if not isinstance(event, NewEvent):
+            raise InvalidEvent(f"events[{index}] is not a NewEvent: wrap it in one")
+        if read_tenant(event.tenant, tenant) != tenant:
+            raise Forbidden(f"events[{index}] names a tenant other than {tenant!r}")
+        if event.exchange in (SYSTEM_EXCHANGE, TASKS_EXCHANGE):
+            raise InvalidEvent(f"only the outbox publishes on {event.exchange!r}: use another")
+    drafts = draft_all(batch, tenant, scope.connection.settings.max_payload)
+    if scope.restricted:
+        for draft in drafts:
+            draft.document["byTenant"] = True
+    return drafts
+
+
+def check_event(scope: Scope, event: NewEvent) -> Drafts:
+    try:
+        return check_events(scope, [event])
+    except InvalidEvent as error:
+        raise type(error)(str(error).removeprefix("events[0]: ")) from None
+
+
+def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
+    """Store the checked requests of one tenant in order. Each gets its receipts or its refusal."""
+    store = scope.store
+    wanted = [_exchanges_of(drafts) for drafts in requests]
+    existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
+    rate = (
+        scope.connection.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
+    )
+    refusals: dict[int, OutboxError] = {}
+    wait = 0.0
+    for index, drafts in enumerate(requests):
+        if absent := wanted[index] - existing:
+            refusals[index] = scope.missing("exchange", min(absent))
+        elif rate and (
+            wait := wait
+            or scope.connection.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
+        ):
+            refusals[index] = RateLimited(
+                f"this tenant is over its limit of {rate:,g} events a second: send fewer", wait
+            )
+    accepted = [d for index, drafts in enumerate(requests) if index not in refusals for d in drafts]
+    new = run(scope.connection.writer.write(accepted, None))
+    position = count()
+    return [
+        refusals.get(index)
+        or [Published(draft.document["eventId"], next(position) not in new) for draft in drafts]
+        for index, drafts in enumerate(requests)
+    ]
+
+
+def receipts_of(outcome: Outcome) -> Sequence[Published]:
+    if isinstance(outcome, OutboxError):
+        raise outcome
+    return outcome
+
+
+def _is_limited(scope: Scope) -> bool:
+    return scope.restricted and scope.rights.over_http
+
+
+def _exchanges_of(drafts: Drafts) -> set[str]:
+    named = {draft.document["exchange"] for draft in drafts if "exchange" in draft.document}
+    return named - BUILT_IN_EXCHANGES.keys()

@@ -1,0 +1,53 @@
+"""The audit log. A TTL index removes each entry at its `expiresAt`."""
+
+from datetime import datetime
+from typing import Any, NotRequired, TypedDict
+
+from bson import ObjectId
+
+from outbox.model.delivery import time_prefix
+from outbox.model.names import EVERY_TENANT
+from outbox.store.collections import BY_ID, Collections, Document
+from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
+
+_AFTER_ANY_ID = "g"
+
+
+class AuditRow(TypedDict):
+    _id: NotRequired[str]
+    at: datetime
+    tenant: str
+    actor: str
+    interface: str
+    action: str
+    subject: str
+    details: dict[str, Any]
+    expiresAt: datetime
+
+
+class AuditLog:
+    def __init__(self, collections: Collections) -> None:
+        self._entries = collections.named("audit")
+
+    def insert(self, entry: AuditRow) -> None:
+        """An id starts with the time, so the order of ids is the order of the log."""
+        self._entries.insert_one({"_id": f"{time_prefix(entry['at'])}{ObjectId()}", **entry})
+
+    def page(
+        self,
+        tenant: str,
+        action: str | None,
+        period: tuple[datetime | None, datetime | None],
+        after: Position | None,
+        limit: int,
+    ) -> RowPage[AuditRow]:
+        """The newest come first."""
+        if after is not None and (len(after) != 1 or type(after[0]) is not str):
+            raise bad_cursor()
+        since, until = period
+        owner: Document = {} if tenant == EVERY_TENANT else {"tenant": tenant}
+        scan = TextScan(self._entries, "tenant" if owner else BY_ID, owner, ("_id",))
+        ceiling = min([time_prefix(until) if until else _AFTER_ANY_ID, *(after or ())])
+        query = owner | ({} if action is None else {"action": action})
+        floor = [time_prefix(since) if since else ""]
+        return walk([scan], query, None, [ceiling], limit, floor=floor, round_cursor=list)

@@ -1,0 +1,111 @@
+"""Publishing events. The usual request, one small event, takes a shorter way than the rest."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any, Self
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field, ValidationError, model_validator
+
+from outbox.errors import InvalidEvent
+from outbox.manage import Admin
+from outbox.manage.publishing import Drafts, Outcome, receipts_of
+from outbox.manage.views import Published
+from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
+from outbox.settings import Settings
+from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
+from outbox.web.api.json_body import RawJson, read_json
+from outbox.web.bodies import SMALL_BODY, announced_size, read_body
+from outbox.web.route import CallersAdmin, Handler, callers_admin
+
+_ENVELOPE = 64 * 1024
+
+
+class Event(Body):
+    """An event to publish."""
+
+    routing_key: Key
+    payload: Any = Field(
+        None, description="A string's content is sent. Other JSON is sent exactly as written."
+    )
+    payload_base64: str | None = Field(None, description="A binary body, in place of `payload`.")
+    event_id: Key | int | None = Field(None, description="Publishing it twice stores it once.")
+    exchange: Name = DEFAULT_EXCHANGE
+    ordering_key: Key | int | None = None
+    headers: dict[str, str] | None = None
+    content_type: Key | None = None
+    not_before: Time | None = None
+    expires_at: Time | None = None
+
+    @model_validator(mode="after")
+    def _read_payload(self) -> Self:
+        if isinstance(self.payload, RawJson):
+            self.payload = self.payload.text
+        if self.payload_base64 is not None:
+            if self.payload is not None:
+                raise InvalidEvent("give either payload or payloadBase64, not both")
+            try:
+                self.payload = base64.b64decode(self.payload_base64, validate=True)
+            except ValueError:
+                raise InvalidEvent("payloadBase64 is not base64 with padding") from None
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "payload_base64"}
+
+
+class Batch(Body):
+    """Events that are all checked, and then stored in order."""
+
+    events: list[Event] = Field(max_length=MAX_BATCH)
+
+
+class _OneEvent(JsonRoute):
+    def body_limit(self, settings: Settings) -> int:
+        """This leaves room for base64 or escapes. The payload's own limit is checked later."""
+        return 2 * settings.max_payload + _ENVELOPE
+
+    async def serve(self, request: Request, handle: Handler) -> Response:
+        """Do what `publish` does, but in one write with the tenant's other requests."""
+        if not 0 < (announced_size(request) or 0) <= SMALL_BODY:
+            return await super().serve(request, handle)
+        self.check_query(request)
+        value = read_json(await read_body(request, SMALL_BODY, "announce its true size"))
+        admin = await callers_admin(request, request.query_params.get("tenant"))
+        try:
+            event = Event.model_validate(value)
+        except ValidationError:
+            return await self.serve_parsed(request, handle, value)  # FastAPI words the problem.
+        checked = admin, admin.events.check_one(NewEvent(**event.arguments()))
+        outcome = await request.app.state.writes.submit(
+            checked, (admin.tenant, admin.is_restricted)
+        )
+        (receipt,) = receipts_of(outcome)
+        return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
+
+
+class _ManyEvents(JsonRoute):
+    def body_limit(self, settings: Settings) -> int:
+        return MAX_BATCH_BYTES * 3 // 2
+
+
+def store_together(requests: list[tuple[Admin, Drafts]]) -> Sequence[Outcome]:
+    """The requests have one tenant and the same limits, so any caller's `Admin` serves for all."""
+    return requests[0][0].events.store_checked([drafts for _, drafts in requests])
+
+
+one, many = json_router("events", _OneEvent), json_router("events", _ManyEvents)
+
+
+@one.post("/events", status_code=202)
+def publish(event: Event, admin: CallersAdmin) -> Published:
+    """202 means that a majority of the replica set has stored the event."""
+    return admin.events.publish(**event.arguments())
+
+
+@many.post("/event-batches", status_code=202)
+def publish_batch(batch: Batch, admin: CallersAdmin) -> list[Published]:
+    """One answer for each event, in order."""
+    return list(admin.events.publish_many(NewEvent(**e.arguments()) for e in batch.events))

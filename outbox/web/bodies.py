@@ -1,0 +1,75 @@
+"""Reading a request's body within limits on its size, its time and the server's memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
+from io import BytesIO
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from outbox.errors import InvalidInput, TooLarge
+from outbox.web.slots import RequestSlots
+
+BODY_TIMEOUT = 60.0
+SMALL_BODY = 64 * 1024
+
+_HUGE_BODY = 2 * 1024 * 1024
+_LARGE_AT_ONCE = 4
+
+
+class LargeBodies:
+    """A body that is not small waits in a temporary file until there is memory for it.
+
+    So a slow upload holds no memory that others need, and small requests never wait for large.
+    """
+
+    def __init__(self) -> None:
+        self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
+        self._huge = RequestSlots(1, BODY_TIMEOUT)
+
+    @asynccontextmanager
+    async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
+        with SpooledTemporaryFile(SMALL_BODY) as file:
+            size = await _receive(request, limit, advice, file.write)
+            file.seek(0)
+            slots = self._huge if size > _HUGE_BODY else self._large
+            async with slots.take() if size > SMALL_BODY else nullcontext():
+                yield file
+
+
+async def read_body(request: Request, limit: int, advice: str) -> bytes:
+    """Read into memory, which suits a small `limit` or a body that is known to be small."""
+    body = BytesIO()
+    await _receive(request, limit, advice, body.write)
+    return body.getvalue()
+
+
+def announced_size(request: Request) -> int | None:
+    length = request.headers.get("content-length", "")
+    return int(length[:20]) if length.isdecimal() else None
+
+
+async def _receive(
+    request: Request, limit: int, advice: str, write: Callable[[bytes], object]
+) -> int:
+    """Stop at the limit, whether or not the size was announced."""
+    size = announced_size(request) or 0
+    if size <= limit:
+        size = 0
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT):
+                async for chunk in request.stream():
+                    if (size := size + len(chunk)) > limit:
+                        break
+                    write(chunk)
+        except TimeoutError:
+            detail = f"the body took over the limit of {BODY_TIMEOUT:g} s to arrive"
+            raise HTTPException(408, detail, {"connection": "close"}) from None
+        except ClientDisconnect:
+            raise InvalidInput("the connection closed before the body was complete") from None
+    if size > limit:
+        raise TooLarge(f"the body is over the limit of {limit:,} bytes: {advice}")
+    return size

@@ -1,0 +1,31 @@
+"""A bound on how many requests are worked on at once, and on how long the others wait."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.exceptions import HTTPException
+
+# This is below the size of the thread pool, which leaves threads for the probes.
+MAX_AT_ONCE = 32
+
+
+class RequestSlots:
+    """Without it requests would pile up while MongoDB is away and every thread is stuck on it."""
+
+    def __init__(self, count: int, patience: float) -> None:
+        self._free = asyncio.Semaphore(count)
+        self._patience = patience
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._free.acquire()
+        except TimeoutError:
+            detail = "too many requests wait for MongoDB, and this one was not begun: try again"
+            raise HTTPException(503, detail) from None
+        try:
+            yield
+        finally:
+            self._free.release()

@@ -1,0 +1,163 @@
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import bson
+import pytest
+from bson import ObjectId
+
+from outbox import Conflict, Reject, handler
+from outbox.manage.views import Erased, Replayed
+from outbox.store.erasure import Erasure
+from tests.manage.helpers import URL, only
+from tests.support.waiting import wait_for
+
+TEXT = "jane.doe"
+
+
+def traces(db, text=TEXT):
+    """Return the collections in which `text` is found."""
+    return {
+        name
+        for name in db.list_collection_names()
+        if any(text.encode() in bson.encode(document) for document in db[name].find())
+    }
+
+
+def test_an_erased_payload_leaves_no_trace_and_is_never_sent(admin, db, drain, receiver):
+    @handler("quoting", keys="k")
+    def quote(event):
+        raise ValueError(event.body.decode())
+
+    @handler("rejecting", keys="k")
+    def reject(event):
+        raise Reject(event.body.decode())
+
+    receiver.respond = lambda request: (500, {}, request.body.decode())
+    for name in ("echo", "paused"):
+        admin.endpoints.add(name, receiver.url(), keys="k")
+    admin.endpoints.pause("paused")
+    content = {"payload": {"name": TEXT}, "headers": {"x-user": TEXT}}
+    admin.events.publish("k", event_id="sent", **content)
+    admin.events.publish("nowhere", event_id="unrouted", **content)
+    admin.events.publish("k", "kept", event_id="other")
+    drain()
+    admin.events.publish("k", event_id="unclaimed", **content)
+    assert traces(db) >= {"outbox_events", "outbox_deliveries", "outbox_attempts"}
+
+    for event_id in ("sent", "unrouted", "unclaimed", "sent"):
+        admin.events.erase_payload(event_id)
+    assert traces(db) == set()
+    erased = admin.events.get("sent")
+    assert (erased.payload, erased.headers, erased.erased_at is None) == (None, {}, False)
+    assert admin.events.get("other").payload == "kept"
+    assert admin.events.publish("k", event_id="sent").duplicate
+    to_echo = only(admin.deliveries.list(event_id="sent", endpoint="echo"))
+    for replay in (
+        lambda: admin.events.replay("sent"),
+        lambda: admin.events.replay("unrouted"),
+        lambda: admin.deliveries.replay(to_echo.id),
+    ):
+        with pytest.raises(Conflict, match="erased"):
+            replay()
+    assert admin.deliveries.replay_matching(endpoint="echo") == Replayed(1, skipped=1)
+    assert admin.deliveries.preview_replay().erased == 4
+    assert admin.events.replay_unrouted(routing_key="nowhere") == Replayed(0, skipped=1)
+
+    before = len(receiver.requests)
+    admin.endpoints.resume("paused")
+    db.outbox_events.update_one({"eventId": "sent"}, {"$set": {"status": "PENDING"}})
+    drain()
+    assert {request.webhook_id for request in receiver.requests[before:]} == {"other"}
+    assert admin.events.get("unclaimed").status == "FAILED"
+
+
+@pytest.mark.parametrize("erase", ["payload", "tenant"])
+def test_an_erasure_waits_for_the_response_to_a_request_under_way(
+    admin, db, drain, receiver, erase
+):
+    arrived, may_answer = threading.Event(), threading.Event()
+
+    def respond(request):
+        arrived.set()
+        may_answer.wait(60)
+        return 500, {}, request.body.decode()
+
+    receiver.respond = respond
+    acme = admin.for_tenant("acme")
+    acme.endpoints.add("slow", receiver.url(), keys="k")
+    acme.events.publish("k", TEXT, event_id="e")
+    with ThreadPoolExecutor() as pool:
+        draining = pool.submit(drain, max_attempts=1)
+        assert arrived.wait(60)
+        if erase == "payload":
+            erasing = pool.submit(acme.events.erase_payload, "e")
+        else:
+            erasing = pool.submit(admin.tenants.erase, "acme")
+        wait_for(lambda: not traces(db))
+        assert not erasing.done()
+        may_answer.set()
+        erasing.result()
+        draining.exception()
+    assert traces(db) == set()
+
+
+@pytest.fixture
+def customer(admin, db, drain, receiver):
+    """A tenant named by an ObjectId, with `TEXT` wherever it can go, and a neighbour."""
+    receiver.respond = lambda request: (500, {}, request.body.decode())
+    handler("shared", keys="#", tenant="*")(lambda event: None)
+    name = str(ObjectId())
+    for tenant, text in ((name, TEXT), (name[:-1], "neighbour")):
+        one = admin.for_tenant(tenant)
+        one.endpoints.add(text, receiver.url(f"/{text}"), keys=["#", text])
+        one.exchanges.add(text)
+        one.queues.add(text)
+        one.queues.bind(text, URL, source=text, key=text, method="POST")
+        one.tokens.create(text)
+        admin.tenants.set_limits(tenant, publish_rate=5)
+        for number in range(3):
+            one.events.publish(text, text, event_id=f"{text}-{number}", ordering_key=text)
+    db.outbox_events.insert_one({"tenant": name, "payload": TEXT})
+    drain(max_attempts=1)
+    db.outbox_events.insert_one({"tenant": ObjectId(name), "routingKey": "k", "payload": TEXT})
+    return name
+
+
+def test_erasing_a_tenant_resumes_after_a_crash_and_spares_the_rest(
+    admin, db, customer, monkeypatch
+):
+    neighbour = list(admin.tenants.export(customer[:-1]))
+    assert len(traces(db)) >= 9
+    with monkeypatch.context() as crashing:
+        crashing.setattr(Erasure, "remove_deliveries", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            admin.tenants.erase(customer)
+    assert admin.tenants.being_erased() == [customer]
+    assert not admin.for_tenant(customer).tokens.list().items
+
+    steps = []
+    assert admin.tenants.erase(customer, progress=steps.append) == steps[-1] == Erased(deliveries=6)
+    assert traces(db) == set()
+    assert traces(db, customer) <= {"outbox_audit", "outbox_meta"}
+    assert admin.tenants.being_erased() == []
+    assert next(iter(admin.for_tenant(customer).audit_log.list())).action == "tenant.erased"
+    after = list(admin.tenants.export(customer[:-1]))
+    assert [one for one in after if one["type"] not in ("audit", "end")] == [
+        one for one in neighbour if one["type"] not in ("audit", "end")
+    ]
+
+
+def test_an_export_has_the_whole_history_and_nothing_else(admin, db, customer, monkeypatch):
+    monkeypatch.setattr("outbox.manage.export._PAGE", 2)
+    *records, end = admin.tenants.export(customer)
+    assert end["type"] == "end"
+    assert sum(end["data"].values()) == len(records)
+    owned = {"tenant": {"$in": [customer, ObjectId(customer)]}}
+    assert end["data"]["event"] == db.outbox_events.count_documents(owned)
+    assert (end["data"]["delivery"], end["data"]["attempt"], end["data"]["endpoint"]) == (6, 6, 2)
+    assert sum(one["data"].get("payload") == TEXT for one in records) == 5
+    assert sum(one["data"].get("response") == TEXT for one in records) == 3
+    text = json.dumps(records)
+    assert "neighbour" not in text
+    assert admin.for_tenant(customer).endpoints.secret(TEXT) not in text
