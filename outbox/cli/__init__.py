@@ -12,11 +12,15 @@ from outbox.cli.failures import Commands
 # Each command is the function of its name, in this module of the package.
 _MODULES = {
     "apply": "apply",
+    "audit-log": "audit_log",
     "cancel": "replay",
     "demo": "servers",
     "dev": "servers",
+    "discard": "remove",
     "doctor": "status",
     "endpoint": "endpoint",
+    "erase-payload": "remove",
+    "event-type": "event_type",
     "events": "events",
     "exchange": "exchange",
     "init": "status",
@@ -26,13 +30,15 @@ _MODULES = {
     "show": "events",
     "status": "status",
     "tail": "tail",
+    "tenant": "tenant",
     "token": "token",
 }
 
 
 class _OnDemand(Mapping[str, click.Command]):
     def __getitem__(self, name: str) -> click.Command:
-        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        module = import_module(f"{__name__}.{_MODULES[name]}")
+        command: click.Command = getattr(module, name.replace("-", "_"))
         return command
 
     def __iter__(self) -> Iterator[str]:

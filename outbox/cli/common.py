@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from outbox.cli import output
 from outbox.errors import InvalidInput
 from outbox.model.durations import to_seconds
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
@@ -36,7 +37,14 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 one_tenant = together(
-    click.option("--tenant", default=DEFAULT_TENANT, show_default=True, metavar="NAME"), json_option
+    click.option(
+        "--tenant",
+        default=DEFAULT_TENANT,
+        show_default=True,
+        metavar="NAME",
+        help="The tenant to act on.",
+    ),
+    json_option,
 )
 any_tenant = together(
     click.option(
@@ -71,8 +79,23 @@ class Moment(click.ParamType[datetime]):
 
 
 period = together(
-    click.option("--since", type=Moment(-1), help="Received at or after: 2h, or ISO 8601."),
-    click.option("--until", type=Moment(-1), help="Received before."),
+    click.option(
+        "--since", type=Moment(-1), help="Received at or after this time: 2h, or ISO 8601."
+    ),
+    click.option("--until", type=Moment(-1), help="Received before this time."),
+)
+
+
+paging = together(
+    click.option(
+        "--limit",
+        "-n",
+        type=click.IntRange(1, 100_000),
+        default=20,
+        show_default=True,
+        help="List at most this many.",
+    ),
+    click.option("--cursor", help="Go on from the nextCursor of an earlier listing with --json."),
 )
 
 
@@ -92,7 +115,7 @@ header_option = click.option(
     multiple=True,
     callback=read_headers,
     metavar="'NAME: VALUE'",
-    help="Repeat it for more.",
+    help="A header to send. Repeat the option for more.",
 )
 
 
@@ -111,7 +134,7 @@ def managing_with_store(tenant: str) -> Iterator[tuple["Admin", "Store", "Settin
     from outbox.manage import Admin
 
     with connected() as (store, settings):
-        yield Admin.from_store(store, settings, tenant=tenant), store, settings
+        yield Admin.from_store(store, settings, tenant=tenant, interface="cli"), store, settings
 
 
 @contextmanager
@@ -130,6 +153,20 @@ def every(listing: Callable[..., "Page[T]"], *args: Any, **filters: Any) -> Iter
         yield from page
 
 
+def first(
+    limit: int, listing: Callable[..., "Page[T]"], cursor: str | None, filters: dict[str, Any]
+) -> tuple[list[T], str | None]:
+    """Return up to `limit` items of a listing, and the cursor of the rest."""
+    found: list[T] = []
+    with output.progress("Searching", limit) as advance:
+        while True:
+            page = listing(cursor=cursor, limit=min(PAGE, limit - len(found)), **filters)
+            found += page
+            advance(len(page.items))
+            if (cursor := page.next_cursor) is None or len(found) >= limit:
+                return found, cursor
+
+
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
@@ -138,6 +175,13 @@ def confirm(question: str, yes: bool) -> None:
     """Ask for confirmation on a terminal. A script is never asked."""
     if not yes and sys.stdin.isatty():
         click.confirm(question, abort=True, err=True)
+
+
+def confirm_erasure(what: str, yes: bool) -> None:
+    """An erasure cannot be undone, so even a script has to say yes."""
+    if not yes and not sys.stdin.isatty():
+        raise InvalidInput(f"this would erase {what} for good: add --yes to go ahead")
+    confirm(f"Erase {what} for good?", yes)
 
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")

@@ -55,10 +55,11 @@ def read_events(text: str, source: str) -> Iterator[tuple[int, NewEvent]]:
 
 
 def check_json(text: str, source: str) -> None:
-    reader = _Reader(text, source)
-    reader.value(_SYNTAX_ONLY)
-    if reader.skip():
-        reader.fail("there is more after the JSON value: for many events, use --file")
+    _Reader(text, source).only_value(_SYNTAX_ONLY, "for many events, use --file")
+
+
+def read_value(text: str, source: str) -> Any:
+    return _Reader(text, source).only_value(_VALUES, "give one value")
 
 
 class _Reader:
@@ -95,6 +96,12 @@ class _Reader:
             self.fail("this is nested too deeply: flatten it")
         except ValueError as error:
             self.fail(str(error))
+        return value
+
+    def only_value(self, decoder: json.JSONDecoder, fix: str) -> Any:
+        value = self.value(decoder)
+        if self.skip():
+            self.fail(f"there is more after the JSON value: {fix}")
         return value
 
     def event(self) -> tuple[int, NewEvent]:

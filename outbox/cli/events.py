@@ -5,12 +5,23 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox.cli import output
-from outbox.cli.common import PAGE, any_tenant, every, managing, one_event, period, together
+from outbox.cli.common import (
+    PAGE,
+    any_tenant,
+    every,
+    first,
+    managing,
+    one_event,
+    paging,
+    period,
+    together,
+)
 from outbox.cli.output import Styled
+from outbox.errors import Conflict
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 
 if TYPE_CHECKING:
-    from outbox.manage.views import AttemptInfo, DeliveryInfo, EventDetail, EventInfo
+    from outbox.manage.views import AttemptInfo, DeliveryInfo, EventDetail
 
 _ERROR_WIDTH = 80
 _PAYLOAD_SHOWN = 4000
@@ -32,9 +43,10 @@ filters = together(
     click.option(
         "--status",
         type=click.Choice([status.value for status in Status], case_sensitive=False),
+        help="Only events in this status.",
     ),
-    click.option("--key", "routing_key", help="The routing key, in full."),
-    click.option("--ordering-key"),
+    click.option("--key", "routing_key", help="Only this routing key. It is not a pattern."),
+    click.option("--ordering-key", help="Only this ordering key."),
 )
 
 
@@ -45,39 +57,27 @@ def shortened(text: str | None) -> str | None:
 @click.command()
 @filters
 @period
-@click.option("--limit", "-n", type=click.IntRange(1, 100_000), default=20, show_default=True)
-@click.option("--cursor", help="Go on where an earlier listing ended.")
+@paging
 @any_tenant
 def events(limit: int, cursor: str | None, tenant: str, as_json: bool, **wanted: Any) -> None:
     """List events, newest first."""
-    found: list[EventInfo] = []
-    with managing(tenant) as admin, output.progress("Searching", limit) as advance:
-        while True:
-            page = admin.events.list(cursor=cursor, limit=min(PAGE, limit - len(found)), **wanted)
-            found += page
-            advance(len(page.items))
-            if (cursor := page.next_cursor) is None or len(found) >= limit:
-                break
-    if as_json:
-        output.emit({"items": found, "nextCursor": cursor})
-        return
-    output.table(
+    with managing(tenant) as admin:
+        found, cursor = first(limit, admin.events.list, cursor, wanted)
+    output.page(
+        found,
+        cursor,
         ["Tenant", "Time", "Event", "Routing key", "Status", "Error"],
-        (
-            [
-                event.tenant,
-                event.received_at or event.created_at,
-                event.event_id or f"--ref {event.ref}",
-                event.routing_key,
-                output.state(event.status),
-                shortened(event.last_error),
-            ]
-            for event in found
-        ),
+        lambda event: [
+            event.tenant,
+            event.received_at or event.created_at,
+            event.event_id or f"--ref {event.ref}",
+            event.routing_key,
+            output.state(event.status),
+            shortened(event.last_error),
+        ],
+        as_json,
         empty="No event matches.",
     )
-    if cursor:
-        output.note("There may be more: raise --limit, or add a filter.")
 
 
 @click.command()
@@ -91,6 +91,8 @@ def show(
     with managing(tenant) as admin:
         event = admin.events.get(event_id, ref=ref)
         if only_payload:
+            if event.erased_at:
+                raise Conflict("the payload of this event was erased")
             output.body(event.payload, event.payload_base64)
             return
         deliveries = [
@@ -104,7 +106,8 @@ def show(
     _show_event(event)
     for delivery, attempts in deliveries:
         _show_delivery(delivery, attempts.items[::-1])
-    _show_payload(event)
+    if not event.erased_at:
+        _show_payload(event)
 
 
 def _show_event(event: "EventDetail") -> None:
@@ -123,9 +126,12 @@ def _show_event(event: "EventDetail") -> None:
             "Not before": event.not_before,
             "Expires": event.expires_at,
             "Finished": event.finished_at,
+            "Published by": "a tenant's token" if event.by_tenant else None,
+            "Filtered out by": ", ".join(event.filtered_by) or None,
+            "Payload erased": event.erased_at,
         }
     )
-    if event.status in _EXPLAINED:
+    if event.status in _EXPLAINED and not event.filtered_by:
         output.say(Styled(_EXPLAINED[event.status], "yellow"))
 
 
@@ -165,7 +171,9 @@ def _answer(attempt: "AttemptInfo") -> str:
 
 def _show_payload(event: "EventDetail") -> None:
     output.say()
-    output.say(Styled("Payload", "bold"), f" ({event.content_type}, {event.size:,} bytes)")
+    output.say(
+        Styled("Payload", "bold"), f" ({event.content_type or 'no type'}, {event.size:,} bytes)"
+    )
     if event.payload:
         output.block(event.payload[:_PAYLOAD_SHOWN])
     if event.payload is None or len(event.payload) > _PAYLOAD_SHOWN:

@@ -8,9 +8,16 @@ from outbox.model.topology import ExchangeType
 
 _binding = together(
     click.argument("source"),
-    click.option("--key", required=True, metavar="PATTERN", help="A fanout exchange ignores it."),
-    click.option("--endpoint", metavar="NAME", help="The destination."),
-    click.option("--exchange", "to_exchange", metavar="NAME", help="Or another exchange."),
+    click.option(
+        "--key",
+        required=True,
+        metavar="PATTERN",
+        help="The routing keys to match. A fanout exchange ignores it.",
+    ),
+    click.option("--endpoint", metavar="NAME", help="Send matching events to this endpoint."),
+    click.option(
+        "--exchange", "to_exchange", metavar="NAME", help="Send them to this exchange instead."
+    ),
     one_tenant,
 )
 
@@ -27,6 +34,7 @@ def exchange() -> None:
     "kind",
     type=click.Choice([kind.value for kind in ExchangeType]),
     default="topic",
+    help="Match keys by pattern, exactly, or not at all.",
     show_default=True,
 )
 @one_tenant

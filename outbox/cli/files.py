@@ -39,3 +39,10 @@ def read_text(path: str) -> str:
             f"{source_name(path)}, line {line}: this is not UTF-8 or UTF-16 text: "
             "save the file as UTF-8"
         ) from None
+
+
+def text_or_file(argument: str, name: str) -> tuple[str, str]:
+    """Return the text of an argument, which may be `@FILE`, and what errors should call it."""
+    if argument.startswith("@") and (path := argument[1:]):
+        return read_text(path).strip(), source_name(path)
+    return argument, name

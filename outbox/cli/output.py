@@ -111,7 +111,11 @@ def facts(pairs: Mapping[str, object]) -> None:
 
 def emit(value: object) -> None:
     """Print one line of JSON, in ASCII, with the names of fields in camelCase."""
-    click.echo(json.dumps(value, default=_plain))
+    click.echo(json_line(value))
+
+
+def json_line(value: object) -> str:
+    return json.dumps(value, default=_plain)
 
 
 def result(value: object, message: str, as_json: bool) -> None:
@@ -133,6 +137,24 @@ def listing(
         emit({"items": items})
     else:
         table(columns, map(row, items), empty=empty)
+
+
+def page(
+    items: Sequence[T],
+    cursor: str | None,
+    columns: Sequence[str],
+    row: Callable[[T], Sequence[object]],
+    as_json: bool,
+    *,
+    empty: str,
+) -> None:
+    """Print the start of a listing, which goes on at `cursor`."""
+    if as_json:
+        emit({"items": items, "nextCursor": cursor})
+        return
+    table(columns, map(row, items), empty=empty)
+    if cursor:
+        note("There may be more: raise --limit, or add a filter.")
 
 
 @contextmanager

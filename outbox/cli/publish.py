@@ -16,7 +16,7 @@ from outbox.cli.common import (
     one_tenant,
 )
 from outbox.errors import InvalidInput, NotFound
-from outbox.model.names import SYSTEM_EXCHANGE
+from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ _JSON_TYPES = ("/json", "+json")
 @click.option("--file", "path", metavar="FILE", help="Events as JSON or JSON Lines. - is stdin.")
 @click.option("--id", "event_id", help="The eventId. Publishing it twice delivers once.")
 @click.option("--ordering-key", help="Events that share it arrive in order.")
-@click.option("--exchange", help="[default: events]")
+@click.option("--exchange", help="The exchange that routes it.  [default: events]")
 @header_option
-@click.option("--content-type", help="[default: application/json]")
-@click.option("--not-before", type=Moment(1), help="Such as 10m, or ISO 8601.")
-@click.option("--expires-at", type=Moment(1), help="Such as 12h, or ISO 8601.")
+@click.option("--content-type", help="The payload's type.  [default: application/json]")
+@click.option("--not-before", type=Moment(1), help="Hold it until this time: 10m, or ISO 8601.")
+@click.option("--expires-at", type=Moment(1), help="Give up at this time: 12h, or ISO 8601.")
 @one_tenant
 def publish(
     routing_key: str | None,
@@ -61,8 +61,21 @@ def publish(
     body = _body(payload, content_type.partition(";")[0].strip().lower().endswith(_JSON_TYPES))
     with managing(tenant) as admin:
         published = admin.events.publish(routing_key, body, **options)
+        if published.duplicate and _is_malformed(admin, published.event_id):
+            output.note(
+                "The stored event failed as malformed, and was never sent. To replace it, run "
+                "`outbox discard EVENT_ID`, then publish again."
+            )
     done = "Stored already, and unchanged:" if published.duplicate else "Published"
     output.result(published, f"{done} {published.event_id}", as_json)
+
+
+def _is_malformed(admin: "Admin", event_id: str) -> bool:
+    return any(
+        not event.erased_at and not admin.deliveries.list(event_ref=event.ref, limit=1).items
+        for event in admin.events.list(event_id=event_id, limit=1)
+        if event.status is Status.FAILED
+    )
 
 
 def _body(payload: str | None, is_json: bool) -> str | bytes | None:
@@ -70,12 +83,12 @@ def _body(payload: str | None, is_json: bool) -> str | bytes | None:
 
     if payload is None:
         return None
-    path = payload[1:] if payload.startswith("@") else None
     if not is_json:
+        path = payload[1:] if payload.startswith("@") else None
         return files.read_bytes(path) if path else payload
-    text = files.read_text(path).strip() if path else payload
+    text, source = files.text_or_file(payload, "the payload")
     try:
-        check_json(text, files.source_name(path) if path else "the payload")
+        check_json(text, source)
     except InvalidInput as error:
         error.add_note("To send something other than JSON, give --content-type")
         raise

@@ -25,7 +25,7 @@ _endpoint = click.option("--endpoint", metavar="NAME", help="Only deliveries to 
 @click.option(
     "--status",
     type=click.Choice(["FAILED", "DONE", "PENDING", "UNROUTED"], case_sensitive=False),
-    help="In place of one event: all deliveries in this status, or all UNROUTED events.",
+    help="Replay all deliveries in this status, or all UNROUTED events, in place of one event.",
 )
 @period
 @click.option("--key", "routing_key", help="With --status UNROUTED: the routing key, in full.")
@@ -78,7 +78,7 @@ def replay(
                 force=force,
                 progress=moved,
             )
-    left = f" Skipped {done.skipped:,}, which need --force or have lost their endpoint."
+    left = f" Skipped {done.skipped:,}, which need --force, or whose endpoint or payload is gone."
     message = f"Replayed {counted(done.replayed, noun)}.{left if done.skipped else ''}"
     output.result(done, message, as_json)
 

@@ -79,6 +79,7 @@ class StatusReports:
 
     def overview(self, *, minutes: int = 60) -> Overview:
         """Count what is waiting, up to a cap, and chart the last `minutes`."""
+        self._require_overview()
         if not 1 <= minutes <= MAX_MINUTES:
             raise InvalidInput(f"the charts cover 1 to {MAX_MINUTES:,} minutes, not {minutes}")
         now, stats, tenant = self._store.clock.now(), self._store.stats, self._tenant
@@ -108,17 +109,29 @@ class StatusReports:
 
     def backlogs(self, endpoint_ids: Collection[str]) -> dict[str, Backlog]:
         """Each endpoint's backlog, keyed by its id. With more endpoints, counts stop sooner."""
-        backlogs, visible = self._store.stats.backlogs, endpoint_ids
-        if self._scope.restricted:
-            owners = backlogs.tenants_of(endpoint_ids)
-            visible = [id_ for id_, tenant in owners.items() if tenant == self._tenant]
+        scope, backlogs, visible = self._scope, self._store.stats.backlogs, endpoint_ids
+        scope.require("read")
+        if scope.restricted:
+            endpoints = self._store.endpoints.load(endpoint_ids, with_target=False).values()
+            visible = [
+                one.id
+                for one in endpoints
+                if self._tenant in (None, one.tenant) and scope.sees(one)
+            ]
         cap = max(_SMALLEST_CAP, LIVE_CAP // max(1, len(visible)) // 100 * 100)
         found = backlogs.of_endpoints(visible, self._store.clock.now(), cap)
         return dict.fromkeys(endpoint_ids, Backlog()) | found
 
     def unwell_endpoints(self, limit: int) -> list[EndpointName]:
         """The disabled and the unreachable come first, then the failing, then the paused."""
-        return self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
+        self._require_overview()
+        names = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
+        return [one for one in names if one.tenant != EVERY_TENANT or not self._scope.restricted]
+
+    def _require_overview(self) -> None:
+        """An overview counts a tenant's internal events and handlers, which a portal hides."""
+        self._scope.require("read")
+        self._scope.refuse_portal("read the overview")
 
 
 def read_cluster(store: Store, settings: Settings) -> Cluster:

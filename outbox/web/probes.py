@@ -54,7 +54,7 @@ def router(store: Store, settings: Settings) -> APIRouter:
         if (await authenticate(request)).is_restricted:
             raise Forbidden("only the administrator may read the metrics: use OUTBOX_API_TOKEN")
         health = await latest.get()
-        async with request.app.state.turns.take():
+        async with request.app.state.slots.take():
             text = await run_in_threadpool(render_metrics, store, settings, health)
         return Response(text, media_type=CONTENT_TYPE)
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from bson import ObjectId
 
-from outbox.errors import InvalidInput
+from outbox.errors import Forbidden, InvalidInput
 from outbox.leader import Election
 from outbox.manage import Admin, status
 from outbox.store.monitoring import series
@@ -80,6 +80,26 @@ def test_a_tenants_token_sees_neither_hosts_nor_another_tenants_backlog(admin, m
     assert bank.backlogs(mixed)[mixed[0]] == Backlog()
     assert bank.unwell_endpoints(5) == []
     assert admin.status.unwell_endpoints(5) == [("default", "b")]
+
+
+def test_each_kind_of_token_reads_only_its_share(admin, store, settings, seed, mixed):
+    def status_of(token):
+        return admin.acting_for(admin.tokens.verify(token.token), "api").status
+
+    handler, shared = seed.endpoint("h", kind="handler"), seed.endpoint("s", "*", state="paused")
+    for endpoint in (handler, shared):
+        seed.deliveries(endpoint, "ready")
+    ids = [mixed[0], mixed[2], handler, shared]
+    portal = status_of(admin.tokens.create_portal_link(base_url="http://127.0.0.1"))
+    support = status_of(admin.for_tenant("*").tokens.create(scopes=["read"]))
+    publisher = status_of(admin.tokens.create(scopes=["publish"]))
+
+    assert [one.due.value for one in portal.backlogs(ids).values()] == [1, 0, 0, 0]
+    assert [one.total.value for one in support.backlogs(ids).values()] == [6, 8, 1, 0]
+    assert (support.unwell_endpoints(5), support.cluster()) == ([("default", "b")], None)
+    for read in (portal.overview, publisher.overview, lambda: publisher.backlogs(ids)):
+        with pytest.raises(Forbidden):
+            read()
 
 
 def test_notices_and_filtered_events_do_not_count_as_unrouted(store, settings, seed, db):

@@ -6,10 +6,12 @@ from pymongo.errors import PyMongoError
 
 from outbox.manage.status import read_cluster
 from outbox.ops.doctor import configuration, database
-from outbox.ops.doctor.finding import Finding, skipped
+from outbox.ops.doctor.finding import Finding, skipped, warning
 from outbox.ops.doctor.processes import Processes, ask_broker
+from outbox.ops.wording import some
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.catalog.tenants import Tenants
 from outbox.store.monitoring.diagnostics import Diagnostics
 
 __all__ = ["Finding", "diagnose"]
@@ -45,3 +47,7 @@ def _with_mongodb(
         broker
     )
     yield from configuration.check_endpoints(diagnostics.endpoints(), running.workers, settings)
+    if tenants := Tenants(store.collections).being_erased():
+        message = f"The erasure of {some(tenants)} has begun and not finished."
+        fix = "Unless it is still running, run `outbox tenant erase NAME` again."
+        yield warning("tenants", "erasure_unfinished", message, fix)

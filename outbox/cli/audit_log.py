@@ -1,0 +1,37 @@
+"""`outbox audit-log`."""
+
+import json
+from typing import Any
+
+import click
+
+from outbox.cli import output
+from outbox.cli.common import Moment, any_tenant, first, managing, paging
+
+
+@click.command("audit-log")
+@click.option("--action", help="Only this action, such as endpoint.deleted.")
+@click.option("--since", type=Moment(-1), help="At or after this time: 2h, or ISO 8601.")
+@click.option("--until", type=Moment(-1), help="Before this time.")
+@paging
+@any_tenant
+def audit_log(limit: int, cursor: str | None, tenant: str, as_json: bool, **wanted: Any) -> None:
+    """List who changed what, and who read a secret, newest first."""
+    with managing(tenant) as admin:
+        found, cursor = first(limit, admin.audit_log.list, cursor, wanted)
+    output.page(
+        found,
+        cursor,
+        ["Tenant", "Time", "Who", "Through", "Action", "Name", "Details"],
+        lambda one: [
+            one.tenant,
+            one.at,
+            one.actor,
+            one.interface,
+            one.action,
+            one.subject,
+            json.dumps(one.details, ensure_ascii=False, default=str) if one.details else None,
+        ],
+        as_json,
+        empty="No entry matches.",
+    )
