@@ -1,9 +1,6 @@
 """`outbox endpoint`: adding and changing. `endpoint_reports` has the commands that show."""
 
-import json
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,16 +8,14 @@ from outbox.cli import endpoint_reports, output
 from outbox.cli.common import (
     confirm,
     given,
-    header_option,
     json_option,
     managing,
     one_tenant,
-    together,
     yes_option,
 )
+from outbox.cli.endpoint_flags import flags, gathered, removal_flags
 from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields
-from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Option
-from outbox.errors import InvalidInput
+from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE
 from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT
 from outbox.ops.wording import counted
@@ -34,33 +29,6 @@ def endpoint() -> None:
     """Add, inspect and control destinations."""
 
 
-def _read_object(_: Any, flag: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise InvalidInput(f'{flag.opts[0]} must be a JSON object, such as {{"name": "value"}}')
-
-
-def _flag(option: Option) -> Callable[[Any], Any]:
-    """No flag has a default of its own, so that `update` can tell what was given."""
-    flag, help_ = "--" + option.name.replace("_", "-"), option.help
-    if option.required:
-        return click.argument(option.name)
-    if option.type is bool:
-        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=help_)
-    if option.type == dict[str, str]:
-        return header_option
-    if option.type == dict[str, Any]:
-        return click.option(flag, callback=_read_object, metavar="JSON", help=help_)
-    if option.default:
-        help_ += f" A new endpoint has {option.default}."
-    if choices := get_args(option.type):
-        return click.option(flag, type=click.Choice(choices, case_sensitive=False), help=help_)
-    return click.option(flag, type=option.type, help=help_)
-
-
 def _add_command(kind: str, spec: Spec) -> None:
     @endpoint.command("add" if kind == Kind.WEBHOOK else f"add-{kind}", help=f"Add {spec.summary}.")
     @click.argument("name")
@@ -68,11 +36,11 @@ def _add_command(kind: str, spec: Spec) -> None:
         "--key", "keys", multiple=True, required=True, metavar="PATTERN",
         help=f"{KEYS.help} Repeat it for more.",
     )  # fmt: skip
-    @together(*map(_flag, (*spec.fields, SOURCE, *OPTIONS)))
+    @flags((*spec.fields, SOURCE, *spec.options))
     @one_tenant
     def add(name: str, tenant: str, as_json: bool, **options: Any) -> None:
         with managing(tenant) as admin:
-            added = admin.endpoints.add_kind(kind, name, **given(**options))
+            added = admin.endpoints.add_kind(kind, name, **gathered(options, spec.options))
             is_made = kind == Kind.WEBHOOK and options["secret"] is None
             made = admin.endpoints.secret(name) if is_made else None
         if as_json:
@@ -88,23 +56,23 @@ for _kind, _spec in addable_kinds().items():
 
 # What `--no-NAME` sets each of these to.
 _REMOVED: dict[str, Any] = {"headers": {}} | {
-    one.name: None for one in OPTIONS if one.default is None
+    one.name: None for one in ALL_OPTIONS if one.default is None
 }
-
-
-def _removal_flag(name: str) -> Callable[[Any], Any]:
-    words = name.replace("_", " ")
-    return click.option(f"--no-{name.replace('_', '-')}", is_flag=True, help=f"Remove the {words}.")
 
 
 @endpoint.command()
 @click.argument("name")
-@together(*map(_flag, (*changeable_fields(), *OPTIONS)), *map(_removal_flag, _REMOVED))
+@click.option(
+    "--key", "keys", multiple=True, metavar="PATTERN",
+    help="Replaces the endpoint's bindings from --source. Repeat it for more.",
+)  # fmt: skip
+@flags((*changeable_fields(), SOURCE, *ALL_OPTIONS))
+@removal_flags(_REMOVED)
 @one_tenant
 def update(name: str, tenant: str, as_json: bool, **options: Any) -> None:
     """Change an endpoint. --header replaces all of its headers."""
     cleared = {option: value for option, value in _REMOVED.items() if options.pop(f"no_{option}")}
-    changes = given(**options)
+    changes = gathered(options | {"keys": options["keys"] or None}, ALL_OPTIONS)
     if changes.keys() & cleared.keys():
         raise click.UsageError("Give an option or its --no- form, not both.")
     if not changes and not cleared:

@@ -27,13 +27,15 @@ def _health(found: "EndpointInfo") -> output.Styled:
 
 
 @click.command("list")
+@click.option("--health", help="Such as failing, or unwell for all but the healthy.")
+@click.option("--search", metavar="TEXT", help="A part of the name.")
 @any_tenant
-def list_(tenant: str, as_json: bool) -> None:
+def list_(health: str | None, search: str | None, tenant: str, as_json: bool) -> None:
     """List endpoints with their health and backlog."""
 
     backlogs: dict[str, Backlog] = {}
     with managing(tenant) as admin:
-        found = list(every(admin.endpoints.list))
+        found = list(every(admin.endpoints.list, health=health, search=search))
         with output.progress("Counting backlogs", len(found)) as advance:
             for start in range(0, len(found), _COUNTED_TOGETHER):
                 ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
@@ -89,6 +91,8 @@ def show(name: str, tenant: str, as_json: bool) -> None:
             "Function": target("function"),
             **dict(facts(found)),
             "Health": _health(found),
+            "Problem": found.problem,
+            "Declined": f"{counted(found.refusals, 'event')} in a row" if found.refusals else None,
             "Disabled for": found.disabled_reason,
             "Failing": f"{counted(found.failures, 'attempt')} in a row" if found.failures else None,
             "Failing since": found.failing_since,

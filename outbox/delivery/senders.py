@@ -1,13 +1,19 @@
 """Making one attempt, by whatever means the endpoint's kind calls for."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pkgutil import resolve_name
 
+from pymongo.errors import PyMongoError
+
 from outbox.delivery.stalls import StallDetector
+from outbox.endpoints.faults import NO_LIBRARY, missing_library
 from outbox.endpoints.handler.isolation import IsolatedRunner
 from outbox.endpoints.handler.runner import HandlerRunner
 from outbox.endpoints.kinds import Sender, spec_of
+from outbox.endpoints.transforms.renderers import Renderers, TransformFailed
 from outbox.handlers import Handler, handler_key
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
@@ -31,6 +37,8 @@ class Senders:
         self._box = SecretBox.from_settings(settings)
         self._clock = store.clock
         self._handlers = handlers
+        self._endpoints = store.endpoints
+        self._renderers = Renderers()
         self._senders: dict[str, Sender] = {}  # by class, since kinds may share one
         self._by_kind: dict[str, Sender] = {}
         self._sender_for(Kind.WEBHOOK)  # so that a bad proxy or CA file stops the worker's start
@@ -52,6 +60,7 @@ class Senders:
     async def close(self) -> None:
         self._stalls.close()
         self._isolated.close()
+        await self._renderers.close()
         for sender in self._senders.values():
             await sender.close()
         await self._runner.close()
@@ -64,12 +73,8 @@ class Senders:
 
     async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         if endpoint.kind is not Kind.HANDLER:
-            sender = self._by_kind.get(endpoint.kind) or self._sender_for(endpoint.kind)
-            stalls = self._stalls.count()
-            reply = await sender.send(endpoint, event, self._clock.estimate())
-            unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None
-            if unanswered and self._stalls.count() > stalls:
-                return Reply(Outcome.UNAVAILABLE, f"{reply.summary}, while the worker stood still")
+            reply = await self._send_out(endpoint, event)
+            await self._note_problem(endpoint, reply)
             return reply
         key = handler_key(endpoint.tenant, endpoint.name)
         if key not in self._handlers:
@@ -77,3 +82,28 @@ class Senders:
             return Reply(Outcome.UNAVAILABLE, summary)
         place = self._isolated if self._isolated.is_needed(key, job) else self._runner
         return await place.call(key, job)
+
+    async def _send_out(self, endpoint: Endpoint, event: Event) -> Reply:
+        if (sender := self._by_kind.get(endpoint.kind)) is None:
+            library = spec_of(endpoint.kind).requires
+            if library and (missing := missing_library(*library)):
+                return missing
+            sender = self._sender_for(endpoint.kind)
+        if template := endpoint.transform:
+            try:
+                event = await self._renderers.apply(endpoint.tenant, template, event)
+            except TransformFailed as error:
+                return Reply(Outcome.REJECTED, "the transform failed", str(error))
+        stalls = self._stalls.count()
+        reply = await sender.send(endpoint, event, self._clock.estimate())
+        unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None
+        if unanswered and self._stalls.count() > stalls:
+            return Reply(Outcome.UNAVAILABLE, f"{reply.summary}, while the worker stood still")
+        return reply
+
+    async def _note_problem(self, endpoint: Endpoint, reply: Reply) -> None:
+        """A missing library costs no attempt, so only this keeps the endpoint from seeming well."""
+        problem = reply.error if reply.summary == NO_LIBRARY else None
+        if problem != endpoint.problem:
+            with suppress(PyMongoError):  # the next attempt tries again
+                await asyncio.to_thread(self._endpoints.note_problem, endpoint.id, problem)

@@ -1,10 +1,13 @@
 """Faults of the worker's own, which every sender reports alike and which cost no attempt."""
 
 import errno
+from contextlib import suppress
+from importlib.util import find_spec
 
 from outbox.errors import ConfigurationError
 from outbox.model.reply import Outcome, Reply
 
+NO_LIBRARY = "the client library is not installed"
 _OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 
@@ -15,3 +18,11 @@ def unopened(error: Exception) -> Reply:
 
 def is_our_shortage(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUR_SHORTAGE
+
+
+def missing_library(module: str, package: str) -> Reply | None:
+    """The reply for a client library that is not installed. None if it is."""
+    with suppress(ImportError):  # a dotted name's parent is missing
+        if find_spec(module):
+            return None
+    return Reply(Outcome.UNAVAILABLE, NO_LIBRARY, f"run `pip install '{package}'` on every worker")

@@ -10,7 +10,7 @@ from datetime import datetime
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
-from outbox.endpoints.options import Option
+from outbox.endpoints.options import OPTIONS, Option
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.model.endpoint import Endpoint
 
@@ -34,6 +34,8 @@ class Target:
 
     shown: dict[str, Any]  # stored as `target`, with credentials masked
     secret: dict[str, Any] = field(repr=False)  # stored encrypted, as `sealed`
+    # The options that hold secrets, by their stored names. They are sealed with the rest.
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Sender(Protocol):
@@ -63,6 +65,9 @@ class Spec:
     # Takes the settings, the target and the changed fields. Without it, `build` runs again.
     change: Callable[..., Target] | None = None
     sender: str = ""  # the `Sender`, as "module:Class"
+    options: tuple[Option, ...] = OPTIONS
+    # The module of its client library, and what to install to get that.
+    requires: tuple[str, str] | None = None
 
     def values(self, target: Target) -> dict[str, Any]:
         """The value of each field that the target holds under the field's stored name."""
@@ -91,4 +96,6 @@ def changeable_fields() -> list[Option]:
 def open_target(endpoint: Endpoint, box: "SecretBox") -> Target:
     if endpoint.sealed is None:
         raise ConfigurationError("this endpoint has no sealed secrets: create it again")
-    return Target(dict(endpoint.target), box.open(endpoint.id, endpoint.sealed))
+    secret = box.open(endpoint.id, endpoint.sealed)
+    options = secret.pop("options", {})
+    return Target(dict(endpoint.target), secret, options)

@@ -3,17 +3,23 @@
 The command line imports this module to print its help, so it imports nothing heavy.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
 
+from outbox.endpoints import checks
 from outbox.errors import InvalidInput
 from outbox.model import endpoint as limits
+from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
-from outbox.model.topology import check_binding_key
 
-MAX_KEYS = 1000
+MAX_PEM = 32 * 1024
+
+Duration = float | str
+JsonObject = dict[str, Any]
 
 
 class InvalidOption(InvalidInput):
@@ -27,13 +33,15 @@ def blaming(name: str) -> Iterator[None]:
     """Lay any bad input that is found inside to the option `name`."""
     try:
         yield
+    except InvalidOption:
+        raise
     except InvalidInput as error:
         blamed = InvalidOption(str(error))
         blamed.field = name
         raise blamed from None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Option:
     name: str  # in Python and TOML. The API spells it in camel case, and the CLI with dashes.
     type: Any  # what the API and TOML accept. It also chooses the flag and the form's control.
@@ -46,14 +54,49 @@ class Option:
     secret: bool = False  # TOML may take it from the environment
     stored_as: str = ""  # if that differs from its name in the API
     bounds: Mapping[str, Any] = field(default_factory=dict)  # for the OpenAPI document
+    lines: int = 0  # a form gives a long text this many lines, and a flag takes it as @FILE
+    # The members of an option that is a table. Such an option holds secrets, and is sealed.
+    parts: tuple["Option", ...] = ()
+    # The limits are attributes of `Endpoint`. The others are in its `options`, where they are set.
+    is_limit: bool = False
 
     @property
     def stored_name(self) -> str:
         return self.stored_as or camel(self.name)
 
     def checked(self, value: Any) -> Any:
+        """None stands for an option that is not set, and so does empty text."""
+        if self.default is None and (value is None or value == ""):
+            return None
         with blaming(self.name):
-            return None if value is None and self.default is None else self.check(value)
+            return self._checked_parts(value) if self.parts else self.check(value)
+
+    def stored(self, value: Any) -> Any:
+        """JSON is stored as text, since MongoDB gives a meaning to `$` and `.` in names."""
+        return json.dumps(value) if self.type == JsonObject else value
+
+    def value_in(self, endpoint: Endpoint) -> Any:
+        """The value as it may be shown, with its secrets masked."""
+        if self.is_limit:
+            return getattr(endpoint, self.name)
+        value = endpoint.options.get(self.stored_name)
+        return json.loads(value) if value and self.type == JsonObject else value
+
+    def _checked_parts(self, given: object) -> dict[str, str] | None:
+        names = {name: part for part in self.parts for name in (part.name, part.stored_name)}
+        if not isinstance(given, Mapping) or given.keys() - names.keys():
+            known = ", ".join(part.name for part in self.parts)
+            raise InvalidInput(f"{self.name} must be a table with no other names than {known}")
+        values = {names[name].name: value for name, value in given.items()}
+        parts = {}
+        for part in self.parts:
+            with blaming(f"{self.name}.{part.name}"):
+                value = values.get(part.name)
+                if (value := part.default if value in (None, "") else value) is not None:
+                    parts[part.stored_name] = part.check(value)
+                elif part.required:
+                    raise InvalidInput(f"{self.name} needs its {part.name}")
+        return parts or None
 
 
 def camel(name: str) -> str:
@@ -61,11 +104,15 @@ def camel(name: str) -> str:
     return first + "".join(map(str.capitalize, rest))
 
 
-def _check_keys(keys: str | Iterable[str]) -> list[str]:
-    patterns = dict.fromkeys(map(check_binding_key, [keys] if isinstance(keys, str) else keys))
-    if len(patterns) > MAX_KEYS:
-        raise InvalidInput(f"keys has over {MAX_KEYS:,} entries, the limit: bind the rest later")
-    return list(patterns)
+def _check_encoding(value: object) -> object:
+    if value not in ("hex", "base64"):
+        raise InvalidInput("the encoding must be hex or base64")
+    return value
+
+
+def _part(name: str, label: str, help_: str, limit: int = 4096, **more: Any) -> Option:
+    check = checks.text(f"the {label.lower()}", limit, lines="lines" in more)
+    return Option(name, str, label, help_, check=check, **more)
 
 
 def _check_blocking(value: object) -> bool:
@@ -77,29 +124,96 @@ def _check_blocking(value: object) -> bool:
 # These two make bindings, and are not stored with the endpoint.
 KEYS = Option(
     "keys", list[str], "Routing keys", "Routing keys to receive: 'order.*', or '#' for all.",
-    default=[], check=_check_keys,
+    default=[], check=checks.keys,
 )  # fmt: skip
 SOURCE = Option(
     "source", str, "Exchange", "The exchange that the keys are bound from.",
     default=DEFAULT_EXCHANGE, check=lambda name: check_name("the exchange", name),
 )  # fmt: skip
 
+# Every kind takes these.
 OPTIONS = (
     Option(
         "max_concurrency", int, "Concurrency", "Deliveries in flight at once.",
         default=limits.DEFAULT_MAX_CONCURRENCY, check=limits.check_concurrency,
-        bounds={"ge": 1, "le": limits.MAX_CONCURRENCY},
+        bounds={"ge": 1, "le": limits.MAX_CONCURRENCY}, is_limit=True,
     ),
     Option(
         "rate_limit", float, "Rate limit", "Deliveries a second.", check=limits.check_rate,
-        bounds={"ge": limits.MIN_RATE_LIMIT, "le": limits.MAX_RATE_LIMIT},
+        bounds={"ge": limits.MIN_RATE_LIMIT, "le": limits.MAX_RATE_LIMIT}, is_limit=True,
     ),
     Option(
         "block_on_failure", bool, "Block on failure",
         "When a delivery fails for good, hold later events with its ordering key.",
-        default=False, check=_check_blocking,
+        default=False, check=_check_blocking, is_limit=True,
+    ),
+    Option(
+        "filter", JsonObject, "Filter",
+        'A MongoDB query that the JSON body must match, such as {"total": {"$gte": 100}}.',
+        check=checks.filter_, lines=2,
+    ),
+    Option(
+        "transform", str, "Transform",
+        "A Liquid template that gives the body. It sees payload and event, and has a json filter.",
+        check=checks.transform, lines=5,
+    ),
+    Option(
+        "timeout", Duration, "Timeout", "The deadline of one attempt, such as 30s.",
+        check=checks.timeout,
+    ),
+    Option(
+        "retry_schedule", list[Duration], "Retry schedule",
+        "The waits between attempts: 1m, 1h makes three attempts.", check=checks.retry_schedule,
+    ),
+    Option(
+        "description", str, "Description", "Your own note on the endpoint.",
+        check=checks.text("the description", 1000, lines=True),
+    ),
+    Option(
+        "metadata", JsonObject, "Metadata", "Your own data, as a JSON object.",
+        check=checks.metadata, lines=2,
     ),
 )  # fmt: skip
+
+WEBHOOK_OPTIONS = (
+    Option(
+        "success_statuses", list[int], "Success statuses",
+        "Statuses that count as done besides 2xx, such as 409.", check=checks.success_statuses,
+    ),
+    Option(
+        "oauth2", dict, "OAuth2", "Sends a bearer token that it gets with client credentials.",
+        parts=(
+            _part("token_url", "Token URL", "Where tokens come from.", required=True),
+            _part("client_id", "Client id", "The client's name there.", required=True),
+            _part("client_secret", "Client secret", "Its password.", required=True, secret=True),
+            _part("scope", "Scope", "Scopes, with spaces between."),
+            _part("audience", "Audience", "For servers that ask for one."),
+        ),
+    ),
+    Option(
+        "tls", dict, "TLS", "A client certificate, and a further authority to trust.",
+        parts=(
+            _part("client_cert", "Client certificate", "PEM, with its chain.", MAX_PEM, lines=3),
+            _part("client_key", "Client key", "PEM, unencrypted.", MAX_PEM, lines=3, secret=True),
+            _part("ca", "CA", "PEM. Trusted besides the usual authorities.", MAX_PEM, lines=3),
+        ),
+    ),
+    Option(
+        "legacy_signature", dict, "Legacy signature",
+        "An HMAC-SHA256 of the body in a header of your choice, beside the standard signature.",
+        parts=(
+            _part("header", "Signature header", "Such as X-Signature.", 128, required=True),
+            _part("secret", "Signature secret", "The key, as text.", required=True, secret=True),
+            Option(
+                "encoding", Literal["hex", "base64"], "Encoding", "How the signature is written.",
+                default="hex", check=_check_encoding,
+            ),
+            _part("prefix", "Prefix", "Text before the signature, such as sha256=", 128),
+        ),
+    ),
+)  # fmt: skip
+
+ALL_OPTIONS = (*OPTIONS, *WEBHOOK_OPTIONS)
 
 
 class Options(TypedDict, total=False):
@@ -110,3 +224,13 @@ class Options(TypedDict, total=False):
     max_concurrency: int
     rate_limit: float | None
     block_on_failure: bool
+    filter: Mapping[str, Any] | None
+    transform: str | None
+    timeout: Duration | timedelta | None
+    retry_schedule: Sequence[Duration | timedelta] | None
+    description: str | None
+    metadata: Mapping[str, Any] | None
+    success_statuses: Sequence[int] | None
+    oauth2: Mapping[str, str] | None
+    tls: Mapping[str, str] | None
+    legacy_signature: Mapping[str, str] | None

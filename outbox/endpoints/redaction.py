@@ -12,8 +12,10 @@ MIN_CREDENTIAL = 4
 
 class Redactor:
     def __init__(self, credentials: Iterable[str]) -> None:
+        self._credentials = list(credentials)
+        self._wider: tuple[str, Redactor] | None = None
         forms = set()
-        for given in credentials:
+        for given in self._credentials:
             plain = unquote(given)
             forms |= {given, plain, unquote_plus(given), quote(plain, ""), json.dumps(plain)[1:-1]}
         self._forms = sorted((f for f in forms if len(f) >= MIN_CREDENTIAL), key=len, reverse=True)
@@ -22,6 +24,12 @@ class Redactor:
         for form in self._forms:
             text = text.replace(form, MASK)
         return text
+
+    def also(self, token: str) -> "Redactor":
+        """A redactor that hides an access token too."""
+        if self._wider is None or self._wider[0] != token:
+            self._wider = token, Redactor([*self._credentials, token])
+        return self._wider[1]
 
     def cut_short(self, text: str) -> str:
         """For text whose end is missing, and so may stop in the middle of a credential."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, create_model
 
-from outbox.endpoints.options import Option
+from outbox.endpoints.options import Option, camel
 
 
 def model_of(
@@ -13,6 +13,7 @@ def model_of(
     base: type[BaseModel],
     options: Iterable[Option],
     type_of: Callable[[Option], Any],
+    part_base: type[BaseModel],
     *,
     doc: str | None = None,
     partial: bool = False,
@@ -21,6 +22,10 @@ def model_of(
     """`more` are further fields. In a `partial` model, every option may be null or left out."""
     for one in options:
         default = None if partial else ... if one.required else one.default
-        annotation = type_of(one) | None if default is None else type_of(one)
+        if one.parts:
+            annotation = model_of(camel(f"_{one.name}"), part_base, one.parts, type_of, part_base)
+        else:
+            annotation = type_of(one)
+        annotation = annotation | None if default is None else annotation
         more[one.name] = (annotation, Field(default, description=one.help))
     return create_model(title, __base__=base, __doc__=doc, **more)

@@ -2,7 +2,7 @@
 
 import re
 import string
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote, urlsplit
 
 from yarl import URL
@@ -13,6 +13,13 @@ from outbox.security.guard import literal_address
 MASK = "***"
 MAX_URL = 4096
 _HOST_NAME = re.compile(r"(?=.{1,254}$)([a-z0-9_-]{1,63}\.)*(?![0-9]+\.?$)[a-z0-9_-]{1,63}\.?")
+# Words as people write them in a path: orders, IncomingWebhook, API, v2, 2030.
+_WORD = re.compile(r"([A-Z]?[a-z]{1,15}([A-Z][a-z]{2,15}){0,4}|[A-Z]{1,8})?[0-9]{0,8}")
+_SHORTEST_TOKEN, _LONGEST_WORDS = 6, 48
+# What follows these is a token, whatever it looks like.
+_BEFORE_TOKEN = re.compile(r"/(key|token|secret|hooks/catch/[0-9]+)$", re.IGNORECASE)
+_PARAMETER = r"([?&])([^&=]*=)?[^&]*"
+_NEXT_BROKER = re.compile(r";(?=\s*(?:amqps?|pyamqp|rediss?|sentinel)://)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +27,7 @@ class WebhookUrl:
     scheme: str
     host: str  # an ASCII name, or an address in its usual form
     port: int | None
-    path: str
+    path: str = field(repr=False)
     query: str = field(repr=False)  # with its "?"
     userinfo: str = field(repr=False)  # still percent-encoded
 
@@ -32,8 +39,54 @@ class WebhookUrl:
     @property
     def masked(self) -> str:
         userinfo = f"{MASK}@" if self.userinfo else ""
-        query = re.sub(r"([?&])([^&=]*=)?[^&]*", _mask_parameter, self.query)
-        return f"{self.scheme}://{userinfo}{self.authority}{self.path}{query}"
+        query = re.sub(_PARAMETER, _mask_parameter, self.query)
+        return f"{self.scheme}://{userinfo}{self.authority}{'/'.join(self._shown_path)}{query}"
+
+    @property
+    def path_tokens(self) -> list[str]:
+        """The parts of the path that look like tokens, as chat services put them there."""
+        pairs = zip(self.path.split("/"), self._shown_path, strict=True)
+        return [segment for segment, shown in pairs if shown == MASK]
+
+    @property
+    def has_mask(self) -> bool:
+        parts = [self.userinfo, *self.path.split("/"), *re.split("[?&=]", self.query)]
+        return MASK in parts
+
+    @property
+    def _shown_path(self) -> list[str]:
+        segments = self.path.split("/")
+        return [
+            MASK if _is_token(segment, "/".join(segments[max(0, at - 4) : at])) else segment
+            for at, segment in enumerate(segments)
+        ]
+
+    def same_server(self, other: "WebhookUrl") -> bool:
+        return (self.scheme, self.authority) == (other.scheme, other.authority)
+
+    def unmasked(self, stored: "WebhookUrl") -> "WebhookUrl":
+        """Give each masked part its stored value. Hidden parts never follow to another server."""
+        if not self.same_server(stored):
+            return self
+        path = self.path.split("/")
+        if path.count(MASK) == len(tokens := stored.path_tokens):
+            path = [tokens.pop(0) if segment == MASK else segment for segment in path]
+        hidden: dict[str, list[str]] = {}
+        for parameter in stored.query[1:].split("&"):
+            shown = re.sub(_PARAMETER, _mask_parameter, "&" + parameter)[1:]
+            hidden.setdefault(shown, []).append(parameter)
+        query = [hidden[one].pop(0) if hidden.get(one) else one for one in self.query[1:].split("&")]
+        return replace(
+            self,
+            path="/".join(path),
+            query=self.query[:1] + "&".join(query),
+            userinfo=stored.userinfo or MASK if self.userinfo == MASK else self.userinfo,
+        )
+
+    @property
+    def whole(self) -> str:
+        userinfo = f"{self.userinfo}@" if self.userinfo else ""
+        return f"{self.scheme}://{userinfo}{self.authority}{self.path}{self.query}"
 
 
 def check_url_text(what: str, url: object) -> str:
@@ -73,6 +126,20 @@ def parse_webhook_url(text: str) -> WebhookUrl:
 
 
 def mask_broker_url(url: str) -> str:
+    """The URL, or each of a failover list, without its login and its query."""
+    return ";".join(map(_mask_one_broker, _NEXT_BROKER.split(url)))
+
+
+def _is_token(segment: str, before: str) -> bool:
+    if segment == MASK or (segment and _BEFORE_TOKEN.search(before)):
+        return True
+    is_words = len(segment) <= _LONGEST_WORDS and all(
+        map(_WORD.fullmatch, re.split("[-_.]", segment))
+    )
+    return len(segment) >= _SHORTEST_TOKEN and not is_words
+
+
+def _mask_one_broker(url: str) -> str:
     """Errs toward hiding: a broker's password often holds characters that should be encoded."""
     scheme, _, rest = url.partition("://")
     userinfo, at, address = rest.rpartition("@")

@@ -1,31 +1,80 @@
 """An endpoint as management shows it."""
 
+from collections.abc import Iterator
 from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-from outbox.endpoints.kinds import spec_of
-from outbox.endpoints.options import OPTIONS
-from outbox.manage.views import EndpointInfo
+from cryptography import x509
+
+from outbox.endpoints.kinds import KINDS, spec_of
+from outbox.endpoints.options import ALL_OPTIONS
+from outbox.endpoints.text import to_text
+from outbox.endpoints.webhook.spec import mask_again
+from outbox.manage.views import BackfillInfo
+from outbox.manage.views import EndpointInfo as EndpointInfo
 from outbox.model.endpoint import Endpoint, Kind
 
-_FOR_ITS_CONTROLLER: dict[str, Any] = {"target": {}, "disabled_reason": None, "last_error": None}
+_OPTION_NAMES = {one.name for one in ALL_OPTIONS}
 
 
 def info_of(endpoint: Endpoint, now: datetime, *, in_control: bool) -> EndpointInfo:
-    """A caller who does not control the endpoint sees neither its target nor its errors."""
-    names = (one.name for one in fields(EndpointInfo))
-    values: dict[str, Any] = {name: getattr(endpoint, name, None) for name in names}
-    values["health"] = endpoint.health(now)
-    values["held"] = endpoint.is_held(now) or endpoint.probe_at is not None
-    if in_control or endpoint.kind == Kind.HANDLER:
-        values["destination"] = spec_of(endpoint.kind).describe(endpoint.target)
+    """A caller who does not control the endpoint sees only its limits and its health."""
+    values: dict[str, Any] = {
+        one.name: getattr(endpoint, one.name, None)
+        for one in fields(EndpointInfo)
+        if one.name not in _OPTION_NAMES
+    }
+    for one in ALL_OPTIONS:
+        is_shown = one.is_limit or (in_control and endpoint.understood)
+        values[one.name] = one.value_in(endpoint) if is_shown else None
+    target = dict(endpoint.target)
+    if endpoint.kind is Kind.WEBHOOK and "url" in target:
+        target["url"] = mask_again(target["url"])
+    if not in_control and endpoint.kind is not Kind.HANDLER:
+        destination = "Managed by the administrator"
+    elif endpoint.kind in KINDS and target:
+        destination = spec_of(endpoint.kind).describe(target)
     else:
-        values["destination"] = "Managed by the administrator"
-    return EndpointInfo(**values | ({} if in_control else _FOR_ITS_CONTROLLER))
+        destination = "Unknown to this release"
+    values |= {
+        "target": target,
+        "destination": destination,
+        "health": endpoint.health(now),
+        "held": endpoint.is_held(now) or endpoint.probe_at is not None,
+        "backfill": endpoint.backfill and backfill_info(endpoint),
+    }
+    if not in_control:
+        values |= {"target": {}} | dict.fromkeys(("disabled_reason", "last_error", "problem"))
+    return EndpointInfo(**values)
 
 
-def facts(info: EndpointInfo) -> list[tuple[str, str]]:
+def backfill_info(endpoint: Endpoint) -> BackfillInfo:
+    state = endpoint.backfill or {}
+    return BackfillInfo(
+        running="running" in state,
+        since=state["since"],
+        until=state["until"],
+        reached=state["reached"],
+        examined=state["examined"],
+        created=state["created"],
+        finished_at=state.get("finishedAt"),
+    )
+
+
+def facts(info: EndpointInfo) -> Iterator[tuple[str, str]]:
     """A label and a text for each option that is set."""
-    values = ((one.label, getattr(info, one.name)) for one in OPTIONS)
-    return [(label, "yes" if value is True else f"{value:,g}") for label, value in values if value]
+    for one in ALL_OPTIONS:
+        if (value := getattr(info, one.name)) is None or value is False:
+            continue
+        if not one.parts:
+            yield one.label, "yes" if value is True else to_text(value)
+        for part in one.parts:
+            if text := value.get(part.stored_name):
+                is_certificate = part.lines and not part.secret
+                yield part.label, _summary(text) if is_certificate else text
+
+
+def _summary(pem: str) -> str:
+    first = x509.load_pem_x509_certificates(pem.encode())[0]
+    return f"{first.subject.rfc4514_string()}, valid until {first.not_valid_after_utc:%Y-%m-%d}"

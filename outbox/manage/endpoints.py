@@ -6,26 +6,36 @@ from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any, Unpack
 
-from outbox.endpoints.kinds import Target, changeable_fields, open_target, spec_of
-from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Options
+from outbox.endpoints import checks
+from outbox.endpoints.features import STORED_OPTIONS
+from outbox.endpoints.kinds import KINDS, Target, changeable_fields, open_target, spec_of
+from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
 from outbox.manage import lifecycle
+from outbox.manage.configuring import check_options, configured, retargeted
 from outbox.manage.endpoint_info import info_of
+from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor
 from outbox.manage.scope import Scope
 from outbox.manage.views import EndpointInfo, Page, Published
 from outbox.model.durations import to_seconds
-from outbox.model.endpoint import Endpoint, Kind, kind_of
+from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, kind_of
 from outbox.model.names import (
+    DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
     EVERY_TENANT,
+    MAX_NAME,
     SYSTEM_EXCHANGE,
     TEST_KEY_PREFIX,
 )
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 
 DEFAULT_OVERLAP = "24h"
+
+_HEALTHS = {one.value: {one} for one in EndpointHealth} | {
+    "unwell": set(EndpointHealth) - {EndpointHealth.HEALTHY}
+}
 
 
 class Endpoints:
@@ -86,19 +96,41 @@ class Endpoints:
             raise InvalidInput(f"a {kind} is declared in code, and cannot be added")
         fields = {one.name: given.pop(one.name) for one in spec.fields if one.name in given}
         keys, source = (one.checked(given.pop(one.name, one.default)) for one in (KEYS, SOURCE))
-        tenant = scope.one_tenant("add an endpoint")
-        new = Endpoint(new_endpoint_id(), tenant, name, kind_of(kind), **_checked(given))
-        new = lifecycle.with_target(scope, new, spec.build(scope.connection.settings, **fields))
+        options = check_options(kind, given)
+        new = Endpoint(new_endpoint_id(), scope.tenant, name, kind_of(kind))
+        new = configured(scope, new, spec.build(scope.connection.settings, **fields), options)
         return self._view(lifecycle.create(scope, new, source, keys))
 
     def get(self, name: str) -> EndpointInfo:
         return self._view(self._scope.endpoint(name))
 
-    def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EndpointInfo]:
-        """List endpoints by tenant and name."""
-        after = read_cursor(cursor, limit)
-        found = self._scope.store.endpoint_catalog.page(self._scope.tenant, after, limit)
-        return page_of((self._view(to_endpoint(row)) for row in found.rows), found.next)
+    def list(
+        self,
+        *,
+        health: str | None = None,
+        search: str | None = None,
+        cursor: str | None = None,
+        limit: int = DEFAULT_LIMIT,
+    ) -> Page[EndpointInfo]:
+        """List endpoints by tenant and name. `search` is a part of the name.
+
+        `health` is one of the values of `EndpointInfo.health`, or "unwell" for all but healthy.
+        """
+        scope, after = self._scope, read_cursor(cursor, limit)
+        if health is not None and health not in _HEALTHS:
+            raise InvalidInput(f"the health {health!r:.40} is not known: use {', '.join(_HEALTHS)}")
+        if search is not None:
+            search = checks.text("the search", MAX_NAME)(search)
+        catalog = scope.store.endpoint_catalog
+        query = catalog.matching(search=search, kind=None, shared=not scope.restricted)
+        if health not in (None, EndpointHealth.HEALTHY):
+            query |= catalog.perhaps_unwell(KINDS, STORED_OPTIONS)
+        found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
+        wanted = _HEALTHS[health] if health else set(EndpointHealth)
+        shown = (one for one in map(to_endpoint, found.rows) if one.health(now) in wanted)
+        return page_of(
+            (info_of(one, now, in_control=scope.controls(one)) for one in shown), found.next
+        )
 
     def update(
         self,
@@ -110,33 +142,52 @@ class Endpoints:
         max_concurrency: int | None = None,
         rate_limit: float | EllipsisType | None = ...,
         block_on_failure: bool | None = None,
+        keys: str | Iterable[str] | None = None,
+        source: str | None = None,
+        revision: int | None = None,
         **more: Any,
     ) -> EndpointInfo:
-        """Change what is given. `rate_limit=None` lifts the limit. `url` may be a broker's."""
+        """Change what is given. `more` are the other options of `add`, and None removes one.
+
+        `url` may be a broker's. `keys` replace the bindings from `source`. With `revision`, the
+        call raises Conflict if the endpoint has changed since it had that one.
+        """
         scope = self._scope
         endpoint = scope.own_endpoint(name, "change")
         if endpoint.kind is Kind.HANDLER:
             raise Conflict(f"{name!r} is a handler: change its @handler, and restart the workers")
+        lifecycle.check_understood(endpoint)
         fields = {"url": url, "headers": headers, "method": method}
         fields |= {one.name: more.pop(one.name) for one in changeable_fields() if one.name in more}
         fields = {field: value for field, value in fields.items() if value is not None}
         given = {"max_concurrency": max_concurrency, "block_on_failure": block_on_failure}
         more |= {option: value for option, value in given.items() if value is not None}
-        options = _checked(more if rate_limit is ... else more | {"rate_limit": rate_limit})
+        more |= {} if rate_limit is ... else {"rate_limit": rate_limit}
+        options = check_options(endpoint.kind, more)
+        if keys is not None:
+            keys, source = KEYS.checked(keys), Exchanges(scope).get(source or DEFAULT_EXCHANGE).name
+        elif source is not None:
+            raise InvalidInput("source says whose bindings keys replace: give keys too")
 
         def edit(old: Endpoint) -> Endpoint:
-            if fields:
-                old = lifecycle.with_target(scope, old, self._retarget(old, fields))
-            return replace(old, **options)
+            is_resealed = fields or not all(one.is_limit for one in options)
+            target = retargeted(scope, old, fields) if is_resealed else None
+            return configured(scope, old, target, options)
 
-        changed = lifecycle.change(scope, endpoint, edit)
+        changed = lifecycle.change(scope, endpoint, edit, revision)
+        if "filter" in more:
+            scope.routes_changed()  # routing reads the filters with the routes
+        if source is not None:
+            lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
         if block_on_failure is False:
             scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
         return self._view(changed)
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, *, revision: int | None = None) -> None:
         """Delete the endpoint with its bindings. Its pending deliveries end as FAILED."""
-        lifecycle.remove(self._scope, self._scope.own_endpoint(name, "delete"))
+        endpoint = self._scope.own_endpoint(name, "delete")
+        lifecycle.check_revision(endpoint, revision)
+        lifecycle.remove(self._scope, endpoint)
 
     def pause(self, name: str) -> EndpointInfo:
         """Hold its deliveries. Those that are being sent finish."""
@@ -164,8 +215,9 @@ class Endpoints:
         until = scope.now() + timedelta(seconds=to_seconds(overlap))
 
         def edit(old: Endpoint) -> Endpoint:
-            target = rotate(self._open(old), secret=secret, overlap_until=until)
-            return lifecycle.with_target(scope, old, target)
+            target = self._open(old)
+            rotated = rotate(target, secret=secret, overlap_until=until)
+            return configured(scope, old, replace(rotated, options=target.options), {})
 
         changed = lifecycle.change(scope, self._webhook(name), edit)
         return verification_key(self._open(changed))
@@ -189,12 +241,12 @@ class Endpoints:
         for endpoint in self._under_old_keys():
             try:
                 lifecycle.change(
-                    scope, endpoint, lambda old: lifecycle.with_target(scope, old, self._open(old))
+                    scope, endpoint, lambda old: configured(scope, old, self._open(old), {})
                 )
                 count += 1
             except NotFound:
                 continue
-            except ConfigurationError as error:
+            except (ConfigurationError, Conflict) as error:
                 problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
         if problems:
             raise ConfigurationError(
@@ -211,23 +263,6 @@ class Endpoints:
                     yield endpoint
             if after is None:
                 return
-
-    def _retarget(self, old: Endpoint, fields: Mapping[str, Any]) -> Target:
-        spec, target, settings = spec_of(old.kind), self._open(old), self._scope.connection.settings
-        changeable = {one.name: one for one in spec.fields if one.changeable}
-        changeable["url"] = spec.fields[0]
-        if foreign := fields.keys() - changeable.keys():
-            raise InvalidInput(f"{min(foreign)} cannot be set on an endpoint of kind {old.kind}")
-        if spec.change:
-            return spec.change(settings, target, **fields)
-        assert spec.build
-        # A value that comes back as it was shown may be masked, and keeps what is stored.
-        changes = {
-            changeable[name].name: value
-            for name, value in fields.items()
-            if value != target.shown.get(changeable[name].stored_name)
-        }
-        return spec.build(settings, **spec.values(target) | changes)
 
     def _webhook(self, name: str) -> Endpoint:
         endpoint = self._scope.own_endpoint(name, "manage")
@@ -246,10 +281,3 @@ class Endpoints:
 
 def is_held(endpoint: Endpoint, now: datetime) -> bool:
     return endpoint.is_held(now) or endpoint.probe_at is not None
-
-
-def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    known = {one.name: one for one in OPTIONS}
-    if unknown := given.keys() - known.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    return {name: known[name].checked(value) for name, value in given.items()}

@@ -1,12 +1,14 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from outbox.endpoints.kinds import Target
+from outbox.endpoints.features import needs
+from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, OutboxError
 from outbox.manage.bindings import bind
+from outbox.manage.configuring import require_features
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.model.endpoint import Endpoint
@@ -18,11 +20,6 @@ MAX_ENDPOINTS = 10_000
 _TRIES = 20
 
 
-def with_target(scope: Scope, endpoint: Endpoint, target: Target) -> Endpoint:
-    sealed = scope.connection.box.seal(endpoint.id, target.secret)
-    return replace(endpoint, target=target.shown, sealed=sealed)
-
-
 def create(
     scope: Scope,
     endpoint: Endpoint,
@@ -30,7 +27,9 @@ def create(
     keys: Iterable[str],
     queue: str | None = None,
 ) -> Endpoint:
-    check_name("the endpoint", endpoint.name)
+    with blaming("name"):
+        check_name("the endpoint", endpoint.name)
+    require_features(scope, needs(endpoint))
     store = scope.store
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
@@ -40,6 +39,8 @@ def create(
         raise Conflict(
             f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
         )
+    if endpoint.filter:
+        scope.routes_changed()  # routing reads the filters with the routes
     if keys:
         try:
             bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in keys])
@@ -49,15 +50,47 @@ def create(
     return endpoint
 
 
-def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
+def change(
+    scope: Scope,
+    endpoint: Endpoint,
+    edit: Callable[[Endpoint], Endpoint],
+    revision: int | None = None,
+) -> Endpoint:
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
     for _ in range(_TRIES):
-        if stored := scope.store.endpoint_catalog.reconfigure(edit(endpoint)):
+        check_revision(endpoint, revision)
+        check_understood(endpoint)
+        edited = edit(endpoint)
+        require_features(scope, needs(edited) - needs(endpoint))
+        if stored := scope.store.endpoint_catalog.reconfigure(edited):
             return stored
         if not (latest := scope.store.endpoints.load([endpoint.id])):
             raise scope.missing("endpoint", endpoint.name)
         endpoint = latest[endpoint.id]
     raise Conflict(f"the endpoint {endpoint.name!r} keeps being changed by others: try again")
+
+
+def check_understood(endpoint: Endpoint) -> None:
+    if not endpoint.understood:
+        raise Conflict(f"{endpoint.name!r} cannot be changed here: {endpoint.problem}")
+
+
+def check_revision(endpoint: Endpoint, revision: int | None) -> None:
+    if revision not in (None, endpoint.revision):
+        raise Conflict(
+            f"the endpoint {endpoint.name!r} has changed since it was read, so nothing was done: "
+            "look at it again"
+        )
+
+
+def replace_keys(scope: Scope, endpoint: Endpoint, exchange: str, keys: Sequence[str]) -> None:
+    """New bindings come before old ones go, so an event that both match is never missed."""
+    stored = scope.store.bindings.keys_of(scope.tenant, exchange, endpoint.id)
+    if new := [key for key in keys if key not in stored]:
+        bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in new])
+    for key in stored.difference(keys):
+        scope.store.bindings.remove(scope.tenant, Binding(exchange, key, endpoint=endpoint.id))
+    scope.routes_changed()
 
 
 def remove(scope: Scope, endpoint: Endpoint) -> None:

@@ -7,6 +7,7 @@ from outbox.endpoints.webhook.spec import webhook_target
 from outbox.errors import Conflict, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.bindings import Bindings
+from outbox.manage.configuring import configured
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.views import BindingInfo
@@ -85,7 +86,7 @@ class Queues:
             if found := self._linked(queue, target.secret["url"], target.secret["method"]):
                 return found
             new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
-            new = lifecycle.with_target(scope, new, target)
+            new = configured(scope, new, target, {})
             try:
                 return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)
             except Conflict:

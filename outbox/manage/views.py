@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_jsonable_python
 
-from outbox.model.endpoint import EndpointHealth, Kind, State
+from outbox.model.endpoint import EndpointHealth, State
 from outbox.model.names import Status
 from outbox.model.topology import ExchangeType
 
@@ -44,13 +44,35 @@ class Page(View, Generic[T]):
 
 
 @dataclass(frozen=True)
+class BackfillInfo(View):
+    """An endpoint's latest backfill. It has dealt with the events received before `reached`."""
+
+    running: bool
+    since: datetime
+    until: datetime
+    reached: datetime
+    examined: int  # events
+    created: int  # deliveries
+    finished_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Preview(View):
+    """What an endpoint would get for an event, and whether its filter lets that event through."""
+
+    matches: bool
+    content_type: str
+    body: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class EndpointInfo(View):
     """A destination. Credentials in `target` are masked."""
 
     id: str
     tenant: str
     name: str
-    kind: Kind
+    kind: str
     target: dict[str, Any]
     destination: str  # the target in one line
     state: State
@@ -59,6 +81,19 @@ class EndpointInfo(View):
     max_concurrency: int
     rate_limit: float | None
     block_on_failure: bool
+    filter: dict[str, Any] | None
+    transform: str | None
+    timeout: float | str | None
+    retry_schedule: list[float | str] | None
+    success_statuses: list[int] | None
+    oauth2: dict[str, str] | None
+    tls: dict[str, str] | None
+    legacy_signature: dict[str, str] | None
+    description: str | None
+    metadata: dict[str, Any] | None
+    backfill: BackfillInfo | None
+    problem: str | None  # why the workers cannot send to it
+    refusals: int  # events in a row that it declined
     disabled_reason: str | None
     failures: int
     failing_since: datetime | None

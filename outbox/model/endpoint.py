@@ -1,17 +1,22 @@
 """A destination, with the limits and the health that decide when it is sent to."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Self
 
 from outbox.errors import InvalidInput
+from outbox.model.durations import to_seconds
 
 DEFAULT_MAX_CONCURRENCY = 50
 MAX_CONCURRENCY = 10_000
 MIN_RATE_LIMIT = 0.001
 MAX_RATE_LIMIT = 100_000
+REFUSING_AFTER = 5  # answers in a row that declined the event
+# The options that are the owner's own notes, and change nothing about delivery.
+NOTES = frozenset({"description", "metadata"})
 
 
 class Kind(StrEnum):
@@ -34,11 +39,14 @@ class EndpointHealth(StrEnum):
     FAILING = "failing"  # its last attempts failed
     BACKING_OFF = "backing_off"  # it answered with Retry-After
     DOWN = "down"  # its circuit is open
+    REFUSING = "refusing"  # it answers, but has declined its last events
+    UNSUPPORTED = "unsupported"  # the workers cannot send to it: see `Endpoint.problem`
     PAUSED = "paused"
     DISABLED = "disabled"
 
 
 _KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
+_STATES: dict[str, State] = {state.value: state for state in State}
 
 
 def kind_of(name: str) -> str:
@@ -66,9 +74,15 @@ class Endpoint:
     last_error: str | None = None
     hold_until: datetime | None = None  # from Retry-After
     probe_at: datetime | None = None  # set while the circuit is open
+    refusals: int = 0  # in a row
+    # The other options that are set, as they are stored. Secrets are masked here.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why workers cannot send to it
+    understood: bool = True  # False if it needs a newer release
+    backfill: Mapping[str, Any] | None = None
 
     @classmethod
-    def from_document(cls, document: Mapping[str, Any]) -> Self:
+    def from_document(cls, document: Mapping[str, Any], not_understood: str | None = None) -> Self:
         get = document.get
         return cls(
             id=document["_id"],
@@ -77,34 +91,73 @@ class Endpoint:
             kind=kind_of(document["kind"]),
             target=get("target", {}),
             sealed=get("sealed"),
-            max_concurrency=document["maxConcurrency"],
+            max_concurrency=get("maxConcurrency", DEFAULT_MAX_CONCURRENCY),
             rate_limit=get("rateLimit"),
             block_on_failure=get("blockOnFailure", False),
-            state=State(document["state"]),
+            state=_STATES.get(document["state"], State.ACTIVE),
             disabled_reason=get("disabledReason"),
-            revision=document["revision"],
+            revision=get("revision", 1),
             created_at=get("createdAt"),
             failures=get("failures", 0),
             failing_since=get("failingSince"),
             last_error=get("lastError"),
             hold_until=get("holdUntil"),
             probe_at=get("probeAt"),
+            refusals=get("refusals", 0),
+            options=get("options", {}),
+            problem=not_understood or get("problem"),
+            understood=not_understood is None,
+            backfill=get("backfill"),
         )
+
+    @property
+    def filter(self) -> str | None:
+        """The filter as JSON."""
+        return self.options.get("filter")
+
+    @property
+    def transform(self) -> str | None:
+        return self.options.get("transform")
+
+    @property
+    def timeout(self) -> float | None:
+        return to_seconds(self.options["timeout"]) if "timeout" in self.options else None
+
+    @property
+    def retry_schedule(self) -> list[float] | None:
+        """The seconds to wait after each failure but the last."""
+        waits = self.options.get("retrySchedule")
+        return None if waits is None else list(map(to_seconds, waits))
+
+    @property
+    def success_statuses(self) -> Sequence[int]:
+        return self.options.get("successStatuses") or ()
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """The description and the metadata, where they are set."""
+        notes = {name: self.options[name] for name in sorted(NOTES) if name in self.options}
+        return notes | ({"metadata": json.loads(notes["metadata"])} if "metadata" in notes else {})
 
     def is_held(self, now: datetime) -> bool:
         """Whether nothing at all may be sent now."""
-        return self.state is not State.ACTIVE or (
+        return self.state is not State.ACTIVE or not self.understood or (
             self.hold_until is not None and self.hold_until > now
         )
 
     def health(self, now: datetime) -> EndpointHealth:
         if self.state is not State.ACTIVE:
             return EndpointHealth(self.state)
+        if self.problem:
+            return EndpointHealth.UNSUPPORTED
         if self.probe_at:
             return EndpointHealth.DOWN
         if self.is_held(now):
             return EndpointHealth.BACKING_OFF
-        return EndpointHealth.FAILING if self.failures else EndpointHealth.HEALTHY
+        if self.failures:
+            return EndpointHealth.FAILING
+        is_refusing = self.refusals >= REFUSING_AFTER
+        return EndpointHealth.REFUSING if is_refusing else EndpointHealth.HEALTHY
 
 
 def stored_limits(source: Any) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from outbox.endpoints.kinds import open_target, spec_of
-from outbox.endpoints.options import OPTIONS
+from outbox.endpoints.kinds import Target, open_target, spec_of
+from outbox.endpoints.options import InvalidOption
 from outbox.endpoints.webhook.spec import verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
@@ -83,6 +83,8 @@ class _Applier:
             yield
         except OutboxError as error:
             kind = InvalidInput if isinstance(error, NotFound) else type(error)
+            if isinstance(error, InvalidOption) and error.field != "name":
+                place = (*place, *error.field.split("."))
             raise kind(f"{self.source.locate(place)}: {error}. Nothing was changed") from None
 
     def _exchange(self, name: str, wanted: ExchangeTable) -> Action:
@@ -98,7 +100,7 @@ class _Applier:
     def _endpoint(self, name: str, wanted: EndpointTable) -> Change:
         endpoints = self.admin.endpoints
         fields = wanted.model_dump(exclude=set(EndpointTable.model_fields))
-        options = {one.name: fields.pop(one.name) for one in OPTIONS}
+        options = {one.name: fields.pop(one.name) for one in spec_of(wanted.kind).options}
         try:
             stored = endpoints.get(name)
         except NotFound:
@@ -106,8 +108,15 @@ class _Applier:
             return Change("create", "endpoint", name)
         if stored.kind != wanted.kind:
             raise Conflict(f"it is of kind {stored.kind}: delete it first, or use another name")
-        updates = {field: new for field, new in options.items() if new != getattr(stored, field)}
-        updates |= self._target_updates(self.store.endpoints.load([stored.id])[stored.id], fields)
+        endpoint = self.store.endpoints.load([stored.id])[stored.id]
+        # What is sealed is compared, since what is shown hides a changed password.
+        target = open_target(endpoint, SecretBox.from_settings(self.settings))
+        updates = {}
+        for one in spec_of(wanted.kind).options:
+            old = target.options.get(one.stored_name) if one.parts else one.value_in(endpoint)
+            if (new := one.checked(options[one.name])) != old:
+                updates[one.name] = new
+        updates |= self._target_updates(endpoint, target, fields)
         changed = tuple(updates)
         if secret := updates.pop("secret", None):
             endpoints.rotate_secret(name, secret=secret)
@@ -115,11 +124,11 @@ class _Applier:
             endpoints.update(name, **updates)
         return Change("update" if changed else "unchanged", "endpoint", name, changed)
 
-    def _target_updates(self, endpoint: Endpoint, fields: dict[str, Any]) -> dict[str, Any]:
-        """Compares what is sealed, since what is shown hides a changed password."""
+    def _target_updates(
+        self, endpoint: Endpoint, old: Target, fields: dict[str, Any]
+    ) -> dict[str, Any]:
         spec = spec_of(endpoint.kind)
         assert spec.build
-        old = open_target(endpoint, SecretBox.from_settings(self.settings))
         new = spec.build(self.settings, **fields)
         before, after, updates = spec.values(old), spec.values(new), {}
         for one in spec.fields:

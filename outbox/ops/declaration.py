@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from outbox.endpoints.kinds import addable_kinds
-from outbox.endpoints.options import OPTIONS, Option
+from outbox.endpoints.options import ALL_OPTIONS, Option
 from outbox.endpoints.schema import model_of
 from outbox.errors import InvalidInput
 from outbox.model.names import DEFAULT_EXCHANGE
@@ -59,14 +59,24 @@ class EndpointTable(_Table):
     source: str = DEFAULT_EXCHANGE
 
 
+_ALSO_FROM_ENVIRONMENT = {part.name for one in ALL_OPTIONS for part in one.parts}
+
+
 def _type_of(option: Option) -> Any:
-    if option.secret:
-        return Hidden if option.type is str else dict[str, Hidden]
+    if option.secret or option.name in _ALSO_FROM_ENVIRONMENT:
+        return dict[str, Hidden] if option.type == dict[str, str] else Hidden
     return str if get_origin(option.type) is Literal else option.type
 
 
 _TABLES: list[type[_Table]] = [
-    model_of(kind, EndpointTable, (*spec.fields, *OPTIONS), _type_of, kind=(Literal[kind], ...))
+    model_of(
+        kind,
+        EndpointTable,
+        (*spec.fields, *spec.options),
+        _type_of,
+        _Table,
+        kind=(Literal[kind], ...),
+    )
     for kind, spec in addable_kinds().items()
 ]
 if TYPE_CHECKING:
@@ -89,7 +99,9 @@ class File(_Table):
 
 
 _OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable]
-_FIELDS = {name for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields}
+_FIELDS = _ALSO_FROM_ENVIRONMENT | {
+    name for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
+}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from outbox.settings import Settings
 
 _VERSION = b"\x01"
+# The same format. The first release refuses to open it, and so sends nothing to an endpoint whose
+# options it would ignore.
+_NEEDS_FEATURES = b"\x02"
 _SALT = b"celery-mongo-outbox sealed 1"
 _KEY_ID = 8
 _HEADER = len(_VERSION) + _KEY_ID
@@ -37,26 +40,41 @@ class SecretBox:
         key = settings.secret_key.get_secret_value() if settings.secret_key else None
         return cls(key, [old.get_secret_value() for old in settings.old_secret_keys])
 
-    def seal(self, endpoint_id: str, secret: Mapping[str, Any]) -> bytes:
-        header = self._current
-        if header is None:
+    @property
+    def key_ids(self) -> frozenset[str]:
+        """The ids of the keys that the box holds, in hex. An id tells nothing of its key."""
+        return frozenset(key_id.hex() for key_id in self._ciphers)
+
+    @staticmethod
+    def key_id_of(sealed: bytes) -> str:
+        return _key_id(sealed).hex()
+
+    def can_open(self, sealed: bytes) -> bool:
+        """Whether the box holds the key that sealed it. Nothing is decrypted."""
+        return _key_id(sealed) in self._ciphers
+
+    def seal(
+        self, endpoint_id: str, secret: Mapping[str, Any], *, needs_features: bool = False
+    ) -> bytes:
+        if self._current is None:
             raise ConfigurationError(
                 "OUTBOX_SECRET_KEY is not set, and it encrypts endpoint secrets: set it to the "
                 "same 32 or more characters on every node, as from `openssl rand -hex 32`"
             )
         nonce = os.urandom(_NONCE)
         text = json.dumps(dict(secret), separators=(",", ":")).encode()
-        cipher = self._ciphers[header]
+        cipher = self._ciphers[self._current]
+        header = (_NEEDS_FEATURES if needs_features else _VERSION) + self._current
         return header + nonce + cipher.encrypt(nonce, text, header + endpoint_id.encode())
 
     def open(self, endpoint_id: str, sealed: bytes) -> dict[str, Any]:
         sealed = bytes(sealed)
         header, nonce = sealed[:_HEADER], sealed[_HEADER : _HEADER + _NONCE]
-        if header[:1] > _VERSION:
+        if header[:1] > _NEEDS_FEATURES:
             raise FormatError("a newer release sealed this endpoint's secrets: upgrade this node")
         if len(nonce) < _NONCE:
             raise _damaged()
-        cipher = self._ciphers.get(header)
+        cipher = self._ciphers.get(_key_id(sealed))
         if cipher is None:
             raise ConfigurationError(
                 "this endpoint's secrets were sealed under another OUTBOX_SECRET_KEY: "
@@ -73,7 +91,11 @@ class SecretBox:
 
     def is_current(self, sealed: bytes) -> bool:
         """Whether it is sealed under OUTBOX_SECRET_KEY, and so needs no old key."""
-        return bytes(sealed[:_HEADER]) == self._current
+        return _key_id(sealed) == self._current
+
+
+def _key_id(sealed: bytes) -> bytes:
+    return bytes(sealed[len(_VERSION) : _HEADER])
 
 
 @lru_cache(maxsize=32)
@@ -81,7 +103,7 @@ def _derive(key: str) -> tuple[bytes, AESGCM]:
     # The setting may be a phrase, so each guess at it from a stolen database is made costly.
     scrypt = Scrypt(salt=_SALT, length=32 + _KEY_ID, n=2**14, r=8, p=1)
     derived = scrypt.derive(key.encode(errors="surrogateescape"))
-    return _VERSION + derived[32:], AESGCM(derived[:32])
+    return derived[32:], AESGCM(derived[:32])
 
 
 def _damaged() -> ConfigurationError:

@@ -28,6 +28,7 @@ def generate_secret(signing: str = "hmac") -> str:
 
 def check_secret(secret: object) -> str:
     """Return `secret` with its base64 padded, if it can sign. No error quotes it."""
+    secret = secret.strip() if isinstance(secret, str) else secret  # as read from a file
     if not isinstance(secret, str) or not secret.startswith(tuple(_PREFIXES.values())):
         raise InvalidInput(
             "the secret must start with whsec_ (shared) or whsk_ (an Ed25519 private key), "

@@ -15,7 +15,7 @@ from kombu import Connection, Exchange, Queue
 
 from outbox import Forbidden
 from outbox.endpoints.kinds import addable_kinds, spec_of
-from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Options
+from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE, Options
 from outbox.local.ports import free_port
 from outbox.model.reply import Outcome
 
@@ -106,4 +106,4 @@ def test_an_outage_is_a_failure_that_shows_no_password(kind, destination, make_r
 
 
 def test_pythons_keywords_are_the_options():
-    assert Options.__optional_keys__ == {one.name for one in (KEYS, SOURCE, *OPTIONS)}
+    assert Options.__optional_keys__ == {one.name for one in (KEYS, SOURCE, *ALL_OPTIONS)}

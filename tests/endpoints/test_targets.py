@@ -83,7 +83,7 @@ def test_any_url_is_refused_or_can_be_sent_to_the_host_that_was_checked(pieces):
         webhook = read_webhook(webhook_target("http://" + "".join(pieces)))
     except InvalidInput:
         return
-    url = RequestTemplate("id", webhook, ()).url
+    url = RequestTemplate("id", webhook, ()).address.url
     assert (url.raw_host, url.user) == (webhook.url.host, None)
     assert url.raw_path_qs.isascii()
 
@@ -125,7 +125,7 @@ def test_a_second_rotation_can_shorten_an_overlap_but_not_extend_it():
         ("redis://:hunter2@cache:6379/1", "redis://***@cache:6379/1"),
         ("redis://cache/1?password=hunter2", "redis://cache/1?***"),
         ("redis://cache/1?password=a@hunter2", "redis://***"),
-        ("amqp://u:hunter2@a//;amqp://u:hunter2@b//", "amqp://***@b//"),
+        ("amqp://u:hunter2@a//;amqp://u:hunter2@b//", "amqp://***@a//;amqp://***@b//"),
     ],
 )
 def test_the_shown_broker_has_no_credential(url, shown):

@@ -116,7 +116,11 @@ def test_a_mistake_is_named_by_its_line_and_nothing_is_applied(apply, stored):
         ),
         ("SHOP_TOKEN", "UNSET", "line 8: endpoints.shop.headers.Authorization: the environment"),
         ("rate_limit = 5", 'rate_limit = "5"', "line 9: endpoints.shop.rate_limit: input should"),
-        ("rate_limit = 5", "rate_limit = -5", "line 4: endpoints.shop: the rate limit must"),
+        (
+            "rate_limit = 5",
+            "rate_limit = -5",
+            "line 9: endpoints.shop.rate_limit: the rate limit must",
+        ),
         ("redis://", "nonsense://", "line 11: endpoints.jobs: the broker URL must"),
         ('endpoint = "jobs"', 'endpoint = "job"', "line 20: bindings[2]: there is no endpoint"),
         (

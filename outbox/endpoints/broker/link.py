@@ -16,9 +16,9 @@ _PERSISTENT = 2
 class Link:
     """Connects on first use, and again after `close` or an error."""
 
-    def __init__(self, broker: Broker, settings: Settings) -> None:
+    def __init__(self, broker: Broker, settings: Settings, timeout: float | None) -> None:
         self._broker = broker
-        self._timeout = min(settings.broker_timeout, settings.request_timeout)
+        self._timeout = min(settings.broker_timeout, timeout or settings.request_timeout)
         self._ca_file = str(settings.ca_file) if settings.ca_file else None
         self._connection: Any = None
         self._producer: Any = None

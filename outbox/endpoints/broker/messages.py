@@ -31,7 +31,7 @@ def build_message(endpoint_id: str, broker: Broker, event: Event) -> dict[str, A
     return {
         "body": event.body,
         "routing_key": routing_key,
-        "content_type": event.content_type,
+        "content_type": event.content_type or "application/octet-stream",
         "content_encoding": "binary",
         "message_id": event.webhook_id,
         "headers": {name: text for name, text in headers.items() if name.lower() not in ours}

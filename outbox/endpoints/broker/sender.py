@@ -12,7 +12,7 @@ from outbox.endpoints.broker.link import Link
 from outbox.endpoints.broker.messages import build_message
 from outbox.endpoints.broker.spec import Broker, read_broker
 from outbox.endpoints.cache import EndpointCache
-from outbox.endpoints.faults import is_our_shortage, unopened
+from outbox.endpoints.faults import NO_LIBRARY, is_our_shortage, missing_library, unopened
 from outbox.endpoints.kinds import open_target
 from outbox.endpoints.redaction import Redactor, query_values
 from outbox.errors import TooLarge
@@ -25,17 +25,36 @@ from outbox.settings import Settings
 THREADS = 32
 LINKS_PER_ENDPOINT = 4  # so a frozen broker holds only a few of the threads
 IDLE_SECONDS = 20.0
+# For each transport, its client's module and what installs that. Some fail obscurely without it.
+_LIBRARIES = {
+    "azureservicebus": ("azure.servicebus", "kombu[azureservicebus]"),
+    "azurestoragequeues": ("azure.storage.queue", "kombu[azurestoragequeues]"),
+    "confluentkafka": ("confluent_kafka", "kombu[confluentkafka]"),
+    "consul": ("consul", "kombu[consul]"),
+    "etcd": ("etcd", "python-etcd"),
+    "gcpubsub": ("google.cloud.pubsub_v1", "kombu[gcpubsub]"),
+    "kafka": ("confluent_kafka", "kombu[confluentkafka]"),
+    "pgmq": ("pgmq", "kombu[pgmq]"),
+    "pyro": ("Pyro4", "kombu[pyro]"),
+    "qpid": ("qpid", "kombu[qpid]"),
+    "slmq": ("softlayer_messaging", "kombu[slmq]"),
+    "sqla": ("sqlalchemy", "kombu[sqlalchemy]"),
+    "sqlalchemy": ("sqlalchemy", "kombu[sqlalchemy]"),
+    "sqs": ("boto3", "kombu[sqs]"),
+    "zookeeper": ("kazoo", "kombu[zookeeper]"),
+}
 
 
 class _LinkPool:
     """One endpoint's links. A link that is not in `free` belongs to a thread."""
 
-    def __init__(self, broker: Broker, settings: Settings) -> None:
+    def __init__(self, broker: Broker, settings: Settings, timeout: float | None) -> None:
         self.broker = broker
+        self.library = _LIBRARIES.get(re.split("[+:]", broker.url)[0].lower())  # until it is found
         self.redact = Redactor(_credentials(broker))
         self.free: asyncio.LifoQueue[Link] = asyncio.LifoQueue()
         for _ in range(LINKS_PER_ENDPOINT):
-            self.free.put_nowait(Link(broker, settings))
+            self.free.put_nowait(Link(broker, settings, timeout))
 
 
 class BrokerSender:
@@ -43,7 +62,9 @@ class BrokerSender:
         self._timeout = settings.request_timeout
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(THREADS, "outbox-broker")
-        self._pools = EndpointCache(lambda e: _LinkPool(read_broker(open_target(e, box)), settings))
+        self._pools = EndpointCache(
+            lambda e: _LinkPool(read_broker(open_target(e, box)), settings, e.timeout)
+        )
         self._last_used: dict[Link, float] = {}  # of links that are free and may be connected
         self._sweep = self._loop.call_later(IDLE_SECONDS, self._retire_idle)
         self._closed = False
@@ -53,8 +74,12 @@ class BrokerSender:
             pool = self._pools.get(endpoint)
         except Exception as error:
             return unopened(error)
+        if pool.library and (missing := missing_library(*pool.library)):
+            return missing
+        pool.library = None
         work: Future[bool] | None = None
-        timeout = asyncio.timeout(self._timeout)
+        seconds = endpoint.timeout or self._timeout
+        timeout = asyncio.timeout(seconds)
         try:
             message = build_message(endpoint.id, pool.broker, event)
             async with timeout:
@@ -67,7 +92,7 @@ class BrokerSender:
                 return _failure(error, pool.redact)
             if work is None or work.cancel():
                 return Reply(Outcome.UNAVAILABLE, "no connection to the broker came free")
-            return Reply(Outcome.FAILED, f"timed out after {self._timeout:g}s")
+            return Reply(Outcome.FAILED, f"timed out after {seconds:g}s")
         if routed:
             return Reply(Outcome.SUCCEEDED, "published")
         if pool.broker.task:
@@ -113,7 +138,7 @@ class BrokerSender:
 def _failure(error: Exception, redact: Redactor) -> Reply:
     detail = redact(f"{type(error).__name__}: {error}")
     if isinstance(error, ImportError):
-        return Reply(Outcome.UNAVAILABLE, "the broker's client library is not installed", detail)
+        return Reply(Outcome.UNAVAILABLE, NO_LIBRARY, detail)
     if is_our_shortage(error) or is_our_shortage(error.__context__):
         return Reply(Outcome.UNAVAILABLE, "the worker is out of open files or memory", detail)
     return Reply(Outcome.FAILED, "the broker did not take the message", detail)

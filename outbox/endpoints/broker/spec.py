@@ -98,7 +98,7 @@ def _broker(url: str, options: Mapping[str, Any] | None, **route: str) -> Target
             "the broker URL must start with a kombu transport, such as redis:// or amqp://, "
             "but not memory:// or librabbitmq://"
         )
-    if re.search(r"[/?]\*\*\*(@|$)", url):
+    if re.search(r"[/?]\*\*\*([@;]|$)", url):
         raise InvalidInput(f"the broker URL has the mask {MASK} in it: give the whole URL")
     try:
         text = json.dumps(dict(options or {}), allow_nan=False)
@@ -128,7 +128,7 @@ _URL = Option(
     "broker_url", str, "Broker", "A kombu URL, such as redis://... or amqp://...",
     required=True, changeable=True, secret=True, stored_as="broker",
 )  # fmt: skip
-_TRANSPORT = Option("transport_options", dict[str, Any], "Transport", "For kombu's transport.")
+_TRANSPORT = Option("transport_options", dict[str, Any], "Transport options", "For kombu's transport.")
 _SENDER = "outbox.endpoints.broker.sender:BrokerSender"
 
 CELERY = Spec(

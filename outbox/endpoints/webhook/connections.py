@@ -2,18 +2,21 @@
 
 import asyncio
 import errno
+import re
 import socket
-import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
+from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from outbox.endpoints.webhook.tls import default_context
 from outbox.errors import ConfigurationError
 from outbox.security.guard import Networks, is_allowed, refusal
 from outbox.settings import Settings
@@ -23,6 +26,11 @@ from outbox.settings import Settings
 KEEP_ALIVE_SECONDS = 1.5
 MAX_HEADER_LINE = 32 * 1024
 _LOOKUP_THREADS = 64
+_KEPT_BYTES = 4096
+_INTERIM = re.compile(rb"\A(?>\s*HTTP/1\.1 1.*?\n\r?\n)*\s*", re.DOTALL)
+_BODY_THAT_MUST_NOT_BE = re.compile(
+    rb"HTTP/1\.1 [23]04.*\n(content-length: *[1-9]|transfer-encoding:)", re.DOTALL | re.IGNORECASE
+)
 
 
 class AddressRefused(OSError):
@@ -90,19 +98,35 @@ class GuardedResolver(Resolver):
         raise _resolves_inward()
 
 
-class _HeadFirst(ResponseHandler):
-    """Parses a response's head apart from what follows it.
+class _TolerantHandler(ResponseHandler):
+    """Keeps the status of an answer that aiohttp's parser refuses.
 
-    aiohttp drops the status when the same packet has a fault further on, such as a 204 with a
-    body or a Content-Length that is too small. An event that was taken would be sent again.
+    Without the status, an event that was taken would be sent again. aiohttp drops it when a header
+    is malformed, and also when the same packet has a fault further on, such as too long a body.
     """
 
+    _start = b""  # of the answer to the present request
+
+    def set_response_params(self, **parameters: Any) -> None:
+        self._start = b""
+        super().set_response_params(**parameters)
+
     def data_received(self, data: bytes) -> None:
+        if len(self._start) < _KEPT_BYTES:
+            self._start += data[:_KEPT_BYTES]
+            if _BODY_THAT_MUST_NOT_BE.match(self._start):
+                self.force_close()  # a body that came late would be taken for the next answer
         end = data.find(b"\r\n\r\n") + 4
         if 4 <= end < len(data):
             super().data_received(data[:end])
             data = data[end:]
         super().data_received(data)
+
+    def set_exception(self, exc: Any, *cause: BaseException) -> None:
+        if isinstance(exc, HttpProcessingError):
+            # This becomes the message of the ClientResponseError that the request raises.
+            exc.message = _INTERIM.sub(b"", self._start).partition(b"\n")[0].decode("latin-1")
+        super().set_exception(exc, *cause)
 
 
 class Connections:
@@ -113,12 +137,12 @@ class Connections:
         self._resolver = Resolver() if proxy else GuardedResolver(settings.allow_networks)
         connector = aiohttp.TCPConnector(
             limit=0,
-            ssl=_trust(settings),
+            ssl=default_context(settings.ca_file),
             resolver=self._resolver,
             socket_factory=None if proxy else self._guarded_socket,
             keepalive_timeout=KEEP_ALIVE_SECONDS,
         )
-        protocol: type[ResponseHandler] = _HeadFirst
+        protocol: type[ResponseHandler] = _TolerantHandler
         connector._factory = partial(protocol, loop=asyncio.get_running_loop())
         self.session = aiohttp.ClientSession(
             connector=connector,
@@ -146,7 +170,7 @@ class Connections:
         await self._resolver.close()
 
     def _guarded_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
-        """The last word, on the very address about to be connected to."""
+        """The guard's final check, on the very address that is about to be connected to."""
         family, kind, protocol, _, address = info
         if reason := refusal(str(address[0]), self._allow_networks):
             raise AddressRefused(reason)
@@ -175,16 +199,3 @@ def _read_proxy(settings: Settings) -> URL | None:
     raise ConfigurationError(
         "OUTBOX_PROXY_URL: write it as http://user:password@host:port, percent-encoding the login"
     )
-
-
-def _trust(settings: Settings) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols(["http/1.1"])
-    if settings.ca_file:
-        try:
-            context.load_verify_locations(settings.ca_file)
-        except OSError as error:
-            raise ConfigurationError(
-                f"OUTBOX_CA_FILE: {settings.ca_file} must hold certificates in PEM form: {error}"
-            ) from None
-    return context

@@ -12,9 +12,11 @@ from yarl import URL
 from outbox.endpoints.faults import is_our_shortage
 from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import AddressRefused
+from outbox.endpoints.webhook.oauth2 import TokenRefused
 from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
 
 MAX_RETRY_AFTER = 3600.0
+_CERTIFICATE_ALERT = re.compile(r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)")
 PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
 _DECLINED = frozenset({400, 409, 413, 415, 422})
 
@@ -59,17 +61,27 @@ def excerpt_of(body: bytes, whole: bool, redact: Redactor) -> str:
     return _storable(text, MAX_EXCERPT)
 
 
+def status_of_unreadable(error: Exception) -> int:
+    """The status of an answer whose first line is HTTP, though a header is not. Otherwise 0."""
+    if type(error) is not aiohttp.ClientResponseError or error.request_info.method == "CONNECT":
+        return 0
+    line = re.match(r"HTTP/1\.[01] +([2-5][0-9][0-9])(\s|$)", error.message)
+    return int(line[1]) if line else 0
+
+
 def unanswered(error: Exception, redact: Redactor, proxy: URL | None) -> Reply:
     if isinstance(error, aiohttp.ClientHttpProxyError) and error.status == 407:
         return PROXY_LOGIN_REFUSED
     outcome, summary, detail = _diagnose(error, proxy)
-    return Reply(outcome, summary, _storable(redact(detail), MAX_ERROR))
+    return Reply(outcome, summary, _storable(redact.cut_short(detail), MAX_ERROR))
 
 
 def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     # aiohttp's own messages are avoided: several of them quote the URL.
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
     reason = getattr(cause, "strerror", None) or type(cause).__name__
+    if isinstance(error, TokenRefused):
+        return Outcome.FAILED, "the token URL gave none", str(error)
     if isinstance(cause, AddressRefused):
         return Outcome.FAILED, "address refused (see OUTBOX_ALLOW_NETWORKS)", reason
     if (
@@ -81,7 +93,12 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "not valid")
         return Outcome.FAILED, "TLS certificate refused", f"{reason} (see OUTBOX_CA_FILE)"
+    if alert := _CERTIFICATE_ALERT.search(f"{cause} {error.__cause__}"):
+        summary = "the receiver demands a client certificate that it trusts"
+        return Outcome.FAILED, summary, f"set the endpoint's tls option (TLS alert {alert[1]})"
     if isinstance(cause, ssl.SSLError):
+        if "HANDSHAKE_FAILURE" in reason:  # all that TLS 1.2 says of a missing certificate
+            reason = "the receiver may demand a client certificate, or other ciphers"
         return Outcome.FAILED, "TLS failed", reason
     if is_our_shortage(cause):
         return Outcome.UNAVAILABLE, "the worker is out of open files or memory", reason
@@ -92,7 +109,7 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     if isinstance(error, aiohttp.ClientConnectorError):
         return Outcome.FAILED, "cannot connect", reason
     if isinstance(error, aiohttp.ClientResponseError):
-        return Outcome.FAILED, "the answer is not valid HTTP", ""
+        return Outcome.FAILED, "the answer is not valid HTTP", error.message.strip()
     if isinstance(error, aiohttp.ClientConnectionError | OSError):
         return Outcome.FAILED, "the connection closed without an answer", reason
     return Outcome.FAILED, "the request failed", reason

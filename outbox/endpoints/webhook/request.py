@@ -1,6 +1,7 @@
 """Builds the signed request for one event, from parts worked out once per endpoint."""
 
 import base64
+import hmac
 import string
 from functools import lru_cache
 from urllib.parse import quote, unquote_to_bytes
@@ -10,6 +11,8 @@ from yarl import URL
 
 from outbox.endpoints.headers import ROUTING_KEY_HEADER, is_credential
 from outbox.endpoints.redaction import Redactor, query_values
+from outbox.endpoints.urls import WebhookUrl, parse_webhook_url
+from outbox.endpoints.webhook.oauth2 import AccessTokens
 from outbox.endpoints.webhook.spec import Webhook
 from outbox.model.event import Event
 from outbox.security.guard import Networks, literal_address, refusal
@@ -19,12 +22,12 @@ USER_AGENT = "celery-mongo-outbox"
 _SAFE_IN_KEY = string.punctuation.replace("%", "")
 
 
-class RequestTemplate:
-    __slots__ = ("_headers", "_signers", "method", "name", "redact", "refusal", "url")
+class Address:
+    """A URL as aiohttp takes it, with what the address guard has to say of it."""
 
-    def __init__(self, endpoint_id: str, webhook: Webhook, allow_networks: Networks) -> None:
-        url = webhook.url
-        self.method = webhook.method
+    __slots__ = ("credentials", "name", "refusal", "url")
+
+    def __init__(self, url: WebhookUrl, allow_networks: Networks) -> None:
         # With the query given as part of the path, yarl keeps even a bare "?".
         self.url = URL.build(
             scheme=url.scheme,
@@ -34,7 +37,17 @@ class RequestTemplate:
         )
         self.name = url.host if literal_address(url.host) is None else None
         self.refusal = refusal(url.host, allow_networks)
+        self.credentials = [*query_values(url.query), *url.path_tokens]
+
+
+class RequestTemplate:
+    def __init__(self, endpoint_id: str, webhook: Webhook, allow_networks: Networks) -> None:
+        url = webhook.url
+        self.method = webhook.method
+        self.address = Address(url, allow_networks)
+        self.tls = webhook.options.get("tls")
         self._signers = [(make_signer(key, endpoint_id), until) for key, until in webhook.keys]
+        self._legacy = webhook.options.get("legacySignature")
 
         self._headers = CIMultiDict({"User-Agent": USER_AGENT, "Accept-Encoding": "identity"})
         self._headers.update(webhook.headers)
@@ -46,7 +59,13 @@ class RequestTemplate:
         hidden = [value for name, value in self._headers.items() if is_credential(name)]
         hidden += [value.rpartition(" ")[2] for value in hidden]  # the token after "Bearer"
         hidden += [key.partition("_")[2] for key, _ in webhook.keys]
-        self.redact = Redactor([*hidden, password or user, *query_values(url.query)])
+        hidden += [self._legacy["secret"]] if self._legacy else []
+        self.tokens: AccessTokens | None = None
+        if oauth2 := webhook.options.get("oauth2"):
+            self.tokens = AccessTokens(oauth2)
+            self.token_address = Address(parse_webhook_url(oauth2["tokenUrl"]), allow_networks)
+            hidden += [oauth2["clientSecret"], self.tokens.basic, *self.token_address.credentials]
+        self.redact = Redactor([*hidden, password or user, *self.address.credentials])
 
     def headers(self, event: Event, now: float) -> CIMultiDict[str]:
         """The outbox's headers win over the endpoint's, and those over the event's."""
@@ -55,13 +74,18 @@ class RequestTemplate:
             if name not in headers:
                 headers[name] = value
         webhook_id, timestamp = event.webhook_id, int(now)
-        headers["Content-Type"] = event.content_type
+        if event.content_type:
+            headers["Content-Type"] = event.content_type
         headers[ROUTING_KEY_HEADER] = _encode_routing_key(event.routing_key)
         headers["webhook-id"] = webhook_id
         headers["webhook-timestamp"] = str(timestamp)
         headers["webhook-signature"] = " ".join(
             [sign(webhook_id, timestamp, event.body) for sign, end in self._signers if now < end]
         )
+        if legacy := self._legacy:
+            mac = hmac.digest(legacy["secret"].encode(), event.body, "sha256")
+            text = mac.hex() if legacy["encoding"] == "hex" else base64.b64encode(mac).decode()
+            headers[legacy["header"]] = legacy.get("prefix", "") + text
         return headers
 
 

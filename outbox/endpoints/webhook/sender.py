@@ -1,8 +1,13 @@
 """Sends one event to one webhook, once."""
 
 import asyncio
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any
 
 import aiohttp
 
@@ -14,10 +19,12 @@ from outbox.endpoints.webhook.replies import (
     PROXY_LOGIN_REFUSED,
     answered,
     excerpt_of,
+    status_of_unreadable,
     unanswered,
 )
-from outbox.endpoints.webhook.request import RequestTemplate
+from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate
 from outbox.endpoints.webhook.spec import read_webhook
+from outbox.endpoints.webhook.tls import own_context
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
 from outbox.model.reply import MAX_EXCERPT, Outcome, Reply
@@ -32,10 +39,12 @@ class WebhookSender:
     def __init__(self, settings: Settings, box: SecretBox) -> None:
         self._box = box
         self._allow_networks = settings.allow_networks
+        self._ca_file = settings.ca_file
         self._timeout = settings.request_timeout
         self._loop = asyncio.get_running_loop()
         self._connections = Connections(settings)
         self._templates = EndpointCache(self._prepare)
+        self._tls_thread = ThreadPoolExecutor(1, "outbox-tls")
 
     async def send(self, endpoint: Endpoint, event: Event, now: datetime) -> Reply:
         try:
@@ -44,45 +53,83 @@ class WebhookSender:
             return unopened(error)
         if now.tzinfo is None:
             now = now.replace(tzinfo=UTC)
-        deadline = self._loop.time() + self._timeout
+        seconds = endpoint.timeout or self._timeout
+        deadline = self._loop.time() + seconds
         timeout = asyncio.timeout_at(deadline)
+        redact, token, response = template.redact, None, None
         try:
             async with timeout:
-                response = await self._request(template, event, now)
+                headers = template.headers(event, now.timestamp())
+                if template.tokens:
+                    token = await template.tokens.get(partial(self._ask_token, template), seconds)
+                    headers["Authorization"] = f"Bearer {token}"
+                    redact = redact.also(token)
+                response = await self._request(
+                    template, template.method, template.address, event.body, headers
+                )
         except Exception as error:
-            if timeout.expired():
-                return Reply(Outcome.FAILED, f"timed out after {self._timeout:g}s")
-            return unanswered(error, template.redact, self._connections.proxy)
-        try:
-            body = await self._read_start(response.content, deadline)
-            excerpt = excerpt_of(body, response.content.is_eof(), template.redact)
-        finally:
-            # A response that was read to its end has already given its connection back.
-            response.close()
-        if response.status == 407 and self._connections.proxy and template.url.scheme == "http":
+            failure = Reply(Outcome.FAILED, f"timed out after {seconds:g}s")
+            if not timeout.expired() and type(error) is not TimeoutError:
+                failure = unanswered(error, redact, self._connections.proxy)
+            if template.tokens and token is None:
+                return replace(failure, summary=f"no OAuth2 token: {failure.summary}")
+            if not (status := status_of_unreadable(error)):
+                return failure
+        excerpt = ""
+        if response is not None:
+            status = response.status
+            try:
+                body = await self._read_start(response.content, deadline)
+                excerpt = excerpt_of(body, response.content.is_eof(), redact)
+            finally:
+                # A response that was read to its end has already given its connection back.
+                response.close()
+        if status == 407 and self._connections.proxy and template.address.url.scheme == "http":
             return PROXY_LOGIN_REFUSED
-        return answered(response.status, response.headers, excerpt, now, template.redact)
+        if status == 401 and template.tokens and token:
+            template.tokens.refused(token)
+        if status in endpoint.success_statuses:
+            return Reply(Outcome.SUCCEEDED, f"HTTP {status}", "", status, excerpt)
+        return answered(status, response.headers if response else {}, excerpt, now, redact)
 
     async def close(self) -> None:
+        self._tls_thread.shutdown(wait=False, cancel_futures=True)
         await self._connections.close()
 
     def _prepare(self, endpoint: Endpoint) -> RequestTemplate:
         webhook = read_webhook(open_target(endpoint, self._box))
         return RequestTemplate(endpoint.id, webhook, self._allow_networks)
 
-    async def _request(
-        self, template: RequestTemplate, event: Event, now: datetime
+    async def _ask_token(
+        self, template: RequestTemplate, form: bytes, headers: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
-        if template.refusal:
-            raise AddressRefused(template.refusal)
-        if self._connections.proxy and template.name:
-            await self._connections.check_name(template.name)
+        headers = {"User-Agent": USER_AGENT, **headers}
+        return await self._request(template, "POST", template.token_address, form, headers)
+
+    async def _request(
+        self,
+        template: RequestTemplate,
+        method: str,
+        address: Address,
+        body: bytes,
+        headers: Mapping[str, str],
+    ) -> aiohttp.ClientResponse:
+        if address.refusal:
+            raise AddressRefused(address.refusal)
+        more: dict[str, Any] = {}
+        if self._connections.proxy and address.name:
+            await self._connections.check_name(address.name)
+            # Through a proxy, aiohttp would look for a final dot in the certificate too.
+            more["server_hostname"] = address.name.rstrip(".")
+        if tls := template.tls:
+            pems = (tls.get(part, "") for part in ("ca", "clientCert", "clientKey"))
+            more["ssl"] = await self._loop.run_in_executor(
+                self._tls_thread, own_context, self._ca_file, *pems
+            )
+        if "Content-Type" not in headers:
+            more["skip_auto_headers"] = ["Content-Type"]
         return await self._connections.session.request(
-            template.method,
-            template.url,
-            data=event.body,
-            headers=template.headers(event, now.timestamp()),
-            allow_redirects=False,
+            method, address.url, data=body, headers=headers, allow_redirects=False, **more
         )
 
     async def _read_start(self, content: aiohttp.StreamReader, deadline: float) -> bytes:

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 from outbox.endpoints.headers import check_endpoint_headers, is_credential
 from outbox.endpoints.kinds import Spec, Target
-from outbox.endpoints.options import Option
-from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
+from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
+from outbox.endpoints.urls import MASK, MAX_URL, WebhookUrl, parse_webhook_url
 from outbox.errors import InvalidInput
 from outbox.security.guard import Networks, refusal
 from outbox.security.signing import Signing, check_secret, generate_secret, receiver_key, signing_of
@@ -25,12 +25,13 @@ class Webhook:
     method: str
     headers: Mapping[str, str]
     keys: tuple[tuple[str, float], ...]  # newest first, each with the Unix time when it stops
+    options: Mapping[str, Mapping[str, str]]  # those that hold secrets
 
 
 def read_webhook(target: Target) -> Webhook:
     secret = target.secret
     keys = tuple((entry["key"], entry.get("until", float("inf"))) for entry in secret["keys"])
-    return Webhook(parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys)
+    return Webhook(parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys, target.options)
 
 
 def webhook_target(
@@ -43,18 +44,18 @@ def webhook_target(
     allow_networks: Networks = (),
 ) -> Target:
     """`signing` defaults to what `secret` is for, and without one to "hmac"."""
-    key = generate_secret(signing or "hmac") if secret is None else check_secret(secret)
-    if signing not in (None, signing_of(key)):
-        raise InvalidInput(
-            f"the secret does not suit signing {signing!r:.40}: "
-            "'hmac' takes a whsec_ secret, and 'ed25519' a whsk_ key"
-        )
-    return _webhook(
-        url=_check_new_url(url, allow_networks),
-        method=method,
-        headers=check_endpoint_headers({} if headers is None else headers),
-        keys=[{"key": key}],
-    )
+    with blaming("secret"):
+        key = generate_secret(signing or "hmac") if secret is None else check_secret(secret)
+        if signing not in (None, signing_of(key)):
+            raise InvalidInput(
+                f"the secret does not suit signing {signing!r:.40}: "
+                "'hmac' takes a whsec_ secret, and 'ed25519' a whsk_ key"
+            )
+    with blaming("url"):
+        url = check_new_url(url, allow_networks)
+    with blaming("headers"):
+        headers = check_endpoint_headers({} if headers is None else headers)
+    return _webhook(url, method, headers, [{"key": key}])
 
 
 def change_webhook(
@@ -67,16 +68,18 @@ def change_webhook(
 ) -> Target:
     """Change what is given, and keep the signing keys. `headers` replaces the whole set.
 
-    A URL or a header value that comes back masked, as it was shown, keeps its stored value.
+    A part of the URL or of a header that comes back masked keeps its stored value.
     """
     parts = dict(target.secret)
     if url is not None and url != target.shown["url"]:
-        parts["url"] = _check_new_url(url, allow_networks)
+        with blaming("url"):
+            parts["url"] = check_new_url(url, allow_networks, parts["url"])
     if headers is not None:
+        with blaming("headers"):
+            headers = check_endpoint_headers(headers)
         stored = {name.lower(): value for name, value in parts["headers"].items()}
         parts["headers"] = {
-            name: stored.get(name.lower(), value) if value == MASK else value
-            for name, value in check_endpoint_headers(headers).items()
+            name: _unmask_header(value, stored.get(name.lower())) for name, value in headers.items()
         }
     if method is not None:
         parts["method"] = method
@@ -106,10 +109,11 @@ def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str
     if not isinstance(method, str) or method.upper() not in METHODS:
         raise InvalidInput(f"method {method!r:.40} is not supported: use {', '.join(METHODS)}")
     for name, value in headers.items():
-        if value == MASK:
-            raise InvalidInput(f"header {name} has the mask {MASK} as its value: give the real one")
-        if parsed.userinfo and name.lower() == "authorization":
-            raise InvalidInput("give a user in the URL or an Authorization header, not both")
+        with blaming("headers"):
+            if value.rpartition(" ")[2] == MASK:
+                raise InvalidInput(f"header {name} has the mask {MASK} in it: give the real value")
+            if parsed.userinfo and name.lower() == "authorization":
+                raise InvalidInput("give a user in the URL or an Authorization header, not both")
     key = keys[0]["key"]
     shown: dict[str, Any] = {
         "url": parsed.masked,
@@ -124,13 +128,29 @@ def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str
     return Target(shown, {"url": url, "method": method.upper(), "headers": headers, "keys": keys})
 
 
-def _check_new_url(url: str, allow_networks: Networks) -> str:
+def check_new_url(url: str, allow_networks: Networks, stored: str | None = None) -> str:
+    """Return the URL, in which any masked part has its value from the `stored` one."""
     parsed = parse_webhook_url(url)
+    if parsed.has_mask and stored:
+        parsed = parsed.unmasked(before := parse_webhook_url(stored))
+        url = stored if parsed == before else parsed.whole
     if reason := refusal(parsed.host, allow_networks):
         raise InvalidInput(reason)
-    if parsed.userinfo == MASK or MASK in re.split("[?&=]", parsed.query):
+    if parsed.has_mask:
         raise InvalidInput(f"the URL has the mask {MASK} for a hidden part: give the whole URL")
     return url.strip()
+
+
+def mask_again(url: str) -> str:
+    """Earlier releases stored the shown URL with any token in its path in the clear."""
+    return parse_webhook_url(url).masked if len(url) <= MAX_URL else url
+
+
+def _unmask_header(value: str, stored: str | None) -> str:
+    """`Bearer ***` keeps the stored token, and `***` the whole value."""
+    if stored is None or value.rpartition(" ")[2] != MASK:
+        return value
+    return stored if value == MASK else value.removesuffix(MASK) + stored.split(" ", 1)[-1]
 
 
 WEBHOOK = Spec(
@@ -139,20 +159,21 @@ WEBHOOK = Spec(
     (
         Option(
             "url", str, "URL", "Any 2xx answer counts as delivered. Redirects are not followed.",
-            required=True, changeable=True, secret=True,
+            required=True, changeable=True, secret=True, check=parse_webhook_url,
         ),
         Option(
             "headers", dict[str, str], "Headers", "Sent with every request.",
-            changeable=True, secret=True,
+            changeable=True, secret=True, check=check_endpoint_headers, lines=2,
         ),
         Option("method", Method, "Method", "The HTTP method.", default="POST", changeable=True),
         Option(
             "secret", str, "Your own secret", "whsec_... or whsk_... Without it, one is made.",
-            secret=True,
+            secret=True, check=check_secret,
         ),
         Option("signing", Signing, "Signing", "By default what the secret is for, or else hmac."),
     ),
     lambda settings, **given: webhook_target(**given, allow_networks=settings.allow_networks),
     lambda settings, old, **new: change_webhook(old, **new, allow_networks=settings.allow_networks),
     "outbox.endpoints.webhook.sender:WebhookSender",
+    ALL_OPTIONS,
 )  # fmt: skip

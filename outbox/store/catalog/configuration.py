@@ -1,6 +1,7 @@
 """What an operator configures: endpoints, exchanges, bindings and the Webhooq routes' queues."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
 from pymongo import ReturnDocument, UpdateOne
@@ -12,7 +13,7 @@ from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
 from outbox.store.catalog.endpoints import to_endpoint
-from outbox.store.collections import BY_ID, Collections, Document, among, unset
+from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 from outbox.store.paging import Found, Position, Scan, walk
 
 _NAMED = ("tenant", "name")
@@ -40,8 +41,41 @@ class EndpointCatalog:
         document = self._endpoints.find_one({"tenant": tenant, "name": name})
         return to_endpoint(document) if document else None
 
-    def page(self, tenant: str, after: Position | None, limit: int) -> Found:
-        return _page(self._endpoints, "name", _NAMED, _of(tenant), {}, after, limit)
+    def page(
+        self, tenant: str, after: Position | None, limit: int, query: Document | None = None
+    ) -> Found:
+        """`query` comes from `matching`."""
+        return _page(self._endpoints, "name", _NAMED, _of(tenant), query or {}, after, limit)
+
+    @staticmethod
+    def matching(*, search: str | None, kind: str | None, shared: bool) -> Document:
+        """`search` is a part of the name. `shared` includes the endpoints for every tenant."""
+        query: Document = {} if shared else {"tenant": {"$ne": EVERY_TENANT}}
+        if search:
+            query["name"] = {"$regex": re.escape(search), "$options": "i"}
+        return query | ({"kind": kind} if kind else {})
+
+    @staticmethod
+    def perhaps_unwell(kinds: Collection[str], options: Collection[str]) -> Document:
+        """Matches at least those that are not healthy, given what this release understands."""
+        stored = {"$objectToArray": {"$ifNull": ["$options", {}]}}
+        names = {"$map": {"input": stored, "in": "$$this.k"}}
+        signs: list[Document] = [
+            {"state": {"$ne": State.ACTIVE}},
+            {"kind": {"$nin": list(kinds)}},
+            {"$expr": {"$not": {"$setIsSubset": [names, list(options)]}}},
+        ]
+        fields = ("failures", "refusals", "probeAt", "holdUntil", "problem")
+        return {"$or": signs + [{name: PRESENT} for name in fields]}
+
+    def shown_urls(self) -> Iterator[tuple[str, str]]:
+        """The id and the shown URL of every webhook."""
+        found = self._endpoints.find({"kind": Kind.WEBHOOK, "target.url": PRESENT}, ["target.url"])
+        return ((row["_id"], row["target"]["url"]) for row in found)
+
+    def replace_shown_url(self, endpoint_id: str, old: str, new: str) -> None:
+        query = {"_id": endpoint_id, "target.url": old}
+        self._endpoints.update_one(query, {"$set": {"target.url": new}})
 
     def count(self, tenant: str) -> int:
         return self._endpoints.count_documents({"tenant": tenant})
@@ -59,16 +93,17 @@ class EndpointCatalog:
         return [to_endpoint(document) for document in found]
 
     def reconfigure(self, endpoint: Endpoint) -> Endpoint | None:
-        """Store its target and limits, unless its revision has moved on since it was read."""
+        """Store its target and options, unless its revision has moved on since it was read."""
         query = {"_id": endpoint.id, "revision": endpoint.revision}
-        return self._change(query, {"$set": _configuration(endpoint)})
+        cleared = unset("problem", *(() if endpoint.options else ["options"]))
+        return self._change(query, {"$set": _configuration(endpoint), "$unset": cleared})
 
     def pause(self, endpoint_id: str) -> Endpoint | None:
         update = {"$set": {"state": State.PAUSED}, "$unset": unset("disabledReason")}
         return self._change({"_id": endpoint_id}, update)
 
     def resume(self, endpoint_id: str) -> Endpoint | None:
-        cleared = unset(*HEALTH_FIELDS, "holdUntil", "disabledReason")
+        cleared = unset(*HEALTH_FIELDS, "holdUntil", "disabledReason", "refusals", "problem")
         update = {"$set": {"state": State.ACTIVE}, "$unset": cleared}
         return self._change({"_id": endpoint_id}, update)
 
@@ -132,6 +167,10 @@ class BindingCatalog:
         """Each binding between two exchanges, with whether a tenant's token made it."""
         found = self._bindings.find({"tenant": tenant, "exchange": {"$type": "string"}})
         return {_to_binding(row): row.get("byTenant", False) for row in found}
+
+    def keys_of(self, tenant: str, source: str, endpoint_id: str) -> set[str]:
+        query = {"tenant": tenant, "source": source, "endpoint": endpoint_id}
+        return {row["key"] for row in self._bindings.find(query, ["key"]).hint("endpoint")}
 
     def sources_of(self, tenant: str, endpoint_ids: Collection[str]) -> set[str]:
         query = _serving(tenant) | {"endpoint": among(endpoint_ids)}
@@ -201,7 +240,9 @@ def _serving(tenant: str) -> Document:
 
 
 def _configuration(endpoint: Endpoint) -> Document:
-    return {"target": dict(endpoint.target), "sealed": endpoint.sealed} | stored_limits(endpoint)
+    target = {"target": dict(endpoint.target), "sealed": endpoint.sealed}
+    options = {"options": dict(endpoint.options)} if endpoint.options else {}
+    return target | stored_limits(endpoint) | options
 
 
 def _exactly(tenant: str, binding: Binding) -> Document:

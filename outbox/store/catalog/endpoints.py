@@ -7,12 +7,20 @@ from bson import ObjectId
 from pymongo import ReturnDocument
 from pymongo.errors import DuplicateKeyError
 
+from outbox.endpoints.features import not_understood
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
 from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
-from outbox.store.collections import BY_ID, Collections, among
+from outbox.model.names import EVERY_TENANT
+from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
-to_endpoint = Endpoint.from_document
+_WITHOUT_TARGET = dict.fromkeys(
+    ("target", "sealed", "createdAt", "options.transform", "options.tls"), 0
+)
+
+
+def to_endpoint(document: Document) -> Endpoint:
+    return Endpoint.from_document(document, not_understood(document))
 
 
 def new_endpoint_id() -> str:
@@ -27,9 +35,20 @@ class Endpoints:
         """Endpoints are never cached, so that a pause or a new secret holds at once."""
         if not ids:
             return {}
-        fields = None if with_target else {"target": 0, "sealed": 0, "createdAt": 0}
+        fields = None if with_target else _WITHOUT_TARGET
         found = self._endpoints.find({"_id": among(ids)}, fields, batch_size=len(ids) + 1)
         return {document["_id"]: to_endpoint(document) for document in found.hint(BY_ID)}
+
+    def with_filters(self, tenant: str) -> dict[str, Endpoint]:
+        """The endpoints with a filter that the tenant's events can reach, without their targets."""
+        query = {"tenant": among([tenant, EVERY_TENANT]), "options.filter": PRESENT}
+        found = self._endpoints.find(query, _WITHOUT_TARGET).hint("tenant")
+        return {document["_id"]: to_endpoint(document) for document in found}
+
+    def note_problem(self, endpoint_id: str, problem: str | None) -> None:
+        """Say why a worker cannot send to the endpoint, or with None that one could."""
+        update = {"$set": {"problem": problem}} if problem else {"$unset": unset("problem")}
+        self._endpoints.update_one({"_id": endpoint_id}, update)
 
     def declare_handler(self, handler: Handler, now: datetime) -> str:
         """Create or update the handler's endpoint, leave its state alone, and return its id."""

@@ -5,18 +5,19 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from fastapi import Query
 from pydantic import Discriminator, Field, Tag, ValidationError, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from outbox.endpoints.kinds import addable_kinds, changeable_fields
-from outbox.endpoints.options import KEYS, OPTIONS, SOURCE, Option
+from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE, Option
 from outbox.endpoints.schema import model_of
 from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import EndpointInfo, Page, Published, View
-from outbox.model.endpoint import Kind
+from outbox.model.endpoint import EndpointHealth, Kind
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
-from outbox.web.route import Caller
+from outbox.web.route import CallersAdmin
 
 router = json_router("endpoints")
 
@@ -32,8 +33,9 @@ _BODIES = {
     kind: model_of(
         _TITLES.get(kind, f"New{kind.capitalize()}"),
         Body,
-        (*spec.fields, KEYS, SOURCE, *OPTIONS),
+        (*spec.fields, KEYS, SOURCE, *spec.options),
         _type_of,
+        Body,
         doc=f"Adds {spec.summary}." + ("" if kind == Kind.WEBHOOK else " For the administrator."),
         name=(Name, ...),
         kind=(Literal[kind], kind if kind == Kind.WEBHOOK else ...),
@@ -68,10 +70,12 @@ else:
     Change = model_of(
         "Change",
         Body,
-        (*changeable_fields(), *OPTIONS),
+        (*changeable_fields(), KEYS, SOURCE, *ALL_OPTIONS),
         _type_of,
+        Body,
         doc="What is left out stays, and so does a masked value. Null removes an option.",
         partial=True,
+        revision=(int | None, Field(None, description="Answer 409 unless it is the endpoint's.")),
     )
 
 
@@ -97,7 +101,7 @@ class Secret(View):
 
 
 @router.post("/endpoints", status_code=201)
-def add_endpoint(new: NewEndpoint, admin: Caller) -> CreatedEndpoint:
+def add_endpoint(new: NewEndpoint, admin: CallersAdmin) -> CreatedEndpoint:
     given = new.model_dump()
     added = admin.endpoints.add_kind(given.pop("kind"), given.pop("name"), **given)
     secret = admin.endpoints.secret(added.name) if added.kind == Kind.WEBHOOK else None
@@ -106,50 +110,54 @@ def add_endpoint(new: NewEndpoint, admin: Caller) -> CreatedEndpoint:
 
 @router.get("/endpoints")
 def list_endpoints(
-    admin: Caller, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
+    admin: CallersAdmin,
+    health: EndpointHealth | Literal["unwell"] | None = None,
+    search: Annotated[str | None, Query(description="A part of the name.")] = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[EndpointInfo]:
-    return admin.endpoints.list(cursor=cursor, limit=limit)
+    return admin.endpoints.list(health=health, search=search, cursor=cursor, limit=limit)
 
 
 @router.get("/endpoints/{name}")
-def get_endpoint(name: Name, admin: Caller) -> EndpointInfo:
+def get_endpoint(name: Name, admin: CallersAdmin) -> EndpointInfo:
     return admin.endpoints.get(name)
 
 
 @router.patch("/endpoints/{name}")
-def update_endpoint(name: Name, change: Change, admin: Caller) -> EndpointInfo:
+def update_endpoint(name: Name, change: Change, admin: CallersAdmin) -> EndpointInfo:
     return admin.endpoints.update(name, **change.model_dump(exclude_unset=True))
 
 
 @router.delete("/endpoints/{name}", status_code=204)
-def delete_endpoint(name: Name, admin: Caller) -> None:
-    """With its bindings. Its pending deliveries end as FAILED."""
-    admin.endpoints.delete(name)
+def delete_endpoint(name: Name, admin: CallersAdmin, revision: int | None = None) -> None:
+    """Delete it with its bindings. Its pending deliveries end as FAILED."""
+    admin.endpoints.delete(name, revision=revision)
 
 
 @router.post("/endpoints/{name}/pause")
-def pause_endpoint(name: Name, admin: Caller) -> EndpointInfo:
+def pause_endpoint(name: Name, admin: CallersAdmin) -> EndpointInfo:
     """Hold its deliveries. Those that are being sent finish."""
     return admin.endpoints.pause(name)
 
 
 @router.post("/endpoints/{name}/resume")
-def resume_endpoint(name: Name, admin: Caller) -> EndpointInfo:
+def resume_endpoint(name: Name, admin: CallersAdmin) -> EndpointInfo:
     """Send again, whether it was paused, disabled, asked to wait or found dead."""
     return admin.endpoints.resume(name)
 
 
 @router.get("/endpoints/{name}/secret")
-def get_secret(name: Name, admin: Caller) -> Secret:
+def get_secret(name: Name, admin: CallersAdmin) -> Secret:
     return Secret(admin.endpoints.secret(name))
 
 
 @router.post("/endpoints/{name}/rotate-secret")
-def rotate_secret(name: Name, admin: Caller, rotation: Rotation | None = None) -> Secret:
+def rotate_secret(name: Name, admin: CallersAdmin, rotation: Rotation | None = None) -> Secret:
     return Secret(admin.endpoints.rotate_secret(name, **dict(rotation or ())))
 
 
 @router.post("/endpoints/{name}/test", status_code=202)
-def send_test_event(name: Name, admin: Caller) -> Published:
+def send_test_event(name: Name, admin: CallersAdmin) -> Published:
     """Publish an event that reaches this endpoint alone, whatever its bindings."""
     return admin.endpoints.send_test(name)

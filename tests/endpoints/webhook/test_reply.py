@@ -157,7 +157,7 @@ def test_an_answer_that_is_not_http_fails_without_the_url(rig):
     with raw_server(says(b"220 mail ready\r\n\r\n")) as server:
         reply = rig.send(server.url + "private-path")
     assert (reply.outcome, reply.status_code) == (Outcome.FAILED, None)
-    assert reply.error == "the answer is not valid HTTP"
+    assert reply.error == "the answer is not valid HTTP: 220 mail ready"
 
 
 def test_a_closed_port_fails(rig):

@@ -94,7 +94,7 @@ def _options(form: Mapping[str, str]) -> dict[str, Any]:
         "method": form.get("method") or "POST",
         "headers": read_headers(form.get("headers", "")),
     }
-    for one in OPTIONS:
+    for one in OPTIONS[:3]:
         value: Any = one.name in form
         if one.type is not bool:
             value = read_number(f"the {one.label.lower()}", form.get(one.name, ""), one.type)

@@ -1,0 +1,264 @@
+"""Filters: MongoDB queries over an event's JSON body, with MongoDB's rules for paths and arrays.
+
+A filter is compiled once into nested functions. A test compares their verdicts with a server's.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from outbox.errors import InvalidInput
+from outbox.model.endpoint import Endpoint
+
+MAX_CONDITIONS = 64
+MAX_PATH = 32
+
+_MISSING: Any = object()
+_NOT_JSON: Any = object()
+_LOGICAL = ("$and", "$or", "$nor")
+_ORDERS = {"$eq": (0,), "$gt": (1,), "$gte": (0, 1), "$lt": (-1,), "$lte": (-1, 0)}
+_OPERATORS = (*_ORDERS, "$ne", "$in", "$nin", "$exists", "$not", "$elemMatch")
+# BSON's order of types. Values of different rank never match, except inside arrays and objects.
+_RANKS = {type(None): 0, int: 1, float: 1, str: 2, dict: 3, list: 4, bool: 5}
+_BYTES_PARSED_IN_A_STEP = 50
+
+
+class OverBudget(Exception):
+    """The filters need more work than the budget has left. Nothing was decided."""
+
+
+class Budget:
+    """Bounds the work that filters may do, in steps of about half a microsecond."""
+
+    def __init__(self, steps: float = 50_000) -> None:
+        self._left = steps
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise OverBudget
+
+
+Test = Callable[[Any, Budget], bool]
+
+
+def passed_over(
+    body: bytes, endpoints: Iterable[Endpoint], budget: Budget | None = None
+) -> list[str]:
+    """The ids of the endpoints whose filter does not match the body."""
+    filters = {one.id: one.filter for one in endpoints if one.filter and one.understood}
+    if not filters:
+        return []
+    budget = budget or Budget(math.inf)
+    budget.spend(len(body) // _BYTES_PARSED_IN_A_STEP)
+    if (document := _parse(body)) is _NOT_JSON:
+        return list(filters)
+    return [id_ for id_, text in filters.items() if not compile_filter(text)(document, budget)]
+
+
+@lru_cache(maxsize=4096)
+def compile_filter(text: str) -> Test:
+    """Takes the filter as JSON. Raises InvalidInput if it is not one that this release knows."""
+    return _Compiler().query(json.loads(text))
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        value = _DECODER.decode(body.decode(json.detect_encoding(body)))
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+    return value if type(value) is dict else {}
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        self._conditions = 0
+
+    def query(self, query: Any) -> Test:
+        if not isinstance(query, dict):
+            raise InvalidInput('the filter needs an object here, such as {"total": {"$gt": 100}}')
+        return _all([self._clause(name, value) for name, value in query.items()])
+
+    def _clause(self, name: str, value: Any) -> Test:
+        if name in _LOGICAL:
+            self._count()
+            if not isinstance(value, list) or not value:
+                raise InvalidInput(f"the filter's {name} takes a list of one or more conditions")
+            tests = [self.query(one) for one in value]
+            if name == "$and":
+                return _all(tests)
+            none = _all([_negated(test) for test in tests])
+            return none if name == "$nor" else _negated(none)
+        if name.startswith("$"):
+            raise InvalidInput(
+                f"the filter has {name:.40} where a field's path or {', '.join(_LOGICAL)} belongs"
+            )
+        path = tuple(name.split("."))
+        if len(path) > MAX_PATH:
+            raise InvalidInput(f"a path in the filter has over {MAX_PATH} parts, the limit")
+        return self._operators(path, value if _has_operators(value) else {"$eq": value})
+
+    def _operators(self, path: tuple[str, ...], operators: dict[str, Any]) -> Test:
+        """With an empty path the operators test the value itself, as inside $elemMatch."""
+        return _all([self._operator(path, name, value) for name, value in operators.items()])
+
+    def _operator(self, path: tuple[str, ...], name: str, operand: Any) -> Test:
+        self._count()
+        if name in _ORDERS or name == "$ne":
+            test = _at(path, _comparison(_ORDERS.get(name, (0,)), operand))
+            return _negated(test) if name == "$ne" else test
+        if name in ("$in", "$nin"):
+            if not isinstance(operand, list) or any(map(_has_operators, operand)):
+                raise InvalidInput(f"the filter's {name} takes a list of values")
+            test = _at(path, _membership(operand))
+            return _negated(test) if name == "$nin" else test
+        if name == "$exists":
+            if not isinstance(operand, int):
+                raise InvalidInput("the filter's $exists takes true or false")
+            test = _at(path, lambda value, _: value is not _MISSING)
+            return test if operand else _negated(test)
+        if name == "$not":
+            if not _has_operators(operand):
+                raise InvalidInput('the filter\'s $not takes operators, such as {"$gt": 100}')
+            return _negated(self._operators(path, operand))
+        if name == "$elemMatch":
+            return _at(path, self._element_match(operand), unwind=False)
+        raise InvalidInput(
+            f"the filter has {name!r:.40} where an operator belongs: use {', '.join(_OPERATORS)}"
+        )
+
+    def _element_match(self, operand: Any) -> Test:
+        on_values = _has_operators(operand) and next(iter(operand)) not in _LOGICAL
+        test = self._operators((), operand) if on_values else self.query(operand)
+
+        def matches(array: Any, budget: Budget) -> bool:
+            if type(array) is not list:
+                return False
+            budget.spend(len(array))
+            for item in array:
+                if not on_values and type(item) is list:
+                    budget.spend(len(item))
+                    item = {str(index): value for index, value in enumerate(item)}
+                if (on_values or type(item) is dict) and test(item, budget):
+                    return True
+            return False
+
+        return matches
+
+    def _count(self) -> None:
+        self._conditions += 1
+        if self._conditions > MAX_CONDITIONS:
+            raise InvalidInput(
+                f"the filter has over {MAX_CONDITIONS} conditions, the limit: join some with $in"
+            )
+
+
+def _has_operators(value: Any) -> bool:
+    return isinstance(value, dict) and next(iter(value), "").startswith("$")
+
+
+def _all(tests: list[Test]) -> Test:
+    if len(tests) == 1:
+        return tests[0]
+    return lambda value, budget: all(test(value, budget) for test in tests)
+
+
+def _negated(test: Test) -> Test:
+    return lambda value, budget: not test(value, budget)
+
+
+def _at(path: tuple[str, ...], test: Test, *, unwind: bool = True) -> Test:
+    """Whether any value that the path reaches passes the test."""
+
+    def matches(document: Any, budget: Budget) -> bool:
+        budget.spend(2 + len(path))
+        if not path:
+            return test(document, budget)
+        return any(test(value, budget) for value in _reach(document, path, unwind, budget))
+
+    return matches
+
+
+def _reach(value: Any, path: tuple[str, ...], unwind: bool, budget: Budget) -> Iterator[Any]:
+    """With `unwind`, an array at the path's end gives its elements as well as itself."""
+    while path and type(value) is dict:
+        value, path = value.get(path[0], _MISSING), path[1:]
+    if type(value) is not list:
+        yield _MISSING if path else value
+        return
+    budget.spend(len(value) * (1 + len(path)))
+    if not path:
+        yield from value if unwind else ()
+        yield value
+        return
+    for index, item in enumerate(value):
+        if type(item) is dict:
+            yield from _reach(item, path, unwind, budget)
+        if path[0] == str(index):
+            if len(path) == 1:
+                yield item
+            elif type(item) in (dict, list):
+                yield from _reach(item, path[1:], unwind, budget)
+
+
+def _comparison(orders: tuple[int, ...], operand: Any) -> Test:
+    rank, steps = _RANKS[type(operand)], _steps(operand)
+
+    def matches(value: Any, budget: Budget) -> bool:
+        if value is _MISSING:
+            return operand is None and 0 in orders
+        budget.spend(steps)
+        return _RANKS[type(value)] == rank and _compare(value, operand) in orders
+
+    return matches
+
+
+def _membership(operands: list[Any]) -> Test:
+    nested = [one for one in operands if isinstance(one, dict | list)]
+    plain = {(_RANKS[type(one)], one) for one in operands if not isinstance(one, dict | list)}
+    steps = _steps(nested)
+
+    def matches(value: Any, budget: Budget) -> bool:
+        if isinstance(value, dict | list):
+            budget.spend(steps)
+            return any(_compare(value, one) == 0 for one in nested)
+        value = None if value is _MISSING else value
+        return (_RANKS[type(value)], value) in plain
+
+    return matches
+
+
+def _steps(operand: Any) -> int:
+    """A comparison stops where the operand ends, so the operand's size bounds its work."""
+    return len(json.dumps(operand)) // 2 if isinstance(operand, dict | list) else 1
+
+
+def _compare(left: Any, right: Any) -> int:
+    """-1, 0 or 1, in BSON's order. The order of an object's fields counts."""
+    if order := _sign(_RANKS[type(left)], _RANKS[type(right)]):
+        return order
+    if type(left) is dict:
+        for (name, value), (other_name, other) in zip(left.items(), right.items(), strict=False):
+            order = _sign((_RANKS[type(value)], name), (_RANKS[type(other)], other_name))
+            if order := order or _compare(value, other):
+                return order
+    elif type(left) is list:
+        for value, other in zip(left, right, strict=False):
+            if order := _compare(value, other):
+                return order
+    else:
+        return 0 if left is None else _sign(left, right)
+    return _sign(len(left), len(right))
+
+
+def _sign(left: Any, right: Any) -> int:
+    return int(left > right) - int(left < right)

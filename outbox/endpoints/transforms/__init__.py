@@ -1,0 +1,1 @@
+"""Transforms: Liquid templates that give the body which an endpoint gets."""

@@ -1,0 +1,90 @@
+"""Turns a caller's fields and options into an endpoint's target, options and sealed secrets."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from outbox.endpoints.features import needs
+from outbox.endpoints.kinds import Target, open_target, spec_of
+from outbox.endpoints.options import ALL_OPTIONS, Option
+from outbox.endpoints.webhook import credentials
+from outbox.errors import Conflict, InvalidInput
+from outbox.manage.scope import Scope
+from outbox.model.endpoint import Endpoint
+
+_BY_NAME = {one.name: one for one in ALL_OPTIONS}
+
+
+def check_options(kind: str, given: Mapping[str, Any]) -> dict[Option, Any]:
+    checked = {}
+    for name, value in given.items():
+        if name not in _BY_NAME:
+            close = difflib.get_close_matches(name, _BY_NAME, 1)
+            advice = f": did you mean {close[0]}?" if close else ""
+            raise TypeError(f"unexpected keyword argument {name!r}{advice}")
+        if _BY_NAME[name] in spec_of(kind).options:
+            checked[_BY_NAME[name]] = _BY_NAME[name].checked(value)
+        elif value is not None:
+            raise InvalidInput(f"{name} cannot be set on an endpoint of kind {kind}")
+    return checked
+
+
+def retargeted(scope: Scope, endpoint: Endpoint, fields: Mapping[str, Any]) -> Target:
+    """The endpoint's target with these fields changed. `url` stands for any kind's address."""
+    spec, settings = spec_of(endpoint.kind), scope.connection.settings
+    target = open_target(endpoint, scope.connection.box)
+    changeable = {one.name: one for one in spec.fields if one.changeable} | {"url": spec.fields[0]}
+    if foreign := fields.keys() - changeable.keys():
+        raise InvalidInput(f"{min(foreign)} cannot be set on an endpoint of kind {endpoint.kind}")
+    if not fields:
+        return target
+    if spec.change:
+        return replace(spec.change(settings, target, **fields), options=target.options)
+    assert spec.build
+    # A value that comes back as it was shown may be masked, and keeps what is stored.
+    changes = {
+        changeable[name].name: value
+        for name, value in fields.items()
+        if value != target.shown.get(changeable[name].stored_name)
+    }
+    return replace(spec.build(settings, **spec.values(target) | changes), options=target.options)
+
+
+def configured(
+    scope: Scope, old: Endpoint, target: Target | None, options: Mapping[Option, Any]
+) -> Endpoint:
+    """The endpoint with these options, of which None removes one.
+
+    Without `target` its secrets stay sealed as they are, so changing a limit needs no key.
+    """
+    limits = {one.name: value for one, value in options.items() if one.is_limit}
+    stored, secrets = dict(old.options), dict(target.options) if target else {}
+    for one, value in options.items():
+        name = one.stored_name
+        if value is None:
+            stored.pop(name, None)
+            secrets.pop(name, None)
+        elif one.parts:
+            networks = scope.connection.settings.allow_networks
+            secrets[name] = credentials.merge(one, value, secrets.get(name, {}), networks)
+            stored[name] = credentials.masked(one, secrets[name])
+        elif not one.is_limit:
+            stored[name] = one.stored(value)
+    new = replace(old, options=stored, **limits)
+    if target is None:
+        return new
+    credentials.check_one_login(target.secret, secrets)
+    secret = target.secret | ({"options": secrets} if secrets else {})
+    sealed = scope.connection.box.seal(new.id, secret, needs_features=bool(needs(new)))
+    return replace(new, target=target.shown, sealed=sealed)
+
+
+def require_features(scope: Scope, features: frozenset[str]) -> None:
+    """Refuse what a live worker would ignore, as one of an earlier release does."""
+    for feature in sorted(features):
+        if workers := scope.store.workers.lacking(feature, scope.now()):
+            who = "a worker" if scope.restricted else f"the worker {', '.join(workers[:5])}"
+            raise Conflict(
+                f"{who} runs a release that does not know {feature}: upgrade or stop it first"
+            )
