@@ -47,7 +47,7 @@ def test_nothing_changed_cut_or_moved_opens():
     with pytest.raises(ConfigurationError, match="another endpoint"):
         box.open("b", sealed)
     with pytest.raises(FormatError, match="upgrade"):
-        box.open("a", b"\x02" + sealed[1:])
+        box.open("a", b"\x03" + sealed[1:])
     for at, byte in enumerate(sealed):
         for damaged in (sealed[:at], sealed[:at] + bytes([byte ^ 1]) + sealed[at + 1 :]):
             with pytest.raises(ConfigurationError):
