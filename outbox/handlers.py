@@ -2,17 +2,22 @@
 
 import importlib
 import inspect
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
+from outbox.entry_points import forget_ours
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.model.durations import to_seconds
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, check_limits
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
 from outbox.model.topology import check_binding_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,10 +44,18 @@ class Handler:
     keys: tuple[str, ...]
     exchange: str
     tenant: str
-    transactional: bool
-    max_concurrency: int
-    rate_limit: float | None
-    block_on_failure: bool
+    transactional: bool = False
+    max_concurrency: int = DEFAULT_MAX_CONCURRENCY
+    rate_limit: float | None = None
+    block_on_failure: bool = False
+    # Returns the application's own MongoDB client.
+    client: Callable[[], Any] | None = None
+    # Every operation of that client joins the transaction, as an ODM may take no session.
+    binds_session: bool = False
+    # Wraps each attempt of a plain handler, commit and all, on the handler's thread.
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # The event loop of a test, which an async handler then runs on.
+    loop: Any = None
 
     @property
     def key(self) -> str:
@@ -76,17 +89,23 @@ def handler(
     max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
     rate_limit: float | None = None,
     block_on_failure: bool = False,
+    client: Callable[[], Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Make a function, plain or async, the endpoint `name` for events that match `keys`.
 
     It is called with the `Event`. With `transactional=True` it also gets a MongoDB session, and
     what it writes with that session commits together with the delivery's DONE, or not at all.
-    `tenant="*"` subscribes to the events of every tenant.
+    `tenant="*"` subscribes to the events of every tenant. `client` returns your own MongoDB client,
+    as an ODM uses it: then the session is that client's, and its operations join it unasked.
     """
     check_name("the handler name", name)
     check_name("the exchange", exchange)
     if tenant != EVERY_TENANT:
         check_name("the tenant", tenant)
+    if tenant == TASKS_TENANT or exchange == TASKS_EXCHANGE:
+        raise InvalidInput(f"{TASKS_EXCHANGE!r} is reserved for enqueued tasks: use another name")
+    if client is not None and hasattr(type(client), "start_session"):
+        raise InvalidInput("client must be a function that returns it: write client=lambda: client")
     check_limits(max_concurrency, rate_limit)
     patterns = tuple(map(check_binding_key, [keys] if isinstance(keys, str) else keys))
 
@@ -101,6 +120,8 @@ def handler(
             max_concurrency,
             rate_limit,
             block_on_failure,
+            client,
+            binds_session=client is not None,
         )
         _check_signature(new)
         if (old := declared.get(new.key)) and old.path != new.path:
@@ -126,11 +147,14 @@ def _check_signature(new: Handler) -> None:
         ) from None
 
 
-def load_handlers(modules: Iterable[str], folder: Path | None) -> dict[str, Handler]:
+def load_handlers(modules: Sequence[str], folder: Path | None) -> dict[str, Handler]:
     """Import `modules`, and return every handler that the process has declared."""
-    # Last on the path: the folder may hold a tasks.py or recovery.py that is not ours.
+    # The folder comes last, so that a stray file in it cannot replace an installed package.
     if (path := str(folder or Path.cwd())) not in sys.path:
         sys.path.append(path)
+    forget_ours()
+    if modules and os.environ.get("DJANGO_SETTINGS_MODULE") and find_spec("django"):
+        _set_up_django()
     for module in modules:
         try:
             importlib.import_module(module)
@@ -140,3 +164,18 @@ def load_handlers(modules: Iterable[str], folder: Path | None) -> dict[str, Hand
                 f"installed packages: {type(error).__name__}: {error}"
             ) from error
     return dict(declared)
+
+
+def _set_up_django() -> None:
+    """A module that imports models can be imported only after this."""
+    import django
+    from django.apps import apps
+
+    try:
+        if not apps.ready:
+            django.setup()
+    except Exception as error:
+        raise ConfigurationError(
+            "DJANGO_SETTINGS_MODULE is set, but Django cannot be set up for the handlers: "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,4 +1,7 @@
-"""The two-phase recovery of stale claims, under its short name. See docs/recovery.md."""
+"""The two-phase recovery of stale claims, unless the application has a `recovery` of its own."""
 
-from outbox.recovery import *  # noqa: F403
-from outbox.recovery import __all__ as __all__
+from outbox.entry_points import step_aside
+
+if not step_aside(__name__):
+    from outbox.recovery import *  # noqa: F403
+    from outbox.recovery import __all__ as __all__

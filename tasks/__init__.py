@@ -1,6 +1,10 @@
-"""The Celery side: `celery -A tasks worker`, `celery -A tasks beat`, `celery -A tasks flower`."""
+"""`celery -A tasks` is `celery -A outbox`, unless the application has a `tasks` of its own."""
 
-from outbox.celery.application import app
-from outbox.celery.tasks import deliver, poll, recover
+from outbox.entry_points import step_aside
+
+if not step_aside(__name__):
+    from outbox.celery.ready_made import app
+
+    deliver, poll, recover = (app.tasks[f"outbox.{n}"] for n in ("deliver", "poll", "recover"))
 
 __all__ = ["app", "deliver", "poll", "recover"]

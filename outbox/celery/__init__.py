@@ -1,1 +1,21 @@
-"""The Celery side: the app, its three tasks, and all that one worker process runs."""
+"""The Celery side: `install(app)` for an app of your own, and the ready-made `app`.
+
+Both load on first use: the ready-made app reads the settings, and exits if they are wrong.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outbox.celery.installing import install as install
+
+__all__ = ["install"]
+
+_HOMES = {"install": "outbox.celery.installing", "app": "outbox.celery.ready_made"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

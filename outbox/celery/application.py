@@ -1,43 +1,72 @@
 """The Celery app: our defaults, with the deployment's celeryconfig.py on top."""
 
-import os
-import runpy
-import sys
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from celery import Celery, signals
-from celery.app import amqp
+from celery.loaders.app import AppLoader
 
 from outbox import logs
-from outbox.celery.transport.connection import Connection, connection_options, task_queue
+from outbox.celery import tasks
+from outbox.celery.configuration import celery_overrides
+from outbox.celery.step import NodeStep
+from outbox.celery.transport.connection import Connection, connect, task_queue
+from outbox.celery.transport.options import broker_urls, connection_arguments, label
 from outbox.celery.transport.publisher import DELIVER_TASK, POLL_TASK, RECOVER_TASK
-from outbox.errors import ConfigurationError
-from outbox.settings import Settings, load_settings
-
-# Flower would otherwise show everything, without a login, on every interface.
-_FLOWER_DEFAULTS = {"FLOWER_ADDRESS": "127.0.0.1", "FLOWER_MAX_TASKS": "20000"}
+from outbox.endpoints.handler.celery_app import no_app_for
+from outbox.settings import Settings
 
 
-class Messaging(amqp.AMQP):  # type: ignore[misc]
-    Connection = Connection
+class Loader(AppLoader):  # type: ignore[misc]
+    def read_configuration(self, *_: Any) -> None:
+        """Under `install(app)`, CELERY_CONFIG_MODULE configures the application's app alone."""
+
+
+class OutboxApp(Celery):  # type: ignore[misc]
+    """`host` is the application's own app, if this one runs under `install(app)`."""
+
+    def __init__(self, settings: Settings, host: Any = None) -> None:
+        overrides = celery_overrides()
+        super().__init__(
+            "outbox",
+            loader=f"{__name__}:Loader",
+            # CELERY_RESULT_BACKEND, meant for some other app, would win over a mere setting.
+            backend=overrides.get("result_backend") or "disabled",
+            fixups=[],
+            set_as_current=False,
+        )
+        self.settings, self.host = settings, host
+        self.conf.update({**defaults(settings), **overrides, **_broker(settings)})
+        self.steps["worker"].add(NodeStep)
+        tasks.register(self)
+        if host is None:
+            signals.after_setup_logger.connect(self._format_logs)
+
+    def connection_for_write(self, url: Any = None, **options: Any) -> Connection:
+        """Every connection is made alike, whatever CELERY_BROKER_URL and its kin may say."""
+        return connect(self.settings, heartbeat=options.get("heartbeat"), once=False)
+
+    connection_for_read = connection_for_write
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        """Refuse to put another task in one of our queues, where a worker would discard it."""
+        if name not in (DELIVER_TASK, POLL_TASK, RECOVER_TASK):
+            queue = self.amqp.router.route(dict(options), name, args, kwargs).get("queue")
+            if queue is not None and queue.name in {q.name for q in _queues(self.settings)}:
+                raise no_app_for(name)
+        return super().send_task(name, args, kwargs, **options)
+
+    def _format_logs(self, **_: Any) -> None:
+        logs.configure(self.settings.log_level, self.settings.log_format)
 
 
 def defaults(settings: Settings) -> dict[str, Any]:
-    url = settings.broker_url.get_secret_value()
-    connection = connection_options(settings)
     return {
-        # CELERY_BROKER_URL, meant for some other app, would win over `broker_url` alone.
-        **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url"), url),
-        "broker_transport_options": connection["transport_options"],
-        "broker_use_ssl": connection["ssl"],
-        "broker_connection_timeout": connection["connect_timeout"],
         "broker_connection_retry_on_startup": True,
         "broker_connection_max_retries": None,
         "broker_channel_error_retry": True,  # as when Redis is demoted to a replica
-        "broker_heartbeat": 30,
-        "task_queues": [task_queue(settings, task) for task in ("deliver", "poll", "recover")],
+        # RabbitMQ is given up after two of these pass in silence.
+        "broker_heartbeat": max(10, round(2 * settings.broker_timeout)),
+        "task_queues": _queues(settings),
         "task_default_queue": settings.queue_name("deliver"),
         "task_routes": {
             DELIVER_TASK: _route(settings.queue_name("deliver")),
@@ -69,36 +98,21 @@ def defaults(settings: Settings) -> dict[str, Any]:
     }
 
 
-def deployment_overrides() -> dict[str, Any]:
-    """Read CELERY_CONFIG_MODULE, else the checkout's celeryconfig.py, but never a stray one."""
-    root = Path(__file__).parents[2]
-    if module := os.environ.get("CELERY_CONFIG_MODULE"):
-        names = vars(import_module(module))
-    elif (root / "celeryconfig.py").is_file():
-        names = runpy.run_path(str(root / "celeryconfig.py"))
-    else:
-        return {}
-    return {name: value for name, value in names.items() if not name.startswith("_")}
+def _broker(settings: Settings) -> dict[str, Any]:
+    """Flower shows these settings and reads some. Connections take nothing from them."""
+    url = broker_urls(settings)[0]
+    arguments = connection_arguments(settings, url)
+    return {
+        **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url"), label(url)),
+        "broker_transport_options": arguments["transport_options"],
+        "broker_use_ssl": arguments["ssl"],
+        "broker_connection_timeout": arguments["connect_timeout"],
+    }
+
+
+def _queues(settings: Settings) -> list[Any]:
+    return [task_queue(settings, task) for task in ("deliver", "poll", "recover")]
 
 
 def _route(queue: str) -> dict[str, str]:
     return {"queue": queue, "exchange": "", "routing_key": queue}
-
-
-try:
-    settings = load_settings()
-    _configuration = defaults(settings)
-except ConfigurationError as error:
-    print(f"Error: {error}", file=sys.stderr)
-    raise SystemExit(2) from None
-
-for _name, _value in _FLOWER_DEFAULTS.items():
-    os.environ.setdefault(_name, _value)
-
-app = Celery("outbox", amqp=Messaging, set_as_current=False)
-app.conf.update(_configuration | deployment_overrides())
-
-
-@signals.after_setup_logger.connect  # type: ignore[untyped-decorator]
-def _format_logs(**_: Any) -> None:
-    logs.configure(settings.log_level, settings.log_format)

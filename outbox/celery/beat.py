@@ -5,10 +5,8 @@ import time
 from typing import Any
 
 from celery import beat
-from kombu import Producer
 
-from outbox.celery.application import settings
-from outbox.celery.transport.connection import connect, discard
+from outbox.celery.transport.connection import LazyProducer
 from outbox.logs import Outage
 
 log = logging.getLogger("outbox.beat")
@@ -18,19 +16,19 @@ _CLOCK_STEP = 0.5
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
     producer = None  # Celery's own would reconnect, with a traceback, for each tick
-    _producer: Any = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, app: Any, *args: Any, **kwargs: Any) -> None:
+        self._producer = LazyProducer(app.settings)
         self._outage = Outage(log, "send ticks to OUTBOX_BROKER_URL")
         self._clock_offset = time.time() - time.monotonic()
-        super().__init__(*args, **kwargs)
+        super().__init__(app, *args, **kwargs)
 
     def setup_schedule(self) -> None:
         super().setup_schedule()
         log.info(
             "ticking every %gs for the lease %s",
-            settings.poll_interval,
-            settings.lease_name("poll"),
+            self.app.settings.poll_interval,
+            self.app.settings.lease_name("poll"),
         )
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
@@ -42,7 +40,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
             self._heap = None
         self._clock_offset = offset
         # The clock may be set back in the middle of this tick, too.
-        return min(float(super().tick(*args, **kwargs)), settings.poll_interval)
+        return min(float(super().tick(*args, **kwargs)), float(self.app.settings.poll_interval))
 
     def adjust(self, n: float, drift: float = 0) -> float:
         """Celery wakes 10 ms early, and then spins until the tick is due."""
@@ -53,11 +51,9 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def apply_entry(self, entry: Any, producer: Any = None) -> None:
         try:
-            self._producer = self._producer or Producer(connect(settings))
-            self.apply_async(entry, producer=self._producer, advance=False)
+            self.apply_async(entry, producer=self._producer.get(), advance=False)
         except Exception as error:
             self._outage.failed(error.__context__ or error)
-            failed, self._producer = self._producer, None
-            discard(failed, settings)
+            self._producer.close()
         else:
             self._outage.ended()

@@ -15,15 +15,20 @@ log = logging.getLogger("outbox.worker")
 _RETRY_WAIT = (0.1, 2.0)
 # A broker that takes connections but refuses work, such as a replica, fails sooner than this.
 _STEADY_AFTER = 3.0
+_CHECK_INTERVAL = 1.0
 
 
 class Consumer(consumer.Consumer):  # type: ignore[misc]
+    _checks: Any = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._outage = Outage(log, "take tasks from OUTBOX_BROKER_URL")
         # Workers share nothing but MongoDB, and each of these would slow every reconnect.
         options = kwargs.get("worker_options") or {}
         kwargs["worker_options"] = options | {"without_mingle": True, "without_gossip": True}
         super().__init__(*args, **kwargs)
+        # Celery's pool of producers would stay with the broker that it first met.
+        self.app.control.mailbox.producer_pool = None
 
     def ensure_connected(self, connection: Any) -> Any:
         while True:
@@ -31,6 +36,7 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
                 return connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
             except (*self.connection_errors, *self.channel_errors) as error:
                 self._back_off(error)
+                connection = self.app.connection_for_read(heartbeat=connection.heartbeat)
 
     def on_connection_error_before_connected(self, error: Exception) -> None:
         self._back_off(error)
@@ -52,7 +58,19 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
                 self._outage.ended()
 
         self.timer.call_after(_STEADY_AFTER, note_if_steady)
+        if self._checks:
+            self._checks.cancel()
+        self._checks = self.timer.call_repeatedly(_CHECK_INTERVAL, self._check_connection)
         super().on_ready()
+
+    def _check_connection(self) -> None:
+        """A connection error that a timer raises makes Celery connect again."""
+        if self.connection is None or self.task_consumer is None:
+            return
+        if self.connection.is_outranked():
+            raise ConnectionAbortedError("a broker that comes earlier in the list works again")
+        if self.connection.transport.driver_type == "redis":  # RabbitMQ has heartbeats
+            self.task_consumer.channel.check_alive()
 
     def _back_off(self, error: Exception) -> None:
         self._outage.failed(error)

@@ -4,10 +4,12 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+import click
 from celery import bootsteps
 from celery.worker.state import maybe_shutdown
 
-from outbox.celery.application import settings
+from outbox.celery.active import Row, as_rows, show_as_active
+from outbox.endpoints.handler import celery_app
 from outbox.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ _POOLS = ("celery.concurrency.thread", "celery.concurrency.solo")
 class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
     node: "Node | None" = None
+    _hostname = ""
+
+    @classmethod
+    def deliveries(cls) -> list[Row]:
+        return as_rows(cls.node.engine.active_claims(), cls._hostname) if cls.node else []
 
     def create(self, worker: Any) -> None:
         """Refuse a pool that forks, before it has forked."""
@@ -30,19 +37,24 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 "start a second worker to use a second core"
             )
             raise SystemExit(2)
+        _warn_of_idle_options(worker)
 
     def start(self, worker: Any) -> None:
         from outbox.celery.node import Node  # beat and Flower do without all that it imports
 
+        settings = worker.app.settings
         try:
+            celery_app.prepare_process(settings)
             name = f"{worker.hostname}:{os.getpid()}"
             NodeStep.node = Node(worker.app, settings, name, worker.hostname, maybe_shutdown)
         except ConfigurationError as error:
             log.critical("cannot start: %s", error)
             raise SystemExit(2) from None
+        NodeStep._hostname = worker.hostname
+        show_as_active(NodeStep.deliveries)
 
     def stop(self, worker: Any) -> None:
-        self._stop(settings.shutdown_timeout)
+        self._stop(worker.app.settings.shutdown_timeout)
 
     def terminate(self, worker: Any) -> None:
         self._stop(0)
@@ -54,5 +66,19 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
 def running_node() -> "Node":
     if NodeStep.node is None:
-        raise ConfigurationError("this task runs only in `celery -A tasks worker`")
+        raise ConfigurationError("this task runs only in `celery -A outbox worker`")
     return NodeStep.node
+
+
+def _warn_of_idle_options(worker: Any) -> None:
+    """Celery cannot tell `--pool prefork` from its default, and quietly uses our threads."""
+    if (command := click.get_current_context(silent=True)) is None:
+        return
+    for option in ("pool", "concurrency", "autoscale"):
+        if command.get_parameter_source(option) is click.core.ParameterSource.COMMANDLINE:
+            log.warning(
+                "--%s does not apply to deliveries, which run on one event loop: "
+                "OUTBOX_WORKER_SLOTS (%d) bounds them, and a second worker uses a second core",
+                option,
+                worker.app.settings.worker_slots,
+            )

@@ -12,7 +12,7 @@ from celery.events.event import get_exchange
 from celery.utils.time import utcoffset
 from kombu import Producer
 
-from outbox.celery.transport.connection import connect, discard
+from outbox.celery.transport.connection import LazyProducer, connect
 from outbox.celery.transport.publisher import DELIVER_TASK
 from outbox.model.delivery import Claim
 from outbox.model.job import Report
@@ -30,15 +30,25 @@ class TaskEvents:
         self._settings = settings
         self._hostname = hostname
         self._consumer: Any = None
-        self._producer: Any = None
-        self._unsent: deque[tuple[float, Claim | Report]] = deque(maxlen=_MAX_UNSENT)
+        self._producer = LazyProducer(settings, self._open)
+        self._unsent: deque[tuple[float, Claim | Report | dict[str, Any]]] = deque(
+            maxlen=_MAX_UNSENT
+        )
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="outbox-monitor", daemon=True)
         self._thread.start()
 
     def follow(self, consumer: Any) -> None:
-        """Send events whenever Celery sends its own, which Flower can switch on and off."""
-        self._consumer = consumer
+        """Send events whenever Celery sends its own, which Flower can switch on and off.
+
+        The application's Flower cannot reach a worker under `install(app)`, so that always sends.
+        """
+        self._consumer = None if self._app.host else consumer
+
+    def ticked(self, task: str, task_id: str, result: str) -> None:
+        now = time.time()
+        self._unsent.append((now, {"type": "task-received", "uuid": task_id, "name": task}))
+        self._unsent.append((now, {"type": "task-succeeded", "uuid": task_id, "result": result}))
 
     def received(self, claim: Claim) -> None:
         self._unsent.append((time.time(), claim))
@@ -68,16 +78,20 @@ class TaskEvents:
             try:
                 self._publish(json.dumps(events))
             except Exception:  # the consumer reports a broker that is away
-                producer, self._producer = self._producer, None
-                discard(producer, self._settings)
+                self._producer.close()
                 return
 
-    def _publish(self, body: str) -> None:
-        if self._producer is None:
+    def _open(self) -> Any:
+        """Open a producer to where Flower listens, which may be the application's broker."""
+        if host := self._app.host:
+            connection = host.connection_for_write(transport_options={"max_retries": 0})
+        else:
             connection = connect(self._settings)
-            exchange = get_exchange(connection, name=self._app.conf.event_exchange)
-            self._producer = Producer(connection, exchange=exchange)
-        self._producer.publish(
+        name = (host or self._app).conf.event_exchange
+        return Producer(connection, exchange=get_exchange(connection, name=name))
+
+    def _publish(self, body: str) -> None:
+        self._producer.get().publish(
             body,
             routing_key="task.multi",
             content_type="application/json",
@@ -88,8 +102,12 @@ class TaskEvents:
         )
 
 
-def _event(item: Claim | Report, at: float, clock: int, common: dict[str, Any]) -> dict[str, Any]:
+def _event(
+    item: Claim | Report | dict[str, Any], at: float, clock: int, common: dict[str, Any]
+) -> dict[str, Any]:
     event = {"timestamp": at, "clock": clock, **common}
+    if isinstance(item, dict):
+        return event | item
     if isinstance(item, Claim):
         arguments = repr((item.event_id, item.delivery_id))
         event.update(type="task-received", uuid=item.task_id, name=DELIVER_TASK, args=arguments)

@@ -1,30 +1,77 @@
-"""The three tasks, and the worker step that they rely on."""
+"""The three tasks. The two ticks leave a log line and a row in Flower only when they have news."""
 
+import logging
+from contextlib import suppress
 from typing import Any
 
-from outbox.celery.application import app
-from outbox.celery.step import NodeStep, running_node
+from pymongo.errors import PyMongoError
+
+from outbox import handlers
+from outbox.celery.step import running_node
 from outbox.celery.transport.publisher import DELIVER_TASK, POLL_TASK, RECOVER_TASK
+from outbox.endpoints.handler.missed import missed_by_tenant
 from outbox.errors import ConfigurationError
+from outbox.store.events.unrouted import latest_unrouted
 
-app.steps["worker"].add(NodeStep)
+log = logging.getLogger("outbox.worker")
+
+_UNROUTED_SAMPLE = 100
+_warned_handlers: set[str] = set()
+_last_results: dict[str, object] = {}
 
 
-@app.task(name=POLL_TASK, shared=False)  # type: ignore[untyped-decorator]
-def poll() -> str:
+def register(app: Any) -> None:
+    for name, tick in ((POLL_TASK, poll), (RECOVER_TASK, recover)):
+        app.task(tick, name=name, shared=False, bind=True, send_events=False)
+    app.task(deliver, name=DELIVER_TASK, shared=False, Strategy="outbox.celery.strategy:deliver")
+    for logger in ("celery.worker.strategy", "celery.app.trace"):
+        logging.getLogger(logger).addFilter(_is_not_routine)
+
+
+def poll(task: Any) -> str:
     """Try for the leader lease. The winner polls until it loses the lease or stops."""
-    return running_node().poller.tick()
+    result = running_node().poller.tick()
+    _show_news(task, result)
+    return result
 
 
-@app.task(name=RECOVER_TASK, shared=False)  # type: ignore[untyped-decorator]
-def recover() -> Any:
+def recover(task: Any) -> Any:
     """Republish or reset stale claims, unless another node is at it."""
-    return running_node().recover()
+    result = running_node().recover()
+    if isinstance(result, dict):
+        _warn_of_missed_events()
+    _show_news(task, result)
+    return result
 
 
-@app.task(name=DELIVER_TASK, shared=False, Strategy="outbox.celery.strategy:deliver")  # type: ignore[untyped-decorator]
 def deliver(event_id: str, delivery_id: str, token: str) -> None:
     """A worker never calls this: the task's strategy hands each message to the event loop."""
     raise ConfigurationError(
         f"{DELIVER_TASK} runs only in a worker. In a test, use outbox.testing.drain"
     )
+
+
+def _show_news(task: Any, result: str | dict[str, int]) -> None:
+    if isinstance(result, dict):
+        is_news = any(result.values())
+    else:
+        is_news = result not in ("leading", "skipped", _last_results.get(task.name))
+    _last_results[task.name] = result
+    if is_news:
+        running_node().monitor.ticked(task.name, task.request.id, repr(result))
+
+
+def _warn_of_missed_events() -> None:
+    """Say once for each handler that events of another tenant have passed it by."""
+    if unwarned := [one for key, one in handlers.declared.items() if key not in _warned_handlers]:
+        with suppress(PyMongoError):  # the heartbeat reports an outage
+            events = latest_unrouted(running_node()._store.collections, _UNROUTED_SAMPLE)
+            for key, warning in missed_by_tenant(unwarned, events).items():
+                _warned_handlers.add(key)
+                log.warning("%s", warning)
+
+
+def _is_not_routine(record: logging.LogRecord) -> bool:
+    """Celery logs that each tick was received and that it succeeded. Its errors still pass."""
+    task = getattr(record, "data", {}).get("name")
+    return record.levelno > logging.INFO or task not in (POLL_TASK, RECOVER_TASK)

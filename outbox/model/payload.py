@@ -20,6 +20,7 @@ from bson.binary import UUID_SUBTYPE
 from bson.errors import InvalidBSON
 
 from outbox.errors import InvalidEvent, TooLarge
+from outbox.model.orm import from_orm
 
 # This depth is above what MongoDB stores, so every raw document passes.
 MAX_DEPTH = 200
@@ -133,6 +134,8 @@ def _simplify(value: Any) -> object:
 
 
 def _simplify_rare(value: Any) -> object:
+    if (plain := from_orm(value)) is not None:
+        return plain
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}

@@ -8,9 +8,11 @@ from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.client_session import ClientSession
 from pymongo.database import Database
 
-from outbox.errors import ConfigurationError
+from outbox.errors import ConfigurationError, InvalidEvent
+from outbox.model.fields import read_key
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, check_name
-from outbox.publishing.documents import Key, NewEvent, Time, draft, draft_all
+from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
+from outbox.publishing.documents import Draft, Key, NewEvent, Time, draft, draft_all
 from outbox.publishing.steps import Steps, run, run_async
 from outbox.publishing.writer import Writer
 from outbox.settings import DEFAULTS, Settings, load_settings
@@ -29,7 +31,7 @@ class _Producer:
         db: Database[Any] | AsyncDatabase[Any],
         *,
         collection_prefix: str | None = None,
-        tenant: str = DEFAULT_TENANT,
+        tenant: Key = DEFAULT_TENANT,
         max_payload: int | None = None,
     ) -> None:
         """Making an outbox opens no connection. Keep it: threads or tasks may share it.
@@ -37,25 +39,45 @@ class _Producer:
         `collection_prefix` and `max_payload` default to OUTBOX_COLLECTION_PREFIX and
         OUTBOX_MAX_PAYLOAD. `tenant` is for the events that name none.
         """
+        if type(db).__module__.startswith("motor."):
+            raise ConfigurationError(
+                "the outbox cannot use Motor, which is deprecated: move to PyMongo's own "
+                'AsyncMongoClient, as in AsyncOutbox(AsyncMongoClient()["shop"]). Until then, '
+                "insert the event's document with Motor, as docs/producers.md shows"
+            )
         if not isinstance(db, self._database_type):
             raise ConfigurationError(
                 f"{type(self).__name__} cannot use this {type(db).__name__}: give a database, as "
                 'in Outbox(MongoClient()["shop"]) or AsyncOutbox(AsyncMongoClient()["shop"])'
             )
         settings = _load_only(collection_prefix=collection_prefix, max_payload=max_payload)
-        self._tenant = check_name("tenant", tenant)
+        self._tenant = check_name(
+            "tenant", tenant if isinstance(tenant, str) else read_key("tenant", tenant)
+        )
         self._max_payload = settings.max_payload
         self._writer = Writer(db, settings.collection_prefix)
 
     def _store(self, event: NewEvent, session: object) -> Steps[str]:
         drafted = draft(event, self._tenant, self._max_payload)
+        _refuse_reserved(drafted)
         yield from self._writer.write((drafted,), session)
         return str(drafted.document["eventId"])
 
     def _store_all(self, events: Iterable[NewEvent], session: object) -> Steps[list[Receipt]]:
         drafts = draft_all(events, self._tenant, self._max_payload)
+        for drafted in drafts:
+            _refuse_reserved(drafted)
         new = yield from self._writer.write(drafts, session)
         return [Receipt(one.document["eventId"], i not in new) for i, one in enumerate(drafts)]
+
+    def _store_task(
+        self, signature: Any, session: object, event_id: Key | None, ordering_key: Key | None
+    ) -> Steps[str]:
+        from outbox.publishing.signatures import task_event  # it loads Celery
+
+        event, task_id = task_event(signature, event_id, ordering_key)
+        yield from self._writer.write((draft(event, TASKS_TENANT, self._max_payload),), session)
+        return task_id
 
 
 class Outbox(_Producer):
@@ -72,7 +94,7 @@ class Outbox(_Producer):
         event_id: Key | None = None,
         ordering_key: Key | None = None,
         exchange: str = DEFAULT_EXCHANGE,
-        tenant: str | None = None,
+        tenant: Key | None = None,
         headers: Mapping[str, str] | None = None,
         content_type: str | None = None,
         not_before: Time | None = None,
@@ -104,6 +126,21 @@ class Outbox(_Producer):
         """Check all of up to 1,000 events, store them in order, and return their eventIds."""
         return [receipt.event_id for receipt in run(self._store_all(events, session))]
 
+    def enqueue(
+        self,
+        signature: Any,
+        *,
+        session: ClientSession | None = None,
+        event_id: Key | None = None,
+        ordering_key: Key | None = None,
+    ) -> str:
+        """Store a Celery task, such as `send_invoice.s(42)`, and return its task id.
+
+        Once the transaction of `session` commits, a worker under `install(app)` hands the task to
+        the app's broker, at least once. If a task with this `event_id` is stored, nothing changes.
+        """
+        return run(self._store_task(signature, session, event_id, ordering_key))
+
 
 class AsyncOutbox(_Producer):
     """Publishes events into a database of PyMongo's `AsyncMongoClient`."""
@@ -119,7 +156,7 @@ class AsyncOutbox(_Producer):
         event_id: Key | None = None,
         ordering_key: Key | None = None,
         exchange: str = DEFAULT_EXCHANGE,
-        tenant: str | None = None,
+        tenant: Key | None = None,
         headers: Mapping[str, str] | None = None,
         content_type: str | None = None,
         not_before: Time | None = None,
@@ -146,6 +183,17 @@ class AsyncOutbox(_Producer):
         """See `Outbox.publish_many`."""
         return [receipt.event_id for receipt in await run_async(self._store_all(events, session))]
 
+    async def enqueue(
+        self,
+        signature: Any,
+        *,
+        session: AsyncClientSession | None = None,
+        event_id: Key | None = None,
+        ordering_key: Key | None = None,
+    ) -> str:
+        """See `Outbox.enqueue`."""
+        return await run_async(self._store_task(signature, session, event_id, ordering_key))
+
 
 def publish_with_receipts(outbox: Outbox, events: Iterable[NewEvent]) -> list[Receipt]:
     """`publish_many` for the HTTP API and the CLI, which report duplicates."""
@@ -156,6 +204,14 @@ async def publish_with_receipts_async(
     outbox: AsyncOutbox, events: Iterable[NewEvent]
 ) -> list[Receipt]:
     return await run_async(outbox._store_all(events, None))
+
+
+def _refuse_reserved(drafted: Draft) -> None:
+    document = drafted.document
+    if document["tenant"] == TASKS_TENANT or document.get("exchange") == TASKS_EXCHANGE:
+        raise InvalidEvent(
+            f"{TASKS_EXCHANGE!r} is reserved for enqueued tasks: use another tenant or exchange"
+        )
 
 
 def _load_only(**given: object) -> Settings:

@@ -76,7 +76,9 @@ def test_flower_shows_each_attempt_and_nothing_private(
     add_endpoint(headers={"Authorization": "Bearer hush-header"})
     receiver.respond = in_turn((500, {}, b"hush-response"), 200)
     flower = stack.flower(FLOWER_UNAUTHENTICATED_API="true")
-    (worker,) = start(OUTBOX_LOG_FORMAT="json", CELERY_BROKER_URL="redis://127.0.0.1:1/9")
+    (worker,) = start(
+        OUTBOX_LOG_FORMAT="json", CELERY_BROKER_URL="memory://", CELERY_BROKER_READ_URL="memory://"
+    )
     http = requests.Session()
     http.trust_env = False
 

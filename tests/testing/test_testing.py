@@ -1,10 +1,11 @@
 """The helpers that users test with."""
 
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 
-from outbox import InvalidInput, Outbox, handler
+from outbox import ConfigurationError, InvalidInput, Outbox, handler
 from outbox.testing import assert_not_published, assert_published, drain, published
 
 
@@ -38,3 +39,49 @@ def test_drain_needs_only_a_database_and_follows_events_that_handlers_publish(db
     handler("mail", keys="order.sent")(lambda event: None)
     Outbox(db).publish("order.paid", event_id="first")
     assert drain(db).succeeded == ("first", "second")
+
+
+def test_part_of_a_payload_is_enough(db, outbox):
+    outbox.publish(
+        "a", {"id": 1, "lines": [{"sku": "x", "n": 2}], "to": {"city": "Oslo", "zip": 1}}
+    )
+    outbox.publish("a", b"\xff")
+    assert_published(db, "a", payload_contains={"to": {"city": "Oslo"}, "lines": [{"sku": "x"}]})
+    for other in ({"to": {"city": "Bern"}}, {"lines": []}, {"absent": None}):
+        assert_not_published(db, payload_contains=other)
+
+
+def test_drain_reports_what_it_left_unrouted_and_says_why(db, outbox):
+    handler("mail", keys="order.*")(lambda event: None)
+    outbox.publish("user.made", event_id="unbound")
+    assert drain(db).unrouted == ("unbound",)
+    outbox.publish("order.paid", event_id="theirs", tenant="acme")
+    with pytest.warns(UserWarning, match=r"'mail' .* tenant 'acme' .* tenant=\"\*\""):
+        assert drain(db).unrouted == ("theirs",)
+
+
+def test_retry_now_runs_each_retry_once_and_leaves_scheduled_events(db, outbox):
+    calls = []
+    handler("mail", keys="#")(lambda event: calls.append(event.event_id) or 1 / 0)
+    outbox.publish("a", event_id="now")
+    outbox.publish("a", event_id="later", not_before=timedelta(hours=1))
+    for retry_now in (False, False, True, True):
+        drain(db, retry_now=retry_now, retry_initial="1h", breaker_threshold=2)
+    assert calls == ["now"] * 3
+
+
+def test_a_wrong_kind_of_database_is_named(db):
+    with pytest.raises(ConfigurationError, match="cannot use this MongoClient: give a database"):
+        published(db.client)
+
+
+def test_events_are_checked_against_the_schemas_of_the_catalogue(db, admin, outbox):
+    admin.event_types.put("order.paid", schema={"type": "object", "required": ["cents"]})
+    outbox.publish("order.paid", {"cents": 1})
+    outbox.publish("order.sent", "anything")
+    assert len(published(db)) == 2
+    outbox.publish("order.paid", {"euros": 1}, event_id="evt_bad")
+    for check in (published, drain):
+        with pytest.raises(AssertionError, match=r"evt_bad.*'cents' is a required"):
+            check(db)
+    assert_published(db, "order.sent")

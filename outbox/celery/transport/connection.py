@@ -1,80 +1,143 @@
-"""Broker connections on which every call is bounded in time, and the queues."""
+"""Broker connections on which every call is bounded in time, and the queues.
 
-import ssl
-from contextlib import suppress
+The brokers of a failover list may share nothing, so a message arrives only if its publisher and
+its consumer choose alike. Hence every process uses the first broker that works, and goes back to
+an earlier one when that works again. Kombu's own failover leaves each connection where it lands.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import kombu
 from amqp.exceptions import ChannelError
-from kombu import Queue
-from kombu.utils.url import parse_url
+from kombu import Producer, Queue
 
-from outbox.errors import ConfigurationError
+from outbox.celery.transport.options import MAX_WAITING_TICKS as MAX_WAITING_TICKS
+from outbox.celery.transport.options import broker_urls, connection_arguments, label
 from outbox.settings import Settings
 
-# Ticks that nobody takes replace each other, so they cannot pile up while workers are down.
-MAX_WAITING_TICKS = 8
+_PROBE_INTERVAL = 2.0
+# By URL, on the monotonic clock. A silent broker must not cost each new connection a timeout.
+_failed_at: dict[str, float] = {}
 
 
 class Connection(kombu.Connection):  # type: ignore[misc]
     """The connection uses our Redis transport under the usual scheme, which Flower reads."""
 
+    _outranked = False
+    _probe_after = float("inf")
+
     def get_transport_cls(self) -> Any:
-        if self.transport_cls in ("redis", "rediss"):
-            from outbox.celery.transport.redis import Transport
+        if self.transport_cls not in ("redis", "rediss", "sentinel"):
+            return super().get_transport_cls()
+        from outbox.celery.transport.redis import SentinelTransport, Transport
 
-            return Transport
-        return super().get_transport_cls()
+        return SentinelTransport if self.transport_cls == "sentinel" else Transport
 
+    def info(self) -> Any:
+        """`celery inspect stats` and Flower show this, and Celery hides only the password."""
+        alternates = [label(url) for url in self.alt]
+        hidden = {"alternates": alternates, "transport_options": {}, "ssl": bool(self.ssl)}
+        return super().info() | hidden
 
-def is_redis(settings: Settings) -> bool:
-    return settings.broker_url.get_secret_value().startswith("redis")
+    def watch(self, settings: Settings, preferred: Sequence[str]) -> None:
+        """Name the brokers that come before this one in the failover list."""
+        self._settings, self._preferred = settings, preferred
+        self._probe_after = time.monotonic() + _PROBE_INTERVAL
 
+    def is_outranked(self) -> bool:
+        """Whether a preferred broker works again. The probe runs on a thread: this never waits."""
+        if time.monotonic() > self._probe_after:
+            self._probe_after = float("inf")
+            threading.Thread(target=self._probe, name="outbox-broker-probe", daemon=True).start()
+        return self._outranked
 
-def connection_options(settings: Settings) -> dict[str, Any]:
-    """Keyword arguments for a kombu `Connection`."""
-    url, timeout = settings.broker_url.get_secret_value(), settings.broker_timeout
-    options: dict[str, Any] = {"connect_timeout": timeout, "ssl": False}
-    parts = _parts(settings)
-    if url.startswith("rediss"):
-        options["ssl"] = parts.get("ssl") or {"ssl_cert_reqs": ssl.CERT_REQUIRED}
-    elif url.startswith("amqps"):
-        options["ssl"] = {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": parts["hostname"]}
-    if not is_redis(settings):
-        timeouts = {"read_timeout": timeout, "write_timeout": timeout}
-        return options | {"transport_options": {"confirm_publish": True, **timeouts}}
-    return options | {
-        "transport_options": {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "socket_keepalive": True,
-            # Recovery sends a lost message again, so the broker need not track what it handed out.
-            "ack_emulation": False,
-            "priority_steps": [0],
-            "max_waiting_ticks": MAX_WAITING_TICKS,
-        },
-    }
+    def _probe(self) -> None:
+        self._outranked = any(_works(self._settings, url) for url in self._preferred)
+        self._probe_after = time.monotonic() + _PROBE_INTERVAL
 
 
-def connect(settings: Settings) -> Connection:
-    """Return a connection that opens on first use, and tries only once."""
-    options = connection_options(settings)
-    options["transport_options"]["max_retries"] = 0
-    return Connection(settings.broker_url.get_secret_value(), **options)
+def connect(settings: Settings, *, heartbeat: float | None = None, once: bool = True) -> Connection:
+    """Return a connection to the first broker that works. It opens on first use.
+
+    With `once` it makes a single try to open. If no broker works, it leads to the last one.
+    """
+    *earlier, url = urls = broker_urls(settings)
+    for candidate in earlier:
+        failed = time.monotonic() - _failed_at.get(candidate, float("-inf"))
+        if failed > settings.broker_timeout and _works(settings, candidate):
+            url = candidate
+            break
+    connection = connect_to(settings, url, heartbeat=heartbeat, once=once)
+    if preferred := urls[: urls.index(url)]:
+        connection.watch(settings, preferred)
+    return connection
 
 
-def discard(producer: Any, settings: Settings) -> None:
-    """Drop the connection of a producer, if there is one, without waiting for a dead broker."""
-    if producer is not None:
-        with suppress(Exception):
-            producer.connection.collect(socket_timeout=settings.broker_timeout)
+def connect_to(
+    settings: Settings, url: str, *, heartbeat: float | None = None, once: bool = True
+) -> Connection:
+    arguments = connection_arguments(settings, url)
+    if once:
+        arguments["transport_options"]["max_retries"] = 0
+    return Connection(**arguments, heartbeat=heartbeat)
+
+
+class LazyProducer:
+    """A producer for one thread at a time, which opens when needed and follows a failover."""
+
+    def __init__(self, settings: Settings, open_producer: Callable[[], Any] | None = None) -> None:
+        self._settings = settings
+        self._open = open_producer or (lambda: Producer(connect(settings)))
+        self._producer: Any = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._producer is not None
+
+    def get(self) -> Any:
+        connection = self._producer and self._producer.connection
+        if isinstance(connection, Connection) and connection.is_outranked():
+            self.close()
+        if self._producer is None:
+            self._producer = self._open()
+        return self._producer
+
+    def close(self) -> None:
+        producer, self._producer = self._producer, None
+        if producer is not None:
+            _discard(producer.connection, self._settings)
+
+
+@contextmanager
+def opened(settings: Settings, url: str) -> Iterator[Connection]:
+    connection = connect_to(settings, url)
+    try:
+        yield connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+    finally:
+        _discard(connection, settings)
+
+
+def round_trip(connection: Connection, settings: Settings) -> None:
+    """Write a message to a queue of its own and read it back, or raise the transport's error."""
+    channel, timeout = connection.default_channel, settings.broker_timeout
+    name = f"outbox.{settings.environment}.check.{uuid.uuid4().hex}"
+    # The queue expires by itself if this process dies, and RabbitMQ 4 refuses a transient one.
+    channel.queue_declare(name, durable=True, auto_delete=False, arguments={"x-expires": 60_000})
+    Producer(channel).publish(name, routing_key=name, timeout=timeout, confirm_timeout=timeout)
+    message = channel.basic_get(name, no_ack=True)
+    channel.queue_delete(name)
+    if message is None:
+        raise ChannelError("a message that it accepted was gone a moment later")
 
 
 def broker_label(settings: Settings) -> str:
-    """The broker's URL without credentials or options."""
-    parts = _parts(settings)
-    port = f":{parts['port']}" if parts["port"] else ""
-    return f"{parts['transport']}://{parts['hostname']}{port}/{parts['virtual_host'] or ''}"
+    """Return the broker's URL, or the whole failover list, without credentials or options."""
+    return label(";".join(broker_urls(settings)))
 
 
 def task_queue(settings: Settings, task: Literal["poll", "deliver", "recover"]) -> Queue:
@@ -93,11 +156,18 @@ def queue_depth(connection: Connection, name: str) -> int:
             return 0
 
 
-def _parts(settings: Settings) -> dict[str, Any]:
+def _works(settings: Settings, url: str) -> bool:
     try:
-        return dict(parse_url(settings.broker_url.get_secret_value()))
-    except ValueError:
-        raise ConfigurationError(
-            "OUTBOX_BROKER_URL cannot be read: check its host and port, and percent-encode the "
-            "user name and password"
-        ) from None
+        with opened(settings, url) as connection:
+            round_trip(connection, settings)
+    except Exception:  # kombu's transports share no root error
+        _failed_at[url] = time.monotonic()
+        return False
+    _failed_at.pop(url, None)
+    return True
+
+
+def _discard(connection: Any, settings: Settings) -> None:
+    """Drop a connection without waiting for a dead broker."""
+    with suppress(Exception):
+        connection.collect(socket_timeout=settings.broker_timeout)

@@ -3,12 +3,13 @@
 import json
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Literal
 
 from amqp.exceptions import MessageNacked
 from kombu import Producer
 
-from outbox.celery.transport.connection import connect, discard, queue_depth, task_queue
+from outbox.celery.transport.connection import LazyProducer, connect, queue_depth, task_queue
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
 
@@ -36,7 +37,7 @@ class KombuPublisher:
         self._settings = settings
         self._open_claims = open_claims
         self._queue = task_queue(settings, "deliver")
-        self._producer: Any = None
+        self._producer = LazyProducer(settings, self._open)
 
     def publish(self, claims: Sequence[Claim]) -> dict[str, Exception]:
         """Returns the errors by delivery id. A message whose publish failed may still arrive."""
@@ -45,7 +46,7 @@ class KombuPublisher:
             chunk = claims[start : start + _CHUNK]
             try:
                 try:
-                    was_open = self._producer is not None
+                    was_open = self._producer.is_open
                     errors |= self._send(chunk)
                 except Exception:
                     if not was_open:
@@ -59,31 +60,30 @@ class KombuPublisher:
                 return errors | {claim.delivery_id: cause for claim in claims[start:]}
         return errors
 
-    def tick(self) -> None:
-        """Ask a worker to try for the poll lease now, without waiting for beat."""
-        queue = task_queue(self._settings, "poll")
-        self._publish(self._open(), queue.name, POLL_TASK, str(uuid.uuid4()), "[]")
+    def tick(self, job: Literal["poll", "recover"] = "poll") -> None:
+        """Ask a worker to try for the job's lease now, without waiting for beat."""
+        task = POLL_TASK if job == "poll" else RECOVER_TASK
+        queue = self._settings.queue_name(job)
+        self._publish(self._producer.get(), queue, task, str(uuid.uuid4()), "[]")
 
     def close(self) -> None:
-        producer, self._producer = self._producer, None
-        discard(producer, self._settings)
+        self._producer.close()
 
     def _open(self) -> Any:
-        if self._producer is None:
-            connection = connect(self._settings)
-            self._producer = Producer(connection)
-            self._queue(connection.default_channel).declare()
-        return self._producer
+        connection = connect(self._settings)
+        self._queue(connection.default_channel).declare()
+        return Producer(connection)
 
     def _send(self, claims: Sequence[Claim]) -> dict[str, Exception]:
-        producer = self._open()
+        producer = self._producer.get()
         errors: dict[str, Exception] = {}
         if self._open_claims is not None:
             depth = queue_depth(producer.connection, self._queue.name)
             if depth >= _SMALL_QUEUE and depth >= 2 * self._open_claims():
                 full = QueueFull(f"{depth} messages wait in {self._queue.name}: is a worker up?")
                 return {claim.delivery_id: full for claim in claims}
-        with producer.batch(_CHUNK):
+        # Before kombu 5.7 each message takes a round trip of its own.
+        with producer.batch(_CHUNK) if hasattr(producer, "batch") else nullcontext():
             for claim in claims:
                 try:
                     arguments = json.dumps(claim)

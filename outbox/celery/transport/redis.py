@@ -1,6 +1,7 @@
 """Kombu's Redis transport, made to outlive restarts, to bound tick queues and to fetch in bulk."""
 
 import socket
+import time
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,14 @@ _FETCH = 200
 class Channel(base.Channel):  # type: ignore[misc]
     from_transport_options = (*base.Channel.from_transport_options, "max_waiting_ticks")
     _in_poll: Any  # the connection on which a BRPOP is open
+    _fetch_began = 0.0
+
+    def check_alive(self) -> None:
+        """Raise if the open BRPOP is overdue. Redis answers each one within a second."""
+        overdue = time.monotonic() - self._fetch_began > 1 + (self.socket_timeout or 0)
+        if self._in_poll and overdue and not self._in_poll.can_read(0):
+            self._in_poll.disconnect()
+            raise redis.TimeoutError("Redis has gone silent")
 
     def _connparams(self, asynchronous: bool = False) -> Any:
         # After a lost connection kombu restores unacked messages through the collected one. The
@@ -27,9 +36,15 @@ class Channel(base.Channel):  # type: ignore[misc]
         if not (queue.startswith("outbox.") and queue.endswith((".poll", ".recover"))):
             super()._put(queue, message, **kwargs)
             return
-        with self.conn_or_acquire() as client, client.pipeline(transaction=False) as pipeline:
-            pipeline.lpush(queue, dumps(message)).ltrim(queue, 0, self.max_waiting_ticks - 1)
+        key = self.global_keyprefix + queue
+        with self._plain_client.pipeline(transaction=False) as pipeline:
+            pipeline.lpush(key, dumps(message))
+            pipeline.ltrim(key, 0, self.max_waiting_ticks - 1)
             pipeline.execute()
+
+    def _brpop_start(self, *args: Any, **kwargs: Any) -> None:
+        self._fetch_began = time.monotonic()
+        super()._brpop_start(*args, **kwargs)
 
     def _brpop_read(self, **options: Any) -> Any:
         """After one delivery message, take those behind it in a single round trip."""
@@ -38,33 +53,48 @@ class Channel(base.Channel):  # type: ignore[misc]
         queue = self._queue_cycle.items[-1] if self._queue_cycle.items else ""
         room = self.qos.can_consume_max_estimate()
         if queue.endswith(".deliver") and room != 0 and not self._closing:
-            for item in self._fetcher.rpop(queue, min(room or _FETCH, _FETCH)) or ():
+            key = self.global_keyprefix + queue
+            items: Any = self._plain_client.rpop(key, min(room or _FETCH, _FETCH)) or []
+            for position, item in enumerate(items):
+                if queue not in self.active_queues:  # the last message made the worker cancel it
+                    self._plain_client.rpush(key, *reversed(items[position:]))
+                    break
                 self.connection._deliver(loads(item), queue)
         return result
 
     def basic_cancel(self, consumer_tag: str) -> Any:
+        queues = len(self.active_queues)
         result = super().basic_cancel(consumer_tag)
-        if self._in_poll and not self.active_queues:
+        if self._in_poll and len(self.active_queues) < queues:
             with suppress(redis.RedisError, OSError):  # then recovery sends the message again
                 self._end_fetch()
         return result
 
     def _end_fetch(self) -> None:
-        """End the open BRPOP, which would take a message and hold it while the worker drains."""
+        """End the open BRPOP, which would still take a message from the cancelled queue."""
         connection, self._in_poll = self._in_poll, None
         try:
             # Redis ends the command when it reads this, and what it had answered still arrives.
             if connection._sock is not None:
                 socket.socket.shutdown(connection._sock, socket.SHUT_WR)
                 if taken := connection.read_response():
-                    self._fetcher.rpush(*taken)
+                    self._plain_client.rpush(*taken)
         finally:
             connection.disconnect()
 
     @cached_property
-    def _fetcher(self) -> Any:
-        return self._create_client()
+    def _plain_client(self) -> redis.Redis:
+        """Kombu's own client adds `global_keyprefix` to some commands, and not to others."""
+        return redis.Redis(connection_pool=self.pool)
+
+
+class SentinelChannel(Channel, base.SentinelChannel):  # type: ignore[misc]
+    from_transport_options = (*base.SentinelChannel.from_transport_options, "max_waiting_ticks")
 
 
 class Transport(base.Transport):  # type: ignore[misc]
     Channel = Channel
+
+
+class SentinelTransport(base.SentinelTransport):  # type: ignore[misc]
+    Channel = SentinelChannel

@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable
 
+from outbox.endpoints.handler.celery_app import TASK_HANDLER
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
 from outbox.store import Store
+
+
+def declare_task_endpoint(store: Store) -> None:
+    """Give enqueued tasks their endpoint, where they wait for a worker that has the app."""
+    declare_handlers(store, [TASK_HANDLER])
 
 
 def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:

@@ -14,8 +14,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from outbox import logs
+from outbox.endpoints.handler import celery_app
 from outbox.endpoints.handler.runner import HandlerRunner
-from outbox.handlers import load_handlers
+from outbox.handlers import Handler
 from outbox.model.job import Job
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
@@ -112,7 +113,7 @@ class IsolatedRunner:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         child = _Child(process, *await asyncio.open_connection(sock=ours))
-        _send(child.writer, (self._settings, self._worker))
+        _send(child.writer, (self._settings, self._worker, celery_app.location))
         return child
 
 
@@ -130,14 +131,22 @@ def serve(descriptor: int) -> None:
     """Run the child process. It ends with its worker, which alone decides when to stop."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    asyncio.run(_serve(socket.socket(fileno=descriptor)))
-
-
-async def _serve(connection: socket.socket) -> None:
-    reader, writer = await asyncio.open_connection(sock=connection)
-    settings, worker = await _receive(reader)
+    connection = socket.socket(fileno=descriptor)
+    size = int.from_bytes(connection.recv(4, socket.MSG_WAITALL))
+    settings, worker, app_location = pickle.loads(connection.recv(size, socket.MSG_WAITALL))
     logs.configure(settings.log_level, settings.log_format)
-    handlers = load_handlers(settings.handlers, settings.handler_path)
+    # The imports come before the event loop, on whose thread Django refuses to run a query.
+    if app_location:
+        celery_app.load(app_location)
+    else:
+        celery_app.refuse_tasks_without_an_app()
+    asyncio.run(_serve(connection, settings, worker, celery_app.prepare_process(settings)))
+
+
+async def _serve(
+    connection: socket.socket, settings: Settings, worker: str, handlers: dict[str, Handler]
+) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
     store = Store.connect(settings)
     runner = HandlerRunner(store, settings, worker, handlers)
 

@@ -2,15 +2,22 @@
 
 import asyncio
 import contextvars
+import inspect
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient
 from pymongo.errors import ConnectionFailure, PyMongoError
 
-from outbox.endpoints.handler.transaction import ClaimLost, Transaction, refuse_awaitable
+from outbox.endpoints.handler.transaction import (
+    ClaimLost,
+    OtherClusterFailed,
+    Transaction,
+    refuse_awaitable,
+)
+from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, Reject, Retry
 from outbox.logs import describe
 from outbox.model.job import Job
@@ -43,11 +50,15 @@ class HandlerRunner:
         self._app_name = handler_app_name(worker)
         self._client: MongoClient[Any] | None = None
         self._async_client: AsyncMongoClient[Any] | None = None
-        self._lock = threading.Lock()
+        # The application's own clients, by the `client=` function that gave each.
+        self._their_clients: dict[Callable[[], Any], Any] = {}
+        self._lock, self._async_lock = threading.Lock(), asyncio.Lock()
 
     async def call(self, key: str, job: Job) -> Reply:
         handler = self._handlers[key]
-        if handler.is_async:
+        if handler.is_async and handler.loop:
+            work = asyncio.run_coroutine_threadsafe(self._await(handler, job), handler.loop)
+        elif handler.is_async:
             self._loop = self._loop or LoopThread("outbox-async-handlers")
             work = self._loop.submit(self._await(handler, job))
         else:
@@ -62,35 +73,67 @@ class HandlerRunner:
     async def close(self) -> None:
         if self._client is not None:
             await asyncio.wrap_future(self._threads.submit(self._client.close))
+        if self._async_client is not None:
+            closing = asyncio.run_coroutine_threadsafe(self._async_client.close(), self._its_loop)
+            await asyncio.wrap_future(closing)
         if self._loop is not None:
-            if self._async_client is not None:
-                await asyncio.wrap_future(self._loop.submit(self._async_client.close()))
             self._loop.stop()
 
     def _call(self, handler: Handler, job: Job) -> Reply:
         try:
-            if not handler.transactional:
+            with handler.around():
+                client = self._client_for(handler)
+                if handler.transactional:
+                    return self._transaction(handler, job).run(client)
                 refuse_awaitable(handler.function(job.event))
                 return _RETURNED
-            with self._lock:
-                if self._client is None:
-                    self._client = MongoClient(self._url, appname=self._app_name)
-            return self._transaction(handler, job).run(self._client)
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
             return _reply_to(error, handler, job)
 
     async def _await(self, handler: Handler, job: Job) -> Reply:
         try:
-            if not handler.transactional:
-                await handler.function(job.event)
-                return _RETURNED
-            if self._async_client is None:
-                self._async_client = AsyncMongoClient(self._url, appname=self._app_name)
-            return await self._transaction(handler, job).run_async(self._async_client)
+            client = await self._async_client_for(handler)
+            if handler.transactional:
+                return await self._transaction(handler, job).run_async(client)
+            await handler.function(job.event)
+            return _RETURNED
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return _reply_to(error, handler, job)
+
+    def _client_for(self, handler: Handler) -> Any:
+        if handler.client and handler.client in self._their_clients:
+            return self._their_clients[handler.client]
+        with self._lock:
+            if handler.client:
+                if handler.client not in self._their_clients:
+                    self._keep(handler, handler.client, handler.client(), MongoClient)
+                return self._their_clients[handler.client]
+            if handler.transactional and self._client is None:
+                self._client = MongoClient(self._url, appname=self._app_name)
+            return self._client
+
+    async def _async_client_for(self, handler: Handler) -> Any:
+        if handler.client:
+            async with self._async_lock:
+                if handler.client not in self._their_clients:
+                    made = handler.client()
+                    client = await made if inspect.isawaitable(made) else made
+                    self._keep(handler, handler.client, client, AsyncMongoClient)
+            return self._their_clients[handler.client]
+        if handler.transactional and self._async_client is None:
+            self._async_client = AsyncMongoClient(self._url, appname=self._app_name)
+            self._its_loop = asyncio.get_running_loop()
+        return self._async_client
+
+    def _keep(self, handler: Handler, source: Callable[[], Any], client: Any, kind: type) -> None:
+        if not isinstance(client, kind):
+            raise ConfigurationError(
+                f"client= of {handler.path} gave a {type(client).__name__}: a plain handler needs "
+                "PyMongo's MongoClient, and an async one its AsyncMongoClient, which replaces Motor"
+            )
+        self._their_clients[source] = client
 
     def _transaction(self, handler: Handler, job: Job) -> Transaction:
         return Transaction(self._store, self._settings, self._worker, handler, job)
@@ -106,6 +149,8 @@ def _reply_to(error: BaseException, handler: Handler, job: Job) -> Reply:
         return Reply(Outcome.UNAVAILABLE, "the claim was lost, so nothing was committed")
     if handler.transactional and _is_outage(error):
         return Reply(Outcome.UNAVAILABLE, "MongoDB could not finish it", describe(error))
+    if isinstance(error, OtherClusterFailed) and error.__cause__:
+        error = error.__cause__
     fields = {"eventId": job.claim.event_id, "endpoint": handler.name, "attempt": job.run.attempt}
     log.warning("the handler %s raised", handler.path, exc_info=error, extra=fields)
     return Reply(Outcome.FAILED, type(error).__name__, str(error))

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient, ReadPreference, WriteConcern
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.client_session import ClientSession
-from pymongo.errors import OperationFailure, PyMongoError
+from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 from pymongo.results import UpdateResult
 
+from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, Reject
 from outbox.model.job import Job
 from outbox.model.reply import Outcome, Reply
@@ -36,6 +37,10 @@ class TransactionAborted(Exception):
     """MongoDB keeps aborting the transaction. The attempt records this name and message."""
 
 
+class OtherClusterFailed(Exception):
+    """The handler raised the cause while our MongoDB answered. The driver must not retry it."""
+
+
 class ClaimLost(Exception):
     """The delivery is no longer ours, so the handler's writes must not commit."""
 
@@ -54,14 +59,16 @@ class Transaction:
         self._began = time.monotonic()
         self._try_began: float | None = None
         self._aborts = 0  # in a row
+        self._connection_failures = 0  # in a row, while our MongoDB answered
 
     def run(self, client: MongoClient[Any]) -> Reply:
         def body(session: ClientSession) -> None:
             with self._one_try():
-                refuse_awaitable(self._handler.function(self._job.event, session))
+                with self._in_handler(), self._bound(session):
+                    refuse_awaitable(self._handler.function(self._job.event, session))
                 db = client[self._store.collections.db.name]
                 for name, query, update, upsert in self._done(session.in_transaction):
-                    _check(db[name].update_one(query, update, upsert, session=session))
+                    self._check(db[name].update_one(query, update, upsert, session=session))
 
         with client.start_session() as session:
             while True:
@@ -72,10 +79,12 @@ class Transaction:
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
         async def body(session: AsyncClientSession) -> None:
             with self._one_try():
-                await self._handler.function(self._job.event, session)
+                with self._in_handler():
+                    async with self._bound(session):
+                        await self._handler.function(self._job.event, session)
                 db = client[self._store.collections.db.name]
                 for name, query, update, upsert in self._done(session.in_transaction):
-                    _check(await db[name].update_one(query, update, upsert, session=session))
+                    self._check(await db[name].update_one(query, update, upsert, session=session))
 
         async with client.start_session() as session:
             while True:
@@ -106,22 +115,57 @@ class Transaction:
         try:
             yield
         except PyMongoError:
-            if not self._aborts:
+            if not (self._aborts or self._connection_failures):
                 raise
+
+    def _bound(self, session: Any) -> Any:
+        return session.bind(end_session=False) if self._handler.binds_session else nullcontext()
+
+    @contextmanager
+    def _in_handler(self) -> Iterator[None]:
+        """Tell an outage of our MongoDB, which costs no attempt, from one of some other cluster.
+
+        The driver labels the errors of any transaction. So a labelled one may be a blip on our own
+        connection, and counts only when it keeps coming.
+        """
+        failures, self._connection_failures = self._connection_failures, 0
+        try:
+            yield
+        except ConnectionFailure as error:
+            self._extend_claim(self._settings.claim_timeout)  # raises if our MongoDB is away
+            if error.has_error_label("TransientTransactionError") and failures + 1 < _MAX_ABORTS:
+                self._connection_failures = failures + 1
+                raise
+            raise OtherClusterFailed from error
 
     def _before_try(self) -> None:
         """Keeping the claim alive writes to the delivery, which conflicts with our DONE.
 
         So after a try long enough for that, extend the claim to outlast the next one.
         """
-        job, now, claim_timeout = self._job, time.monotonic(), self._settings.claim_timeout
+        now, claim_timeout = time.monotonic(), self._settings.claim_timeout
         took, self._try_began = now - (self._try_began or now), now
         if took > claim_timeout / 4:
-            span = 2 * took + claim_timeout
-            until = self._store.clock.now() + timedelta(seconds=span)
-            if not self._store.deliveries.extend_if_running([job.run], until):
-                raise ClaimLost
-            job.safe_until = max(job.safe_until, now + span)
+            self._extend_claim(2 * took + claim_timeout)
+
+    def _extend_claim(self, seconds: float) -> None:
+        job, now = self._job, time.monotonic()
+        safe_until = max(job.safe_until, now + seconds)
+        until = self._store.clock.now() + timedelta(seconds=safe_until - now)
+        if not self._store.deliveries.extend_if_running([job.run], until):
+            raise ClaimLost
+        job.safe_until = safe_until
+
+    def _check(self, result: UpdateResult) -> None:
+        if result.matched_count or result.upserted_id is not None:
+            return
+        if self._handler.client:
+            self._extend_claim(0)
+            raise ConfigurationError(
+                "the handler's client does not see its delivery, so it reaches another cluster "
+                "than OUTBOX_MONGO_URL: one transaction cannot span two"
+            )
+        raise ClaimLost
 
     def _done(self, in_transaction: bool) -> list[Write]:
         if not in_transaction:
@@ -137,8 +181,3 @@ def refuse_awaitable(result: object) -> None:
     if hasattr(result, "__await__"):
         getattr(result, "close", lambda: None)()
         raise TypeError("the handler returned an awaitable: declare it with `async def`")
-
-
-def _check(result: UpdateResult) -> None:
-    if not result.matched_count and result.upserted_id is None:
-        raise ClaimLost

@@ -1,0 +1,84 @@
+"""Assertions on published events."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from outbox.errors import InvalidInput
+from outbox.model.event import Event
+from outbox.model.payload import to_json
+from outbox.model.tasks import TASKS_TENANT
+from outbox.routing import topic_matches
+from outbox.testing.database import AnyDatabase, opened, stored_events
+from outbox.testing.schemas import assert_schemas_hold
+
+SHOWN = 20
+
+
+def published(
+    db: AnyDatabase, pattern: str = "#", *, collection_prefix: str | None = None, **expected: Any
+) -> list[Event]:
+    """List the committed events whose routing key matches the topic `pattern`, oldest first.
+
+    `expected` narrows them by any field of `Event`, by `payload`, which is compared as JSON, or by
+    `payload_contains`, which names only some of its fields.
+    """
+    known = {field.name for field in fields(Event)} | {"payload", "payload_contains"}
+    if unknown := expected.keys() - known:
+        raise InvalidInput(f"an event has no {sorted(unknown)}: use any of {sorted(known)}")
+    with opened(db, collection_prefix=collection_prefix) as (store, settings):
+        events = [
+            event
+            for event in stored_events(store, settings)
+            if event.tenant != TASKS_TENANT and topic_matches(pattern, event.routing_key)
+        ]
+        assert_schemas_hold(store, settings, events)
+    return [e for e in events if all(_has(e, name, value) for name, value in expected.items())]
+
+
+def assert_published(
+    db: AnyDatabase,
+    pattern: str,
+    *,
+    count: int = 1,
+    collection_prefix: str | None = None,
+    **expected: Any,
+) -> list[Event]:
+    """Assert that exactly `count` events match, as for `published`, and return them."""
+    __tracebackhide__ = True
+    found = published(db, pattern, collection_prefix=collection_prefix, **expected)
+    if len(found) != count:
+        events = published(db, collection_prefix=collection_prefix)
+        lines = [f"\n  {e.routing_key} {e.event_id} {e.body[:200]!r}" for e in events[-SHOWN:]]
+        raise AssertionError(
+            f"expected {count} of {pattern!r}{f' with {expected}' if expected else ''}, but found "
+            f"{len(found)}. The outbox holds {len(events)}:{''.join(lines)}"
+        )
+    return found
+
+
+def assert_not_published(db: AnyDatabase, pattern: str = "#", **expected: Any) -> None:
+    __tracebackhide__ = True
+    assert_published(db, pattern, count=0, **expected)
+
+
+def _has(event: Event, name: str, value: Any) -> bool:
+    if not name.startswith("payload"):
+        return bool(getattr(event, name) == value)
+    if name == "payload" and (isinstance(value, str | bytes) or value is None):
+        return event.body == (value.encode() if isinstance(value, str) else value or b"")
+    wanted = json.loads(to_json(value, name))
+    try:
+        found = json.loads(event.body)
+    except ValueError:
+        return False
+    return bool(found == wanted) if name == "payload" else _contains(found, wanted)
+
+
+def _contains(found: Any, wanted: Any) -> bool:
+    """An object at any depth may have more fields than are wanted, but a list no more items."""
+    if isinstance(wanted, dict) and isinstance(found, dict):
+        return all(name in found and _contains(found[name], wanted[name]) for name in wanted)
+    if isinstance(wanted, list) and isinstance(found, list):
+        return len(found) == len(wanted) and all(map(_contains, found, wanted))
+    return bool(found == wanted)

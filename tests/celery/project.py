@@ -1,0 +1,73 @@
+"""An application with a Celery app of its own. Tests copy this file to their folder."""
+
+import os
+import signal
+import time
+from functools import cache
+
+from celery import Celery, shared_task, signals
+from pymongo import MongoClient
+
+from outbox import handler
+from outbox.celery import install
+
+app = Celery("project", broker=os.environ["APP_BROKER"])
+app.conf.task_routes = {"routed": {"queue": "special"}}
+app.conf.broker_transport_options = {"global_keyprefix": os.environ.get("APP_PREFIX", "")}
+app.conf.broker_channel_error_retry = True
+install(app, mongo_url=os.environ["APP_MONGO"])
+
+
+@cache
+def database(pid):
+    return MongoClient(os.environ["APP_MONGO"]).get_default_database()
+
+
+def note(what, **fields):
+    database(os.getpid()).notes.insert_one({"what": what, **fields})
+
+
+def wait_for_note(what):
+    while not database(os.getpid()).notes.find_one({"what": what}):
+        time.sleep(0.05)
+
+
+@app.task(name="routed", bind=True)
+def routed(self, *args):
+    note("routed", args=args, id=self.request.id, queue=self.request.delivery_info["routing_key"])
+    return len(args)
+
+
+@shared_task(name="shared")
+def shared(value):
+    note("shared", value=value)
+
+
+@app.task(name="patient")
+def patient():
+    note("patient began")
+    wait_for_note("go on")
+    note("patient ended")
+
+
+@signals.worker_ready.connect
+def ready(**_):
+    note("worker_ready")
+
+
+@handler("delay", keys="delay")
+def delay(event):
+    shared.delay(event.event_id)
+
+
+@handler("hold", keys="hold")
+def hold(event):
+    note("holding")
+    wait_for_note("let go")
+
+
+@handler("crash", keys="crash")
+def crash(event):
+    if event.attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    shared.delay("from the isolated handler")
