@@ -14,4 +14,4 @@ ENV PYTHONPATH=/app CELERY_CONFIG_MODULE=celeryconfig
 WORKDIR /app
 COPY celeryconfig.py ./
 USER 10001
-CMD ["celery", "-A", "tasks", "worker"]
+CMD ["celery", "-A", "outbox", "worker"]

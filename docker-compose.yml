@@ -66,17 +66,17 @@ services:
 
   worker:
     <<: *app
-    command: [celery, -A, tasks, worker]
+    command: [celery, -A, outbox, worker]
     deploy: {replicas: 2}
     environment:
       <<: [*servers, *endpoints]
     healthcheck:
       <<: *checks
-      test: [CMD-SHELL, 'celery -A tasks inspect ping --timeout 10 -d "celery@$$(hostname)"']
+      test: [CMD-SHELL, 'celery -A outbox inspect ping --timeout 10 -d "celery@$$(hostname)"']
 
   beat:
     <<: *app
-    command: [celery, -A, tasks, beat]
+    command: [celery, -A, outbox, beat]
     environment: *servers
     healthcheck:
       <<: *checks
@@ -94,7 +94,7 @@ services:
 
   flower:
     <<: *app
-    command: [celery, -A, tasks, flower]
+    command: [celery, -A, outbox, flower]
     ports: ["127.0.0.1:${FLOWER_HOST_PORT:-5555}:5555"]
     environment:
       <<: *servers

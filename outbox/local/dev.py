@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from outbox.celery import configuration
 from outbox.local.lifetime import check_broker, check_running, interruptible, showing_logs
 from outbox.local.nodes import Nodes
 from outbox.local.process import Process
@@ -47,6 +48,7 @@ The worker's log follows.
 
 
 def run(*, api_port: int | None, flower_port: int | None) -> None:
+    configuration.use({})  # the user's CELERY_CONFIG_MODULE is meant for their own app
     with suppress(KeyboardInterrupt), interruptible(), showing_logs(), ExitStack() as running:
         workspace = running.enter_context(open_workspace())
         # With last run's file gone, whatever is set has been set by the user.

@@ -1,7 +1,7 @@
-"""Starts our Celery app as child processes, out of reach of the user's own modules.
+"""Starts our Celery app as child processes, out of reach of the user's own configuration.
 
-An application often has its own `tasks`, `recovery` or `celeryconfig`, in the current folder or
-on PYTHONPATH. The children run in a folder that has ours under those names and is searched first.
+The children run in a folder of their own, which holds no `.env`, `celeryconfig` or `flowerconfig`.
+A link there makes them import this very copy of the package.
 """
 
 import os
@@ -16,7 +16,7 @@ from outbox.local.process import Process
 from outbox.settings import Settings
 
 WORKER_READY = "ready to deliver"
-_INSTALLED_IN = Path(__file__).resolve().parents[2]
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 class Nodes:
@@ -27,10 +27,8 @@ class Nodes:
         self._logs = folder
         self._home = folder / "run"
         self._home.mkdir(exist_ok=True)
-        (self._home / "celeryconfig.py").write_text("")
-        for package in ("outbox", "recovery", "tasks"):
-            (self._home / package).unlink(missing_ok=True)
-            (self._home / package).symlink_to(_INSTALLED_IN / package)
+        (self._home / "outbox").unlink(missing_ok=True)
+        (self._home / "outbox").symlink_to(_PACKAGE)
         self._env = _inherited(self._home) | _as_environment(settings)
         if settings.log_level != "DEBUG":  # the line that says a worker is ready must be logged
             self._env["OUTBOX_LOG_LEVEL"] = "INFO"
@@ -69,7 +67,7 @@ class Nodes:
             process.kill()
 
     def _celery(self, name: str, *arguments: str) -> Process:
-        return self._python(name, "celery", "--quiet", "-A", "tasks", *arguments)
+        return self._python(name, "celery", "--quiet", "-A", "outbox", *arguments)
 
     def _python(self, name: str, module: str, *arguments: str) -> Process:
         argv = [sys.executable, "-P", "-m", module, *arguments]

@@ -67,7 +67,7 @@ class Stack:
             process.kill()
 
     def _celery(self, command, env):
-        return self._start(command, ["celery", "-A", "tasks", command], env)
+        return self._start(command, ["celery", "-A", "outbox", command], env)
 
     def _start(self, kind, argv, env):
         name = f"{kind}-{len(self.processes) + 1}"

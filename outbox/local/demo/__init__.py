@@ -12,6 +12,7 @@ from pymongo.database import Database
 from pymongo.errors import PyMongoError
 from rich.console import Console
 
+from outbox.celery import configuration
 from outbox.celery.transport.connection import connect
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.local.demo.receiver import MAX_ATTEMPTS, Receiver
@@ -34,6 +35,7 @@ _SHORT_INTERVALS = {
 
 
 def run() -> None:
+    configuration.use({})  # the user's CELERY_CONFIG_MODULE is meant for their own app
     console = Console(highlight=False, markup=False)
     with interruptible(), showing_logs(), ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="outbox-demo-")))
