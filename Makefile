@@ -38,7 +38,7 @@ lowest: $(LOWEST)/.test ## Run some tests on the lowest versions that pyproject.
 	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/pytest -n 2 -m 'not compat' $(or $(ARGS),$(ON_LOWEST))
 
 docs: $(VENV)/.dev ## Build the manual in site/, and fail on a broken link
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev ## Check style, types and import layers
 	$(BIN)/ruff check .

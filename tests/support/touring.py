@@ -9,6 +9,20 @@ from bs4 import BeautifulSoup
 _IDS = re.compile(r"[0-9a-f]{24,}|(?<=/events/)[^/]+")
 
 
+def path_values(admin, event_id, delivery):
+    """What `read_api` needs to fill in every path. It adds the event type `order.paid`."""
+    admin.event_types.put("order.paid", "An order was paid.")
+    return {
+        "deliveries/{id}": delivery.id,
+        "endpoints/{name}": delivery.endpoint,
+        "event-documents/{ref}": admin.events.get(event_id).ref,
+        "event-types/{routingKey}": "order.paid",
+        "events/{eventId}": event_id,
+        "exchanges/{name}": "events",
+        "tenants/{name}": "default",
+    }
+
+
 def read_api(client, values):
     """Yield the answers of every GET operation, for no filter, each filter and each pair.
 
@@ -21,7 +35,8 @@ def read_api(client, values):
         path = re.sub(
             r"([\w-]+)/\{\w+\}", lambda at: f"{at[1]}/{quote(values[at[0]], safe='')}", template
         )
-        names = {one["name"] for one in operations["get"].get("parameters", ())}
+        parameters = operations["get"].get("parameters", ())
+        names = {one["name"] for one in parameters if one["in"] == "query"}
         filters = [(name, value) for name in sorted(names) for value in values.get(name, ())]
         pairs = [(a, b) for a, b in combinations(filters, 2) if a[0] != b[0]]
         for query in [(), *((one,) for one in filters), *pairs]:
@@ -32,15 +47,16 @@ def read_api(client, values):
 
 
 def read_pages(session, *starts):
-    """Yield every page that links and filter forms lead to, once for each shape of address."""
+    """Yield `starts`, and one page of each shape that their links and filter forms lead to."""
     waiting, seen = list(starts), set()
     while waiting:
         url = urlsplit(waiting.pop(0))
         query = [(k, v if k in ("status", "tenant") else "") for k, v in parse_qsl(url.query)]
         shape = (_IDS.sub("", url.path), *sorted(query))
-        if shape in seen or url.netloc != urlsplit(starts[0]).netloc:
+        key = url if url.geturl() in starts else shape
+        if key in seen or url.netloc != urlsplit(starts[0]).netloc:
             continue
-        seen.add(shape)
+        seen |= {key, shape}
         response = session.get(url.geturl(), timeout=60)
         yield response
         if response.headers.get("content-type", "").startswith("text/html"):
