@@ -4,7 +4,9 @@ import socket
 import threading
 
 import requests
+import uvicorn
 
+from outbox.settings import Settings
 from outbox.web.server import make_server
 from tests.support.waiting import wait_for
 
@@ -30,11 +32,16 @@ class Client(requests.Session):
 
 
 class Server:
-    def __init__(self, settings):
+    def __init__(self, served):
+        """`served` is the settings of our app, or an app that holds ours."""
         listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._port = listener.getsockname()[1]
-        self._server = make_server(settings)
+        self._server = (
+            make_server(served)
+            if isinstance(served, Settings)
+            else uvicorn.Server(uvicorn.Config(served, log_config=None))
+        )
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
         wait_for(lambda: self._server.started, interval=0.005)

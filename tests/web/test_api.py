@@ -141,3 +141,13 @@ def test_finding_replaying_and_cancelling(api, admin, db, settings, receiver):
     assert ok(api.post("event-replays", json={"routingKey": "lost"}))["replayed"] == 1
     (lost,) = ok(api.get("events?status=PENDING&routingKey=lost"))["items"]
     assert ok(api.get(f"event-documents/{lost['ref']}")) == admin.events.get("lost").as_json()
+
+
+def test_an_events_credentials_are_masked(api):
+    secret = dict.fromkeys(("Authorization", "X-Shop-Token", "X-Client-Secret"), "hunter2")
+    plain = {"x-source": "shop", "x-wq-rkey": "k"}
+    ok(api.post("events", json={"routingKey": "k", "eventId": "e", "headers": secret | plain}), 202)
+    assert ok(api.get("events/e"))["headers"] == dict.fromkeys(secret, "***") | plain
+    export = api.get("tenants/default/export").text
+    assert "hunter2" not in export
+    assert [json.loads(line)["type"] for line in export.splitlines()][-2:] == ["event", "end"]

@@ -1,12 +1,13 @@
 import http.client
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 from outbox.local.ports import free_port
-from outbox.web import app, bodies
+from outbox.web import app, bodies, protocol
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, ok, problem
 
@@ -109,3 +110,33 @@ def test_a_write_that_mongodb_does_not_confirm_is_never_a_202(serve, admin, mong
 def test_a_missing_secret_key_is_named(serve):
     answer = serve(secret_key=None).post("endpoints", json={"name": "a", "url": "http://127.0.0.1"})
     assert "OUTBOX_SECRET_KEY" in problem(answer, 503)
+
+
+def test_a_connection_that_sends_half_a_head_is_closed(api, monkeypatch):
+    """This also fails if Uvicorn stops calling the methods that `BoundedProtocol` overrides."""
+    whole, half = b"GET /livez HTTP/1.1\r\nHost: a\r\n\r\n", b"GET /livez HTTP/1.1\r\nHos"
+    refused = b"POST /api/v1/events HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n"
+
+    def connect(start):
+        connection = sockets.enter_context(socket.create_connection(("127.0.0.1", api.port), 60))
+        connection.sendall(start)
+        return connection
+
+    def until_closed(connection):
+        with connection.makefile("rb") as stream:
+            return stream.read()
+
+    with ExitStack() as sockets:
+        endless = connect(half + b"t: " + b"a" * protocol.MAX_HEAD_BYTES)
+        assert b"32,768" in endless.recv(1000)
+        monkeypatch.setattr(protocol, "HEADER_TIMEOUT", 2)
+        for start in (whole, refused):
+            kept_alive = connect(start)
+            assert kept_alive.recv(9) == b"HTTP/1.1 "
+            kept_alive.sendall(half if start is whole else b"{")
+            assert b"HTTP" not in until_closed(kept_alive)
+        slow_body = connect(refused[:-2] + f"Authorization: Bearer {ADMIN_TOKEN}\r\n\r\n".encode())
+        silent = [connect(half if number else b"") for number in range(250)]
+        assert set(map(until_closed, silent)) == {b""}
+        slow_body.sendall(b"{}       ")
+        assert slow_body.recv(12) == b"HTTP/1.1 400"

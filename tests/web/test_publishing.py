@@ -1,0 +1,137 @@
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from outbox import InvalidInput
+from outbox.errors import TooLarge
+from outbox.local.ports import free_port, is_listening
+from outbox.publishing.writer import Writer
+from outbox.web import batching
+from outbox.web.api.json_body import read_json
+from tests.support.waiting import wait_for
+from tests.web.server import ADMIN_TOKEN, Client, ok, problem
+
+MIB = 1024 * 1024
+
+
+def test_requests_that_wait_together_share_a_write_and_keep_their_own_answers(api, db, monkeypatch):
+    sizes, submitted, release = [], [], threading.Event()
+    write, submit = Writer.write, batching.Batcher.submit
+
+    def held_write(self, drafts, session):
+        sizes.append(len(drafts))
+        release.wait(60)
+        return write(self, drafts, session)
+
+    def counted_submit(self, *arguments):
+        submitted.append(arguments)
+        return submit(self, *arguments)
+
+    def publish(event):
+        return api.using(ADMIN_TOKEN).post("events", json={"routingKey": "k"} | event)
+
+    monkeypatch.setattr(Writer, "write", held_write)
+    monkeypatch.setattr(batching.Batcher, "submit", counted_submit)
+    monkeypatch.setattr(batching, "_OVERLAP_AFTER", 60)
+    events = [{"eventId": "first"}, {"exchange": "absent"}, {}, *[{"eventId": "same"}] * 9]
+    with ThreadPoolExecutor(13) as pool:
+        first = pool.submit(publish, {"eventId": "first"})
+        wait_for(lambda: sizes)
+        answers = pool.map(publish, events)
+        wait_for(lambda: len(submitted) == 13)
+        release.set()
+        repeat, absent, unnamed, *same = answers
+    assert sizes == [1, 11]
+    assert [ok(one, 202)["duplicate"] for one in (first.result(), repeat, unnamed)] == [
+        False,
+        True,
+        False,
+    ]
+    assert "absent" in problem(absent, 404)
+    assert sorted(ok(one, 202)["duplicate"] for one in same) == [False] + [True] * 8
+    assert db.outbox_events.count_documents({}) == 3
+
+
+def test_a_payload_is_measured_and_checked_across_the_readers_windows():
+    def body(payload):
+        return f'{{"payload": {payload}, "é": "{"😀" * 20_000}"}}'.encode()
+
+    for padding in range(4060, 4100):
+        payload = f'["{"x" * padding}", "\\ud83d\\ude00é", -1.5e10, false, {{"a": null}}]'
+        size = len(payload.encode())
+        read = read_json(body(payload), size)
+        assert (read["payload"].text, read["é"]) == (payload, "😀" * 20_000)
+        with pytest.raises(TooLarge, match=f"{size - 1:,} bytes"):
+            read_json(body(payload), size - 1)
+    with pytest.raises(InvalidInput, match=r"not JSON.*char 10013"):
+        read_json(body(f"[{'1,' * 5000}?]"), 40_000)
+
+
+@contextmanager
+def memory_cap(pid, limit):
+    """Kill the server once it holds more than `limit`, as a container's limit would."""
+    server, done = psutil.Process(pid), threading.Event()
+
+    def peak():
+        with open(f"/proc/{pid}/status") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+    def watch():
+        while not done.wait(0.02):
+            if peak() > limit:
+                return server.kill()
+        return None
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+    print(f"the server's peak was {peak() // MIB} MiB")
+    assert peak() < limit
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it reads the peak from /proc")
+def test_the_largest_requests_fit_in_256_mib_and_hold_nobody_up(stack, db):
+    port = free_port()
+    server = stack.run("outbox", "serve", "--port", port, OUTBOX_API_TOKEN=ADMIN_TOKEN)
+    server.wait_until(lambda: is_listening(port), "listen")
+
+    def post(body, path="event-batches"):
+        return Client(port, ADMIN_TOKEN).post(path, data=body, timeout=200)
+
+    def batch(*events):
+        return b'{"events": [%s]}' % b",".join(b'{"routingKey": "k", %s}' % one for one in events)
+
+    def many(item, size):
+        return b"[%s]" % b",".join([item] * (size // (len(item) + 1)))
+
+    def stalled_upload():
+        yield valid[: len(valid) // 2]
+        finish_upload.wait(200)
+        yield valid[len(valid) // 2 :]
+
+    valid = batch(*[b'"payload": ' + json.dumps({"text": "x" * 1_000_000}).encode()] * 16)
+    finish_upload = threading.Event()
+    with memory_cap(server.pid, 256 * MIB), ThreadPoolExecutor(10) as pool:
+        for body in (
+            batch(b'"payload": ' + many(b"{}", 24_000_000)),
+            batch(b'"headers": ' + many(b"[]", 24_000_000)),
+            batch(*[b'"extra": ' + many(b"[]", 24_000)] * 1000),
+            batch(b",".join(b'"%d": 0' % number for number in range(1_000_000))),
+        ):
+            assert "limit" in problem(post(body), 413)
+        stalled = pool.submit(post, stalled_upload())
+        answers = [pool.submit(post, valid) for _ in range(9)]
+        wait_for(lambda: db.outbox_events.find_one({}, {"_id": 1}))
+        ok(post(b'{"routingKey": "small"}', "events"), 202)
+        assert not all(answer.done() for answer in answers)
+        assert [len(ok(answer.result(), 202)) for answer in answers] == [16] * 9
+        finish_upload.set()
+        ok(stalled.result(), 202)
