@@ -1,11 +1,15 @@
 """An application's own `tasks` and `recovery` win over ours, wherever on the path they are."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.stack import ROOT
+from tests.local.test_packaging import install, repository, run, wheel  # noqa: F401
+from tests.support.stack import READY, ROOT
+from tests.support.waiting import wait_for
 
 
 def python(stack, *arguments, path):
@@ -43,3 +47,35 @@ def test_python_m_runs_theirs_if_there_is_one(stack, tmp_path):
     assert "Run one recovery pass" in python(stack, "-m", "recovery", "--help", path=tmp_path)
     (tmp_path / "recovery.py").write_text("import sys; print(__name__, sys.argv[1:])")
     assert python(stack, "-m", "recovery", "now", path=tmp_path) == "__main__ ['now']"
+
+
+@pytest.mark.compat
+def test_our_wheel_beside_an_editable_project_with_its_own_tasks(
+    wheel,  # noqa: F811
+    stack,
+    tmp_path,
+    db,
+    outbox,
+):
+    project, home = tmp_path / "project", tmp_path / "venv"
+    project.mkdir()
+    shutil.copy(Path(__file__).with_name("project.py"), project / "tasks.py")
+    (project / "pyproject.toml").write_text(
+        "[build-system]\nrequires = ['hatchling']\nbuild-backend = 'hatchling.build'\n"
+        "[project]\nname = 'shop'\nversion = '1'\n"
+        "[tool.hatch.build]\ninclude = ['tasks.py']\ndev-mode-dirs = ['.']\n"
+    )
+    install(wheel, home)
+    theirs = home / "bin/python"
+    run(theirs, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--editable", project)
+    stack.env |= {"PYTHONPATH": None, "APP_BROKER": stack.env["OUTBOX_BROKER_URL"]}
+    stack.env["APP_MONGO"] = stack.env["OUTBOX_MONGO_URL"]
+
+    worker = stack.run(theirs, "-m", "celery", "-A", "tasks", "worker", "--pool", "solo")
+    outbox.publish("delay", event_id="e")
+    wait_for(
+        lambda: db.notes.find_one({"what": "shared", "value": "e"}), message=lambda: worker.log
+    )
+    assert stack.run(theirs, "-m", "recovery").wait() == 0
+    ours = stack.run(theirs, "-m", "celery", "-A", "outbox", "worker")
+    ours.wait_for_log(READY)

@@ -6,6 +6,7 @@ import socket
 import kombu
 import pytest
 from celery import Celery, beat
+from celery.utils.dispatch import Signal
 from kombu.transport import redis as kombu_redis
 
 
@@ -49,3 +50,17 @@ def test_beat_rebuilds_its_heap_when_that_is_dropped():
     before, scheduler._heap = scheduler._heap, None
     scheduler.tick()
     assert len(scheduler._heap) == len(before) > 0
+
+
+def test_a_signals_receivers_can_be_dropped_as_the_embedded_worker_does():
+    signal, calls = Signal(name="test"), []
+
+    def receiver(**_):
+        calls.append(1)
+
+    signal.connect(receiver)
+    signal.send(sender=None)
+    signal.receivers.clear()
+    signal.sender_receivers_cache.clear()
+    signal.send(sender=None)
+    assert calls == [1]

@@ -1,6 +1,8 @@
 """Starting `celery -A tasks worker`, and what Flower shows of it."""
 
 import json
+import socket
+import threading
 import uuid
 from urllib.parse import quote
 
@@ -119,3 +121,33 @@ def test_the_producers_trace_reaches_the_receiver(outbox, drain, receiver, add_e
     drain()
     trace_id = receiver.requests[0].headers["traceparent"].split("-")[1]
     assert int(trace_id, 16) == span.get_span_context().trace_id
+
+
+def test_a_worker_shows_what_it_delivers_and_not_its_idle_ticks(
+    db, outbox, receiver, add_endpoint, stack
+):
+    add_endpoint()
+    release = threading.Event()
+    receiver.respond = lambda request: release.wait(120) and 200
+    options = ("--pool", "prefork", "--concurrency", 2, "--loglevel", "INFO")
+    worker = stack.run(
+        "celery",
+        "-A",
+        "outbox",
+        "worker",
+        *options,
+        OUTBOX_REQUEST_TIMEOUT=120,
+        OUTBOX_CLAIM_TIMEOUT=200,
+    )
+    stack.beat()
+    outbox.publish("a", event_id="evt_slow")
+    receiver.wait_for(1)
+    node = f"celery@{socket.gethostname()}"
+    asking = stack.run("celery", "-A", "outbox", "inspect", "active", "-t", 60, "-d", node)
+    assert asking.wait() == 0
+    release.set()
+    assert "'name': 'outbox.deliver'" in asking.log
+    assert "'args': ['evt_slow'" in asking.log
+    assert "--pool does not apply to deliveries" in worker.log
+    assert "--concurrency does not apply to deliveries" in worker.log
+    assert "Task outbox." not in worker.log
