@@ -26,14 +26,9 @@ class OutboxApp(Celery):  # type: ignore[misc]
 
     def __init__(self, settings: Settings, host: Any = None) -> None:
         overrides = celery_overrides()
-        super().__init__(
-            "outbox",
-            loader=f"{__name__}:Loader",
-            # CELERY_RESULT_BACKEND, meant for some other app, would win over a mere setting.
-            backend=overrides.get("result_backend") or "disabled",
-            fixups=[],
-            set_as_current=False,
-        )
+        super().__init__("outbox", loader=f"{__name__}:Loader", fixups=[], set_as_current=False)
+        # CELERY_RESULT_BACKEND, meant for some other app, would win over a mere setting.
+        self.backend_cls = overrides.get("result_backend") or "disabled"
         self.settings, self.host = settings, host
         self.conf.update({**defaults(settings), **overrides, **_broker(settings)})
         self.steps["worker"].add(NodeStep)
