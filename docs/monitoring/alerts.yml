@@ -25,6 +25,48 @@ groups:
         annotations:
           summary: No worker is alive. Events wait in MongoDB.
 
+      - alert: OutboxPartitionWithoutPoller
+        expr: max by (job) (outbox_partitions_without_poller) > 0 and max by (job) (outbox_leader) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A partition has no poller, so the events of its tenants wait.
+
+      - alert: OutboxWorkerHasProblem
+        expr: max by (job) (outbox_workers_with_problem) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker lacks a secret key or a handler. `outbox status` names it.
+
+      - alert: OutboxWorkerSilent
+        expr: max by (job) (outbox_silent_workers) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker was killed or has lost MongoDB. `outbox status` names it.
+
+      - alert: OutboxWorkersDisagree
+        expr: max by (job) (outbox_worker_disagreements) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The workers differ in their release or settings. `outbox status` says how.
+
+      - alert: OutboxEndpointUnsupported
+        expr: max by (job) (outbox_unsupported_endpoints) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Workers cannot serve an endpoint. `outbox status` names it.
+
+      - alert: OutboxEndpointRefusing
+        expr: max by (job) (outbox_endpoints{health="refusing"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A receiver declines every event. See `outbox endpoint list`.
+
       - alert: OutboxRoutingLate
         expr: max by (job) (outbox_next_event_age_seconds) > 120
         for: 5m

@@ -11,10 +11,11 @@ from outbox.cli.common import any_tenant, connected, json_option, managing_with_
 from outbox.cli.failures import FAILED
 from outbox.cli.output import Styled
 from outbox.errors import ConfigurationError
-from outbox.ops.wording import backlog_parts, counted, some, span
+from outbox.ops.wording import backlog_parts, cluster_warnings, counted, some, span
 
 if TYPE_CHECKING:
-    from outbox.manage.status import Cluster, LastRun, Overview
+    from outbox.manage.cluster import Cluster, LastRun
+    from outbox.manage.status import Overview
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _CHART_MINUTES = 30
@@ -40,7 +41,7 @@ def init(as_json: bool) -> None:
 @click.command()
 @any_tenant
 def status(tenant: str, as_json: bool) -> None:
-    """Show the backlog, the throughput and who leads."""
+    """Show the backlog, the throughput, the workers and their troubles."""
     with managing_with_store(tenant) as (admin, store, _):
         store.schema.check_format()
         found = admin.status.overview(minutes=_CHART_MINUTES)
@@ -51,6 +52,8 @@ def status(tenant: str, as_json: bool) -> None:
     output.facts(_work(found) | (_processes(cluster) if cluster else {}))
     if cluster and (cluster.leader is None or not cluster.workers):
         output.say(Styled("Nothing is being delivered. `outbox doctor` says why.", "yellow"))
+    for line in cluster_warnings(cluster) if cluster else ():
+        output.say(Styled(line, "yellow"))
 
 
 def _work(found: "Overview") -> dict[str, object]:
@@ -75,8 +78,13 @@ def _processes(cluster: "Cluster") -> dict[str, object]:
         return f"{span(pulse.age)} ago" if pulse else Styled("never", "yellow")
 
     names = [worker.name for worker in cluster.workers]
-    return {
-        "Leader": cluster.leader.node if cluster.leader else Styled("none", "red"),
+    nodes = {poller.partition: poller.node for poller in cluster.pollers}
+    labels = [f"Poller {n + 1}" for n in range(cluster.partitions)]
+    pollers: dict[str, object] = {
+        label if cluster.partitions > 1 else "Leader": nodes.get(partition, Styled("none", "red"))
+        for partition, label in enumerate(labels)
+    }
+    return pollers | {
         "Workers": f"{len(names)}: {some(names)}" if names else Styled("none", "red"),
         "Last tick": last(cluster.tick),
         "Last poll": last(cluster.poll),
@@ -97,7 +105,8 @@ def _chart(values: Sequence[int]) -> str:
 def doctor(ctx: click.Context, as_json: bool) -> None:
     """Check the whole deployment, and name the fix for what is wrong.
 
-    Exits with 1 if there is a problem. It changes nothing.
+    Exits with 1 if there is a problem. It changes nothing in MongoDB, and sends one
+    message through the broker.
     """
     from outbox.ops.doctor import diagnose
     from outbox.ops.doctor.finding import problem

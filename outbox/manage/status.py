@@ -6,55 +6,19 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from outbox.errors import InvalidInput
+from outbox.manage.cluster import Cluster, read_cluster
 from outbox.manage.scope import Scope
+from outbox.model.endpoint import Endpoint, State
 from outbox.model.names import EVERY_TENANT
-from outbox.settings import Settings
-from outbox.store import Store
 from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
 from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
 
+__all__ = ["Cluster", "Overview", "StatusReports"]
+
 MAX_MINUTES = KEEP_POINTS // timedelta(minutes=1)
 _SMALLEST_CAP = 100
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Leader:
-    node: str
-    since: datetime
-    expires_at: datetime
-    fencing_number: int
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Worker:
-    name: str
-    slots: int
-    handlers: tuple[str, ...]
-    seen_at: datetime
-    broker: str | None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LastRun:
-    """When a periodic job last ran, and where."""
-
-    at: datetime
-    age: float
-    worker: str
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Cluster:
-    """The processes of one environment."""
-
-    environment: str
-    lease: str
-    leader: Leader | None
-    workers: tuple[Worker, ...]
-    tick: LastRun | None
-    poll: LastRun | None
-    recovery: LastRun | None
+_MOST_SUSPECTS = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,7 +28,7 @@ class Overview:
     events: EventCounts
     next_event_age: float | None  # This age is known only for all tenants together.
     deliveries: Backlog
-    endpoints: dict[str, int]  # The keys are healthy, failing, paused and disabled.
+    endpoints: dict[str, int]  # Endpoints are counted by their health.
     series: list[Point]
     cluster: Cluster | None  # Only the administrator sees the cluster.
 
@@ -91,21 +55,22 @@ class StatusReports:
             deliveries = replace(deliveries, **_from_sample(deliveries, sampled))
         else:
             deliveries = stats.backlogs.of_tenant(tenant, now, LIVE_CAP)
+        suspects = self._suspects()
+        unknown = [endpoint.id for endpoint in self._own_unknown(suspects)]
         return Overview(
             now=now,
             tenant=tenant,
             events=events,
             next_event_age=stats.backlogs.next_event_age(now) if tenant is None else None,
             deliveries=deliveries,
-            endpoints=stats.health.counts(tenant, now),
+            endpoints=stats.health.counts(tenant, now, unknown),
             series=stats.series.read(tenant, now, minutes),
-            cluster=self.cluster(),
+            cluster=self._cluster(suspects),
         )
 
     def cluster(self) -> Cluster | None:
         """The cluster names hosts, so a tenant's token gets None."""
-        settings = self._scope.connection.settings
-        return None if self._scope.restricted else read_cluster(self._store, settings)
+        return None if self._scope.restricted else self._cluster(self._suspects())
 
     def backlogs(self, endpoint_ids: Collection[str]) -> dict[str, Backlog]:
         """Each endpoint's backlog, keyed by its id. With more endpoints, counts stop sooner."""
@@ -123,54 +88,41 @@ class StatusReports:
         return dict.fromkeys(endpoint_ids, Backlog()) | found
 
     def unwell_endpoints(self, limit: int) -> list[EndpointName]:
-        """The disabled and the unreachable come first, then the failing, then the paused."""
+        """Endpoints that get nothing come first, then failing or refusing ones, then paused."""
         self._require_overview()
-        names = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
+        unknown = [
+            EndpointName(one.tenant, one.name) for one in self._own_unknown(self._suspects())
+        ]
+        worst = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
+        names = list(dict.fromkeys(unknown + worst))[:limit]
         return [one for one in names if one.tenant != EVERY_TENANT or not self._scope.restricted]
+
+    def _cluster(self, suspects: list[Endpoint]) -> Cluster | None:
+        settings = self._scope.connection.settings
+        return None if self._scope.restricted else read_cluster(self._store, settings, suspects)
+
+    def _suspects(self) -> list[Endpoint]:
+        """Only doctor reads every endpoint. An unsupported one shows here once deliveries wait."""
+        stats = self._store.stats
+        ids = {
+            *stats.health.with_problem(_MOST_SUSPECTS),
+            *stats.backlogs.longest_waiting(_MOST_SUSPECTS),
+        }
+        found = self._store.endpoints.load(ids, with_target=False).values()
+        return sorted(found, key=lambda endpoint: (endpoint.tenant, endpoint.name))
+
+    def _own_unknown(self, endpoints: list[Endpoint]) -> list[Endpoint]:
+        return [
+            one
+            for one in endpoints
+            if not one.understood and one.state is State.ACTIVE
+            if self._tenant in (None, one.tenant)
+        ]
 
     def _require_overview(self) -> None:
         """An overview counts a tenant's internal events and handlers, which a portal hides."""
         self._scope.require("read")
         self._scope.refuse_portal("read the overview")
-
-
-def read_cluster(store: Store, settings: Settings) -> Cluster:
-    now, lease = store.clock.now(), settings.lease_name("poll")
-    leaders = (
-        Leader(
-            node=holder.node,
-            since=holder.acquired_at,
-            expires_at=holder.expires_at,
-            fencing_number=holder.fencing_number,
-        )
-        for holder in store.leases.snapshot(lease)
-        if holder.name == lease and not holder.released
-    )
-    workers = (
-        Worker(
-            name=row.name,
-            slots=row.slots,
-            handlers=tuple(sorted(row.handlers)),
-            seen_at=row.seen_at,
-            broker=row.broker or None,
-        )
-        for row in store.workers.alive(now)
-    )
-    pulses = {
-        job: LastRun(
-            at=row["at"], age=max(0.0, (now - row["at"]).total_seconds()), worker=row["worker"]
-        )
-        for job, row in store.workers.pulses().items()
-    }
-    return Cluster(
-        environment=settings.environment,
-        lease=lease,
-        leader=next(leaders, None),
-        workers=tuple(sorted(workers, key=lambda worker: worker.name)),
-        tick=pulses.get("tick"),
-        poll=pulses.get("poll"),
-        recovery=pulses.get("recover"),
-    )
 
 
 def _from_sample(part: Backlog | EventCounts, sampled: dict[str, int]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pymongo.errors import PyMongoError
 
+from outbox.celery.transport.check import check_broker
 from outbox.celery.transport.connection import connect, queue_depth
 from outbox.settings import Settings
 from outbox.store import Store
@@ -31,25 +32,24 @@ def silence_limit(settings: Settings) -> float:
     return _LEASE_TIMES * settings.lease_time
 
 
-def waiting_ticks(settings: Settings) -> int:
-    """Count the ticks in the broker's queue. This raises whatever its transport raises."""
-    connection = connect(settings)
+def waiting_ticks(settings: Settings) -> int | None:
+    """Count the ticks in the broker's queue, or return None if the broker does not answer."""
     try:
-        return queue_depth(connection, settings.queue_name("poll"))
-    finally:
-        connection.release()
+        with connect(settings) as connection:
+            return queue_depth(connection, settings.queue_name("poll"))
+    except Exception:  # kombu's transports share no root error
+        return None
 
 
 def check_health(store: Store, settings: Settings) -> HealthChecks:
-    try:
-        waiting_ticks(settings)
-        broker = True
-    except Exception:  # kombu's transports share no root error
-        broker = False
+    broker = waiting_ticks(settings) is not None
     try:
         pulses, now = store.workers.pulses(), store.clock.now()
     except PyMongoError:
         return HealthChecks(mongodb=False, broker=broker, beat=False, poll=False)
     limit = silence_limit(settings)
     recent = {job for job, pulse in pulses.items() if (now - pulse["at"]).total_seconds() <= limit}
+    if broker and "tick" not in recent:
+        # A broker that answers may still refuse writes, and then beat is not to blame.
+        broker = any(check.problem is None for check in check_broker(settings))
     return HealthChecks(mongodb=True, broker=broker, beat="tick" in recent, poll="poll" in recent)

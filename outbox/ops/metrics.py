@@ -14,7 +14,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from outbox.manage import Admin
-from outbox.manage.status import Cluster, Overview
+from outbox.manage.cluster import Cluster
+from outbox.manage.status import Overview
 from outbox.model.names import EVERY_TENANT
 from outbox.model.reply import Outcome
 from outbox.ops.health import HealthChecks
@@ -97,6 +98,27 @@ def _state(found: Overview, cluster: Cluster) -> Iterator[Metric]:
             "Deliveries that the live workers can hold at once.",
         ),
         "leader": (cluster.leader is not None, "1 if a worker holds the poll's lease."),
+        "partitions": (cluster.partitions, "Partitions in use, each of which needs a poller."),
+        "partitions_without_poller": (
+            len(cluster.vacant_partitions),
+            "Partitions whose slot of the poll's lease nobody holds.",
+        ),
+        "workers_with_problem": (
+            sum(worker.problem is not None for worker in cluster.workers),
+            "Live workers that cannot do all of their job.",
+        ),
+        "silent_workers": (
+            len(cluster.silent_workers),
+            "Workers whose heartbeat stopped within the last hour, without a goodbye.",
+        ),
+        "worker_disagreements": (
+            len(cluster.disagreements),
+            "Settings in which the live workers differ, counting their release as one.",
+        ),
+        "unsupported_endpoints": (
+            len(cluster.unsupported_endpoints),
+            "Endpoints that a live worker does not understand or lacks a library for.",
+        ),
     }
     for name, (value, meaning) in plain.items():
         yield GaugeMetricFamily(f"outbox_{name}", meaning, value)

@@ -75,7 +75,7 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("name", "tenant", "name", unique=True),
         _index("tenant", "tenant", "_id"),
         _partial("announce", "announce"),
-        IndexModel("tenant", name="unwell", partialFilterExpression=UNWELL),
+        IndexModel("tenant", name="not_healthy", partialFilterExpression=UNWELL),
     ],
     "exchanges": [_index("name", "tenant", "name", unique=True)],
     "bindings": [

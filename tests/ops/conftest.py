@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from outbox.cli import cli
 from outbox.store import Store
 from outbox.store.catalog.endpoints import new_endpoint_id
+from outbox.store.monitoring.workers import WorkerRow
 
 
 @pytest.fixture
@@ -78,3 +79,23 @@ class Command:
 @pytest.fixture
 def outbox(outbox_env):
     return Command(outbox_env)
+
+
+@pytest.fixture
+def heartbeat(store, settings):
+    def beat(environment="default", broker=None, handlers=(), name=None, age=0, **fields):
+        now = store.clock.now()
+        workers = type(store.workers)(store.collections, environment)
+        row = WorkerRow(
+            name=name or f"w@{environment}",
+            slots=10,
+            handlers=frozenset(handlers),
+            broker=broker or settings.broker_url.get_secret_value(),
+            seen_at=now - timedelta(seconds=age),
+            **fields,
+        )
+        workers.heartbeat(row, row.seen_at + timedelta(seconds=1 if age else 3600))
+        for pulse in ("tick", "poll", "recover"):
+            workers.note_pulse(pulse, "w", now + timedelta(hours=1))
+
+    return beat

@@ -3,16 +3,18 @@
 import json
 import signal
 from contextlib import closing
-from datetime import timedelta
 
 import pytest
+import redis
 from pymongo import MongoClient
 
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.local.ports import free_port
+from outbox.local.servers import Redis
+from outbox.model.tasks import TASKS_ENDPOINT, TASKS_HANDLER, TASKS_TENANT
 from outbox.ops.doctor.database import check_server
+from outbox.ops.health import check_health
 from outbox.settings import Settings
-from outbox.store.monitoring.workers import WorkerRow
 from tests.support.waiting import wait_for
 from tests.web.server import Server
 
@@ -38,26 +40,6 @@ def problems(findings):
 def about(findings, cause):
     [found] = (one for one in findings if one["cause"] == cause)
     return f"{found['message']} {found['fix']}"
-
-
-@pytest.fixture
-def heartbeat(store, settings):
-    def beat(environment="default", broker=None, handlers=(), name=None, age=0, **fields):
-        now = store.clock.now()
-        workers = type(store.workers)(store.collections, environment)
-        row = WorkerRow(
-            name=name or f"w@{environment}",
-            slots=10,
-            handlers=frozenset(handlers),
-            broker=broker or settings.broker_url.get_secret_value(),
-            seen_at=now - timedelta(seconds=age),
-            **fields,
-        )
-        workers.heartbeat(row, row.seen_at + timedelta(seconds=1 if age else 3600))
-        for pulse in ("tick", "poll", "recover"):
-            workers.note_pulse(pulse, "w", now + timedelta(hours=1))
-
-    return beat
 
 
 def test_it_follows_a_deployment_as_its_processes_come_and_go(
@@ -91,7 +73,7 @@ def test_it_follows_a_deployment_as_its_processes_come_and_go(
         assert problems(doctor()) == {"no_worker", "no_beat"}
 
         beat = stack.beat()
-        assert "celery -A tasks worker" in about(expect("no_worker"), "no_worker")
+        assert "celery -A outbox worker" in about(expect("no_worker"), "no_worker")
         expect_health(503, mongodb=True, broker=True, poll=False)
 
         worker = stack.worker()
@@ -106,7 +88,7 @@ def test_it_follows_a_deployment_as_its_processes_come_and_go(
         expect("broker_unreachable", OUTBOX_BROKER_URL=f"redis://127.0.0.1:{free_port()}/0")
 
         beat.kill()
-        assert "celery -A tasks beat" in about(expect("no_beat"), "no_beat")
+        assert "celery -A outbox beat" in about(expect("no_beat"), "no_beat")
         expect_health(503, beat=False)
 
         worker.signal(signal.SIGTERM)
@@ -168,6 +150,52 @@ def test_workers_that_leave_the_ticks_in_the_broker(doctor, heartbeat, settings,
     with closing(KombuPublisher(settings)) as publisher:
         publisher.tick()
     assert problems(doctor()) == {"ticks_not_taken"}
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [(["--maxmemory", "1"], "maxmemory"), (["--cluster-enabled", "yes"], "cluster mode")],
+)
+def test_a_broker_that_refuses_is_blamed_and_beat_is_not(
+    doctor, heartbeat, store, settings, db, tmp_path, args, cause
+):
+    with Redis(tmp_path, args=[*args, "--cluster-port", str(free_port())]) as broker:
+        url = f"{broker.url}/0"
+        heartbeat(broker=url)
+        db.outbox_pulses.drop()
+        findings = doctor(OUTBOX_BROKER_URL=url)
+        assert not check_health(store, settings.changed(broker_url=url)).broker
+    assert problems(findings) == {"broker_refuses"}
+    assert cause in about(findings, "broker_refuses")
+    assert url in about(findings, "broker_refuses")
+    assert findings[ORDER.index("beat")]["level"] == "skipped"
+
+
+def test_a_redis_that_is_too_old(doctor, heartbeat, monkeypatch):
+    monkeypatch.setattr(redis.Redis, "info", lambda self: {"redis_version": "6.0.16"})
+    heartbeat()
+    assert "6.2 or newer" in about(doctor(), "broker_refuses")
+
+
+def test_one_broker_of_a_failover_list_is_down(doctor, heartbeat, redis_url):
+    down = f"127.0.0.1:{free_port()}"
+    heartbeat()
+    findings = doctor(OUTBOX_BROKER_URL=f"redis://:hunter2@{down}/0;{redis_url}")
+    assert down in about(findings, "broker_partly_down")
+    assert problems(findings) == {"no_leader"}
+    assert "hunter2" not in str(findings)
+    with redis.Redis.from_url(redis_url) as client:
+        assert client.keys("*check*") == []
+
+
+def test_enqueued_tasks_need_a_worker_with_the_app(doctor, heartbeat, seed):
+    endpoint = seed.endpoint(TASKS_ENDPOINT, TASKS_TENANT, kind="handler")
+    heartbeat()
+    assert problems(doctor()) == {"no_leader"}
+    seed.deliveries(endpoint, "ready", 3)
+    assert "3 so far. Call `outbox.celery.install(app)`" in about(doctor(), "tasks_without_app")
+    heartbeat(name="app", handlers=[TASKS_HANDLER])
+    assert problems(doctor()) == {"no_leader"}
 
 
 def test_a_wrong_password_is_no_outage(doctor, mongo_url):

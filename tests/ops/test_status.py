@@ -11,6 +11,9 @@ from outbox.store.monitoring.backlog import Backlog, Count
 from tests.support.waiting import wait_for
 
 PLACES = ("ready", "later", "waiting", "claimed", "failed", "done")
+NO_ENDPOINT = dict.fromkeys(
+    ("healthy", "failing", "refusing", "unsupported", "paused", "disabled"), 0
+)
 
 
 def overview(store, settings, tenant=None, **options):
@@ -124,7 +127,7 @@ def test_whatever_holds_an_endpoint_keeps_it_out_of_the_age(store, settings, see
     found = overview(store, settings)
     assert (found.deliveries.held, found.deliveries.due) == (Count(3), Count(1))
     assert found.deliveries.oldest_due_age < 2000
-    assert found.endpoints == {"healthy": 1, "failing": 2, "paused": 0, "disabled": 1}
+    assert found.endpoints == NO_ENDPOINT | {"healthy": 1, "failing": 2, "disabled": 1}
 
 
 def test_work_ages_while_nobody_leads(store, settings, seed):
@@ -204,7 +207,7 @@ def test_a_tenants_overview_reads_one_key_for_each_quiet_endpoint(store, setting
     found = overview(store, settings, tenant="default")
     db.command("profile", 0)
 
-    assert found.endpoints == {"healthy": quiet, "failing": 1, "paused": 0, "disabled": 0}
+    assert found.endpoints == NO_ENDPOINT | {"healthy": quiet, "failing": 1}
     assert found.deliveries.failed == Count(1)
 
     def examined(what, collection):

@@ -1,13 +1,14 @@
-"""Finds out why events are not moving, and names the fix. It changes nothing."""
+"""Finds out why events are not moving, and names the fix. It writes nothing to MongoDB."""
 
 from collections.abc import Iterator
 
 from pymongo.errors import PyMongoError
 
-from outbox.manage.status import read_cluster
+from outbox.manage.cluster import read_cluster
 from outbox.ops.doctor import configuration, database
+from outbox.ops.doctor.broker import ask_broker
 from outbox.ops.doctor.finding import Finding, skipped, warning
-from outbox.ops.doctor.processes import Processes, ask_broker
+from outbox.ops.doctor.processes import Processes
 from outbox.ops.wording import some
 from outbox.settings import Settings
 from outbox.store import Store
@@ -41,12 +42,12 @@ def _with_mongodb(
         yield broker
         yield from (skipped(check, "a newer release") for check in _AFTER_THE_BROKER)
         return
-    running = read_cluster(store, settings)
+    running = read_cluster(store, settings, diagnostics.endpoints())
     now = store.clock.now()
     yield from Processes(settings, running, diagnostics.live_environments(now), now, ticks).check(
         broker
     )
-    yield from configuration.check_endpoints(diagnostics.endpoints(), running.workers, settings)
+    yield from configuration.check_endpoints(store, diagnostics.endpoints(), running, settings)
     if tenants := Tenants(store.collections).being_erased():
         message = f"The erasure of {some(tenants)} has begun and not finished."
         fix = "Unless it is still running, run `outbox tenant erase NAME` again."

@@ -1,17 +1,20 @@
 """Endpoints that cannot be served, and settings that are each valid but work against each other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from outbox.errors import ConfigurationError
 from outbox.handlers import handler_key
-from outbox.manage.status import Worker
-from outbox.model.endpoint import Endpoint, Kind, State
-from outbox.model.names import DEFAULT_TENANT
+from outbox.manage.cluster import Cluster
+from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, State
+from outbox.model.tasks import TASKS_HANDLER
 from outbox.ops.doctor.finding import Finding, ok, problem, warning
-from outbox.ops.wording import counted, some
+from outbox.ops.wording import counted, endpoint_label, some, unsupported
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.monitoring.series import LIVE_CAP
 
 _SHORTEST_TOKEN = 16
 
@@ -38,6 +41,11 @@ _ENDPOINT_FINDINGS = {
         "Disabled, with deliveries held: {}.",
         "See why with `outbox endpoint show NAME`, then run `outbox endpoint resume NAME`.",
     ),
+    "endpoint_refusing": (
+        warning,
+        "The receiver behind {} answers, but has declined its last events.",
+        "Read its answer with `outbox endpoint show NAME`. It may check with the wrong secret.",
+    ),
 }
 # Each row names two settings, and what happens when the first is above the second.
 _OUT_OF_ORDER = (
@@ -51,34 +59,59 @@ _OUT_OF_ORDER = (
 
 
 def check_endpoints(
-    endpoints: Iterable[Endpoint], workers: Sequence[Worker], settings: Settings
-) -> Iterator[Finding]:
-    box = SecretBox.from_settings(settings)
-    handlers = {handler for worker in workers for handler in worker.handlers}
+    store: Store, endpoints: Iterable[Endpoint], cluster: Cluster, settings: Settings
+) -> list[Finding]:
+    box, now = SecretBox.from_settings(settings), store.clock.now()
+    handlers = {handler for worker in cluster.workers for handler in worker.handlers}
+    fix = "Upgrade the workers, or install what they lack. Its deliveries wait meanwhile."
+    findings = [
+        problem("endpoints", "endpoint_unsupported", message, fix)
+        for message in unsupported(cluster.unsupported_endpoints)
+    ]
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0
     for endpoint in endpoints:
         total += 1
-        tenant = "" if endpoint.tenant == DEFAULT_TENANT else f" (tenant {endpoint.tenant})"
-        for cause in _faults(endpoint, box, handlers if workers else None):
-            names[cause].append(endpoint.name + tenant)
-    for cause, (level, message, fix) in _ENDPOINT_FINDINGS.items():
-        if cause in names:
-            yield level("endpoints", cause, message.format(some(names[cause])), fix)
+        causes = list(_faults(endpoint, box, now))
+        key = handler_key(endpoint.tenant, endpoint.name)
+        if endpoint.kind == Kind.HANDLER and cluster.workers and key not in handlers:
+            if key == TASKS_HANDLER:
+                findings += _waiting_tasks(store, endpoint, now)
+            else:
+                causes.append("handler_without_worker")
+        for cause in causes:
+            names[cause].append(endpoint_label(endpoint.tenant, endpoint.name))
+    findings += [
+        level("endpoints", cause, message.format(some(names[cause])), fix)
+        for cause, (level, message, fix) in _ENDPOINT_FINDINGS.items()
+        if cause in names
+    ]
     if not total:
         fix = "Add one: `outbox endpoint add NAME URL --key PATTERN`."
-        yield warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)
-    elif not names:
-        yield ok("endpoints", f"{counted(total, 'endpoint')}.")
+        return [warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)]
+    return findings or [ok("endpoints", f"{counted(total, 'endpoint')}.")]
 
 
-def _faults(endpoint: Endpoint, box: SecretBox, handlers: set[str] | None) -> Iterator[str]:
+def _waiting_tasks(store: Store, endpoint: Endpoint, now: datetime) -> Iterator[Finding]:
+    """A worker without the application's Celery app is normal, until a task waits for one."""
+    if waiting := store.stats.backlogs.of_endpoints([endpoint.id], now, LIVE_CAP)[
+        endpoint.id
+    ].total:
+        yield problem(
+            "endpoints",
+            "tasks_without_app",
+            f"No live worker has your Celery app, so enqueued tasks wait: {waiting} so far.",
+            "Call `outbox.celery.install(app)` where you make the app, and start "
+            "`celery -A yourproject worker`.",
+        )
+
+
+def _faults(endpoint: Endpoint, box: SecretBox, now: datetime) -> Iterator[str]:
     if endpoint.state is State.DISABLED:
         yield "endpoint_disabled"
-    key = handler_key(endpoint.tenant, endpoint.name)
-    if endpoint.kind is Kind.HANDLER and handlers is not None and key not in handlers:
-        yield "handler_without_worker"
-    if endpoint.sealed is None:
+    if endpoint.health(now) is EndpointHealth.REFUSING:
+        yield "endpoint_refusing"
+    if endpoint.sealed is None or not endpoint.understood:
         return
     try:
         box.open(endpoint.id, endpoint.sealed)

@@ -3,38 +3,22 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
-from urllib.parse import urlsplit
+from datetime import datetime, timedelta
 
-from outbox.celery.transport.connection import MAX_WAITING_TICKS, broker_label
-from outbox.errors import ConfigurationError
-from outbox.logs import describe
-from outbox.manage.status import Cluster, LastRun
+from outbox.celery.transport.connection import MAX_WAITING_TICKS
+from outbox.manage.cluster import Cluster, LastRun
+from outbox.ops import wording
+from outbox.ops.doctor.broker import compare_with_workers
 from outbox.ops.doctor.finding import Finding, ok, problem, skipped, warning
 from outbox.ops.health import silence_limit, waiting_ticks
 from outbox.ops.wording import counted, some, span
 from outbox.settings import Settings
 
-_DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "amqp": 5672, "amqps": 5671}
 _LONGEST_WATCH = 11.0
 _LOOK_EVERY = 0.2
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_SAME_BROKER = "Give every worker, beat and server the same OUTBOX_BROKER_URL, and restart them."
+# A worker that has been silent for longer was most likely killed and will not return.
+_SILENCE_IS_NEWS = timedelta(minutes=10)
 _READ_THE_LOG = "Read the workers' logs for lines that start with `cannot`, then restart them."
-
-
-def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
-    """Check the broker, and count the ticks that wait there if it answers."""
-    fix = "Start the broker, or correct OUTBOX_BROKER_URL. Events wait safely in MongoDB meanwhile."
-    try:
-        label = broker_label(settings)
-    except ConfigurationError as error:
-        return problem("broker", "broker_unreachable", f"{error}.", fix), None
-    try:
-        return ok("broker", f"{label} answers."), waiting_ticks(settings)
-    except Exception as error:  # kombu's transports share no root error
-        message = f"{label} cannot be used ({describe(error)})."
-        return problem("broker", "broker_unreachable", message, fix), None
 
 
 @dataclass(frozen=True)
@@ -46,37 +30,22 @@ class Processes:
     ticks: int | None
 
     def check(self, broker: Finding) -> Iterator[Finding]:
-        broker = self._broker(broker)
+        theirs = {worker.broker for worker in self.cluster.workers if worker.broker}
+        ticks_arrive = self._is_recent(self.cluster.tick)
+        broker = compare_with_workers(broker, self.settings, theirs, ticks_arrive=ticks_arrive)
         workers, beat = self._workers(), self._beat(broker)
         cause = next((one for one in (broker, workers, beat) if one.level == "problem"), None)
         lease = self._lease(cause)
-        yield from (broker, lease, workers, beat)
+        yield from (broker, lease, workers, *self._worker_troubles(), beat)
         yield self._poll(cause or (lease if lease.level == "problem" else None))
         yield self._recovery(cause)
-
-    def _broker(self, reached: Finding) -> Finding:
-        theirs = {worker.broker for worker in self.cluster.workers if worker.broker}
-        if reached.level != "ok":
-            fix = f"The workers use {some(theirs)}. {reached.fix}" if theirs else reached.fix
-            return problem("broker", "broker_unreachable", reached.message, fix or "")
-        ours = broker_label(self.settings)
-        host, place = _address(ours)
-        others = {label for label in theirs if _address(label) != (host, place)}
-        if not others:
-            return reached
-        message = f"OUTBOX_BROKER_URL names {ours}, but workers use {some(others)}."
-        only_by_name = all(_address(label)[1] == place for label in others)
-        if only_by_name and self._is_recent(self.cluster.tick):
-            fix = f"Nothing, if these are names of one server. Otherwise: {_SAME_BROKER}"
-            return warning("broker", "broker_named_differently", message, fix)
-        return problem("broker", "wrong_broker", message, _SAME_BROKER)
 
     def _workers(self) -> Finding:
         workers, ours = self.cluster.workers, self.settings.environment
         others = some(self.environments - {ours})
         if not workers:
             message = f"No worker of the environment {ours} is alive."
-            fix = "Start one: `celery -A tasks worker`."
+            fix = "Start one: `celery -A outbox worker`."
             if others:
                 fix += f" Or correct OUTBOX_ENVIRONMENT: workers of {others} are alive here."
             return problem("workers", "no_worker", message, fix)
@@ -92,12 +61,30 @@ class Processes:
             "OUTBOX_COLLECTION_PREFIX.",
         )
 
+    def _worker_troubles(self) -> Iterator[Finding]:
+        cluster = self.cluster
+        for message in wording.worker_problems(cluster.workers):
+            fix = "Correct that worker's settings, and restart it."
+            yield problem("workers", "worker_problem", message, fix)
+        if silent := cluster.silent_workers:
+            is_news = any(self.now - worker.seen_at < _SILENCE_IS_NEWS for worker in silent)
+            yield (problem if is_news and cluster.workers else warning)(
+                "workers",
+                "worker_silent",
+                wording.silence(silent),
+                "If it still runs, mend its connection to MongoDB. If it was killed, restart it, "
+                "or wait: it is forgotten after an hour.",
+            )
+        for found in cluster.disagreements:
+            fix = "Finish the rollout, so that every worker has the same release and settings."
+            yield warning("workers", "workers_disagree", wording.disagreement(found), fix)
+
     def _beat(self, broker: Finding) -> Finding:
         tick = self.cluster.tick
         if self._is_recent(tick):
             return ok("beat", _last("tick", tick))
         if self.ticks is None:
-            return skipped("beat", "the broker")
+            return skipped("beat", "a broker that works")
         waiting = f"The broker holds {counted(self.ticks, 'tick')} from beat"
         if not self.ticks or (not self.cluster.workers and self._ticks_are_left_over(self.ticks)):
             return problem(
@@ -105,8 +92,8 @@ class Processes:
                 "no_beat",
                 f"There is no beat. {_last('tick', tick)} Without it, nobody takes over from a "
                 "leader and nothing is recovered.",
-                "Start `celery -A tasks beat`, with the workers' OUTBOX_BROKER_URL and "
-                "OUTBOX_ENVIRONMENT.",
+                "Start `celery -A outbox beat`, with the workers' OUTBOX_BROKER_URL and "
+                "OUTBOX_ENVIRONMENT. A worker of an app with `install(app)` needs no beat.",
             )
         if not self.cluster.workers or broker.level == "problem":
             full = " The queue is full, so they may be old." * (self.ticks >= MAX_WAITING_TICKS)
@@ -125,7 +112,7 @@ class Processes:
         if before >= MAX_WAITING_TICKS or patience > _LONGEST_WATCH:
             return False
         deadline = time.monotonic() + patience
-        while ask_broker(self.settings)[1] == before:
+        while waiting_ticks(self.settings) == before:
             if time.monotonic() > deadline:
                 return True
             time.sleep(_LOOK_EVERY)
@@ -135,6 +122,15 @@ class Processes:
         name, leader = self.cluster.lease, self.cluster.leader
         if leader is None:
             return _stopped("lease", "no_leader", f"Nobody holds {name}.", cause)
+        if self.cluster.vacant_partitions:
+            return _stopped(
+                "lease", "partition_without_poller", wording.vacancy(self.cluster), cause
+            )
+        if self.cluster.partitions > 1:
+            nodes = some({poller.node for poller in self.cluster.pollers})
+            return ok(
+                "lease", f"All {self.cluster.partitions} slots of {name} are held, by {nodes}."
+            )
         held = span(max(0, (self.now - leader.since).total_seconds()))
         return ok("lease", f"{leader.node} has held {name} for {held}.")
 
@@ -167,15 +163,3 @@ def _stopped(check: str, code: str, message: str, cause: Finding | None) -> Find
     if cause:
         return warning(check, code, message, f"This follows from the problem at `{cause.check}`.")
     return problem(check, code, message, _READ_THE_LOG)
-
-
-def _address(label: str) -> tuple[str | None, tuple[str, int | None, str]]:
-    """Split a broker's URL into its host and the rest, with defaults spelled out."""
-    try:
-        url = urlsplit(label)
-        scheme = url.scheme.removeprefix("py")
-        port = url.port or _DEFAULT_PORTS.get(scheme)
-    except ValueError:
-        return label, ("", None, "")
-    path = url.path.strip("/") or ("0" if scheme.startswith("redis") else "")
-    return _LOOPBACK[0] if url.hostname in _LOOPBACK else url.hostname, (scheme, port, path)

@@ -123,21 +123,29 @@ class Backlogs:
         return backlogs
 
     def ready_queues(self, now: datetime, ids: Collection[str] | None = None) -> ReadyQueues:
-        stages: list[Document] = [
-            {"$match": {"readyFor": _ANY_TEXT if ids is None else among(ids)}},
-            {"$sort": {"readyFor": 1, "dueAt": 1}},
-            {"$group": {"_id": "$readyFor", "since": {"$first": "$dueAt"}}},
-        ]
-        if ids is not None and not ids:
-            return ReadyQueues({}, set())
-        rows = self._deliveries.aggregate(stages, hint="ready", batchSize=_ONE_BATCH)
-        since = {row["_id"]: row["since"] for row in rows}
+        since = self._ready_since(ids)
         if not since:
             return ReadyQueues({}, set())
         query = {"_id": among(since)} | _held(now)
         found = self._endpoints.find(query, {"_id": 1}, batch_size=_ONE_BATCH).hint(BY_ID)
         held = {row["_id"] for row in found}
         return ReadyQueues({id_: time for id_, time in since.items() if id_ not in held}, held)
+
+    def longest_waiting(self, limit: int) -> list[str]:
+        """Return the ids of the endpoints whose ready deliveries are the oldest."""
+        since = self._ready_since(None)
+        return sorted(since, key=since.__getitem__)[:limit]
+
+    def _ready_since(self, ids: Collection[str] | None) -> dict[str, datetime]:
+        if ids is not None and not ids:
+            return {}
+        stages: list[Document] = [
+            {"$match": {"readyFor": _ANY_TEXT if ids is None else among(ids)}},
+            {"$sort": {"readyFor": 1, "dueAt": 1}},
+            {"$group": {"_id": "$readyFor", "since": {"$first": "$dueAt"}}},
+        ]
+        rows = self._deliveries.aggregate(stages, hint="ready", batchSize=_ONE_BATCH)
+        return {row["_id"]: row["since"] for row in rows}
 
     def open_by_endpoint(self, cap: int) -> dict[str, int]:
         stages: list[Document] = [

@@ -1,14 +1,21 @@
 """How the endpoints are doing. Only the few that are not healthy are read."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from outbox.model.endpoint import State
+from outbox.model.endpoint import REFUSING_AFTER, State
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
 
 _STOPPED = {"state": among([State.PAUSED, State.DISABLED])}
-# The index `unwell` holds these endpoints, including those whose hold is over.
-UNWELL: Document = {"$or": [_STOPPED, {"failures": PRESENT}, {"holdUntil": PRESENT}]}
+_REFUSING = {"refusals": {"$gte": REFUSING_AFTER}}
+_HAS_PROBLEM = {"problem": PRESENT}
+# The index `not_healthy` holds these endpoints, including those whose hold is over.
+UNWELL: Document = {
+    "$or": [_STOPPED, {"failures": PRESENT}, {"holdUntil": PRESENT}, _REFUSING, _HAS_PROBLEM]
+}
+_GROUPS = ("healthy", "failing", "refusing", "unsupported", "paused", "disabled")
+_RANKS = {"unsupported": 0, "disabled": 0, "down": 0, "failing": 1, "refusing": 1, "paused": 2}
 
 
 class EndpointName(NamedTuple):
@@ -16,42 +23,61 @@ class EndpointName(NamedTuple):
     name: str
 
 
-class EndpointHealth:
+class HealthQueries:
     """A tenant of None stands for all of them."""
 
     def __init__(self, collections: Collections) -> None:
         self._endpoints = collections.endpoints
 
-    def counts(self, tenant: str | None, now: datetime) -> dict[str, int]:
-        """How many endpoints are `healthy`, `failing`, `paused` and `disabled`."""
-        health = {"$cond": [{"$eq": ["$state", State.ACTIVE]}, "failing", "$state"]}
-        stages = [*_unwell(tenant, now), {"$group": {"_id": health, "n": {"$sum": 1}}}]
-        counts = {row["_id"]: row["n"] for row in self._endpoints.aggregate(stages, hint="unwell")}
-        index = BY_ID if tenant is None else "tenant"
-        total = self._endpoints.count_documents(_of(tenant), hint=index)
-        healthy = max(0, total - sum(counts.values()))
-        return {"healthy": healthy, "failing": 0, "paused": 0, "disabled": 0} | counts
+    def counts(self, tenant: str | None, now: datetime, unknown: Collection[str]) -> dict[str, int]:
+        """Count endpoints by health. `failing` includes those that are down or backing off.
+
+        `unknown` has the ids of endpoints that need a newer release, which no index can tell.
+        """
+        stages: list[Document] = [
+            {"$match": _unwell(tenant, now) | {"_id": {"$nin": list(unknown)}}},
+            {"$group": {"_id": _health(now), "n": {"$sum": 1}}},
+        ]
+        counts = dict.fromkeys(_GROUPS, 0) | {"unsupported": len(unknown)}
+        for row in self._endpoints.aggregate(stages, hint="not_healthy"):
+            counts["failing" if row["_id"] == "down" else row["_id"]] += row["n"]
+        total = self._endpoints.count_documents(_of(tenant), hint="tenant" if tenant else BY_ID)
+        return counts | {"healthy": max(0, total - sum(counts.values()))}
 
     def worst(self, tenant: str | None, now: datetime, limit: int) -> list[EndpointName]:
-        branches = [
-            {"case": {"$eq": ["$state", State.PAUSED]}, "then": 2},
-            {"case": {"$or": [{"$eq": ["$state", State.DISABLED]}, "$probeAt"]}, "then": 0},
-        ]
-        rank = {"$switch": {"branches": branches, "default": 1}}
+        position = {"$indexOfArray": [list(_RANKS), _health(now)]}
+        rank = {"$arrayElemAt": [list(_RANKS.values()), position]}
         stages: list[Document] = [
-            *_unwell(tenant, now),
+            {"$match": _unwell(tenant, now)},
             {"$project": {"tenant": 1, "name": 1, "rank": rank}},
             {"$sort": {"rank": 1, "tenant": 1, "name": 1}},
             {"$limit": limit},
         ]
-        rows = self._endpoints.aggregate(stages, hint="unwell")
+        rows = self._endpoints.aggregate(stages, hint="not_healthy")
         return [EndpointName(row["tenant"], row["name"]) for row in rows]
+
+    def with_problem(self, limit: int) -> list[str]:
+        """Return the ids of endpoints on which a worker has noted why it cannot send."""
+        found = self._endpoints.find(_HAS_PROBLEM, {"_id": 1}, limit=limit).hint("not_healthy")
+        return [row["_id"] for row in found]
 
 
 def _of(tenant: str | None) -> Document:
     return {} if tenant is None else {"tenant": tenant}
 
 
-def _unwell(tenant: str | None, now: datetime) -> list[Document]:
-    still = [_STOPPED, {"failures": {"$gt": 0}}, {"holdUntil": {"$gt": now}}]
-    return [{"$match": _of(tenant) | {"$or": still}}]
+def _unwell(tenant: str | None, now: datetime) -> Document:
+    failing = [{"failures": {"$gt": 0}}, {"holdUntil": {"$gt": now}}]
+    return _of(tenant) | {"$or": [_STOPPED, *failing, _REFUSING, _HAS_PROBLEM]}
+
+
+def _health(now: datetime) -> Document:
+    """This is `Endpoint.health` for the server to work out, and a test holds the two together."""
+    cases = [
+        ({"$in": ["$state", [State.PAUSED, State.DISABLED]]}, "$state"),
+        ("$problem", "unsupported"),
+        ("$probeAt", "down"),
+        ({"$or": ["$failures", {"$gt": ["$holdUntil", now]}]}, "failing"),
+    ]
+    branches = [{"case": case, "then": health} for case, health in cases]
+    return {"$switch": {"branches": branches, "default": "refusing"}}

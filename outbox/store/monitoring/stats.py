@@ -18,7 +18,7 @@ from outbox.leader import ElectionEvent
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Collections, Document, duplicates_in
 from outbox.store.monitoring.backlog import Backlogs
-from outbox.store.monitoring.health import EndpointHealth
+from outbox.store.monitoring.health import HealthQueries
 from outbox.store.monitoring.series import Sampler, Series, point_key
 
 # These upper bounds are in seconds. They are stored, in milliseconds, as field names.
@@ -56,7 +56,7 @@ class Stats:
         self._counters = collections.named("counters")
         self._points = collections.named("series")
         self.backlogs = Backlogs(collections)
-        self.health = EndpointHealth(collections)
+        self.health = HealthQueries(collections)
         self.series = Series(collections)
         self._sampler = Sampler(self.backlogs, self.series)
         self._lock = threading.Lock()

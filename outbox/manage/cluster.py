@@ -1,0 +1,160 @@
+"""The processes of one environment: who polls, who delivers, and who cannot do the job."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from outbox.endpoints.features import needs
+from outbox.model.endpoint import Endpoint
+from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.monitoring.workers import WorkerRow
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Leader:
+    """The poller of one partition. Partitions count from 0, as the lease's slots do."""
+
+    node: str
+    since: datetime
+    expires_at: datetime
+    fencing_number: int
+    partition: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Worker:
+    name: str
+    slots: int
+    handlers: tuple[str, ...]
+    seen_at: datetime
+    broker: str | None
+    problem: str | None  # This says why the worker cannot do all of its job.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LastRun:
+    """When a periodic job last ran, and where."""
+
+    at: datetime
+    age: float
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class UnsupportedEndpoint:
+    tenant: str
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Disagreement:
+    """The live workers' names, grouped by what each has for `subject`."""
+
+    subject: str
+    workers: dict[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cluster:
+    environment: str
+    lease: str
+    leader: Leader | None  # This is the first of the pollers.
+    pollers: tuple[Leader, ...]
+    partitions: int
+    vacant_partitions: tuple[int, ...]
+    workers: tuple[Worker, ...]
+    silent_workers: tuple[Worker, ...]  # Their heartbeat stopped without a goodbye.
+    disagreements: tuple[Disagreement, ...]
+    unsupported_endpoints: tuple[UnsupportedEndpoint, ...]
+    tick: LastRun | None
+    poll: LastRun | None
+    recovery: LastRun | None
+
+
+def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]) -> Cluster:
+    """Each of `endpoints` is checked against what the live workers support."""
+    now, lease = store.clock.now(), settings.lease_name("poll")
+    pollers = tuple(
+        Leader(
+            node=holder.node,
+            since=holder.acquired_at,
+            expires_at=holder.expires_at,
+            fencing_number=holder.fencing_number,
+            partition=holder.slot,
+        )
+        for holder in sorted(store.leases.snapshot(lease), key=lambda holder: holder.slot)
+        if holder.name == lease and not holder.released
+    )
+    alive = sorted(store.workers.alive(now), key=lambda row: row.name)
+    # Workers that disagree all use the lowest number.
+    partitions = min((row.pollers for row in alive), default=settings.pollers)
+    runs = {
+        job: LastRun(
+            at=row["at"], age=max(0.0, (now - row["at"]).total_seconds()), worker=row["worker"]
+        )
+        for job, row in store.workers.pulses().items()
+    }
+    return Cluster(
+        environment=settings.environment,
+        lease=lease,
+        leader=next(iter(pollers), None),
+        pollers=pollers,
+        partitions=partitions,
+        vacant_partitions=tuple(sorted({*range(partitions)} - {one.partition for one in pollers})),
+        workers=_workers(alive),
+        silent_workers=_workers(store.workers.silent(now)),
+        disagreements=tuple(_disagreements(alive)),
+        unsupported_endpoints=tuple(
+            UnsupportedEndpoint(endpoint.tenant, endpoint.name, reason)
+            for endpoint in endpoints
+            if (reason := _why_unsupported(endpoint, alive))
+        ),
+        tick=runs.get("tick"),
+        poll=runs.get("poll"),
+        recovery=runs.get("recover"),
+    )
+
+
+def _workers(rows: Iterable[WorkerRow]) -> tuple[Worker, ...]:
+    return tuple(
+        Worker(
+            name=row.name,
+            slots=row.slots,
+            handlers=tuple(sorted(row.handlers)),
+            seen_at=row.seen_at,
+            broker=row.broker or None,
+            problem=row.problem,
+        )
+        for row in sorted(rows, key=lambda row: row.name)
+    )
+
+
+def _why_unsupported(endpoint: Endpoint, workers: Sequence[WorkerRow]) -> str | None:
+    needed = needs(endpoint)
+    for worker in workers:
+        if lacking := needed - worker.features:
+            names = ", ".join(sorted(lacking))
+            return f"the worker {worker.name} does not support {names:.200}: upgrade that worker"
+    return endpoint.problem
+
+
+def _disagreements(workers: Sequence[WorkerRow]) -> Iterator[Disagreement]:
+    every_feature = frozenset[str]().union(*(row.features for row in workers))
+    key_sets = list(dict.fromkeys(row.key_ids for row in workers if row.key_ids is not None))
+    groups: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in workers:
+        groups["OUTBOX_POLLERS"][str(row.pollers)].append(row.name)
+        groups["their release"]["newer" if row.features == every_feature else "older"].append(
+            row.name
+        )
+        # A worker of release 0.1 reports neither of the following.
+        if row.claim_timeout is not None:
+            groups["OUTBOX_CLAIM_TIMEOUT"][f"{row.claim_timeout:g}s"].append(row.name)
+        if row.key_ids is not None:
+            groups["their secret keys"][f"set {key_sets.index(row.key_ids) + 1}"].append(row.name)
+    for subject, by_value in groups.items():
+        if len(by_value) > 1:
+            yield Disagreement(subject, dict(by_value))
