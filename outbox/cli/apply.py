@@ -7,7 +7,7 @@ import click
 from outbox.cli import files, output
 from outbox.cli.common import connected, json_option
 from outbox.errors import InvalidInput
-from outbox.model.names import DEFAULT_TENANT, check_name
+from outbox.model.names import DEFAULT_TENANT
 from outbox.ops.wording import counted
 
 
@@ -18,17 +18,18 @@ from outbox.ops.wording import counted
 @click.option("--tenant", metavar="NAME", help="[default: the file's, else default]")
 @json_option
 def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bool) -> None:
-    """Declare exchanges, endpoints and bindings from a TOML file.
+    """Declare exchanges, endpoints, bindings and event types from a TOML file.
 
     All of it is applied, or nothing. It never deletes an exchange or an endpoint.
     """
+    from outbox.manage.scope import check_tenant
     from outbox.ops.apply import apply_declaration
     from outbox.ops.declaration import Source, read_declaration
     from outbox.settings import read_env_files
 
     source = Source(files.source_name(path), files.read_text(path))
     file = read_declaration(source, read_env_files() | {n: v for n, v in os.environ.items() if v})
-    named = {check_name("the tenant", name) for name in (tenant, file.tenant) if name is not None}
+    named = {check_tenant(name) for name in (tenant, file.tenant) if name is not None}
     if len(named) > 1:
         raise InvalidInput(f"{source.name} is for the tenant {file.tenant!r}: leave --tenant out")
     tenant = named.pop() if named else DEFAULT_TENANT

@@ -1,13 +1,15 @@
 """`outbox endpoint list`, `show`, `secret` and `test`."""
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import any_tenant, every, managing, one_tenant
+from outbox.cli import files, output
+from outbox.cli.common import any_tenant, every, given, managing, one_tenant, period
+from outbox.cli.endpoint_flags import flags
 from outbox.cli.failures import FAILED
+from outbox.endpoints.options import OPTIONS
 from outbox.errors import OutboxError
 from outbox.model.durations import to_seconds
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
@@ -15,7 +17,7 @@ from outbox.ops.wording import backlog_parts, counted, span
 
 if TYPE_CHECKING:
     from outbox.manage import Admin
-    from outbox.manage.views import AttemptInfo, EndpointInfo
+    from outbox.manage.views import AttemptInfo, BackfillInfo, EndpointInfo
     from outbox.store.monitoring.backlog import Backlog
 
 _COUNTED_TOGETHER = 10
@@ -98,6 +100,7 @@ def show(name: str, tenant: str, as_json: bool) -> None:
             "Failing since": found.failing_since,
             "Last error": found.last_error,
             "Next try": (found.probe_at or found.hold_until) if found.held else None,
+            "Backfill": found.backfill and _progress(found.backfill),
             "Backlog": backlog_parts(backlog),
             "Deliveries": f"{backlog.in_flight} in flight, {backlog.failed} failed",
             "Oldest due": None if age is None else span(age),
@@ -118,13 +121,16 @@ def secret(name: str, tenant: str, as_json: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.option("--wait", default="30s", show_default=True, help="For the answer. 0 does not wait.")
+@click.option("--event-type", metavar="KEY", help="Send this type's example from the catalogue.")
 @one_tenant
 @click.pass_context
-def test(ctx: click.Context, name: str, wait: str, tenant: str, as_json: bool) -> None:
+def test(
+    ctx: click.Context, name: str, wait: str, event_type: str | None, tenant: str, as_json: bool
+) -> None:
     """Send a test event to this endpoint alone, and show the answer."""
     patience = to_seconds(wait)
     with managing(tenant) as admin:
-        event_id = admin.endpoints.send_test(name).event_id
+        event_id = admin.endpoints.send_test(name, event_type).event_id
         attempt = None
         if patience:
             owner = admin.for_tenant(DEFAULT_TENANT if tenant == EVERY_TENANT else tenant)
@@ -161,4 +167,49 @@ def _first_attempt(admin: "Admin", event_id: str, deadline: float) -> "AttemptIn
     return None
 
 
-COMMANDS = [list_, show, secret, test]
+@click.command()
+@click.argument("name")
+@period
+@click.option("--wait", is_flag=True, help="Until the workers have made all its deliveries.")
+@one_tenant
+def backfill(name: str, wait: bool, tenant: str, as_json: bool, **times: Any) -> None:
+    """Send it the retained events that its bindings and filter match, each once."""
+    with managing(tenant) as admin:
+        state = admin.endpoints.backfill(name, **times)
+        with output.progress("Examining events") as advance:
+            while wait and state.running:
+                time.sleep(_LOOK_EVERY)
+                before, state = state, admin.endpoints.get(name).backfill or state
+                advance(state.examined - before.examined)
+    output.result(state, f"The backfill of {name} is {_progress(state)}.", as_json)
+
+
+def _progress(state: "BackfillInfo") -> str:
+    counts = f"{counted(state.examined, 'event')} examined, {state.created:,} to be delivered"
+    return f"{'running' if state.running else 'finished'}: {counts}"
+
+
+@click.command()
+@click.argument("name")
+@click.option("--event", "event_id", metavar="ID", help="A stored event.")
+@click.option("--payload", metavar="JSON|@FILE", help="A sample, in place of a stored event.")
+@click.option("--routing-key", help="The sample's.")
+@flags(one for one in OPTIONS if one.name in ("filter", "transform"))
+@one_tenant
+def preview(name: str, payload: str | None, tenant: str, as_json: bool, **options: Any) -> None:
+    """Show what it would get for an event. --filter and --transform stand in for its own."""
+    if payload is not None:
+        text = files.read_text(payload[1:]) if payload.startswith("@") else payload
+        options["payload"] = text.encode(errors="surrogateescape")
+    with managing(tenant) as admin:
+        shown = admin.endpoints.preview(name, **given(**options))
+    if as_json:
+        output.emit(shown)
+        return
+    verdict = "it is sent" if shown.matches else "the filter passes it over"
+    output.facts({"Result": verdict, "Content type": shown.content_type})
+    for line in shown.body.splitlines():
+        output.say(line)
+
+
+COMMANDS = [list_, show, secret, test, backfill, preview]

@@ -75,7 +75,8 @@ class WebhookUrl:
         for parameter in stored.query[1:].split("&"):
             shown = re.sub(_PARAMETER, _mask_parameter, "&" + parameter)[1:]
             hidden.setdefault(shown, []).append(parameter)
-        query = [hidden[one].pop(0) if hidden.get(one) else one for one in self.query[1:].split("&")]
+        given = self.query[1:].split("&")
+        query = [hidden[one].pop(0) if hidden.get(one) else one for one in given]
         return replace(
             self,
             path="/".join(path),

@@ -9,7 +9,7 @@ from outbox.endpoints.features import needs
 from outbox.endpoints.kinds import Target, open_target, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, Option
 from outbox.endpoints.webhook import credentials
-from outbox.errors import Conflict, InvalidInput
+from outbox.errors import InvalidInput
 from outbox.manage.scope import Scope
 from outbox.model.endpoint import Endpoint
 
@@ -83,8 +83,4 @@ def configured(
 def require_features(scope: Scope, features: frozenset[str]) -> None:
     """Refuse what a live worker would ignore, as one of an earlier release does."""
     for feature in sorted(features):
-        if workers := scope.store.workers.lacking(feature, scope.now()):
-            who = "a worker" if scope.restricted else f"the worker {', '.join(workers[:5])}"
-            raise Conflict(
-                f"{who} runs a release that does not know {feature}: upgrade or stop it first"
-            )
+        scope.require_feature(feature, f"honour {feature}")

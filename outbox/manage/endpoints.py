@@ -7,20 +7,23 @@ from types import EllipsisType
 from typing import Any, Unpack
 
 from outbox.endpoints import checks
+from outbox.endpoints.chores import mask_stored_urls
 from outbox.endpoints.features import STORED_OPTIONS
 from outbox.endpoints.kinds import KINDS, Target, changeable_fields, open_target, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
-from outbox.manage import lifecycle
+from outbox.manage import lifecycle, previews
+from outbox.manage.backfills import start_backfill
 from outbox.manage.configuring import check_options, configured, retargeted
 from outbox.manage.endpoint_info import info_of
+from outbox.manage.event_types import EventTypes
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor
 from outbox.manage.scope import Scope
-from outbox.manage.views import EndpointInfo, Page, Published
+from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
 from outbox.model.durations import to_seconds
-from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, kind_of
+from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint, EndpointHealth, Kind, kind_of
 from outbox.model.names import (
     DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
@@ -29,9 +32,11 @@ from outbox.model.names import (
     SYSTEM_EXCHANGE,
     TEST_KEY_PREFIX,
 )
+from outbox.model.payload import to_json
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 
 DEFAULT_OVERLAP = "24h"
+EXAMPLE_HEADER = "outbox-example-of"
 
 _HEALTHS = {one.value: {one} for one in EndpointHealth} | {
     "unwell": set(EndpointHealth) - {EndpointHealth.HEALTHY}
@@ -90,13 +95,20 @@ class Endpoints:
     def add_kind(self, kind: str, name: str, /, **given: Any) -> EndpointInfo:
         """Add an endpoint of any kind, from that kind's fields and the options."""
         scope, spec = self._scope, spec_of(kind)
+        scope.require("manage")
+        scope.refuse_tasks("add an endpoint")
+        if scope.tenant == EVERY_TENANT:
+            scope.require_administrator("add an endpoint for every tenant")
         if kind != Kind.WEBHOOK:
             scope.require_administrator(f"add a {kind} endpoint")
         if spec.build is None:
             raise InvalidInput(f"a {kind} is declared in code, and cannot be added")
         fields = {one.name: given.pop(one.name) for one in spec.fields if one.name in given}
         keys, source = (one.checked(given.pop(one.name, one.default)) for one in (KEYS, SOURCE))
+        highest = scope.highest_cap() or DEFAULT_MAX_CONCURRENCY
+        given.setdefault("max_concurrency", min(highest, DEFAULT_MAX_CONCURRENCY))
         options = check_options(kind, given)
+        scope.check_cap(given["max_concurrency"])
         new = Endpoint(new_endpoint_id(), scope.tenant, name, kind_of(kind))
         new = configured(scope, new, spec.build(scope.connection.settings, **fields), options)
         return self._view(lifecycle.create(scope, new, source, keys))
@@ -117,12 +129,14 @@ class Endpoints:
         `health` is one of the values of `EndpointInfo.health`, or "unwell" for all but healthy.
         """
         scope, after = self._scope, read_cursor(cursor, limit)
+        scope.require("read")
         if health is not None and health not in _HEALTHS:
             raise InvalidInput(f"the health {health!r:.40} is not known: use {', '.join(_HEALTHS)}")
         if search is not None:
             search = checks.text("the search", MAX_NAME)(search)
         catalog = scope.store.endpoint_catalog
-        query = catalog.matching(search=search, kind=None, shared=not scope.restricted)
+        kind = Kind.WEBHOOK if scope.rights.portal else None
+        query = catalog.matching(search=search, kind=kind, shared=not scope.restricted)
         if health not in (None, EndpointHealth.HEALTHY):
             query |= catalog.perhaps_unwell(KINDS, STORED_OPTIONS)
         found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
@@ -164,6 +178,8 @@ class Endpoints:
         more |= {option: value for option, value in given.items() if value is not None}
         more |= {} if rate_limit is ... else {"rate_limit": rate_limit}
         options = check_options(endpoint.kind, more)
+        if max_concurrency not in (None, endpoint.max_concurrency):
+            scope.check_cap(more["max_concurrency"])
         if keys is not None:
             keys, source = KEYS.checked(keys), Exchanges(scope).get(source or DEFAULT_EXCHANGE).name
         elif source is not None:
@@ -181,6 +197,8 @@ class Endpoints:
             lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
         if block_on_failure is False:
             scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
+        names = [*fields, *more, *(() if keys is None else ["keys"])]
+        scope.record("endpoint.updated", name, fields=names)
         return self._view(changed)
 
     def delete(self, name: str, *, revision: int | None = None) -> None:
@@ -188,20 +206,27 @@ class Endpoints:
         endpoint = self._scope.own_endpoint(name, "delete")
         lifecycle.check_revision(endpoint, revision)
         lifecycle.remove(self._scope, endpoint)
+        self._scope.record("endpoint.deleted", name)
 
     def pause(self, name: str) -> EndpointInfo:
         """Hold its deliveries. Those that are being sent finish."""
         endpoint = self._scope.own_endpoint(name, "pause")
-        return self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
+        paused = self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
+        self._scope.record("endpoint.paused", name)
+        return paused
 
     def resume(self, name: str) -> EndpointInfo:
         """Send again, whether it was paused, disabled, asked to wait or found dead."""
         endpoint = self._scope.own_endpoint(name, "resume")
-        return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
+        resumed = self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
+        self._scope.record("endpoint.resumed", name)
+        return resumed
 
     def secret(self, name: str) -> str:
         """What the receiver verifies with: the `whsec_` secret, or the `whpk_` public key."""
-        return verification_key(self._open(self._webhook(name)))
+        key = verification_key(self._open(self._webhook(name)))
+        self._scope.record("endpoint.secret_read", name)
+        return key
 
     def rotate_secret(
         self,
@@ -220,18 +245,69 @@ class Endpoints:
             return configured(scope, old, replace(rotated, options=target.options), {})
 
         changed = lifecycle.change(scope, self._webhook(name), edit)
+        scope.record("endpoint.secret_rotated", name)
         return verification_key(self._open(changed))
 
-    def send_test(self, name: str) -> Published:
-        """Publish an event that reaches this endpoint alone, whatever its bindings."""
-        endpoint = self._scope.own_endpoint(name, "test")
-        event_id = self._scope.connection.outbox.publish(
+    def send_test(self, name: str, event_type: str | None = None) -> Published:
+        """Publish an event that reaches this endpoint alone, whatever its bindings and filter.
+
+        With `event_type`, its payload is that type's example from the catalogue.
+        """
+        scope = self._scope
+        endpoint = scope.own_endpoint(name, "test")
+        payload: object = {"type": "outbox.test", "endpoint": name}
+        if event_type is not None:
+            if (example := EventTypes(scope).get(event_type).example) is None:
+                raise Conflict(f"the event type {event_type!r} has no example: give it one")
+            payload = to_json(example, "the example")
+        event_id = scope.connection.outbox.publish(
             TEST_KEY_PREFIX + endpoint.id,
-            {"type": "outbox.test", "endpoint": name},
+            payload,
             exchange=SYSTEM_EXCHANGE,
             tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
+            headers=None if event_type is None else {EXAMPLE_HEADER: event_type},
         )
+        scope.record("endpoint.tested", name)
         return Published(event_id, duplicate=False)
+
+    def backfill(
+        self, name: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> BackfillInfo:
+        """Have the workers send it the retained events that its bindings and filter match.
+
+        It gets none twice. This returns at once, and `get(name).backfill` shows the progress.
+        """
+        return start_backfill(self._scope, name, since, until)
+
+    def preview(
+        self,
+        name: str | None = None,
+        *,
+        transform: str | None = None,
+        filter: Mapping[str, Any] | None = None,
+        event_id: str | None = None,
+        ref: str | None = None,
+        payload: object = None,
+        routing_key: str = previews.SAMPLE_KEY,
+    ) -> Preview:
+        """Show what the endpoint would get for a stored event, or for a sample `payload`.
+
+        A `transform` or `filter` that is given stands in for the endpoint's own.
+        """
+        scope = self._scope
+        scope.require("manage")
+        endpoint = Endpoint("", scope.tenant, "", Kind.WEBHOOK)
+        if name is not None:
+            lifecycle.check_understood(endpoint := scope.own_endpoint(name, "preview"))
+        given = {"transform": transform, "filter": filter}
+        options = check_options(endpoint.kind, {k: v for k, v in given.items() if v is not None})
+        if (payload is None) == (event_id is None and ref is None):
+            raise InvalidInput("give either a stored event or a sample payload")
+        if payload is None:
+            event = previews.stored_event(scope, event_id, ref)
+        else:
+            event = previews.sample_event(scope, payload, routing_key)
+        return previews.preview(configured(scope, endpoint, None, options), event)
 
     def reseal(self) -> int:
         """Encrypt every tenant's secrets under OUTBOX_SECRET_KEY. Returns how many needed it."""
@@ -248,6 +324,8 @@ class Endpoints:
                 continue
             except (ConfigurationError, Conflict) as error:
                 problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
+        mask_stored_urls(scope.store, scope.connection.settings, scope.now())
+        scope.record("secrets.resealed", count=count)
         if problems:
             raise ConfigurationError(
                 f"resealed {count:,} endpoints, but not {len(problems):,}, such as {problems[0]}"

@@ -47,6 +47,7 @@ def create(
         except OutboxError:
             remove(scope, endpoint)
             raise
+    scope.record("endpoint.created", endpoint.name, kind=str(endpoint.kind))
     return endpoint
 
 

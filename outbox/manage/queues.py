@@ -11,7 +11,7 @@ from outbox.manage.configuring import configured
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.views import BindingInfo
-from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint, Kind
 from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
 from outbox.model.topology import check_binding_key
 from outbox.store.catalog.endpoints import new_endpoint_id
@@ -25,11 +25,13 @@ class Queues:
 
     def add(self, name: str) -> None:
         scope = self._scope
+        self._check_rights()
         tenant = scope.one_tenant("add a queue")
         check_name("the queue", name)
         check_room("queues", scope.store.queues.count(tenant) + 1, MAX_QUEUES)
         if not scope.store.queues.insert(tenant, name, scope.now()):
             raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
+        scope.record("queue.created", name)
 
     def delete(self, name: str) -> None:
         """Delete the queue with its endpoints."""
@@ -40,10 +42,12 @@ class Queues:
         self._remove_endpoints(name)  # any that raced with us
         if not existed:
             raise scope.missing("queue", name)
+        scope.record("queue.deleted", name)
 
     def bind(self, name: str, url: str, *, source: str, key: str, method: str) -> BindingInfo:
         """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""
         scope = self._scope
+        self._check_rights()
         networks = scope.connection.settings.allow_networks
         target = webhook_target(url, method=method, allow_networks=networks)
         check_binding_key(key)
@@ -62,7 +66,12 @@ class Queues:
             raise NotFound(f"the queue {name!r} was never bound with this link")
         Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
 
+    def _check_rights(self) -> None:
+        self._scope.require("manage")
+        self._scope.refuse_portal("use queues")
+
     def _require(self, name: str) -> None:
+        self._check_rights()
         if not self._scope.store.queues.exists(self._scope.tenant, check_name("the queue", name)):
             raise self._scope.missing("queue", name)
 
@@ -80,12 +89,13 @@ class Queues:
 
     def _endpoint_for(self, queue: str, target: Target) -> Endpoint:
         scope = self._scope
+        cap = min(scope.highest_cap() or DEFAULT_MAX_CONCURRENCY, DEFAULT_MAX_CONCURRENCY)
         while True:
             # In this order: whoever takes the name after this look makes our insert fail.
             name = self._free_name(queue)
             if found := self._linked(queue, target.secret["url"], target.secret["method"]):
                 return found
-            new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
+            new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK, max_concurrency=cap)
             new = configured(scope, new, target, {})
             try:
                 return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)

@@ -141,8 +141,10 @@ class Endpoint:
 
     def is_held(self, now: datetime) -> bool:
         """Whether nothing at all may be sent now."""
-        return self.state is not State.ACTIVE or not self.understood or (
-            self.hold_until is not None and self.hold_until > now
+        return (
+            self.state is not State.ACTIVE
+            or not self.understood
+            or (self.hold_until is not None and self.hold_until > now)
         )
 
     def health(self, now: datetime) -> EndpointHealth:

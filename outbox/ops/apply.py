@@ -1,7 +1,7 @@
 """Makes a tenant's exchanges, endpoints and bindings what a file declares, in one transaction."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,9 +10,10 @@ from outbox.endpoints.options import InvalidOption
 from outbox.endpoints.webhook.spec import verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
+from outbox.manage.lifecycle import check_understood
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.ops.declaration import EndpointTable, ExchangeTable, File, Place, Source
+from outbox.ops.declaration import EndpointTable, EventTypeTable, ExchangeTable, File, Place, Source
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
@@ -26,7 +27,7 @@ Route = tuple[str, str, str | None, str | None]
 @dataclass(frozen=True, slots=True)
 class Change:
     action: Action
-    kind: Literal["exchange", "endpoint", "binding"]
+    kind: Literal["exchange", "endpoint", "binding", "event type"]
     name: str
     fields: tuple[str, ...] = ()  # that an update changes. Never their values: some are secret.
 
@@ -48,7 +49,7 @@ def apply_declaration(
             "apply needs a transaction, and this mongod is standalone: see `outbox doctor`"
         )
     inner = AtomicStore(store, settings)
-    admin = Admin.from_store(inner, settings, tenant=tenant)
+    admin = Admin.from_store(inner, settings, tenant=tenant, interface="cli")
 
     def work() -> list[Change]:
         changes = []
@@ -76,6 +77,9 @@ class _Applier:
             with self._at("endpoints", name):
                 yield self._endpoint(name, endpoint)
         yield from self._bindings(prune)
+        for number, event_type in enumerate(self.file.event_types):
+            with self._at("event_types", number):
+                yield Change(self._event_type(event_type), "event type", event_type.key)
 
     @contextmanager
     def _at(self, *place: str | int) -> Iterator[None]:
@@ -97,6 +101,13 @@ class _Applier:
             raise Conflict(f"it is a {stored.type} exchange: delete it first, or use another name")
         return "unchanged"
 
+    def _event_type(self, wanted: EventTypeTable) -> Action:
+        catalogue, before = self.admin.event_types, None
+        with suppress(NotFound):
+            before = catalogue.get(wanted.key)
+        after = catalogue.put(wanted.key, wanted.description, wanted.example, wanted.schema_)
+        return "create" if before is None else "unchanged" if before == after else "update"
+
     def _endpoint(self, name: str, wanted: EndpointTable) -> Change:
         endpoints = self.admin.endpoints
         fields = wanted.model_dump(exclude=set(EndpointTable.model_fields))
@@ -109,6 +120,7 @@ class _Applier:
         if stored.kind != wanted.kind:
             raise Conflict(f"it is of kind {stored.kind}: delete it first, or use another name")
         endpoint = self.store.endpoints.load([stored.id])[stored.id]
+        check_understood(endpoint)
         # What is sealed is compared, since what is shown hides a changed password.
         target = open_target(endpoint, SecretBox.from_settings(self.settings))
         updates = {}

@@ -51,6 +51,13 @@ class BindingTable(_Table):
     exchange: str | None = None
 
 
+class EventTypeTable(_Table):
+    key: str
+    description: str = ""
+    example: Any = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
 class EndpointTable(_Table):
     """Each kind's table adds that kind's fields and the options."""
 
@@ -96,11 +103,12 @@ class File(_Table):
         str, Annotated[AnyEndpoint, Field(discriminator="kind"), BeforeValidator(_with_kind)]
     ] = {}
     bindings: list[BindingTable] = []
+    event_types: list[EventTypeTable] = []
 
 
-_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable]
+_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable, EventTypeTable]
 _FIELDS = _ALSO_FROM_ENVIRONMENT | {
-    name for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
+    name.rstrip("_") for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
 }
 
 
@@ -139,11 +147,12 @@ def read_declaration(source: Source, environment: Mapping[str, str]) -> File:
         raise InvalidInput(f"{source.locate(place)}: {_explain(first, place)}") from None
     keys = sum(len(endpoint.keys) for endpoint in file.endpoints.values())
     entries = len(file.exchanges) + len(file.endpoints) + len(file.bindings) + keys
+    entries += len(file.event_types)
     if not entries:
         raise InvalidInput(f"{source.name} declares nothing: add [endpoints.NAME] with a url")
     if entries > MAX_ENTRIES:
         raise InvalidInput(
-            f"{source.name} has {entries:,} exchanges, endpoints and bindings, over the limit of "
+            f"{source.name} has {entries:,} tables and keys, over the limit of "
             f"{MAX_ENTRIES:,}: split it"
         )
     return file

@@ -39,7 +39,7 @@ def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin
     for change, cause in (
         ({"name": "taken"}, "exists already"),
         ({"name": "a b"}, "not a valid name"),
-        ({"owner": "*"}, "one tenant"),
+        ({"owner": "a b"}, "not a valid name"),
         ({"url": "ftp://127.0.0.1/"}, "http"),
         ({"max_concurrency": "many"}, "must be a whole number"),
         ({"rate_limit": "nan"}, "rate limit must be"),
@@ -49,7 +49,7 @@ def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin
     ):
         page = form.press("Add the endpoint", 400, **typed | change)
         assert cause in page.texts("[role=alert]")[0]
-        assert (typed | change | {"secret": ""}).items() <= page.form("Add the endpoint")[1].items()
+        assert (typed | change).items() <= page.form("Add the endpoint")[1].items()
     assert [endpoint.name for endpoint in admin.endpoints.list()] == ["taken"]
 
 

@@ -31,11 +31,21 @@ SOON = datetime(2030, 1, 1, tzinfo=UTC)
         ("https://hunter2@example.com", "https://***@example.com"),
         (URL + "?sp=%2Frun&sig=hunter2%3D", URL + "?sp=***&sig=***"),
         (URL + "?hunter2&hunter2==#hunter2", URL + "?***&***"),
+        (URL + "/T0A1B2C3D/B04E5/XkQwPzLmNvRtYuHbGcJdSfAe", URL + "/***/B04E5/***"),
+        (URL + "/bot123456:ABC-def/sendMessage", URL + "/***/sendMessage"),
+        (URL + "/550e8400-e29b-41d4-a716-446655440000/", URL + "/***/"),
+        (URL + "/hooks/catch/1234/abcdefg/key/word", URL + "/hooks/catch/1234/***/key/***"),
+        (URL + "/api/v2/IncomingWebhook/order-events.php",) * 2,
         (" HTTPS://Bücher.example/h\n", "https://xn--bcher-kva.example/h"),
     ],
 )
 def test_the_shown_url_has_no_credential(url, shown):
     assert webhook_target(url).shown["url"] == shown
+
+
+def test_a_secret_as_it_is_read_from_a_file_is_trimmed():
+    secret = generate_secret()
+    assert verification_key(webhook_target(URL, secret=f" {secret}\r\n")) == secret
 
 
 def test_credential_headers_are_masked_on_read():
@@ -53,6 +63,7 @@ def test_credential_headers_are_masked_on_read():
         ({"headers": {"X-A": "hunter2\nX-B: 1"}}, "control character"),
         ({"headers": {"content-TYPE": "text/csv"}}, "each event"),
         ({"headers": {"X-Token": "***"}}, "mask"),
+        ({"headers": {"Authorization": "Bearer ***"}}, "mask"),
         ({"url": "https://u:hunter2@example.com", "headers": {"authorization": "x"}}, "not both"),
         ({"url": "example.com/hunter2"}, "https://"),
         ({"url": "ftp://example.com"}, "https://"),

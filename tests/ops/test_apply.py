@@ -170,3 +170,10 @@ def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatc
             outbox(*shlex.split(line)[1:])
     env = ENV | {"JOBS_BROKER_URL": "redis://127.0.0.1:9"}
     assert "create jobs" in apply(dict(blocks)["toml"], env=env)
+
+
+def test_event_types_are_declared(apply):
+    text = '[[event_types]]\nkey = "order.paid"\nexample = { id = 1 }\nschema.required = ["id"]\n'
+    assert [apply(text), apply(text)] == [["create order.paid"], []]
+    assert apply(text.replace("= 1", "= 2")) == ["update order.paid"]
+    assert "line 1: event_types[1]: the example" in apply(text.replace("{ id", "{ no"), code=2)

@@ -128,7 +128,9 @@ _URL = Option(
     "broker_url", str, "Broker", "A kombu URL, such as redis://... or amqp://...",
     required=True, changeable=True, secret=True, stored_as="broker",
 )  # fmt: skip
-_TRANSPORT = Option("transport_options", dict[str, Any], "Transport options", "For kombu's transport.")
+_TRANSPORT = Option(
+    "transport_options", dict[str, Any], "Transport options", "For kombu's transport."
+)
 _SENDER = "outbox.endpoints.broker.sender:BrokerSender"
 
 CELERY = Spec(

@@ -143,7 +143,7 @@ def _explain(error: Exception) -> str:
     line = ""
     if error.token and error.token.start_index >= 0:
         line = f" (line {error.token.source.count(chr(10), 0, error.token.start_index) + 1})"
-    return f"{str(error.message):.200}{line}"
+    return f"{error.message!s:.200}{line}"
 
 
 def _serve() -> None:

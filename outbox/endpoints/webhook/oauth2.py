@@ -67,7 +67,7 @@ class AccessTokens:
                 (status, answer), self._in_form = other_way, not self._in_form
         token = answer.get("access_token")
         if not 200 <= status < 300:
-            raise TokenRefused(f"HTTP {status} {str(answer.get('error', '')):.100}".strip())
+            raise TokenRefused(f"HTTP {status} {answer.get('error', '')!s:.100}".strip())
         if not isinstance(token, str) or not _TOKEN.fullmatch(token):
             raise TokenRefused("its answer is not JSON with an access_token that can be sent")
         lifetime = DEFAULT_LIFETIME

@@ -1,6 +1,5 @@
 """The kind `webhook`: its fields, and how its target is built, changed and read."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -31,7 +30,9 @@ class Webhook:
 def read_webhook(target: Target) -> Webhook:
     secret = target.secret
     keys = tuple((entry["key"], entry.get("until", float("inf"))) for entry in secret["keys"])
-    return Webhook(parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys, target.options)
+    return Webhook(
+        parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys, target.options
+    )
 
 
 def webhook_target(

@@ -14,9 +14,10 @@ from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE, Option
 from outbox.endpoints.schema import model_of
 from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.paging import DEFAULT_LIMIT
-from outbox.manage.views import EndpointInfo, Page, Published, View
+from outbox.manage.previews import SAMPLE_KEY
+from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
 from outbox.model.endpoint import EndpointHealth, Kind
-from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
+from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Since, Until, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("endpoints")
@@ -86,6 +87,30 @@ class Rotation(Body):
     overlap: float | str = Field(DEFAULT_OVERLAP, description="Seconds, or such as `5m` or `7d`.")
 
 
+class TestEvent(Body):
+    """With `eventType`, the payload is that type's example from the catalogue."""
+
+    event_type: Key | None = None
+
+
+class Period(Body):
+    """Without `since` it starts at the oldest retained event, and without `until` it ends now."""
+
+    since: Since = None
+    until: Until = None
+
+
+class Sample(Body):
+    """A stored event or a payload. A given `transform` or `filter` stands in for the endpoint's."""
+
+    transform: str | None = None
+    filter: dict[str, Any] | None = None
+    event_id: str | None = None
+    ref: str | None = None
+    payload: Any = None
+    routing_key: Key = SAMPLE_KEY
+
+
 @dataclass(frozen=True)
 class CreatedEndpoint(EndpointInfo):
     """A new endpoint. For a webhook, `secret` is what its receiver verifies with."""
@@ -102,8 +127,8 @@ class Secret(View):
 
 @router.post("/endpoints", status_code=201)
 def add_endpoint(new: NewEndpoint, admin: CallersAdmin) -> CreatedEndpoint:
-    given = new.model_dump()
-    added = admin.endpoints.add_kind(given.pop("kind"), given.pop("name"), **given)
+    given = new.model_dump(exclude_unset=True)
+    added = admin.endpoints.add_kind(given.pop("kind", Kind.WEBHOOK), given.pop("name"), **given)
     secret = admin.endpoints.secret(added.name) if added.kind == Kind.WEBHOOK else None
     return CreatedEndpoint(**vars(added), secret=secret)
 
@@ -158,6 +183,20 @@ def rotate_secret(name: Name, admin: CallersAdmin, rotation: Rotation | None = N
 
 
 @router.post("/endpoints/{name}/test", status_code=202)
-def send_test_event(name: Name, admin: CallersAdmin) -> Published:
+def send_test_event(name: Name, admin: CallersAdmin, test: TestEvent | None = None) -> Published:
     """Publish an event that reaches this endpoint alone, whatever its bindings."""
-    return admin.endpoints.send_test(name)
+    return admin.endpoints.send_test(name, **dict(test or ()))
+
+
+@router.post("/endpoints/{name}/backfill", status_code=202)
+def backfill_endpoint(
+    name: Name, admin: CallersAdmin, period: Period | None = None
+) -> BackfillInfo:
+    """Send it the retained events that it matches, each once. Its `backfill` shows the progress."""
+    return admin.endpoints.backfill(name, **dict(period or ()))
+
+
+@router.post("/endpoints/{name}/preview")
+def preview_endpoint(name: Name, sample: Sample, admin: CallersAdmin) -> Preview:
+    """Show what its filter and transform make of an event. Nothing is sent."""
+    return admin.endpoints.preview(name, **dict(sample))

@@ -18,6 +18,7 @@ from kombu import Connection, Exchange, Queue
 from outbox.endpoints.broker import sender as broker
 from outbox.endpoints.broker.sender import BrokerSender
 from outbox.endpoints.broker.spec import celery_target, kombu_target
+from outbox.local.ports import free_port
 from outbox.local.process import Process
 from outbox.model.endpoint import Kind
 from outbox.model.reply import Outcome
@@ -127,6 +128,19 @@ def test_a_message_routed_nowhere_is_no_success(rig, url, name):
         fixed = rig.endpoint(kombu_target(url, name, routing_key="user.any"), Kind.KOMBU)
         assert rig.send(fixed).outcome is Outcome.SUCCEEDED
         assert queue.purge() == 2
+
+
+def test_a_failover_list_reaches_the_broker_that_is_up(rig, url, name):
+    down = f"{url.partition(':')[0]}://me:hunter2@127.0.0.1:{free_port()}/0"
+    with bound_queue(url, name, "#") as queue:
+        for urls in ((down, url), (url, down), (down, down, url)):
+            endpoint = rig.endpoint(kombu_target(";".join(urls), name), Kind.KOMBU)
+            assert rig.send(endpoint).outcome is Outcome.SUCCEEDED
+            assert (endpoint.target["broker"].count(";"), "hunter2" in str(endpoint)) == (
+                len(urls) - 1,
+                False,
+            )
+        assert queue.purge() == 3
 
 
 def test_rabbitmq_refusals(rig, rabbitmq_server, name):

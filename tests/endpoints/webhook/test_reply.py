@@ -82,13 +82,44 @@ def test_a_body_that_stalls_does_not_undo_a_success(rig, monkeypatch):
         b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nlonger than it said",
         b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n{}",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nnot a chunk",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nContent-Length: 0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nX Served By: a\r\nContent-Length: 0\r\n\r\n",
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nno colon\r\n\r\n",
+        b"HTTP/1.1 204 No Content\r\nTransfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",
     ],
-    ids=["cut", "1.0", "continue", "long header", "overlong", "204 with a body", "bad chunk"],
+    ids=lambda answer: answer[9:60].decode(),
 )
 def test_a_sloppy_2xx_is_a_success(rig, answer, monkeypatch):
     monkeypatch.setattr(webhook, "BODY_WAIT_SECONDS", 0.05)
     with raw_server(says(answer)) as server:
         assert rig.send(server.url).outcome is Outcome.SUCCEEDED
+
+
+def test_the_late_body_of_a_204_is_not_taken_for_the_next_answer(rig):
+    def late(connection, head):
+        before = b"{}" if len(server.heads) > server.connections else b""
+        connection.sendall(before + b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n")
+        return True
+
+    with raw_server(late) as server:
+        assert [rig.send(server.url).status_code for _ in range(3)] == [204] * 3
+
+
+def test_a_sloppy_answer_has_the_status_of_its_own_request_and_never_the_proxys(make_rig):
+    answers = iter(
+        [OK, b"HTTP/1.1 503 Busy\r\nno colon\r\n\r\n", b"HTTP/1.1 200 OK\r\nno colon\r\n\r\n"]
+    )
+    with raw_server(lambda connection, head: connection.sendall(next(answers)) or True) as server:
+        rig = make_rig()
+        assert [rig.send(server.url).status_code for _ in range(2)] == [200, 503]
+        tunnelled = make_rig(proxy_url=server.url).send(f"https://127.0.0.1:{server.port}/")
+    assert tunnelled.outcome is Outcome.FAILED
+
+
+def test_an_echoed_path_token_is_masked(rig, receiver):
+    receiver.respond = lambda request: (404, {}, f"Cannot POST {request.target}")
+    assert rig.send(receiver.url("/hooks/a8Xk2LmQ9zPw")).excerpt == "Cannot POST /hooks/***"
 
 
 def test_dripped_headers_are_cut_off_at_the_deadline(make_rig):

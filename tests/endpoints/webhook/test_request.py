@@ -1,9 +1,11 @@
 """What a receiver sees."""
 
 import base64
+import re
 import threading
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -125,3 +127,24 @@ def test_the_cache_drops_the_endpoint_used_longest_ago(rig, receiver):
     for endpoint in (a, b, a, c, a, b):
         cache.get(endpoint)
     assert made == [a, b, c, b]
+
+
+def test_an_event_without_a_content_type_is_sent_without_one(rig, receiver):
+    rig.send(receiver.url(), body=b"", content_type="")
+    assert "content-type" not in receiver.requests[0].headers
+
+
+@pytest.mark.parametrize("body", [b"", b"\0\xff", b"{}"])
+def test_the_manuals_snippet_verifies_any_body(rig, receiver, body):
+    manual = (Path(__file__).parents[3] / "docs/webhooks.md").read_text()
+    imports, _, *lines = re.search(r"```python\n(from standard.*?)```", manual, re.DOTALL)[
+        1
+    ].splitlines()
+    for signing, line in zip(("hmac", "ed25519"), lines, strict=True):
+        endpoint = rig.endpoint(receiver.url(), signing=signing)
+        rig.send(endpoint, body=body)
+        line = re.sub(r"wh\w+_\.\.\.", verification_key(open_target(endpoint, rig.box)), line)
+        names = {"headers": dict(receiver.requests[-1].headers), "endpoint_id": endpoint.id}
+        exec(f"{imports}\n{line}", names | {"body": body})
+        with pytest.raises(WebhookVerificationError):
+            exec(f"{imports}\n{line}", names | {"body": body + b" "})

@@ -1,0 +1,46 @@
+"""Starting a backfill. The poller carries it out: see endpoints/chores.py."""
+
+from datetime import UTC, datetime, timedelta
+
+from outbox.endpoints.features import BACKFILL
+from outbox.errors import Conflict, InvalidInput
+from outbox.manage import lifecycle
+from outbox.manage.configuring import require_features
+from outbox.manage.endpoint_info import backfill_info
+from outbox.manage.scope import Scope
+from outbox.manage.views import BackfillInfo
+from outbox.store.catalog.backfills import Backfills
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TRIES = 20
+
+
+def start_backfill(
+    scope: Scope, name: str, since: datetime | None, until: datetime | None
+) -> BackfillInfo:
+    """A backfill that is running is widened to cover both periods."""
+    latest = scope.now() + timedelta(milliseconds=1)
+    since, until = _moment("since", since, _EPOCH), min(_moment("until", until, latest), latest)
+    if since >= until:
+        raise InvalidInput("since must be before until, and in the past")
+    for _ in range(_TRIES):
+        endpoint = scope.own_endpoint(name, "backfill")
+        lifecycle.check_understood(endpoint)
+        require_features(scope, frozenset({BACKFILL}))
+        state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
+        if (old := endpoint.backfill) and "running" in old:
+            restart = state | {"created": old["created"]}
+            state = dict(old if old["since"] <= since else restart)
+            state["until"] = max(until, old["until"])
+        if Backfills(scope.store.collections).save_if_unchanged(endpoint, state):
+            scope.record("endpoint.backfilled", name)
+            return backfill_info(scope.endpoint(name))
+    raise Conflict(f"the backfill of {name!r} keeps being changed by others: try again")
+
+
+def _moment(what: str, time: object, default: datetime) -> datetime:
+    if time is None:
+        return default
+    if not isinstance(time, datetime) or time.utcoffset() is None:
+        raise InvalidInput(f"{what} must be a datetime with a time zone")
+    return max(time, _EPOCH)

@@ -1,0 +1,66 @@
+"""Shows what a transform and a filter make of one event. Nothing is sent or stored."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from outbox.endpoints.filters import passed_over
+from outbox.endpoints.options import blaming
+from outbox.errors import Conflict, InvalidInput
+from outbox.manage.events import find_event
+from outbox.manage.scope import Scope
+from outbox.manage.views import Preview
+from outbox.model.endpoint import Endpoint
+from outbox.model.event import Event, parse_event
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.payload import to_json
+
+SAMPLE_KEY = "sample.event"
+
+_previewing: set[str] = set()  # tenants, each of which gets one process at a time
+_lock = threading.Lock()
+
+
+def stored_event(scope: Scope, event_id: str | None, ref: str | None) -> Event:
+    document = find_event(scope, event_id, ref, whole=True)
+    if "payloadErasedAt" in document:
+        raise Conflict("this event's payload was erased: choose another event")
+    return parse_event(document, max_payload=scope.connection.settings.max_payload)
+
+
+def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
+    body = payload if isinstance(payload, bytes) else to_json(payload, "the payload")
+    if len(body) > (limit := scope.connection.settings.max_payload):
+        raise InvalidInput(f"the payload has {len(body):,} bytes, over the limit of {limit:,}")
+    tenant = DEFAULT_TENANT if scope.tenant == EVERY_TENANT else scope.tenant
+    return Event(
+        event_id="sample", routing_key=routing_key, body=body, tenant=tenant, created_at=scope.now()
+    )
+
+
+def preview(endpoint: Endpoint, event: Event) -> Preview:
+    with _lock:
+        if endpoint.tenant in _previewing:
+            raise Conflict("another preview of this tenant is under way: try again in a moment")
+        _previewing.add(endpoint.tenant)
+    try:
+        matches = not passed_over(event.body, [endpoint])
+        if template := endpoint.transform:
+            # On a thread of its own, since the caller's may be running an event loop.
+            with ThreadPoolExecutor(1) as thread, blaming("transform"):
+                event = thread.submit(asyncio.run, _render(template, event)).result()
+    finally:
+        _previewing.remove(endpoint.tenant)
+    return Preview(matches, event.content_type, event.body.decode(errors="replace"))
+
+
+async def _render(template: str, event: Event) -> Event:
+    from outbox.endpoints.transforms.renderers import Renderers, TransformFailed
+
+    renderers = Renderers()
+    try:
+        return await renderers.apply(event.tenant, template, event)
+    except TransformFailed as error:
+        raise InvalidInput(f"the transform failed: {error}") from None
+    finally:
+        await renderers.close()

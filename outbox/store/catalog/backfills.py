@@ -1,0 +1,71 @@
+"""A backfill's progress, which is kept on its endpoint, and the events that it walks.
+
+`backfill.running` is there until the backfill ends. Every write gives it a new ObjectId, which
+both fences the next write and puts the backfill at the back of the queue for turns.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from bson import ObjectId
+
+from outbox.model.endpoint import Endpoint
+from outbox.model.names import EVERY_TENANT, Status
+from outbox.store.catalog.endpoints import to_endpoint
+from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
+
+_RECEIVED = "outbox.receivedAt"
+
+
+class Backfills:
+    def __init__(self, collections: Collections) -> None:
+        self._endpoints = collections.endpoints
+        self._events = collections.events
+        self._deliveries = collections.deliveries
+
+    def save_if_unchanged(self, endpoint: Endpoint, state: Document) -> bool:
+        """Store the state, unless somebody has written one since `endpoint` was read."""
+        state = {name: value for name, value in state.items() if value is not None}
+        state.pop("running", None)
+        state |= {} if "finishedAt" in state else {"running": ObjectId()}
+        query = {"_id": endpoint.id, "backfill.running": (endpoint.backfill or {}).get("running")}
+        return self._endpoints.update_one(query, {"$set": {"backfill": state}}).matched_count == 1
+
+    def running(self, limit: int) -> list[Endpoint]:
+        """The endpoints whose backfills have waited longest for a turn."""
+        found = self._endpoints.find({"backfill.running": PRESENT}, limit=limit)
+        return [to_endpoint(document) for document in found.sort("backfill.running")]
+
+    def has_backlog(self, endpoint_id: str, size: int) -> bool:
+        query = {"endpoint": endpoint_id, "status": Status.PENDING}
+        return self._deliveries.count_documents(query, limit=size, hint="endpoint") == size
+
+    def window_end(self, tenant: str, start: datetime, until: datetime, size: int) -> datetime:
+        """Where a period of about `size` events ends. Those received together stay together."""
+        query, index = _received(tenant, start, until)
+        found = self._events.find(query, [_RECEIVED], skip=size - 1, limit=1, hint=index)
+        for row in found.sort(_RECEIVED):
+            last: datetime = row["outbox"]["receivedAt"]
+            return min(until, last + timedelta(milliseconds=1))
+        return until
+
+    def window(self, tenant: str, start: datetime, end: datetime) -> list[Document]:
+        """The events received in the period, without their bodies, in the order of routing."""
+        query, index = _received(tenant, start, end)
+        stages: list[Document] = [
+            {"$match": query},
+            {"$project": dict.fromkeys(("seq", "status", "outbox.origin", "outbox.eventId"), 1)},
+            {"$sort": {"seq": 1, "_id": 1}},
+        ]
+        return list(self._events.aggregate(stages, hint=index))
+
+    def events(self, ids: Sequence[Any]) -> Iterator[Document]:
+        return self._events.find({"_id": among(ids)}, hint=BY_ID)
+
+
+def _received(tenant: str, start: datetime, end: datetime) -> tuple[Document, str]:
+    period = {_RECEIVED: {"$gte": start, "$lt": end}}
+    if tenant == EVERY_TENANT:
+        return period, "received"
+    return period | {"outbox.tenant": tenant}, "tenant"

@@ -1,0 +1,84 @@
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from outbox import InvalidInput
+from outbox.endpoints import chores
+
+
+@pytest.fixture
+def advance(store, settings):
+    return lambda: chores.advance_backfills(store, settings, store.clock.now())
+
+
+def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
+    admin, add_endpoint, db, drain, receiver, advance, monkeypatch
+):
+    monkeypatch.setattr(chores, "WINDOW", 4)
+    monkeypatch.setattr(chores, "_TURN_SECONDS", 0)
+    add_endpoint("first", keys=["order.paid"])
+    ids = random.Random(1).sample(range(1000), 18)
+    for number, id_ in enumerate(ids):
+        key = ["order.paid", "order.unrouted", "user.new"][number % 3]
+        event = {"_id": id_, "routingKey": key, "payload": {"n": number}, "seq": number}
+        db.outbox_events.insert_one(event | {"orderingKey": "one", "status": "PENDING"})
+        if number % 6 == 5:
+            drain()
+    admin.for_tenant("acme").events.publish("order.paid", {"n": 100})
+    admin.events.publish("order.paid", {"n": 101}, event_id="erased")
+    db.outbox_events.insert_one({"routingKey": "order.paid", "headers": 7, "status": "PENDING"})
+    drain()
+    admin.events.erase_payload("erased")
+    add_endpoint("late", keys=["order.*"], filter={"n": {"$ne": 3}})
+    assert admin.endpoints.backfill("late").running
+    assert advance()
+    assert (
+        admin.endpoints.backfill("late").examined
+        == admin.endpoints.get("late").backfill.examined
+        > 0
+    )
+    created = []
+    for _ in range(2):
+        while advance():
+            pass
+        drain()
+        done = admin.endpoints.get("late").backfill
+        created.append((done.running, done.examined, done.created))
+        admin.endpoints.backfill("late")
+    wanted = [number for number in range(18) if number % 3 != 2 and number != 3]
+    assert [one.json()["n"] for one in receiver.requests if one.path == "/late"] == wanted
+    assert created == [(False, 20, len(wanted)), (False, 20, 0)]
+    assert sum(one.path == "/first" for one in receiver.requests) == 7
+    assert {one.status for one in admin.events.list(routing_key="order.unrouted")} == {"DONE"}
+
+
+def test_it_keeps_to_its_period_and_to_the_endpoints_pace(
+    admin, db, drain, receiver, advance, monkeypatch
+):
+    monkeypatch.setattr(chores, "WINDOW", 1)
+    monkeypatch.setattr(chores, "MAX_BACKLOG", 2)
+    for day in range(1, 7):
+        admin.for_tenant(f"t{day % 2}").events.publish("k", day, event_id=str(day))
+    drain()
+    start = datetime.now(UTC) - timedelta(days=10)
+    for day in range(1, 7):
+        received = {"outbox.receivedAt": start + timedelta(days=day)}
+        db.outbox_events.update_one({"eventId": str(day)}, {"$set": received})
+    every = admin.for_tenant("*").endpoints
+    every.add("audit", receiver.url(), keys="#")
+    every.pause("audit")
+    every.backfill("audit", since=start + timedelta(days=2), until=start + timedelta(days=6))
+    while advance():
+        pass
+    assert (every.get("audit").backfill.running, every.get("audit").backfill.created) == (True, 2)
+    every.resume("audit")
+    for _ in range(3):
+        drain()
+        while advance():
+            pass
+    assert sorted(request.json() for request in receiver.requests) == [2, 3, 4, 5]
+    assert not every.get("audit").backfill.running
+    for period in ({"since": start, "until": start}, {"since": start.replace(tzinfo=None)}):
+        with pytest.raises(InvalidInput, match="since must"):
+            every.backfill("audit", **period)
