@@ -83,7 +83,7 @@ def test_slow_and_huge_templates_fail_at_their_limits_while_another_tenant_goes_
     hungry = "{{ 'xxxxxxxx'" + " | replace: 'x', 'xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx'" * 7 + " }}"
     sources = {
         "memory|processor time": hungry,
-        "loop iteration limit": "{% for i in (1..999) %}{% for j in (1..999) %}x{% endfor %}{% endfor %}",
+        "loop iteration limit": "{% for i in (1..999) %}" * 2 + "x" + "{% endfor %}" * 2,
         "output is over 262,148 bytes": "{% for i in (1..99999) %}0123456789{% endfor %}",
         "over 1s of processor time": SLOW,
     }

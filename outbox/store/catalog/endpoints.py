@@ -14,9 +14,8 @@ from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
-_WITHOUT_TARGET = dict.fromkeys(
-    ("target", "sealed", "createdAt", "options.transform", "options.tls"), 0
-)
+_LONG_OPTIONS = ("options.transform", "options.tls.ca", "options.tls.clientCert")
+_WITHOUT_TARGET = dict.fromkeys(("target", "sealed", "createdAt", *_LONG_OPTIONS), 0)
 
 
 def to_endpoint(document: Document) -> Endpoint:
