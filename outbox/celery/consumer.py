@@ -7,6 +7,7 @@ from typing import Any
 from celery.worker import consumer
 from celery.worker.state import maybe_shutdown
 
+from outbox.celery.transport.connection import connect
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
 
@@ -30,13 +31,16 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
         # Celery's pool of producers would stay with the broker that it first met.
         self.app.control.mailbox.producer_pool = None
 
-    def ensure_connected(self, connection: Any) -> Any:
+    def connection_for_read(self, heartbeat: float | None = None, **_: Any) -> Any:
+        """Each try chooses the broker anew."""
         while True:
+            connection = connect(self.app.settings, heartbeat=heartbeat)
             try:
                 return connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
             except (*self.connection_errors, *self.channel_errors) as error:
                 self._back_off(error)
-                connection = self.app.connection_for_read(heartbeat=connection.heartbeat)
+
+    connection_for_write = connection_for_read
 
     def on_connection_error_before_connected(self, error: Exception) -> None:
         self._back_off(error)

@@ -38,6 +38,13 @@ class Connection(kombu.Connection):  # type: ignore[misc]
 
         return SentinelTransport if self.transport_cls == "sentinel" else Transport
 
+    def ensure(self, *args: Any, **policy: Any) -> Any:
+        """Celery would retry a heartbeat for ever, on the thread that must notice the outage."""
+        if self.transport_options.get("max_retries") == 0:
+            # Redis opens a new socket for the next command anyway, and RabbitMQ's client does not.
+            policy["max_retries"] = 0 if self.transport.driver_type == "redis" else 1
+        return super().ensure(*args, **policy)
+
     def info(self) -> Any:
         """`celery inspect stats` and Flower show this, and Celery hides only the password."""
         alternates = [label(url) for url in self.alt]
