@@ -45,7 +45,7 @@ INDEXES: dict[str, list[IndexModel]] = {
         _by_time("routing_key", "routingKey"),
         _by_time("ordering_key", "orderingKey", only={"orderingKey": PRESENT}),
         IndexModel(
-            ["exchange", "outbox.tenant"],
+            ["status", "filteredBy", "exchange", "outbox.tenant"],
             name="unrouted",
             partialFilterExpression=UNROUTED_WITHOUT_FILTER,
         ),
