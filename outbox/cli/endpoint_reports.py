@@ -81,6 +81,7 @@ def show(name: str, tenant: str, as_json: bool) -> None:
     output.facts(
         {
             "Name": found.name,
+            "Id": found.id,
             "Tenant": found.tenant,
             "Kind": found.kind,
             "Destination": f"{target('method', '')} {found.destination}".strip(),

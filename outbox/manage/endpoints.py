@@ -7,19 +7,19 @@ from types import EllipsisType
 from typing import Any, Unpack
 
 from outbox.endpoints import checks
-from outbox.endpoints.chores import mask_stored_urls
 from outbox.endpoints.features import STORED_OPTIONS
 from outbox.endpoints.kinds import KINDS, Target, changeable_fields, open_target, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
-from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
+from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import lifecycle, previews
 from outbox.manage.backfills import start_backfill
 from outbox.manage.configuring import check_options, configured, retargeted
 from outbox.manage.endpoint_info import info_of
 from outbox.manage.event_types import EventTypes
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.resealing import reseal
 from outbox.manage.scope import Scope
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
 from outbox.model.durations import to_seconds
@@ -311,36 +311,7 @@ class Endpoints:
 
     def reseal(self) -> int:
         """Encrypt every tenant's secrets under OUTBOX_SECRET_KEY. Returns how many needed it."""
-        scope = self._scope
-        scope.require_administrator("reseal secrets")
-        count, problems = 0, []
-        for endpoint in self._under_old_keys():
-            try:
-                lifecycle.change(
-                    scope, endpoint, lambda old: configured(scope, old, self._open(old), {})
-                )
-                count += 1
-            except NotFound:
-                continue
-            except (ConfigurationError, Conflict) as error:
-                problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
-        mask_stored_urls(scope.store, scope.connection.settings, scope.now())
-        scope.record("secrets.resealed", count=count)
-        if problems:
-            raise ConfigurationError(
-                f"resealed {count:,} endpoints, but not {len(problems):,}, such as {problems[0]}"
-            )
-        return count
-
-    def _under_old_keys(self) -> Iterable[Endpoint]:
-        store, after = self._scope.store, None
-        while True:
-            rows, after = store.endpoint_catalog.page(EVERY_TENANT, after, MAX_LIMIT)
-            for endpoint in map(to_endpoint, rows):
-                if endpoint.sealed and not self._scope.connection.box.is_current(endpoint.sealed):
-                    yield endpoint
-            if after is None:
-                return
+        return reseal(self._scope)
 
     def _webhook(self, name: str) -> Endpoint:
         endpoint = self._scope.own_endpoint(name, "manage")

@@ -29,6 +29,9 @@ def stored_event(scope: Scope, event_id: str | None, ref: str | None) -> Event:
 
 
 def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
+    """Text and bytes are the body as it is, and any other value is written as JSON."""
+    if isinstance(payload, str):
+        payload = payload.encode(errors="backslashreplace")
     body = payload if isinstance(payload, bytes) else to_json(payload, "the payload")
     if len(body) > (limit := scope.connection.settings.max_payload):
         raise InvalidInput(f"the payload has {len(body):,} bytes, over the limit of {limit:,}")

@@ -126,7 +126,8 @@ class _Applier:
         updates = {}
         for one in spec_of(wanted.kind).options:
             old = target.options.get(one.stored_name) if one.parts else one.value_in(endpoint)
-            if (new := one.checked(options[one.name])) != old:
+            # As stored, since to Python a filter's 1 equals true.
+            if one.stored(new := one.checked(options[one.name])) != one.stored(old):
                 updates[one.name] = new
         updates |= self._target_updates(endpoint, target, fields)
         changed = tuple(updates)
@@ -184,7 +185,8 @@ class _Applier:
         cursor = None
         while True:
             page = self.admin.bindings.list(cursor=cursor, limit=MAX_LIMIT)
-            yield from ((one.source, one.key, one.endpoint, one.exchange) for one in page)
+            own = (one for one in page if one.tenant == self.admin.tenant)  # "*" lists all
+            yield from ((one.source, one.key, one.endpoint, one.exchange) for one in own)
             if (cursor := page.next_cursor) is None:
                 return
 

@@ -1,10 +1,12 @@
 import random
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
 from outbox import InvalidInput
 from outbox.endpoints import chores
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -82,3 +84,26 @@ def test_it_keeps_to_its_period_and_to_the_endpoints_pace(
     for period in ({"since": start, "until": start}, {"since": start.replace(tzinfo=None)}):
         with pytest.raises(InvalidInput, match="since must"):
             every.backfill("audit", **period)
+
+
+def test_a_real_worker_backfills_filters_and_transforms(
+    admin, add_endpoint, drain, receiver, start
+):
+    for number in range(4):
+        admin.events.publish("k", {"n": number}, ordering_key="one")
+    drain()
+    add_endpoint(filter={"n": {"$in": [1, 3, 5]}}, transform="{{ payload.n | times: 10 }}")
+    admin.endpoints.backfill("hook")
+    (worker,) = start()
+    receiver.wait_for(2)
+    for number in (4, 5):
+        admin.events.publish("k", {"n": number}, ordering_key="one")
+    assert [request.json() for request in receiver.wait_for(3)] == [10, 30, 50]
+    children = [
+        one
+        for one in psutil.Process(worker.pid).children(True)
+        if "template.py" in str(one.cmdline())
+    ]
+    assert len(children) == 1
+    psutil.Process(children[0].ppid()).kill()
+    wait_for(lambda: not children[0].is_running() or children[0].status() == psutil.STATUS_ZOMBIE)

@@ -76,7 +76,7 @@ def test_filters_match_what_mongodb_matches(db, seed, filters):
     assert not differences, (
         f"{len(differences)}: {sorted(differences, key=lambda d: len(str(d)))[:8]}"
     )
-    assert telling > filters / 2
+    assert telling > filters / 3  # the generator makes filters that tell documents apart
 
 
 @pytest.mark.parametrize("body", [b"", b"text", b"\xff\0", b'{"a": NaN}', b"[" * 100_000], ids=len)

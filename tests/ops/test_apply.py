@@ -177,3 +177,10 @@ def test_event_types_are_declared(apply):
     assert [apply(text), apply(text)] == [["create order.paid"], []]
     assert apply(text.replace("= 1", "= 2")) == ["update order.paid"]
     assert "line 1: event_types[1]: the example" in apply(text.replace("{ id", "{ no"), code=2)
+
+
+def test_a_file_for_every_tenant_leaves_each_tenants_own_alone(apply):
+    text = '[endpoints.feed]\nurl = "http://127.0.0.1:9/"\nkeys = ["a"]\nfilter.paid = 1\n'
+    apply(text.replace('["a"]', '["a", "b"]'))
+    assert apply(text, "--tenant", "*", "--prune") == ["create feed", "create events -> feed (a)"]
+    assert apply(text.replace("= 1", "= true"), "--tenant", "*") == ["update feed filter"]

@@ -27,7 +27,11 @@ _BATCH_EVENTS = 64
 _BATCH_BYTES = 1024 * 1024
 _SLOW_TURN_SECONDS = 0.2
 _SLOW_FOR_SECONDS = 60.0
-_TOO_SLOW = f"it took over {template.MAX_CPU_SECONDS:g}s of processor time, the limit"
+# By the signal that ended the child.
+_TEMPLATES_FAULTS: dict[int, str] = {
+    signal.SIGPROF: f"it took over {template.MAX_CPU_SECONDS:g}s of processor time, the limit",
+    signal.SIGSEGV: "it crashed the process that rendered it",
+}
 
 
 class TransformFailed(InvalidInput):
@@ -77,9 +81,9 @@ class _Child:
                 length = int.from_bytes(await reader.readexactly(4))
                 result, spent, is_last = pickle.loads(await reader.readexactly(length))
             except (EOFError, ConnectionError):
-                if self.close() != -signal.SIGPROF:
+                if (fault := _TEMPLATES_FAULTS.get(-self.close())) is None:
                     raise ChildProcessError("the process that renders templates ended") from None
-                result, spent, is_last = _TOO_SLOW, template.MAX_CPU_SECONDS, True
+                result, spent, is_last = fault, template.MAX_CPU_SECONDS, True
             jobs.popleft().finish(result)
             if is_last:
                 return float(spent)

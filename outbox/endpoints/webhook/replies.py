@@ -3,6 +3,7 @@
 import re
 import ssl
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
@@ -18,6 +19,7 @@ from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
 MAX_RETRY_AFTER = 3600.0
 _CERTIFICATE_ALERT = re.compile(r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)")
 PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
+_CLOSED = "the connection closed without an answer"
 _DECLINED = frozenset({400, 409, 413, 415, 422})
 
 
@@ -76,6 +78,14 @@ def unanswered(error: Exception, redact: Redactor, proxy: URL | None) -> Reply:
     return Reply(outcome, summary, _storable(redact.cut_short(detail), MAX_ERROR))
 
 
+def with_certificate_hint(failure: Reply) -> Reply:
+    """In TLS 1.3 the refusal comes after the handshake, and a reset often overtakes its alert."""
+    if failure.summary != _CLOSED:
+        return failure
+    hint = "the receiver may demand a client certificate that it trusts: see the tls option"
+    return replace(failure, detail=f"{failure.detail}; {hint}")
+
+
 def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     # aiohttp's own messages are avoided: several of them quote the URL.
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
@@ -111,7 +121,7 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
     if isinstance(error, aiohttp.ClientResponseError):
         return Outcome.FAILED, "the answer is not valid HTTP", error.message.strip()
     if isinstance(error, aiohttp.ClientConnectionError | OSError):
-        return Outcome.FAILED, "the connection closed without an answer", reason
+        return Outcome.FAILED, _CLOSED, reason
     return Outcome.FAILED, "the request failed", reason
 
 

@@ -45,6 +45,7 @@ class RequestTemplate:
         url = webhook.url
         self.method = webhook.method
         self.address = Address(url, allow_networks)
+        self.has_answered = False
         self.tls = webhook.options.get("tls")
         self._signers = [(make_signer(key, endpoint_id), until) for key, until in webhook.keys]
         self._legacy = webhook.options.get("legacySignature")

@@ -21,6 +21,7 @@ from outbox.endpoints.webhook.replies import (
     excerpt_of,
     status_of_unreadable,
     unanswered,
+    with_certificate_hint,
 )
 from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate
 from outbox.endpoints.webhook.spec import read_webhook
@@ -74,7 +75,9 @@ class WebhookSender:
             if template.tokens and token is None:
                 return replace(failure, summary=f"no OAuth2 token: {failure.summary}")
             if not (status := status_of_unreadable(error)):
-                return failure
+                is_untried = template.address.url.scheme == "https" and not template.has_answered
+                return with_certificate_hint(failure) if is_untried else failure
+        template.has_answered = True
         excerpt = ""
         if response is not None:
             status = response.status

@@ -54,7 +54,7 @@ class Backfills:
         """The events received in the period, without their bodies, in the order of routing."""
         query, index = _received(tenant, start, end)
         stages: list[Document] = [
-            {"$match": query},
+            {"$match": query | {"outbox.origin": {"$type": "string"}}},
             {"$project": dict.fromkeys(("seq", "status", "outbox.origin", "outbox.eventId"), 1)},
             {"$sort": {"seq": 1, "_id": 1}},
         ]

@@ -18,6 +18,7 @@ from outbox.manage.previews import SAMPLE_KEY
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
 from outbox.model.endpoint import EndpointHealth, Kind
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Since, Until, json_router
+from outbox.web.api.json_body import RawJson
 from outbox.web.route import CallersAdmin
 
 router = json_router("endpoints")
@@ -199,4 +200,5 @@ def backfill_endpoint(
 @router.post("/endpoints/{name}/preview")
 def preview_endpoint(name: Name, sample: Sample, admin: CallersAdmin) -> Preview:
     """Show what its filter and transform make of an event. Nothing is sent."""
-    return admin.endpoints.preview(name, **dict(sample))
+    payload = sample.payload.text if isinstance(sample.payload, RawJson) else sample.payload
+    return admin.endpoints.preview(name, **dict(sample) | {"payload": payload})

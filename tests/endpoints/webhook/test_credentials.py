@@ -150,6 +150,15 @@ def test_a_client_certificate_is_presented_and_its_lack_is_named(rig, stored, pk
     assert len(server.heads) == 1
 
 
+def test_a_receiver_that_has_answered_is_not_suspected_of_wanting_a_certificate(rig, stored, pki):
+    answers = iter([OK, b""])
+    with raw_server(lambda connection, _: connection.sendall(next(answers)), pki[0]) as server:
+        endpoint = stored(f"https://hooks.test:{server.port}/", tls=pki[1])
+        replies = [rig.send(endpoint) for _ in range(2)]
+    assert [reply.outcome for reply in replies] == [Outcome.SUCCEEDED, Outcome.FAILED]
+    assert "certificate" not in replies[1].error
+
+
 def test_a_name_with_a_final_dot_matches_through_the_proxy(make_rig, settings, stored, pki):
     context, tls = pki
     with raw_server(as_proxy) as proxy, raw_server(says(OK), context) as server:

@@ -1,0 +1,48 @@
+"""Encrypting every endpoint's secrets again, after OUTBOX_SECRET_KEY has changed."""
+
+from collections.abc import Iterator
+
+from outbox.endpoints.chores import mask_stored_urls
+from outbox.endpoints.kinds import open_target
+from outbox.errors import ConfigurationError, Conflict, NotFound
+from outbox.manage import lifecycle
+from outbox.manage.configuring import configured
+from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.scope import Scope
+from outbox.model.endpoint import Endpoint
+from outbox.model.names import EVERY_TENANT
+from outbox.store.catalog.endpoints import to_endpoint
+
+
+def reseal(scope: Scope) -> int:
+    def sealed_anew(endpoint: Endpoint) -> Endpoint:
+        return configured(scope, endpoint, open_target(endpoint, scope.connection.box), {})
+
+    scope.require_administrator("reseal secrets")
+    count, problems = 0, []
+    for endpoint in _under_old_keys(scope):
+        try:
+            lifecycle.change(scope, endpoint, sealed_anew)
+            count += 1
+        except NotFound:
+            continue
+        except (ConfigurationError, Conflict) as error:
+            problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
+    mask_stored_urls(scope.store, scope.connection.settings, scope.now())
+    scope.record("secrets.resealed", count=count)
+    if problems:
+        raise ConfigurationError(
+            f"resealed {count:,} endpoints, but not {len(problems):,}, such as {problems[0]}"
+        )
+    return count
+
+
+def _under_old_keys(scope: Scope) -> Iterator[Endpoint]:
+    after = None
+    while True:
+        rows, after = scope.store.endpoint_catalog.page(EVERY_TENANT, after, MAX_LIMIT)
+        for endpoint in map(to_endpoint, rows):
+            if endpoint.sealed and not scope.connection.box.is_current(endpoint.sealed):
+                yield endpoint
+        if after is None:
+            return
