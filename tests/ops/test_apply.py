@@ -164,7 +164,7 @@ def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatc
     (tmp_path / "events.jsonl").write_text(dict(blocks)["json"])
     (tmp_path / "invoice.pdf").write_bytes(b"%PDF\xff")
     lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]
-    need_a_worker = ("outbox tail", "outbox endpoint test")
+    need_a_worker = ("outbox tail", "outbox endpoint test", "outbox discard")
     for line in sorted(lines, key=lambda line: "publish" not in line):
         if not line.startswith(need_a_worker):
             outbox(*shlex.split(line)[1:])
