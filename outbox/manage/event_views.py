@@ -47,9 +47,7 @@ class EventViews:
 
     def detail(self, row: Document) -> EventDetail:
         summary = self.summaries([row])[0]
-        # A task's arguments are the application's own, and never leave it over HTTP.
-        is_withheld = summary.tenant == TASKS_TENANT and self._scope.rights.over_http
-        content = {} if is_withheld or summary.erased_at else row
+        content = {} if summary.erased_at or is_withheld(self._scope, row) else row
         payload = content.get("payload")
         try:
             body = to_body(payload, sys.maxsize, stored=True)
@@ -96,6 +94,11 @@ class EventViews:
             filtered_by=tuple(sorted(names[id_] for id_ in _filtered_by(row) if id_ in names)),
             erased_at=_time(get(ERASED_AT)),
         )
+
+
+def is_withheld(scope: Scope, row: Document) -> bool:
+    """An enqueued task's arguments are the application's own, and never leave it over HTTP."""
+    return scope.rights.over_http and tenant_of(row) == TASKS_TENANT
 
 
 def tenant_of(row: Document) -> str:

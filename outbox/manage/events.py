@@ -7,7 +7,7 @@ from typing import Any
 
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage import erasure, publishing, replays
-from outbox.manage.event_views import EventViews, bookkeeping, status_of, tenant_of
+from outbox.manage.event_views import EventViews, bookkeeping, is_withheld, status_of, tenant_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
     from_ref,
@@ -238,6 +238,8 @@ def find_event(
         raise InvalidInput("name the event by either its eventId or its ref")
     if row is None or not _is_visible(scope, row):
         raise scope.missing("event", name)
+    if is_withheld(scope, row):
+        return {field: value for field, value in row.items() if field not in ("payload", "headers")}
     return row
 
 

@@ -17,7 +17,8 @@ ERASED = "erased"
 # These are the outbox's own words, which quote neither a payload nor a handler.
 HARMLESS_ERRORS = (CANCELLED, ENDPOINT_DELETED, ERASED, EXPIRED)
 
-_BATCH = 500
+_BATCH = 200
+_DELIVERY_FIELDS = {"attempts": 1, "endpoint": 1}
 # Finding the events that were never claimed takes a scan, which outlasts OUTBOX_MONGO_TIMEOUT.
 _SCAN_TIMEOUT = 3600
 
@@ -50,14 +51,8 @@ class Erasure:
         of_events = {"event": among(event_ids)}
         error = {"lastError": {"$exists": True, "$nin": list(HARMLESS_ERRORS)}}
         erased = {"$set": {"lastError": ERASED}}
-        for rows in _batches(self._deliveries.find(of_events, {"attempts": 1, "endpoint": 1})):
-            attempts = {"_id": among(_attempt_ids(rows))}
-            # An endpoint keeps a copy of its latest error.
-            copies = {
-                "_id": among(row["endpoint"] for row in rows),
-                "lastError": among(self._attempts.distinct("error", attempts)),
-            }
-            self._collections.endpoints.update_many(copies, erased)
+        for rows in _batches(self._deliveries.find(of_events, _DELIVERY_FIELDS)):
+            attempts = self._erase_copies_on_endpoints(rows)
             self._attempts.update_many(attempts, {"$unset": unset("response")})
             self._attempts.update_many(attempts | {"error": PRESENT}, {"$set": {"error": ERASED}})
         self._deliveries.update_many(of_events | error, erased)
@@ -76,7 +71,7 @@ class Erasure:
         """Remove those that no worker holds. Attempts go first, so a crash orphans none."""
 
         def remove_attempts(rows: list[Document]) -> None:
-            self._attempts.delete_many({"_id": among(_attempt_ids(rows))})
+            self._attempts.delete_many(self._erase_copies_on_endpoints(rows))
 
         idle = {"tenant": tenant, "run": ABSENT}
         self._remove(self._deliveries, idle, remove_attempts, removed)
@@ -95,6 +90,17 @@ class Erasure:
             blank = {"$set": {"subject": "", "details": {}}}
             named("audit").update_many({"tenant": tenant}, blank)
 
+    def _erase_copies_on_endpoints(self, deliveries: list[Document]) -> Document:
+        """An endpoint keeps a copy of its latest error. Returns the query for the attempts."""
+        ids = (attempt_id(row["_id"], n + 1) for row in deliveries for n in range(row["attempts"]))
+        attempts = {"_id": among(ids)}
+        copies = {
+            "_id": among({row["endpoint"] for row in deliveries}),
+            "lastError": among(self._attempts.distinct("error", attempts)),
+        }
+        self._collections.endpoints.update_many(copies, {"$set": {"lastError": ERASED}})
+        return attempts
+
     def _remove(
         self,
         collection: Collection[Document],
@@ -103,14 +109,10 @@ class Erasure:
         removed: Callable[[int], object],
     ) -> None:
         with pymongo.timeout(_SCAN_TIMEOUT):
-            for rows in _batches(collection.find(query, {"attempts": 1}, batch_size=_BATCH)):
+            for rows in _batches(collection.find(query, _DELIVERY_FIELDS, batch_size=_BATCH)):
                 before(rows)
                 still = {"_id": among(row["_id"] for row in rows)} | query
                 removed(collection.delete_many(still, hint=BY_ID).deleted_count)
-
-
-def _attempt_ids(deliveries: list[Document]) -> list[str]:
-    return [attempt_id(row["_id"], n + 1) for row in deliveries for n in range(row["attempts"])]
 
 
 def _batches(rows: Iterator[Document]) -> Iterator[list[Document]]:

@@ -33,7 +33,7 @@ def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.settings = settings
     app.state.store = store
-    app.state.slots = app.state.turns = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
+    app.state.slots = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
     app.state.bodies = LargeBodies()
     app.state.access = Access(Admin.from_store(store, settings), settings, slots)
     app.add_middleware(RequestChecks, settings=settings)

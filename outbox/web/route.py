@@ -59,4 +59,3 @@ async def callers_admin(
 
 
 CallersAdmin = Annotated[Admin, Depends(callers_admin)]
-Caller = CallersAdmin

@@ -200,8 +200,8 @@ def test_the_administrator_manages_a_handler_for_every_tenant(admin, drain):
     assert every.endpoints.list().items == every.bindings.list().items == ()
 
 
-def test_a_newer_format_is_refused_before_any_write(admin, db):
+def test_a_newer_format_is_refused_before_any_write(settings, db):
     db.outbox_meta.insert_one({"_id": "format", "version": 99})
-    with pytest.raises(ConfigurationError, match="upgrade"):
+    with Admin.connect(settings) as admin, pytest.raises(ConfigurationError, match="upgrade"):
         admin.endpoints.add("a", URL)
     assert db.list_collection_names() == ["outbox_meta"]

@@ -106,7 +106,11 @@ def test_an_erasure_waits_for_the_response_to_a_request_under_way(
 def customer(admin, db, drain, receiver):
     """A tenant named by an ObjectId, with `TEXT` wherever it can go, and a neighbour."""
     receiver.respond = lambda request: (500, {}, request.body.decode())
-    handler("shared", keys="#", tenant="*")(lambda event: None)
+
+    @handler("shared", keys="#", tenant="*")
+    def quote(event):
+        raise ValueError(event.body.decode())
+
     name = str(ObjectId())
     for tenant, text in ((name, TEXT), (name[:-1], "neighbour")):
         one = admin.for_tenant(tenant)

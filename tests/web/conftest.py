@@ -1,13 +1,6 @@
 import pytest
 
-from outbox import Admin
 from tests.web.server import ADMIN_TOKEN, Server
-
-
-@pytest.fixture
-def admin(settings):
-    with Admin.connect(settings) as admin:
-        yield admin
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """An enqueued task names code to run, so HTTP can neither write one, nor read it, nor get it."""
 
 import pytest
+from celery import Celery
 
 from outbox import Forbidden
+from outbox.endpoints.handler.celery_app import TASK_HANDLER
 from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
 from tests.manage.helpers import URL
 from tests.web.server import ok, problem
@@ -11,13 +13,13 @@ ARGUMENT = "4111-1111"
 
 
 def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
-    serve, admin, db, drain, receiver
+    serve, admin, outbox, store, db, drain, receiver
 ):
     api = serve()
     ours = {"tenant": TASKS_TENANT}
-    db.outbox_events.insert_one(
-        ours | {"exchange": TASKS_EXCHANGE, "eventId": "t", "routingKey": "k", "payload": ARGUMENT}
-    )
+    with Celery(set_as_current=False) as app:
+        outbox.enqueue(app.signature("shop.charge", [ARGUMENT]), event_id="t")
+    store.endpoints.declare_handler(TASK_HANDLER, store.clock.now())
     event, key = {"routingKey": "k"}, {"x-wq-rkey": "k"}
     for path, options in {
         "events": {"json": event},
@@ -27,10 +29,14 @@ def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
         "exchanges": {"json": {"name": "a"}},
         "bindings": {"json": {"key": "#", "exchange": "events"}},
         "/queue/a": {},
+        "endpoints/celery/test": {},
+        "endpoints/celery/backfill": {},
         "tokens": {},
         "portal-links": {},
     }.items():
         assert "reserved" in problem(api.post(path, params=ours, **options), 403)
+    problem(api.delete("endpoints/celery", params=ours), 403)
+    ok(api.post("endpoints/celery/pause", params=ours))
     by_host = serve(tenant_from_host=True)
     problem(by_host.post("events", json=event, headers={"Host": TASKS_TENANT}), 403)
     problem(api.delete(f"tenants/{TASKS_TENANT}"), 403)
@@ -56,4 +62,6 @@ def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
     for client in (api, support):
         shown = ok(client.get("events/t?tenant=*"))
         assert (shown["payload"], shown["payloadBase64"]) == (None, None)
-    assert admin.for_tenant("*").events.get("t").payload == ARGUMENT
+    preview = api.post("endpoints/feed/preview?tenant=*", json={"eventId": "t"})
+    assert ARGUMENT not in str(ok(preview))
+    assert ARGUMENT in admin.for_tenant("*").events.get("t").payload

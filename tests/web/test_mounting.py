@@ -48,6 +48,7 @@ def test_the_reference_page_shows_every_route_and_loads_nothing(api):
         "openapi.json"
     }
     assert "expiresIn" in page.select_one("#LinkOptions").text
+    assert "<" not in page.body.text
     assert not page.select("script, link, [src]")
     for response in (answer, api.get("events")):
         assert "frame-ancestors 'none'" in response.headers["content-security-policy"]

@@ -6,7 +6,7 @@ import sys
 
 from outbox import testing
 from tests.manage.helpers import only
-from tests.web.server import ADMIN_TOKEN
+from tests.web.server import ADMIN_TOKEN, ok
 
 # Real ids among the generated ones, so that the answers with content are checked too.
 CONFIG = """
@@ -26,6 +26,10 @@ values = ["http://127.0.0.1:9/hook"]
 "path.eventId" = "e"
 "path.ref" = "{ref}"
 "body.url" = {{ dictionary = "urls", probability = 0.7 }}
+# An eventId may hold slashes, so GET does take this path: it names the event "e/payload".
+[[operations]]
+include-path = "/api/v1/events/{{eventId}}/payload"
+checks.allow_header_conformance.enabled = false
 """
 
 
@@ -50,5 +54,6 @@ def test_generated_requests_find_no_500_and_no_mismatch(
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 33" in result.stdout
+    operations = sum(map(len, ok(api.get("openapi.json"))["paths"].values()))
+    assert f"Tested: {operations}" in result.stdout
     assert len(receiver.requests) == 1

@@ -59,6 +59,8 @@ def test_a_link_is_read_as_in_a_link_header(wq, admin):
     ok(wq.post("/exchange/x/bind", headers=TO_QUEUE | {"x-wq-link": link}), 201)
     target = admin.endpoints.get("q").target
     assert (target["url"], target["method"]) == (f"{URL}/a,b;c", "PUT")
+    ok(wq.post("/exchange/x/bind", headers=TO_QUEUE), 201)
+    assert admin.endpoints.get("q.2").target["method"] == "POST"  # Webhooq would use GET.
 
 
 def test_a_message_is_stored_once_and_expires_after_twelve_hours(wq, admin):

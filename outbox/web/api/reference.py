@@ -42,9 +42,9 @@ def _type(schema: Schema) -> Markup:
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
         return Markup(" or ").join(Markup("<code>{}</code>").format(json.dumps(v)) for v in values)
     if schema.get("type") == "array":
-        return Markup("list of ") + _type(schema.get("items", {}))
+        return Markup("a list of ") + _type(schema.get("items", {}))
     return escape(schema.get("format") or schema.get("type", "any JSON"))
 
 
 def _prose(text: str) -> Markup:
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
