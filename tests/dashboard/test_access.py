@@ -7,10 +7,11 @@ from cryptography.fernet import Fernet
 from outbox import handler
 from outbox.local.ports import free_port
 from outbox.web.dashboard.routes import ACTIONS, PAGES
-from outbox.web.dashboard.sessions import SESSION_COOKIE, SESSION_SECONDS
+from outbox.web.dashboard.sessions import SESSION_SECONDS
 from tests.dashboard.visitor import Visitor
 from tests.web.server import ADMIN_TOKEN
 
+SESSION_COOKIE = "outbox_session"
 URL = "http://127.0.0.1:9/hook"
 ANY = {"ref": "0" * 24, "id": "x", "owner": "default", "name": "billing"}
 
@@ -88,7 +89,8 @@ def test_without_a_token_there_is_no_sign_in_and_only_loopback_is_served(serve):
 def test_a_form_from_elsewhere_changes_nothing(serve, admin, api_token):
     admin.endpoints.add("billing", URL)
     url = serve(api_token=api_token).url
-    visitor, other = (Visitor(url).sign_in(api_token) if api_token else Visitor(url) for _ in "ab")
+    tokens = (api_token, admin.tokens.create().token)
+    visitor, other = (Visitor(url).sign_in(one) if api_token else Visitor(url) for one in tokens)
     action, fields = visitor.open("/ui/endpoints/default/billing").form("Pause")
     _, others = other.open("/ui/endpoints/default/billing").form("Pause")
 
@@ -129,7 +131,7 @@ def test_a_tenant_sees_itself_alone_and_none_of_the_deployment(
     pages, seen = ["/", "/ui/search?q=order.paid", "/ui/search?q=acme-1"], {}
     for path in pages:
         page = seen[path] = tenant.open(path)
-        links = {link["href"] for link in page.html.select("a[href^='/']:not([download])")}
+        links = {link["href"] for link in page.html.select("a[href^='/']:not(.download)")}
         pages += sorted(link for link in links - {*pages} if link.count("=") < 2)
     shown = "".join(page.response.text for page in seen.values())
     for hidden in ("rival", "internal-", "Workers", "worker is running", "Another tenant"):
@@ -192,3 +194,53 @@ def test_pages_carry_a_strict_policy_and_stay_out_of_the_api(operator):
     operator.http.headers["Authorization"] = f"Bearer {ADMIN_TOKEN}"
     paths = operator.open("/api/v1/openapi.json").response.json()["paths"]
     assert not [path for path in paths if path == "/" or path.startswith("/ui")]
+
+
+def test_a_form_that_outlived_its_session_leads_to_the_sign_in_and_back(site, admin):
+    admin.endpoints.add("billing", URL)
+    visitor = Visitor(site)
+    other_sign_in = visitor.open("/ui/sign-in")
+    page = visitor.sign_in(ADMIN_TOKEN).open("/ui/endpoints/default/billing", tenant="default")
+    page.press("Sign out")
+    sign_in = page.press("Pause")
+    assert "nothing was changed" in sign_in.text
+    assert admin.endpoints.get("billing").state == "active"
+    assert sign_in.press("Sign in", token=ADMIN_TOKEN).path == page.path
+
+    other_sign_in.press("Sign in", token=ADMIN_TOKEN)
+    page.press("Pause")
+    assert admin.endpoints.get("billing").state == "paused"
+
+
+def test_support_staff_see_every_tenant_and_are_offered_no_action(site, admin, receiver, drain):
+    receiver.respond = lambda request: 500
+    for tenant in map(admin.for_tenant, ("acme", "rival")):
+        tenant.endpoints.add("hook", receiver.url(), keys="#")
+        tenant.events.publish("order.paid", event_id=f"{tenant.tenant}-1")
+    drain()
+    support = Visitor(site).sign_in(admin.for_tenant("*").tokens.create(scopes=["read"]).token)
+    events = support.open("/ui/events", status="FAILED")
+    assert sorted(events.texts("td a.mono")) == ["acme-1", "rival-1"]
+    pages = [events, support.open("/"), events.follow("acme-1"), events.follow("Deliveries")]
+    pages += [
+        support.open("/ui/endpoints").follow("hook"),
+        support.open("/ui/replay?status=FAILED"),
+    ]
+    assert [button for page in pages for button in page.buttons] == []
+    support.open("/ui/audit-log", 403)
+    publisher = admin.tokens.create(scopes=["publish"]).token
+    Visitor(site).open("/ui/sign-in").press("Sign in", 403, token=publisher)
+
+
+def test_the_audit_log_shows_who_did_what_through_which_interface(site, operator, admin):
+    acme = admin.for_tenant("acme")
+    acme.endpoints.add("billing", URL)
+    operator.open("/ui/endpoints/acme/billing").press("Pause")
+    log = operator.open("/").follow("Audit log")
+    newest = acme.audit_log.list().items[0]
+    assert "pause" in newest.action
+    for text in (newest.action, "billing", "dashboard", "acme"):
+        assert text in log.texts("tbody tr")[0]
+    assert len(log.follow(newest.action).texts("tbody tr")) == 1 < len(log.texts("tbody tr"))
+    tenant = Visitor(site).sign_in(acme.tokens.create().token)
+    assert "Audit log" not in tenant.open("/ui/audit-log", 403).texts("nav a")

@@ -1,46 +1,17 @@
 """Headless Chromium against `outbox serve`, a worker and beat."""
 
-import os
-import shutil
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from standardwebhooks import Webhook
 
 from outbox.local.ports import free_port, is_listening
 from tests.web.server import ADMIN_TOKEN
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-PATIENCE = 90_000
+CUT_OFF = """[...document.querySelectorAll(".name > a, .scroll, .card")]
+    .filter((one) => one.scrollWidth > one.clientWidth + 1
+        || one.getBoundingClientRect().right > 360)
+    .map((one) => one.className)"""
 SCRIPT = "</pre><script>document.title = 'ran'</script><img src=x onerror=alert(1)>"
 PAYLOAD = f'{{"note":"{SCRIPT}","amount":12345678901234567890123,"price":1.10}}'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        missing = pytest.fail if os.environ.get("CI") else pytest.skip
-        missing("there is no Chromium on PATH: install it, as with `apt-get install chromium`")
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE)
-        yield context.new_page()
 
 
 def sign_in(page, url):
@@ -65,7 +36,7 @@ def test_a_failed_event_is_found_read_replayed_and_delivered(page, stack, admin,
     sign_in(page, url)
     page.get_by_role("link", name="Add an endpoint").click()
     page.get_by_label("Name", exact=True).fill("billing")
-    page.get_by_label("URL").fill(receiver.url("/billing"))
+    page.get_by_label("URL", exact=True).fill(receiver.url("/billing"))
     page.get_by_label("Routing keys").fill("order.*")
     page.get_by_role("button", name="Add the endpoint").click()
     secret = page.locator("#secret").inner_text()
@@ -115,6 +86,7 @@ def test_selecting_and_confirming_work_on_a_phone(page, site, admin, receiver, d
     for path in ("", "endpoints", endpoint, f"events/{ref}", "events", "deliveries"):
         page.goto(f"{site}/ui/{path}".removesuffix("/"))
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        assert page.evaluate(CUT_OFF) == [], path
 
     expect(page.get_by_role("button", name="Replay selected")).to_be_disabled()
     page.get_by_label("Select all").check()
@@ -123,6 +95,56 @@ def test_selecting_and_confirming_work_on_a_phone(page, site, admin, receiver, d
 
     page.goto(f"{site}/ui/{endpoint}")
     page.get_by_role("button", name="Delete…").click()
-    assert admin.endpoints.list().items
+    # A click where Pause is, and any number of tabs, must not reach the page behind the dialog.
+    pause = page.locator("button", has_text="Pause")
+    pause.click(force=True)
+    for _ in range(6):
+        page.keyboard.press("Tab")
+        assert page.evaluate("!document.activeElement.matches('body :not(dialog, dialog *)')")
+    page.get_by_role("dialog").get_by_role("button", name="Back").click()
+    page.get_by_role("button", name="Delete…").click()
+    assert admin.endpoints.get(name).state == "active"
     page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(page.get_by_text("No endpoints yet")).to_be_visible()
+
+
+def test_a_live_page_keeps_the_focus_the_selection_and_the_scroll(
+    page, site, admin, db, receiver, drain
+):
+    admin.endpoints.add("billing", receiver.url(), keys="#")
+    receiver.respond = lambda request: (500, {}, "line\n" * 100)
+    admin.events.publish("order.paid", event_id="evt_1")
+    drain(retries=5)
+    sign_in(page, site)
+    page.goto(f"{site}/ui/search?q=evt_1")
+    response = page.locator(".timeline pre").last
+    response.evaluate("one => { one.scrollTop = 200; getSelection().selectAllChildren(one) }")
+    state = "one => [one.scrollTop, String(getSelection()), document.activeElement.textContent]"
+    page.get_by_role("link", name="billing").evaluate("one => one.focus()")
+    before = response.evaluate(state)
+    assert (before[0], before[1].count("line"), before[2]) == (200, 100, "billing")
+
+    admin.deliveries.replay(admin.deliveries.list().items[0].id)
+    drain(retries=5)
+    expect(page.locator(".timeline pre")).to_have_count(2)
+    assert response.evaluate(state) == before
+
+    page.get_by_role("link", name="billing").click()
+    page.get_by_label("Key patterns").fill("order*")
+    page.get_by_role("button", name="Bind").click()
+    expect(page.get_by_label("Key patterns")).to_be_focused()
+    db.outbox_endpoints.update_one({}, {"$set": {"state": "disabled"}})
+    expect(page.locator(".heading .badge")).to_have_text("Disabled")
+    expect(page.get_by_label("Key patterns")).to_have_value("order*")
+
+    page.goto(f"{site}/ui/events?since=2024-01-01T10:00:30.250Z&until=2999-01-01T12:00%2B02:00")
+    page.get_by_role("button", name="Filter").click()
+    page.wait_for_url("**since=2024-01-01T10%3A00%3A30.25*&until=2999-01-01T10%3A00")
+
+    page.goto(f"{site}/ui/endpoints/new")
+    page.get_by_label("Name", exact=True).fill("other")
+    page.get_by_label("URL", exact=True).fill(receiver.url())
+    page.get_by_label("Routing keys").fill("#")
+    page.get_by_label("Concurrency").evaluate("one => one.value = 0")
+    page.get_by_role("button", name="Add the endpoint").click()
+    expect(page.get_by_label("Concurrency")).to_be_focused()

@@ -1,7 +1,8 @@
 import logging
 from datetime import UTC, datetime, timedelta
 
-from standardwebhooks import Webhook
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
 
 from tests.dashboard.visitor import Visitor
 from tests.web.server import ADMIN_TOKEN
@@ -99,3 +100,45 @@ def test_only_the_administrator_is_told_what_the_server_lacks(serve, admin, rece
         form = Visitor(url).sign_in(token).open("/ui/endpoints/new")
         page = form.press("Add the endpoint", 503, name="billing", url=receiver.url())
         assert ("OUTBOX_SECRET_KEY" in page.text) == is_told
+
+
+def test_the_bind_form_splits_patterns_and_keeps_what_it_refuses(operator, admin, receiver):
+    admin.endpoints.add("billing", receiver.url())
+    page = operator.open("/ui/endpoints/default/billing")
+    for typed, messages in (
+        ({"key": "order*", "source": "events"}, {"key": "did you mean 'order.*'"}),
+        ({"key": "  ", "source": "absent"}, {"key": "at least one", "source": "no exchange"}),
+        ({"key": "a " + "b" * 999, "source": "a b"}, {"key": "at most", "source": "valid name"}),
+    ):
+        refused = page.press("Bind", 400, **typed)
+        assert [one["name"] for one in refused.html.select("[aria-invalid]")] == list(messages)
+        for field, message in messages.items():
+            assert message in refused.texts(f"#{field}-error")[0]
+        assert typed.items() <= refused.form("Bind")[1].items()
+    assert admin.bindings.list().items == ()
+    refused.press("Bind", key="a.b, c.* d.#", source="events")
+    assert [binding.key for binding in admin.bindings.list()] == ["a.b", "c.*", "d.#"]
+
+
+def test_delete_in_a_tab_that_is_out_of_date_is_a_conflict(operator, admin, receiver):
+    admin.endpoints.add("billing", receiver.url())
+    page = operator.open("/ui/endpoints/default/billing")
+    admin.endpoints.update("billing", rate_limit=5)
+    page.press("Delete", 409).follow("Back to the page").press("Delete")
+    assert admin.endpoints.list().items == ()
+
+
+def test_the_code_that_is_shown_verifies_a_request(operator, admin, receiver, drain, monkeypatch):
+    form = operator.open("/ui/endpoints/new")
+    for signing in ("ed25519", "hmac"):
+        values = {"name": signing, "url": receiver.url(), "keys": signing, "signing": signing}
+        added = form.press("Add the endpoint", **values)
+        rotated = added.follow("Go to the endpoint").press("Rotate secret", overlap="0")
+        monkeypatch.setenv("WEBHOOK_SECRET", rotated.texts("#secret")[0])
+        admin.events.publish(signing, b"\0binary" if signing == "ed25519" else {})
+        drain()
+        code, request = rotated.html.select_one("#code").text, receiver.requests[-1]
+        exec(code, {"body": request.body, "headers": dict(request.headers)})
+        with pytest.raises(WebhookVerificationError):
+            exec(code, {"body": b"forged", "headers": dict(request.headers)})
+    assert admin.endpoints.get("ed25519").id in operator.find("ed25519").follow("ed25519").text

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from bson import ObjectId
 
-from outbox import handler
+from outbox import NewEvent, handler
 from tests.manage.history import START, fill
 
 
@@ -192,3 +192,57 @@ def test_many_deliveries_and_attempts_are_paged(operator, admin, db, receiver, d
     assert story.texts("article > header h2") == ["hook-0"]
     oldest = story.follow("Earlier attempts").follow("Earlier attempts")
     assert oldest.texts(".timeline strong") == ["Interrupted", "HTTP 500"]
+
+
+def test_the_blocker_is_named_however_long_its_line_and_whatever_the_health(
+    operator, admin, db, receiver, drain
+):
+    admin.endpoints.add("billing", receiver.url(), keys="#", block_on_failure=True)
+    receiver.respond = lambda request: 500
+    admin.events.publish_many(NewEvent("a", event_id=f"e{n}", ordering_key="k") for n in range(260))
+    drain()
+    db.outbox_endpoints.update_one({}, {"$set": {"failures": 20, "probeAt": datetime.now(UTC)}})
+    for page in map(operator.find, ("e1", "e259")):
+        assert "Ahead of it is e0 (failed)" in page.text
+        assert page.texts("article .badge") == ["In line"]
+        assert "probe" not in page.text
+
+
+def test_filters_and_pages_behave_as_a_user_expects(operator, admin, db):
+    fill(admin, db, 200)
+    first = operator.open("/ui/events", routing_key=" common ", since="2024-01-01T00:00:01Z")
+    assert first.html.select_one("[name=since]")["value"] == "2024-01-01T00:00:01"
+    second = first.follow("Older →")
+    third = second.follow("Older →")
+    assert len(third.texts("td a.mono")) == 50
+    for back, page in ((third.follow("← Newer"), second), (third.follow("Newest"), first)):
+        assert back.texts("td a.mono") == page.texts("td a.mono")
+    assert third.follow("← Newer").follow("← Newer").path == first.path
+
+    several = operator.open("/ui/deliveries", 400, endpoint="main")
+    assert "acme/main, default/main, tiny/main" in several.text
+    for tenant in ("default", "tiny"):
+        admin.for_tenant(tenant).endpoints.delete("main")
+    found = operator.open("/ui/deliveries", endpoint=" main ")
+    assert set(found.texts("td[data-label=in]")) == {"acme"}
+
+
+def test_a_payload_is_readable_and_its_download_is_named_after_the_event(operator, admin):
+    latin = "text/plain; charset=ISO-8859-1"
+    for event_id, body, content_type, shown, name in (
+        (
+            "evt/1é",
+            b'{"a":"Gr\\u00f6\\u00dfe"}',
+            "application/json",
+            '{ "a": "Größe" }',
+            "evt_1_.json",
+        ),
+        ("latin", "Größe".encode("latin-1"), latin, "Größe", "latin.txt"),
+        ("wide", "Größe".encode("utf-16"), 'text/plain;charset="utf-16"', "Größe", "wide.txt"),
+        ("odd", b"plain", "text/plain; charset=unheard-of", "plain", "odd.txt"),
+    ):
+        admin.events.publish("a", body, event_id=event_id, content_type=content_type)
+        page = operator.find(event_id)
+        download = page.follow("Download").response
+        assert (page.texts("#payload"), download.content) == ([shown], body)
+        assert download.headers["content-disposition"] == f'attachment; filename="{name}"'

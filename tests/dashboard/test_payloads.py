@@ -29,9 +29,9 @@ def test_json_is_indented_as_the_standard_library_does(value, separators):
     assert text_of(show(sent)) == json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def test_values_keep_their_spelling():
+def test_numbers_keep_their_spelling_and_escapes_are_decoded():
     sent = f'{{"z":1.10,"z":1e3,"big":{"9" * 5000},"zero":-0,"text":"\\u00e9\\/"}}'
-    assert "".join(text_of(show(sent)).split()) == sent
+    assert "".join(text_of(show(sent)).split()) == sent.replace("\\u00e9\\/", "é/")
     assert text_of(show(sent, raw=True)) == sent
 
 
@@ -42,6 +42,7 @@ def test_what_is_not_json_is_shown_as_it_is(sent):
 
 def test_characters_without_a_shape_are_spelled_out():
     assert text_of(show("a\u202eb\x1b\tGröße")) == "a\\u202eb\\x1b\tGröße"
+    assert text_of(show(r'"\u202e\ud800\u003c\u0022\ud83d\ude00"')) == r'"\u202e\ud800<\"😀"'
 
 
 def test_the_limits_are_kept_and_stated():

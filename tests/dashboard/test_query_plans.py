@@ -25,6 +25,7 @@ def paths_over(db):
     statuses = ("PENDING", "CLAIMED", "DONE", "FAILED")
     return [
         *("/", "/ui", "/?period=48h", "/ui/events", "/ui/deliveries", "/ui/endpoints"),
+        "/ui/endpoints?health=unwell",
         *(f"/ui/search?q={text}" for text in (failed["eventId"], "common", "line", "absent")),
         *(f"/ui/events?status={status}" for status in (*statuses, "ROUTED", "UNROUTED")),
         *(f"/ui/events?{one}" for one in ("routing_key=rare", "ordering_key=line", period)),
@@ -49,7 +50,7 @@ def test_no_page_reads_more_than_a_few_entries_of_an_index(site, operator, admin
     db.command("profile", 2, filter={"ns": {"$in": [f"{db.name}.{name}" for name in LARGE]}})
     seen = 0
     for visitor in (operator, tenant):
-        for path in paths:
+        for path in paths + ["/ui/tenants", "/ui/audit-log"] * (visitor is operator):
             answer = visitor.http.get(site + path, timeout=60)
             assert answer.status_code == 200, path
             queries = list(db.system.profile.find({"planSummary": {"$exists": True}}).skip(seen))

@@ -1,5 +1,8 @@
+from datetime import UTC, datetime
+
 import pytest
 
+from outbox import NewEvent
 from outbox.web.dashboard.pages import replays
 
 
@@ -73,3 +76,35 @@ def test_unrouted_events_are_routed_again_by_key(operator, admin, receiver, drai
     listing = operator.open("/ui/events", status="UNROUTED", routing_key="wanted")
     listing.follow("Route all that match again…").press("Route them again")
     assert drain().succeeded == ("evt_wanted",)
+
+
+def test_the_counts_are_true_and_the_red_one_can_be_cleared(operator, admin, receiver, drain):
+    for name in ("billing", "gone"):
+        admin.endpoints.add(name, receiver.url(), keys=["both", name])
+    receiver.respond = lambda request: 500
+    admin.events.publish_many(NewEvent("billing" if n else "both") for n in range(120))
+    drain(breaker_threshold=1000)
+    admin.events.publish("billing", event_id="skipped", not_before=datetime(2099, 1, 1, tzinfo=UTC))
+    drain()
+    operator.find("skipped").press("Cancel delivery")
+    admin.endpoints.delete("gone")
+    assert operator.open("/").texts(".tile.bad strong") == ["120"]
+
+    question = operator.open("/ui/deliveries").follow("Replay all failed…")
+    assert question.texts("dd")[:3] == [
+        "120 failed deliveries",
+        "1 whose endpoint is deleted",
+        "Also send 1 that someone cancelled or skipped",
+    ]
+    assert "Queued to be sent again: 120." in question.press("Replay them").text
+    receiver.respond = lambda request: 200
+    assert len(drain().succeeded) == 120
+    for path in ("/", "/ui/endpoints", "/ui/endpoints/default/billing"):
+        assert not operator.open(path).html.select("a.bad"), path
+    assert "Queued to be sent again: 1." in question.press("Replay them", cancelled="on").text
+
+    # Each failure published a notice, to which nothing is bound.
+    assert operator.open("/").texts(".tile strong")[-1] == "0"
+    assert operator.open("/ui/events", status="UNROUTED").texts("td.name") == []
+    assert len(operator.open("/ui/events", status="UNROUTED", notices=1).texts("td.name")) == 50
+    assert "outbox." not in operator.open("/ui/events").text

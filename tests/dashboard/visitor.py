@@ -56,21 +56,27 @@ class Page:
         """The action of the first button with this label, and the fields that it would send."""
         buttons = [button for button in self._submits() if _words(button) == label]
         assert buttons, f"there is no button {label!r} among {self.buttons}"
-        form, fields = buttons[0].find_parent("form"), {}
-        for field in form.select("[name]"):
-            if field.name == "select":
-                option = field.select_one("[selected]") or field.option
-                fields[field["name"]] = option.get("value", option.text)
-            elif field.get("type") != "checkbox" or field.has_attr("checked"):
-                fields[field["name"]] = field.get("value", field.text)
-        return form["action"], fields
+        form = buttons[0].find_parent("form")
+        return form["action"], fields_of(form)
 
     def press(self, label, expect=200, **values):
         action, fields = self.form(label)
         return self.visitor.post(action, fields | values, expect)
 
     def _submits(self, within=""):
-        return self.html.select(f"{within}form[method=post] button:not([type=button], [formmethod])")
+        return self.html.select(f"{within}form[method=post] button:not([type=button])")
+
+
+def fields_of(form):
+    """The values that a browser would send for a form that nobody has touched."""
+    fields = {}
+    for field in form.select("[name]"):
+        if field.name == "select":
+            option = field.select_one("[selected]") or field.option
+            fields[field["name"]] = option.get("value", option.text)
+        elif field.get("type") != "checkbox" or field.has_attr("checked"):
+            fields[field["name"]] = field.get("value", field.text)
+    return fields
 
 
 def _words(element):

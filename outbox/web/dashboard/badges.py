@@ -2,8 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from outbox.manage.endpoint_info import EndpointInfo
-from outbox.manage.views import AttemptInfo, DeliveryInfo
+from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason
 from outbox.model.endpoint import EndpointHealth
 from outbox.model.names import Status
@@ -32,13 +31,15 @@ DELIVERY_BADGES = {
 }
 HEALTH_BADGES = {
     EndpointHealth.HEALTHY: Badge("Healthy", "good"),
+    EndpointHealth.REFUSING: Badge("Refusing", "warn"),
     EndpointHealth.FAILING: Badge("Failing", "warn"),
     EndpointHealth.BACKING_OFF: Badge("Backing off", "warn"),
     EndpointHealth.DOWN: Badge("Down", "bad"),
+    EndpointHealth.UNSUPPORTED: Badge("Not understood", "bad"),
     EndpointHealth.PAUSED: Badge("Paused", "idle"),
     EndpointHealth.DISABLED: Badge("Disabled", "bad"),
 }
-_WAITING = {
+WAITING_BADGES = {
     "held": Badge("Held", "warn"),
     "behind_key": Badge("In line", "warn"),
     "retry": Badge("Retrying", "warn"),
@@ -47,14 +48,18 @@ _WAITING = {
 }
 
 
-def event_badge(status: Status) -> Badge:
-    return EVENT_BADGES[status]
+def event_badge(event: EventInfo) -> Badge:
+    if event.status is Status.UNROUTED and event.filtered_by:
+        return Badge("Filtered out", "idle")
+    return EVENT_BADGES[event.status]
 
 
 def delivery_badge(delivery: DeliveryInfo) -> Badge:
     if delivery.reason == Reason.CANCELLED:
         return Badge("Cancelled", "idle")
-    return _WAITING[delivery.waiting] if delivery.waiting else DELIVERY_BADGES[delivery.status]
+    return (
+        WAITING_BADGES[delivery.waiting] if delivery.waiting else DELIVERY_BADGES[delivery.status]
+    )
 
 
 def attempt_badge(attempt: AttemptInfo) -> Badge:

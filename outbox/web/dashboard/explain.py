@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from outbox.manage.status import Cluster
+from outbox.manage.cluster import Cluster
 from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason
-from outbox.model.endpoint import Kind, State
+from outbox.model.endpoint import EndpointHealth, Kind
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.ops.wording import counted
-from outbox.web.dashboard.formats import relative, utc
+from outbox.web.dashboard.formats import relative, sentence, utc
 
 Action = Literal["replay", "repeat", "retry", "resume", "release", "cancel"]
 
@@ -30,6 +30,8 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | 
             "This is one of the outbox's own notices, and no endpoint is bound to its key on "
             f"“{SYSTEM_EXCHANGE}”. That needs no mending unless you want such notices."
         )
+    if event.status is Status.UNROUTED and event.filtered_by:
+        return "Every endpoint that is bound to its routing key has a filter that passed it over."
     if event.status is Status.UNROUTED:
         return (
             f"No binding on the exchange “{event.exchange}” matched its routing key "
@@ -58,39 +60,65 @@ def explain_delivery(
     if delivery.waiting == "held" and endpoint:
         return Explanation(f"Held. {explain_endpoint(endpoint, now)}", ("resume", "cancel"))
     if delivery.waiting == "behind_key":
-        text = (
-            f"It waits behind an earlier event with the ordering key “{delivery.ordering_key}”, "
-            "and follows once that has finished."
+        return Explanation(
+            f"{_in_line(delivery)}, and follows once that has finished.", ("cancel",)
         )
-        return Explanation(text, ("cancel",))
     if delivery.waiting == "retry":
         text = f"The last attempt did not succeed. The retry is {_at(delivery.due_at, now)}."
         return Explanation(text, ("retry", "cancel"))
     if delivery.waiting == "not_before":
-        text = f"Its producer scheduled it: it is sent {_at(delivery.due_at, now)}."
+        text = f"It is scheduled, and is sent {_at(delivery.due_at, now)}."
         return Explanation(text, ("cancel",))
     return Explanation(_stalled(endpoint, cluster) or _due(endpoint), ("cancel",))
 
 
+def explain_blocked(
+    delivery: DeliveryInfo, blocker: DeliveryInfo, endpoint: EndpointInfo | None, now: datetime
+) -> Explanation:
+    """Explain a delivery that waits behind `blocker`, which no probe or resume gets it past."""
+    if blocker.blocks_key:
+        text = f"{_in_line(delivery)}, which has failed. Replay or skip that one to release this."
+        return Explanation(text, ("cancel",))
+    text = f"{_in_line(delivery)}, and follows once that has finished."
+    if endpoint and endpoint.held:
+        return Explanation(f"{text} {explain_endpoint(endpoint, now)}", ("resume", "cancel"))
+    return Explanation(text, ("cancel",))
+
+
 def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
     """Return None for a healthy endpoint."""
-    if endpoint.state is State.PAUSED:
-        return "The endpoint is paused. Nothing is sent to it until it is resumed."
-    if endpoint.state is State.DISABLED:
-        because = f", because {endpoint.disabled_reason}" if endpoint.disabled_reason else ""
-        return f"The endpoint was disabled{because}. Nothing is sent to it until it is resumed."
-    if endpoint.hold_until and endpoint.hold_until > now:
-        return (
-            "The endpoint asked for a break, with Retry-After. "
-            f"Sending goes on {_at(endpoint.hold_until, now)}."
-        )
     failures = f"The endpoint has failed {counted(endpoint.failures, 'attempt')} in a row"
-    if endpoint.probe_at:
-        return (
-            f"{failures}, so it gets one probe at a time until one succeeds. "
-            f"The next is due {relative(max(endpoint.probe_at, now), now)}."
-        )
-    return f"{failures}. Its deliveries are being retried." if endpoint.failures else None
+    match endpoint.health:
+        case EndpointHealth.HEALTHY:
+            return None
+        case EndpointHealth.PAUSED:
+            return "The endpoint is paused. Nothing is sent to it until it is resumed."
+        case EndpointHealth.DISABLED:
+            because = f", because {endpoint.disabled_reason}" if endpoint.disabled_reason else ""
+            return f"The endpoint was disabled{because}. Nothing is sent to it until it is resumed."
+        case EndpointHealth.BACKING_OFF:
+            return (
+                "The endpoint asked for a break, with Retry-After. "
+                f"Sending goes on {_at(endpoint.hold_until, now)}."
+            )
+        case EndpointHealth.DOWN:
+            probe_at = endpoint.probe_at or now
+            when = relative(probe_at, now) if probe_at > now else "as soon as a delivery is ready"
+            return (
+                f"{failures}, so it gets one probe at a time until one succeeds. "
+                f"The next is sent {when}."
+            )
+        case EndpointHealth.REFUSING:
+            return (
+                f"The endpoint answers, but has refused the last "
+                f"{counted(endpoint.refusals, 'attempt')}. Check that it verifies with the current "
+                "secret, and that it accepts these events."
+            )
+        case EndpointHealth.UNSUPPORTED:
+            cause = f" {sentence(endpoint.problem)}" if endpoint.problem else ""
+            return f"The endpoint cannot be served as it is set up, so its deliveries wait.{cause}"
+        case EndpointHealth.FAILING:
+            return f"{failures}. Its deliveries are being retried."
 
 
 def explain_cluster(cluster: Cluster) -> str | None:
@@ -99,6 +127,10 @@ def explain_cluster(cluster: Cluster) -> str | None:
     if cluster.leader is None:
         return f"No worker leads, so nothing is being sent. {_DOCTOR}"
     return None
+
+
+def _in_line(delivery: DeliveryInfo) -> str:
+    return f"It waits behind an earlier event with the ordering key “{delivery.ordering_key}”"
 
 
 def _failed(delivery: DeliveryInfo) -> Explanation:

@@ -1,13 +1,25 @@
 """Times, sizes and destinations as the pages show them."""
 
+from contextlib import suppress
 from datetime import datetime
 
-from outbox.manage.views import AttemptInfo
+from outbox.errors import InvalidInput
+from outbox.manage.views import AttemptInfo, BackfillInfo
+from outbox.model.fields import read_time
+from outbox.model.names import EVERY_TENANT
 from outbox.ops.wording import span
 
 
 def utc(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def time_field(text: str) -> str:
+    """Spell a time of a query as a datetime-local field needs it, which has no time zone."""
+    with suppress(InvalidInput):
+        if time := read_time("the time", text):
+            return f"{time:%Y-%m-%dT%H:%M:%S.%f}"[:-3].removesuffix(".000").removesuffix(":00")
+    return ""
 
 
 def relative(time: datetime, now: datetime) -> str:
@@ -37,3 +49,14 @@ def says_more(attempt: AttemptInfo) -> bool:
     """Whether an attempt's error says more than the status code and response that it may quote."""
     rest = (attempt.error or "").removeprefix(f"HTTP {attempt.status_code}").removeprefix(":")
     return not "".join((attempt.response or "").split()).startswith("".join(rest.split()))
+
+
+def tenant_name(tenant: str) -> str:
+    return "every tenant" if tenant == EVERY_TENANT else tenant
+
+
+def percent_done(backfill: BackfillInfo) -> int:
+    """Estimate a backfill's progress from how far it has come in its period."""
+    if not backfill.running or backfill.since >= backfill.until:
+        return 100
+    return int(100 * ((backfill.reached - backfill.since) / (backfill.until - backfill.since)))

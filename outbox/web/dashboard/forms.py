@@ -1,9 +1,7 @@
 """Reading a posted form, and refusing one that another site sent."""
 
-import hashlib
-import hmac
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 from urllib.parse import parse_qsl
 
@@ -11,20 +9,12 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from outbox.errors import Forbidden, InvalidInput
-from outbox.web.dashboard.sessions import SESSION_COOKIE
-from outbox.web.route import read_body
+from outbox.web.bodies import read_body
 
 Number = TypeVar("Number", int, float)
 
-FORM_COOKIE = "outbox_form"
 MAX_FORM_BYTES = 256 * 1024
-MAX_FIELDS = 200
-
-
-def form_token(request: Request, nonce: str) -> str:
-    """The CSRF token depends on the session, as a sibling host can plant the nonce's cookie."""
-    session = request.cookies.get(SESSION_COOKIE, "")
-    return hashlib.sha256(f"{nonce}\n{session}".encode()).hexdigest()
+MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event types.
 
 
 async def read_form(request: Request) -> QueryParams:
@@ -34,15 +24,8 @@ async def read_form(request: Request) -> QueryParams:
     try:
         fields = parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=MAX_FIELDS)
     except ValueError:
-        raise InvalidInput(f"a form is UTF-8 text with at most {MAX_FIELDS} fields") from None
-    form = QueryParams([*fields])
-    nonce, given = request.cookies.get(FORM_COOKIE), form.get("csrf", "")
-    if not nonce or not hmac.compare_digest(given.encode(), form_token(request, nonce).encode()):
-        raise Forbidden(
-            "this form is out of date or not from this site, so nothing was changed: "
-            "allow cookies, reload its page and send it again"
-        )
-    return form
+        raise InvalidInput(f"a form is UTF-8 text with at most {MAX_FIELDS:,} fields") from None
+    return QueryParams([*fields])
 
 
 def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number | None:
@@ -52,6 +35,11 @@ def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number 
     except ValueError:
         wanted = "a whole number" if kind is int else "a number"
         raise InvalidInput(f"{label} must be {wanted}, not {text!r:.40}") from None
+
+
+def read_revision(form: Mapping[str, str]) -> int:
+    """Return the revision of the endpoint that the form's page showed."""
+    return read_number("the revision", form.get("revision", ""), int) or 0
 
 
 def read_lines(text: str) -> list[str]:

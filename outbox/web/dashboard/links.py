@@ -1,4 +1,4 @@
-"""The dashboard's own URLs. They keep the tenant that the administrator has chosen."""
+"""The URLs of the dashboard or of one tenant's portal, with the server's path prefix."""
 
 import re
 from dataclasses import dataclass
@@ -9,20 +9,24 @@ from outbox.web.dashboard import assets
 
 @dataclass(frozen=True, slots=True)
 class Links:
-    root: str  # The path prefix of the server, without a closing slash.
-    tenant: str | None = None
+    home: str  # The path of the first page.
+    pages: str  # The path under which the other pages lie.
+    static: str  # The path under which the style sheets and scripts lie.
+    tenant: str | None = None  # The tenant that was chosen in the dashboard, which links keep.
 
     def to(self, *segments: str, **query: object) -> str:
-        """Build the URL of a page under /ui, or of the overview. Empty values are left out."""
+        """Build the URL of a page, or of the first page. Empty values are left out."""
         path = "/".join(quote(segment, safe="*") for segment in segments)
         values = {"tenant": self.tenant} | query
         given = {name: value for name, value in values.items() if value not in (None, "")}
-        return self.root + (f"/ui/{path}" if path else "/") + (f"?{urlencode(given)}" * bool(given))
+        url = f"{self.pages}/{path}" if path else self.home
+        return f"{url}?{urlencode(given)}" if given else url
 
     def asset(self, name: str) -> str:
-        return self.to("static", name, tenant=None, v=assets.version(name))
+        return f"{self.static}/{name}?v={assets.version(name)}"
 
     def own(self, url: str | None) -> str | None:
         """Return `url` only if it is one of ours, so that no redirect leads to another site."""
-        pattern = rf"{re.escape(self.root)}/(ui(/[\w%*~-][\w%*~.-]*)*)?(\?[!-~]*)?"
+        page = rf"{re.escape(self.pages)}(/[\w%*~-][\w%*~.-]*)*"
+        pattern = rf"({re.escape(self.home)}|{page})(\?[!-~]*)?"
         return url if url and re.fullmatch(pattern, url, re.ASCII) else None

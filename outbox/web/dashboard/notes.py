@@ -2,8 +2,6 @@
 
 import re
 
-NOTE_COOKIE = "outbox_note"
-
 _NOTES = {
     "replayed": "Queued to be sent again: {count}.",
     "replayed_part": (
@@ -21,9 +19,11 @@ _NOTES = {
     "saved": "The changes are saved.",
     "bound": "The binding is added. It routes the events that are published from now on.",
     "unbound": "The binding is removed.",
+    "backfilling": "The backfill has begun. This page shows its progress.",
+    "sent_test": "The test event is on its way. It shows among the deliveries below.",
     "deleted": "The endpoint is deleted.",
 }
-_SKIPPED = " Skipped: {skipped}, which had nothing to replay or need the administrator."
+_SKIPPED = " Skipped: {skipped}, which had nothing to replay or cannot be replayed."
 
 
 def write_note(name: str, count: int = 0, skipped: int = 0) -> str:

@@ -1,40 +1,48 @@
 """What a view gets: the caller's rights, the query and form, and ways to render or redirect."""
 
+import hmac
 import secrets
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
+from jinja2 import Environment
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from outbox.errors import Forbidden
 from outbox.manage import Admin
 from outbox.model.fields import read_time
 from outbox.model.names import EVERY_TENANT
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.web.dashboard.forms import FORM_COOKIE, form_token
 from outbox.web.dashboard.links import Links
-from outbox.web.dashboard.notes import NOTE_COOKIE, read_note, write_note
-from outbox.web.dashboard.rendering import templates
+from outbox.web.dashboard.notes import read_note, write_note
+from outbox.web.dashboard.rendering import dashboard_templates
 from outbox.web.dashboard.sessions import Sessions
 
 _NOTE_SECONDS = 60
-_ENDPOINTS_FOR_TENANTS = 200
+_NONCE_SECONDS = 30 * 86400
 _TENANTS_OFFERED = 12
 
 
 @dataclass
 class PageRequest:
+    """A request to the dashboard. The portal has a subclass."""
+
+    templates: ClassVar[Environment] = dashboard_templates
+    cookie_prefix: ClassVar[str] = "outbox_"
+
     http: Request
     store: Store
     settings: Settings
     sessions: Sessions
     form: QueryParams = field(default_factory=QueryParams)
     rights: Admin | None = None  # The session's rights, narrowed to the chosen tenant.
+    identity: str = ""
 
     @property
     def admin(self) -> Admin:
@@ -46,19 +54,37 @@ class PageRequest:
         return self.rights is not None and not self.rights.is_restricted
 
     @property
+    def may_manage(self) -> bool:
+        return self.rights is not None and self.rights.may("manage")
+
+    @property
+    def may_choose_tenant(self) -> bool:
+        return self.rights is not None and self.rights.may_choose_tenant
+
+    @property
     def spans_tenants(self) -> bool:
         return self.rights is not None and self.rights.tenant == EVERY_TENANT
 
     @property
+    def root(self) -> str:
+        """The server's path prefix, without a closing slash."""
+        return quote(self.http.scope.get("root_path", "").rstrip("/"))
+
+    @property
     def links(self) -> Links:
-        chosen = self.is_administrator and not self.spans_tenants
-        root = self.http.scope.get("root_path", "").rstrip("/")
-        return Links(root, self.admin.tenant if chosen else None)
+        root = self.root
+        chosen = self.admin.tenant if self.may_choose_tenant and not self.spans_tenants else None
+        return Links(f"{root}/", f"{root}/ui", f"{root}/ui/static", chosen)
+
+    def endpoint_url(self, tenant: str, name: str, *action: str) -> str:
+        return self.links.to("endpoints", tenant, name, *action)
 
     @property
     def here(self) -> str:
-        root, scope = self.links.root, self.http.scope
-        path = root + quote(scope["path"].removeprefix(root), safe="/*")
+        """The URL of the page that is being shown. For a post, it is that of the form's page."""
+        if self.http.method == "POST":
+            return self.links.own(self.form.get("page")) or self.links.to()
+        path = self.root + quote(self.http.scope["path"], safe="/*").removeprefix(self.root)
         return f"{path}?{query}" if (query := str(self.http.query_params)) else path
 
     @cached_property
@@ -74,55 +100,81 @@ class PageRequest:
     def period(self) -> dict[str, Any]:
         return {name: read_time(name, self.query(name)) for name in ("since", "until")}
 
+    def resume_session(self) -> bool:
+        if (session := self.sessions.resume(self.cookie("session"))) is None:
+            return False
+        self.rights, self.identity = session
+        if tenant := (self.query("tenant") or "").strip():
+            self.rights = self.rights.for_tenant(tenant)
+        return True
+
+    def signed_out(self) -> Response:
+        """Answer a request that needs a session and has none."""
+        next_page = None if self.here == self.links.to() else self.here
+        unsent = 1 if self.http.method == "POST" else None
+        return self.redirect(self.links.to("sign-in", next=next_page, unsent=unsent))
+
+    def check_csrf_token(self) -> None:
+        if not (nonce := self.cookie("form")):
+            raise Forbidden("the browser sent no cookie, so nothing was changed: allow cookies")
+        expected = self.sessions.csrf_token(nonce, self.identity)
+        if not hmac.compare_digest(self.form.get("csrf", "").encode(), expected.encode()):
+            raise Forbidden(
+                "this form is from another sign-in or another site, so nothing was changed: "
+                "go back to its page and send it again"
+            )
+
     def page(self, template: str, *, http_status: int = 200, **context: Any) -> Response:
-        tenants = self._tenants() if self.is_administrator else []
-        return self.offline_page(template, http_status, now=self.now, tenants=tenants, **context)
+        if self.may_choose_tenant:
+            context["offered_tenants"] = self.admin.tenants.list(limit=_TENANTS_OFFERED)
+        return self.offline_page(template, http_status, now=self.now, **context)
 
     def offline_page(self, template: str, http_status: int = 200, **context: Any) -> Response:
         """Render a page without a query, so that it works while MongoDB is unavailable."""
-        cookies = self.http.cookies
-        nonce = cookies.get(FORM_COOKIE) or secrets.token_urlsafe(24)
+        nonce = self.cookie("form") or secrets.token_urlsafe(24)
         # A page that refreshes itself in another tab must not take the note.
         refreshing = "x-outbox-refresh" in self.http.headers
-        note = None if refreshing else read_note(cookies.get(NOTE_COOKIE, ""))
-        csrf = form_token(self.http, nonce)
-        html = templates.get_template(f"{template}.html").render(
-            request=self, visit=self, url=self.links.to, csrf=csrf, note=note, **context
+        note = None if refreshing else read_note(self.cookie("note"))
+        csrf = self.sessions.csrf_token(nonce, self.identity)
+        html = self.templates.get_template(f"{template}.html").render(
+            request=self, url=self.links.to, csrf=csrf, note=note, **context
         )
         response = HTMLResponse(html.encode(errors="backslashreplace"), http_status)
-        if nonce != cookies.get(FORM_COOKIE):
-            self.set_cookie(response, FORM_COOKIE, nonce)
+        if nonce != self.cookie("form"):
+            self.set_cookie(response, "form", nonce, _NONCE_SECONDS)
         if note:
-            self.set_cookie(response, NOTE_COOKIE, "", 0)
+            self.set_cookie(response, "note", "", 0)
         return response
 
     def redirect(self, url: str, note: str = "", count: int = 0, skipped: int = 0) -> Response:
         response = RedirectResponse(url, 303)
         if note:
-            self.set_cookie(response, NOTE_COOKIE, write_note(note, count, skipped), _NOTE_SECONDS)
+            self.set_cookie(response, "note", write_note(note, count, skipped), _NOTE_SECONDS)
         return response
 
     def back(self, otherwise: str) -> str:
-        """Return the URL of the page that the form was on."""
+        """Return the URL that the form asks to be sent back to."""
         return self.links.own(self.form.get("back")) or otherwise
 
-    def set_cookie(
-        self, response: Response, name: str, value: str, seconds: int | None = None
-    ) -> None:
+    def cookie(self, name: str) -> str:
+        return self.http.cookies.get(self.cookie_prefix + name, "")
+
+    def set_cookie(self, response: Response, name: str, value: str, seconds: int) -> None:
+        cookie = f"{self.cookie_prefix}{name}={value}; Max-Age={seconds}; HttpOnly"
+        response.headers.append("Set-Cookie", f"{cookie}; {self.cookie_attributes}")
+
+    @property
+    def cookie_attributes(self) -> str:
+        # SameSite=Lax lets a link from an alert open signed in. No GET changes anything.
+        return f"Path={self.root or '/'}; SameSite=lax" + "; Secure" * self.is_https
+
+    @property
+    def is_https(self) -> bool:
         # The Origin header also reveals HTTPS behind a proxy that ends TLS and does not say so.
         origin = self.http.headers.get("origin", "")
-        secure = self.http.scope["scheme"] == "https" or origin.startswith("https://")
-        # SameSite=Lax lets a link from an alert open signed in. No GET changes anything.
-        response.set_cookie(
-            name,
-            value,
-            max_age=seconds,
-            path=self.links.root or "/",
-            secure=secure,
-            httponly=True,
-            samesite="lax",
-        )
+        return self.http.scope["scheme"] == "https" or origin.startswith("https://")
 
-    def _tenants(self) -> list[str]:
-        found = self.admin.for_tenant(EVERY_TENANT).endpoints.list(limit=_ENDPOINTS_FOR_TENANTS)
-        return sorted({endpoint.tenant for endpoint in found} - {EVERY_TENANT})[:_TENANTS_OFFERED]
+    @property
+    def content_sources(self) -> dict[str, str]:
+        """The directives of the Content-Security-Policy in which the portal differs."""
+        return {"img-src": "'self'", "frame-ancestors": "'none'"}

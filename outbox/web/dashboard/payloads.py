@@ -1,11 +1,13 @@
-"""A body as text for a page. JSON gets new white space and nothing else: no value is parsed."""
+"""A body as text for a page. JSON is indented, and its numbers keep their digits."""
 
 import base64
 import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from email.message import EmailMessage
 from typing import Literal
 
 from markupsafe import Markup, escape
@@ -16,6 +18,7 @@ MAX_TEXT = 50_000  # The limit counts characters.
 MAX_BINARY = 1024  # The limit counts bytes.
 
 _DEEPEST_INDENT = 16
+_LONGEST_FILE_NAME = 100
 _ROW = 16
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|(\{\s*\}|\[\s*\]|[][{},])|([^][{},\s]+)')
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
@@ -35,6 +38,24 @@ def body_of(event: EventDetail) -> bytes:
     if event.payload is not None:
         return event.payload.encode()
     return base64.b64decode(event.payload_base64 or "")
+
+
+def text_of(event: EventDetail) -> bytes | str:
+    """Decode the body by the charset that its content type declares. A binary body stays bytes."""
+    header = EmailMessage()
+    header["Content-Type"] = event.content_type or ""
+    if charset := header.get_content_charset():
+        with suppress(LookupError, ValueError):
+            return body_of(event).decode(charset)
+    return body_of(event) if event.payload is None else event.payload
+
+
+def file_name(event: EventDetail) -> str:
+    """Name a download after its event, in characters that are safe in any file system."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", event.event_id or event.ref)[:_LONGEST_FILE_NAME]
+    if isinstance(text := text_of(event), bytes):
+        return f"{stem}.bin"
+    return f"{stem}.json" if "json" in (event.content_type or "") and text else f"{stem}.txt"
 
 
 def show(body: bytes | str, *, raw: bool = False) -> RenderedBody:
@@ -71,9 +92,9 @@ def _indented(text: str) -> Iterator[str]:
     depth = 0
     for string, colon, mark, literal in _TOKEN.findall(text):
         if colon:
-            yield f'<span class="key">{escape(visible(string))}</span>: '
+            yield f'<span class="key">{escape(visible(_unescaped(string)))}</span>: '
         elif string:
-            yield f'<span class="string">{escape(visible(string))}</span>'
+            yield f'<span class="string">{escape(visible(_unescaped(string)))}</span>'
         elif literal:
             yield f'<span class="literal">{escape(literal)}</span>'
         elif len(mark) > 1:
@@ -82,6 +103,11 @@ def _indented(text: str) -> Iterator[str]:
             depth += (mark in "[{") - (mark in "]}")
             line = "\n" + "  " * min(depth, _DEEPEST_INDENT)
             yield line + mark if mark in "]}" else mark + line
+
+
+def _unescaped(string: str) -> str:
+    """Spell a JSON string with its own characters in place of Unicode escapes."""
+    return json.dumps(json.loads(string), ensure_ascii=False) if "\\u" in string else string
 
 
 def _hex_rows(data: bytes) -> Iterator[str]:

@@ -1,21 +1,17 @@
-"""The template environment. Everything that goes into a page is escaped."""
+"""The template environments. Everything that goes into a page is escaped."""
 
+import json
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from outbox.ops.wording import counted, span
-from outbox.web.dashboard import badges, formats, payloads
+from outbox.web.dashboard import badges, formats, paging, payloads
 
-templates = Environment(
-    loader=FileSystemLoader(Path(__file__).with_name("templates")),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-templates.filters |= {
+_FOLDER = Path(__file__).parent
+_FILTERS = {
+    "time_field": formats.time_field,
     "counted": counted,
     "span": span,
     "utc": formats.utc,
@@ -25,6 +21,9 @@ templates.filters |= {
     "sentence": formats.sentence,
     "number": "{:,}".format,
     "visible": payloads.visible,
+    "tenant_name": formats.tenant_name,
+    "json_text": partial(json.dumps, ensure_ascii=False),
+    "percent_done": formats.percent_done,
     "says_more": formats.says_more,
     "event_badge": badges.event_badge,
     "delivery_badge": badges.delivery_badge,
@@ -33,7 +32,26 @@ templates.filters |= {
 }
 
 
+def _environment(*folders: str) -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader([_FOLDER / folder for folder in folders]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= _FILTERS
+    environment.globals["page_links"] = paging.pager
+    return environment
+
+
+dashboard_templates = _environment("templates")
+# A template of the portal takes the place of the dashboard's template with the same name.
+portal_templates = _environment("portal/templates", "templates")
+
+
 def compile_templates() -> None:
-    """Compile every template at start-up, so that the first visitor does not wait for it."""
-    for name in templates.list_templates():
-        templates.get_template(name)
+    """Compile the dashboard's templates at start-up, so that the first visitor does not wait."""
+    for name in dashboard_templates.list_templates():
+        dashboard_templates.get_template(name)

@@ -4,8 +4,10 @@ from fastapi import FastAPI
 from starlette.routing import Route
 
 from outbox.web.dashboard import assets
+from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import (
     deliveries,
+    deployment,
     endpoint_forms,
     endpoints,
     events,
@@ -14,7 +16,9 @@ from outbox.web.dashboard.pages import (
     search,
     sign_in,
 )
+from outbox.web.dashboard.portal import routes as portal
 from outbox.web.dashboard.rendering import compile_templates
+from outbox.web.dashboard.sessions import Sessions
 from outbox.web.dashboard.site import Site, no_such_page
 
 _ENDPOINT = "/ui/endpoints/{owner}/{name}"
@@ -29,6 +33,8 @@ PAGES = {
     "/ui/deliveries": deliveries.show,
     "/ui/deliveries/{id}": deliveries.show_one,
     "/ui/replay": replays.confirm_matching,
+    "/ui/tenants": deployment.show_tenants,
+    "/ui/audit-log": deployment.show_audit_log,
     "/ui/endpoints": endpoints.show,
     "/ui/endpoints/new": endpoint_forms.show_new,
     _ENDPOINT: endpoints.show_one,
@@ -48,6 +54,7 @@ ACTIONS = {
     f"{_ENDPOINT}/pause": endpoints.pause,
     f"{_ENDPOINT}/resume": endpoints.resume,
     f"{_ENDPOINT}/test": endpoints.send_test,
+    f"{_ENDPOINT}/backfill": endpoints.backfill,
     f"{_ENDPOINT}/bind": endpoints.bind,
     f"{_ENDPOINT}/unbind": endpoints.unbind,
     f"{_ENDPOINT}/delete": endpoints.delete,
@@ -56,7 +63,8 @@ ACTIONS = {
 
 def install(app: FastAPI) -> None:
     compile_templates()
-    site = Site(app.state.access, app.state.store, app.state.settings)
+    access, settings = app.state.access, app.state.settings
+    site = Site(PageRequest, Sessions(access, settings, "dashboard"))
     app.router.routes += [
         Route("/ui/static/{name}", assets.serve),
         Route("/ui/sign-in", site.public(sign_in.show)),
@@ -64,4 +72,5 @@ def install(app: FastAPI) -> None:
         *(Route(path, site.private(view)) for path, view in PAGES.items()),
         *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),
         Route("/ui/{rest:path}", site.private(no_such_page)),
+        *portal.routes(Sessions(access, settings, "portal")),
     ]

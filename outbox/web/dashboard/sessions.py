@@ -1,13 +1,15 @@
 """Sessions that no server has to remember.
 
 The cookie is the token, encrypted under a key that every server derives from its settings. Each
-request checks that token anew, so a revoked token ends its sessions, and a changed
+request checks that token anew, so a revoked or expired token ends its sessions, and a changed
 OUTBOX_API_TOKEN ends all.
 """
 
 import base64
 import hashlib
+import hmac
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken
 
@@ -16,50 +18,69 @@ from outbox.model.names import EVERY_TENANT
 from outbox.settings import Settings
 from outbox.web.access import Access, Unauthorized
 
-SESSION_COOKIE = "outbox_session"
 SESSION_SECONDS = 12 * 3600
 
 _SALT = b"celery-mongo-outbox session 1"
 
 
+class Session(NamedTuple):
+    admin: Admin
+    identity: str  # It is the same after a new sign-in, so that forms in other tabs stay valid.
+
+
 class Sessions:
-    def __init__(self, access: Access, settings: Settings) -> None:
+    """The portal accepts only the tokens of portal links, and the dashboard only the others."""
+
+    def __init__(
+        self, access: Access, settings: Settings, interface: Literal["dashboard", "portal"]
+    ) -> None:
         self._access = access
+        self._interface = interface
         self._secrets = (settings.api_token, settings.secret_key)
 
     @property
     def required(self) -> bool:
-        return not self._access.is_open
+        return self._interface == "portal" or not self._access.is_open
 
-    def start(self, token: str) -> str | None:
-        """Return the session cookie for a token, or None if the token is not valid."""
-        if self._rights_of(token) is None:
+    def verify(self, token: str | None) -> Session | None:
+        try:
+            admin = self._access.admin_for(token, interface=self._interface)
+        except Unauthorized:
             return None
+        if admin.is_portal != (self._interface == "portal") or not admin.may("read"):
+            return None
+        if admin.is_portal:  # The owner's site makes a new link, and so a new token, for each tab.
+            return Session(admin, f"portal {admin.tenant}")
+        return Session(
+            admin.for_tenant(EVERY_TENANT) if admin.may_choose_tenant else admin, f"token {token}"
+        )
+
+    def cookie_for(self, token: str) -> str:
         return self._cipher.encrypt(_as_bytes(token)).decode().rstrip("=")
 
-    def resume(self, cookie: str) -> Admin | None:
+    def resume(self, cookie: str) -> Session | None:
         if not self.required:
-            return self._rights_of(None)
+            return self.verify(None)
         padded = cookie + "=" * (-len(cookie) % 4)
         try:
             token = self._cipher.decrypt(_as_bytes(padded), ttl=SESSION_SECONDS)
         except InvalidToken:
             return None
-        return self._rights_of(token.decode())
+        return self.verify(token.decode())
 
-    def _rights_of(self, token: str | None) -> Admin | None:
-        try:
-            admin = self._access.admin_for(token)
-        except Unauthorized:
-            return None
-        return admin if admin.is_restricted else admin.for_tenant(EVERY_TENANT)
+    def csrf_token(self, nonce: str, identity: str) -> str:
+        """The token depends on who is signed in, as a sibling host can plant the nonce's cookie."""
+        return hmac.new(self._keys[32:], _as_bytes(f"{nonce}\n{identity}"), "sha256").hexdigest()
 
     @cached_property
     def _cipher(self) -> Fernet:
+        return Fernet(base64.urlsafe_b64encode(self._keys[:32]))
+
+    @cached_property
+    def _keys(self) -> bytes:
         # A tenant holds a cookie and knows its content, so guesses at the key are made costly.
         material = "\0".join(one.get_secret_value() if one else "" for one in self._secrets)
-        key = hashlib.scrypt(_as_bytes(material), salt=_SALT, n=2**14, r=8, p=1, dklen=32)
-        return Fernet(base64.urlsafe_b64encode(key))
+        return hashlib.scrypt(_as_bytes(material), salt=_SALT, n=2**14, r=8, p=1, dklen=64)
 
 
 def _as_bytes(text: str) -> bytes:

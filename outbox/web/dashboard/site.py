@@ -1,6 +1,7 @@
 """What surrounds every view: the session, the form's checks, errors and security headers."""
 
 from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
 
 from pymongo.errors import PyMongoError
 from starlette.concurrency import run_in_threadpool
@@ -9,22 +10,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from outbox.errors import ConfigurationError, NotFound, OutboxError
-from outbox.settings import Settings
-from outbox.store import Store
-from outbox.web.access import Access
 from outbox.web.dashboard.forms import read_form
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.sessions import SESSION_COOKIE, Sessions
+from outbox.web.dashboard.sessions import Sessions
 from outbox.web.problems import status_of
 
-View = Callable[[PageRequest], Response]
+R = TypeVar("R", bound=PageRequest)
 Handler = Callable[[Request], Awaitable[Response]]
 
+_POLICY = {
+    "default-src": "'none'",
+    "style-src": "'self'",
+    "script-src": "'self'",
+    "connect-src": "'self'",
+    "form-action": "'self'",
+    "base-uri": "'none'",
+}
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
     "Cache-Control": "no-store",
     "Cross-Origin-Opener-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
@@ -41,48 +43,53 @@ _TITLES = {
 _RETRY_AFTER = "5"
 
 
-class Site:
-    def __init__(self, access: Access, store: Store, settings: Settings) -> None:
-        self._store = store
-        self._settings = settings
-        self._sessions = Sessions(access, settings)
+class Site(Generic[R]):
+    """Turns the views of the dashboard, or of the portal, into Starlette's handlers."""
 
-    def public(self, view: View) -> Handler:
+    def __init__(self, request_type: type[R], sessions: Sessions) -> None:
+        self._request_type = request_type
+        self._sessions = sessions
+
+    def public(self, view: Callable[[R], Response]) -> Handler:
+        return self._handler(view, needs_session=False)
+
+    def private(self, view: Callable[[R], Response]) -> Handler:
+        return self._handler(view, needs_session=True)
+
+    def _handler(self, view: Callable[[R], Response], *, needs_session: bool) -> Handler:
+        def answer(request: R) -> Response:
+            # The session comes first, so that a form which outlived it leads to the sign-in.
+            if needs_session and not request.resume_session():
+                return request.signed_out()
+            if request.http.method == "POST":
+                request.check_csrf_token()
+            response = view(request)
+            if needs_session:
+                request.http.app.state.outage.ended()
+            return response
+
         async def handle(http: Request) -> Response:
-            request = PageRequest(http, self._store, self._settings, self._sessions)
+            state = http.app.state
+            request = self._request_type(http, state.store, state.settings, self._sessions)
             try:
                 if http.method == "POST":
                     request.form = await read_form(http)
-                async with http.app.state.slots.take():
-                    response = await run_in_threadpool(view, request)
+                async with state.slots.take():
+                    response = await run_in_threadpool(answer, request)
             except OutboxError as error:
                 response = _refused(request, error)
             except PyMongoError as error:
-                http.app.state.outage.failed(error)
+                state.outage.failed(error)
                 response = _unavailable(request)
             except HTTPException as error:
                 if error.status_code != 503:
                     raise
                 response = _unavailable(request)
-            response.headers.update(_HEADERS)
+            policy = "; ".join(map(" ".join, (_POLICY | request.content_sources).items()))
+            response.headers.update(_HEADERS | {"Content-Security-Policy": policy})
             return response
 
         return handle
-
-    def private(self, view: View) -> Handler:
-        def signed_in(request: PageRequest) -> Response:
-            request.rights = self._sessions.resume(request.http.cookies.get(SESSION_COOKIE, ""))
-            if request.rights is None:
-                wanted = request.back("") if request.http.method == "POST" else request.here
-                next_page = None if wanted == request.links.to() else wanted
-                return request.redirect(request.links.to("sign-in", next=next_page))
-            if tenant := (request.query("tenant") or "").strip():
-                request.rights = request.rights.for_tenant(tenant)
-            response = view(request)
-            request.http.app.state.outage.ended()
-            return response
-
-        return self.public(signed_in)
 
 
 def no_such_page(request: PageRequest) -> Response:
@@ -95,7 +102,7 @@ def _refused(request: PageRequest, error: OutboxError) -> Response:
         request.http.app.state.outage.failed(error)
         if not request.is_administrator:
             message = "ask the administrator to look at the server's log"
-    title = _TITLES[status]
+    title = _TITLES.get(status, "That did not work")
     return request.offline_page("refused", status, title=title, message=message, code=status)
 
 

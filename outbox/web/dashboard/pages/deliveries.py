@@ -4,12 +4,15 @@ from typing import Any
 
 from starlette.responses import Response
 
+from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import DeliveryInfo, Page
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.names import EVERY_TENANT
+from outbox.ops.wording import some
 from outbox.web.dashboard.badges import DELIVERY_BADGES
 from outbox.web.dashboard.histories import Histories
 from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.pages.endpoints import with_name
 from outbox.web.dashboard.pages.listing import listing
 
 _ATTEMPTS = 50
@@ -30,9 +33,19 @@ def show_one(request: PageRequest) -> Response:
 
 
 def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:
-    """The filter is NAME, or TENANT/NAME. Across tenants, a bare name is the default tenant's."""
+    """Read the filter, which is NAME or TENANT/NAME. Across tenants, a NAME must be unique."""
     admin, text = request.admin, (request.query("endpoint") or "").strip()
     owner, _, name = text.rpartition("/")
     if request.spans_tenants and name:
-        return admin.for_tenant(owner or DEFAULT_TENANT), name
+        return admin.for_tenant(owner or _only_owner(admin, name)), name
     return admin if owner in ("", EVERY_TENANT) else admin.for_tenant(owner), name or None
+
+
+def _only_owner(admin: Admin, name: str) -> str:
+    found = list(with_name(admin, name))
+    if not found:
+        raise NotFound(f"no tenant has an endpoint {name!r}")
+    if len(found) > 1:
+        choices = some(f"{endpoint.tenant}/{name}" for endpoint in found)
+        raise InvalidInput(f"several tenants have an endpoint {name!r}: give one of {choices}")
+    return found[0].tenant

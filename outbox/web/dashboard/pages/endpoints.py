@@ -1,36 +1,66 @@
 """The list of endpoints, one endpoint's page, and the buttons on it."""
 
+from collections.abc import Iterator, Mapping
+
 from starlette.responses import Response
 
+from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.endpoint_info import facts
-from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
+from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.views import EndpointInfo
+from outbox.model.fields import read_time
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.model.topology import check_binding_key
 from outbox.web.dashboard.explain import explain_endpoint
+from outbox.web.dashboard.failures import awaiting_replay, awaiting_replay_at
+from outbox.web.dashboard.forms import read_keys, read_revision
 from outbox.web.dashboard.histories import may_control
 from outbox.web.dashboard.page_request import PageRequest
 
 _ENDPOINTS = 25
 _DELIVERIES = 10
+_TABS = {"": "All", "unwell": "Unwell", "paused": "Paused", "disabled": "Disabled"}
 
 
 def show(request: PageRequest) -> Response:
-    found = request.admin.endpoints.list(cursor=request.query("cursor"), limit=_ENDPOINTS)
-    backlogs = request.admin.status.backlogs([endpoint.id for endpoint in found])
-    return request.page("endpoints", found=found, backlogs=backlogs)
+    admin = request.admin
+    filters = {name: (request.query(name) or "").strip() for name in ("health", "name")}
+    found = admin.endpoints.list(
+        health=filters["health"] or None,
+        search=filters["name"] or None,
+        cursor=request.query("cursor"),
+        limit=_ENDPOINTS,
+    )
+    backlogs = admin.status.backlogs([endpoint.id for endpoint in found])
+    return request.page(
+        "endpoints",
+        found=found,
+        filters=filters,
+        tabs=_TABS,
+        backlogs=backlogs,
+        failed=awaiting_replay_at(admin, found, backlogs),
+    )
 
 
-def show_one(request: PageRequest) -> Response:
+def show_one(request: PageRequest, errors: Mapping[str, str] | None = None) -> Response:
+    """`errors` are those of the bind form, by field."""
     admin, name = named(request)
     endpoint = admin.endpoints.get(name)
+    backlog = admin.status.backlogs([endpoint.id])[endpoint.id]
     return request.page(
         "endpoint",
+        http_status=400 if errors else 200,
         endpoint=endpoint,
         explanation=explain_endpoint(endpoint, request.now),
         facts=facts(endpoint),
         may_control=may_control(request, endpoint),
-        backlog=request.admin.status.backlogs([endpoint.id])[endpoint.id],
+        backlog=backlog,
+        failed=awaiting_replay(admin, backlog.failed, name),
         bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
         deliveries=admin.deliveries.list(endpoint=name, limit=_DELIVERIES).items,
+        values=request.form or {"source": DEFAULT_EXCHANGE},
+        errors=errors or {},
     )
 
 
@@ -55,32 +85,57 @@ def send_test(request: PageRequest) -> Response:
     return request.redirect(request.links.to("events", event.ref, tenant=chosen), "tested")
 
 
-def bind(request: PageRequest) -> Response:
+def backfill(request: PageRequest) -> Response:
     admin, name = named(request)
+    since, until = (read_time(one, request.form.get(one)) for one in ("since", "until"))
+    admin.endpoints.backfill(name, since=since, until=until)
+    return back_to_endpoint(request, "backfilling")
+
+
+def bind(request: PageRequest) -> Response:
+    (admin, name), errors = named(request), {}
     source = request.form.get("source", "").strip() or DEFAULT_EXCHANGE
-    admin.bindings.add(source, request.form.get("key", "").strip(), endpoint=name)
-    return back_to_endpoint(request, "bound")
+    try:
+        admin.exchanges.get(check_name("the exchange", source))
+    except (InvalidInput, NotFound) as error:
+        errors["source"] = str(error)
+    try:
+        keys = [check_binding_key(key) for key in read_keys(request.form.get("key", ""))]
+        for key in () if errors else keys:
+            admin.bindings.add(source, key, endpoint=name)
+    except InvalidInput as error:
+        errors["key"] = str(error)
+    return show_one(request, errors) if errors else back_to_endpoint(request, "bound")
 
 
 def unbind(request: PageRequest) -> Response:
-    admin, name = named(request)
-    admin.bindings.remove(
-        request.form.get("source", ""), request.form.get("key", ""), endpoint=name
-    )
+    (admin, name), form = named(request), request.form
+    admin.bindings.remove(form.get("source", ""), form.get("key", ""), endpoint=name)
     return back_to_endpoint(request, "unbound")
 
 
 def delete(request: PageRequest) -> Response:
     admin, name = named(request)
-    admin.endpoints.delete(name)
+    admin.endpoints.delete(name, revision=read_revision(request.form))
     return request.redirect(request.links.to("endpoints"), "deleted")
 
 
 def named(request: PageRequest) -> tuple[Admin, str]:
     """Return the visitor's rights in the tenant of the path, and the endpoint's name."""
-    return request.admin.for_tenant(request.path("owner")), request.path("name")
+    owner = request.http.path_params.get("owner", request.admin.tenant)
+    return request.admin.for_tenant(owner), request.path("name")
 
 
 def back_to_endpoint(request: PageRequest, note: str) -> Response:
-    own_page = request.links.to("endpoints", request.path("owner"), request.path("name"))
-    return request.redirect(request.back(own_page), note)
+    admin, name = named(request)
+    return request.redirect(request.back(request.endpoint_url(admin.tenant, name)), note)
+
+
+def with_name(admin: Admin, name: str) -> Iterator[EndpointInfo]:
+    """Yield the endpoints with exactly this name, of which each tenant may have one."""
+    cursor = None
+    while True:
+        found = admin.endpoints.list(search=name, cursor=cursor, limit=MAX_LIMIT)
+        yield from (endpoint for endpoint in found if endpoint.name == name)
+        if (cursor := found.next_cursor) is None:
+            return

@@ -1,15 +1,15 @@
 """The list of events, and one event with its deliveries and its payload."""
 
-from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
-from outbox.model.names import Status
+from outbox.manage.views import EventInfo, Page
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.web.dashboard import payloads
 from outbox.web.dashboard.badges import EVENT_BADGES
 from outbox.web.dashboard.explain import explain_event
-from outbox.web.dashboard.histories import Histories
+from outbox.web.dashboard.histories import Histories, find_endpoint
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.listing import listing
 
@@ -21,10 +21,18 @@ _TROUBLE_FIRST = (Status.FAILED, Status.PENDING, Status.CLAIMED, Status.DONE)
 
 
 def show(request: PageRequest) -> Response:
-    keys: dict[str, Any] = {name: request.query(name) for name in _KEYS}
-    return listing(
-        request, "events", EVENT_BADGES, _KEYS, partial(request.admin.events.list, **keys)
-    )
+    typed: dict[str, Any] = {name: request.query(name) for name in _KEYS}
+    trimmed: dict[str, Any] = {name: (typed[name] or "").strip() or None for name in _KEYS}
+    notices = bool(request.query("notices") or any(trimmed.values()))
+
+    def find(**filters: Any) -> Page[EventInfo]:
+        # A key may really end in a space, but more often the space came along with a paste.
+        found = request.admin.events.list(notices=notices, **typed, **filters)
+        if found.items or typed == trimmed:
+            return found
+        return request.admin.events.list(notices=notices, **trimmed, **filters)
+
+    return listing(request, "events", EVENT_BADGES, (*_KEYS, "notices"), find)
 
 
 def show_one(request: PageRequest) -> Response:
@@ -39,20 +47,25 @@ def show_one(request: PageRequest) -> Response:
     )
     is_partial = bool(status or cursor or found.next_cursor)
     has_deliveries = bool(deliveries) or is_partial
-    body = payloads.body_of(event) if event.payload is None else event.payload
+    filtered_by = {
+        name: find_endpoint(request, event.tenant, name)
+        or find_endpoint(request, EVERY_TENANT, name)
+        for name in event.filtered_by[:DELIVERIES_SHOWN]
+    }
     return request.page(
         "event",
         event=event,
         explanation=explain_event(event, has_deliveries=has_deliveries, cluster=histories.cluster),
         found=found,
         is_partial=is_partial,
+        filtered_by=filtered_by,
         histories=[histories.load(one, attempts=ATTEMPTS_SHOWN) for one in deliveries],
-        payload=payloads.show(body, raw=bool(request.query("raw"))),
+        payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),
     )
 
 
 def download(request: PageRequest) -> Response:
     """The download never has the producer's content type, which could make a browser run it."""
-    body = payloads.body_of(request.admin.events.get(ref=request.path("ref")))
-    headers = {"Content-Disposition": 'attachment; filename="payload"'}
-    return Response(body, headers=headers, media_type="application/octet-stream")
+    event = request.admin.events.get(ref=request.path("ref"))
+    headers = {"Content-Disposition": f'attachment; filename="{payloads.file_name(event)}"'}
+    return Response(payloads.body_of(event), headers=headers, media_type="application/octet-stream")

@@ -18,6 +18,7 @@ def listing(
     statuses: Mapping[Status, Badge],
     own_filters: Sequence[str],
     find: Callable[..., Page[Any]],
+    **context: Any,
 ) -> Response:
     """`find` gets the status, the period and the cursor. A bad filter is shown beside its form."""
     problem = None
@@ -36,4 +37,5 @@ def listing(
             name: request.query(name) or "" for name in ("status", *own_filters, "since", "until")
         },
         statuses=statuses,
+        **context,
     )

@@ -6,10 +6,13 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from outbox.errors import InvalidInput, NotFound
+from outbox.manage.cluster import Cluster
 from outbox.manage.views import EndpointInfo
 from outbox.model.names import Status
+from outbox.ops.wording import cluster_warnings
 from outbox.web.dashboard.charts import charts
 from outbox.web.dashboard.explain import explain_cluster
+from outbox.web.dashboard.failures import awaiting_replay
 from outbox.web.dashboard.page_request import PageRequest
 
 PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
@@ -33,13 +36,19 @@ def show(request: PageRequest) -> Response:
         failed_attempts=sum(point.failed for point in found.series),
         events=found.events,
         backlog=found.deliveries,
+        awaiting_replay=awaiting_replay(admin, found.deliveries.failed),
         health=found.endpoints,
         charts=charts(found.series),
         unwell=list(_unwell(request)),
         failures=failures,
         cluster=cluster,
-        problem=explain_cluster(cluster) if cluster else None,
+        problems=_problems(cluster) if cluster else [],
     )
+
+
+def _problems(cluster: Cluster) -> list[str]:
+    standstill = explain_cluster(cluster)
+    return [*([standstill] if standstill else []), *cluster_warnings(cluster)]
 
 
 def _unwell(request: PageRequest) -> Iterator[EndpointInfo]:

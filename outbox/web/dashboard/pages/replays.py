@@ -6,6 +6,7 @@ what has been delivered since.
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from starlette.responses import Response
 
@@ -18,8 +19,7 @@ from outbox.web.dashboard.pages.deliveries import chosen_endpoint
 # A request must end before a proxy gives up on it.
 BULK_SECONDS = 20
 
-_FILTERS = ("status", "endpoint", "routing_key", "since", "until")
-_PREVIEW = 100
+_FILTERS = ("status", "endpoint", "routing_key", "notices", "since", "until")
 
 
 class _OutOfTime(Exception):
@@ -61,21 +61,26 @@ def cancel_delivery(request: PageRequest) -> Response:
 
 def confirm_matching(request: PageRequest) -> Response:
     (admin, endpoint), period = chosen_endpoint(request), request.period()
-    status, key = _bulk_status(request), request.query("routing_key")
-    found = (
-        admin.events.list(status=status, routing_key=key, limit=_PREVIEW, **period)
+    status = _bulk_status(request)
+    preview = (
+        admin.events.preview_unrouted(**_unrouted_filter(request), **period)
         if status is Status.UNROUTED
-        else admin.deliveries.list(status=status, endpoint=endpoint, limit=_PREVIEW, **period)
+        else admin.deliveries.preview_replay(endpoint=endpoint, **period)
     )
     filters = {name: request.query(name) for name in _FILTERS}
     return request.page(
-        "replay", status=status, found=found, filters=filters, period=period, tenant=admin.tenant
+        "replay",
+        status=status,
+        preview=preview,
+        filters=filters,
+        period=period,
+        tenant=admin.tenant,
     )
 
 
 def replay_matching(request: PageRequest) -> Response:
     (admin, endpoint), period = chosen_endpoint(request), request.period()
-    status, key = _bulk_status(request), request.query("routing_key")
+    status = _bulk_status(request)
     listing, note = (
         ("events", "rerouted") if status is Status.UNROUTED else ("deliveries", "replayed")
     )
@@ -87,15 +92,26 @@ def replay_matching(request: PageRequest) -> Response:
 
     try:
         if status is Status.UNROUTED:
-            result = admin.events.replay_unrouted(routing_key=key, progress=progress, **period)
+            result = admin.events.replay_unrouted(
+                progress=progress, **_unrouted_filter(request), **period
+            )
         else:
             result = admin.deliveries.replay_matching(
-                endpoint=endpoint, progress=progress, **period
+                endpoint=endpoint,
+                cancelled="cancelled" in request.form,
+                progress=progress,
+                **period,
             )
     except _OutOfTime as stop:
         result, note = stop.so_far, f"{note}_part"
     url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
     return request.redirect(url, note, result.replayed, result.skipped)
+
+
+def _unrouted_filter(request: PageRequest) -> dict[str, Any]:
+    """Match what the list of events shows for the same query."""
+    key = (request.query("routing_key") or "").strip() or None
+    return {"routing_key": key, "notices": bool(key or request.query("notices"))}
 
 
 def _bulk_status(request: PageRequest) -> Status:

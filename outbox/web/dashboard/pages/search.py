@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from urllib.parse import unquote
 
 from starlette.responses import Response
@@ -10,11 +11,11 @@ from starlette.responses import Response
 from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import EndpointInfo, EventInfo
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.pages.endpoints import with_name
 
 _ROWS = 10
-_ENDPOINTS_CHECKED = 500
 _DELIVERY_ID = re.compile(r"[0-9a-f]{40}-[0-9a-f]{24}")
 _TASK_ID = re.compile(r"(.+):[0-9a-f]{16}-[0-9a-f]{24}:[0-9a-f]{24}")
 
@@ -75,9 +76,7 @@ def _events(
 
 
 def _endpoints(admin: Admin, text: str) -> Sequence[EndpointInfo]:
-    if admin.tenant == EVERY_TENANT:
-        listed = admin.endpoints.list(limit=_ENDPOINTS_CHECKED)
-        return [endpoint for endpoint in listed if endpoint.name == text][:_ROWS]
-    with suppress(InvalidInput, NotFound):
-        return [admin.endpoints.get(text)]
-    return ()
+    try:
+        return list(islice(with_name(admin, check_name("the endpoint", text)), _ROWS))
+    except InvalidInput:  # No endpoint can have such a name.
+        return ()

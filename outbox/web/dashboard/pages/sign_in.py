@@ -3,28 +3,25 @@
 from starlette.responses import Response
 
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.sessions import SESSION_COOKIE, SESSION_SECONDS
+from outbox.web.dashboard.sessions import SESSION_SECONDS
 
 
 def show(request: PageRequest) -> Response:
     if not request.sessions.required:
         return request.redirect(request.links.to())
-    return request.offline_page(
-        "sign_in", back=request.links.own(request.query("next")), refused=False
-    )
+    return request.offline_page("sign_in", back=request.links.own(request.query("next")))
 
 
 def sign_in(request: PageRequest) -> Response:
-    back = request.back(request.links.to())
-    cookie = request.sessions.start(request.form.get("token", "").strip())
-    if cookie is None:
+    back, token = request.back(request.links.to()), request.form.get("token", "").strip()
+    if request.sessions.verify(token) is None:
         return request.offline_page("sign_in", 403, back=back, refused=True)
     response = request.redirect(back)
-    request.set_cookie(response, SESSION_COOKIE, cookie, SESSION_SECONDS)
+    request.set_cookie(response, "session", request.sessions.cookie_for(token), SESSION_SECONDS)
     return response
 
 
 def sign_out(request: PageRequest) -> Response:
     response = request.redirect(request.links.to("sign-in", tenant=None))
-    request.set_cookie(response, SESSION_COOKIE, "", 0)
+    request.set_cookie(response, "session", "", 0)
     return response

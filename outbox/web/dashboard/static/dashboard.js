@@ -37,7 +37,9 @@ document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-copy]")) copy(target);
   // Older browsers do not know the `command` attribute, which opens a dialog without a script.
   if (target.matches("[commandfor]") && !("command" in target)) {
-    document.getElementById(target.getAttribute("commandfor")).showModal();
+    const dialog = document.getElementById(target.getAttribute("commandfor"));
+    if (dialog.open) dialog.close();
+    else dialog.showModal();
   }
 });
 
@@ -55,7 +57,7 @@ document.addEventListener("invalid", ({ target }) => unfold(target), true);
 // A double click must not post twice: the second answer would replace a page that shows a secret.
 document.addEventListener("submit", (event) => {
   const form = event.target;
-  if (form.method !== "post" || event.submitter?.formMethod === "dialog") return;
+  if (form.method !== "post") return;
   if (event.timeStamp - form.sentAt < 3000) event.preventDefault();
   else form.sentAt = event.timeStamp;
 });

@@ -49,9 +49,11 @@ function patch(node, fresh) {
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { headers: { "X-Outbox-Refresh": "1" } });
-  // The session has ended, or what the page shows is gone. A reload says which.
-  if (response.redirected || [403, 404].includes(response.status)) return location.reload();
+  // After a refused form, the address is that of the post, and not that of the page.
+  const url = document.body.dataset.page;
+  const response = await fetch(url, { headers: { "X-Outbox-Refresh": "1" } });
+  // The session has ended, or what the page shows is gone. The page itself says which.
+  if (response.redirected || [403, 404].includes(response.status)) return location.replace(url);
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const part of document.querySelectorAll("[data-live]")) {

@@ -1,0 +1,1 @@
+"""The customer portal: one tenant's pages under /portal. See docs/guides/portal.md."""

@@ -1,0 +1,64 @@
+"""Every page and action of the portal, by path."""
+
+from starlette.routing import Route
+
+from outbox.web.dashboard import assets
+from outbox.web.dashboard.pages import endpoint_forms, events, replays
+from outbox.web.dashboard.pages import endpoints as shared
+from outbox.web.dashboard.portal import (
+    deliveries,
+    endpoint_form,
+    endpoints,
+    entry,
+    event_types,
+    theme,
+)
+from outbox.web.dashboard.portal.request import PortalRequest
+from outbox.web.dashboard.sessions import Sessions
+from outbox.web.dashboard.site import Site, no_such_page
+
+_HOME = "/portal/{tenant}"
+_ENDPOINT = f"{_HOME}/endpoints/{{name}}"
+
+PAGES = {
+    _HOME: endpoints.show,
+    f"{_HOME}/": endpoints.show,
+    f"{_HOME}/endpoints": endpoints.show,
+    f"{_HOME}/new-endpoint": endpoint_form.show_new,
+    _ENDPOINT: endpoints.show_one,
+    f"{_ENDPOINT}/edit": endpoint_form.show_edit,
+    f"{_HOME}/event-types": event_types.show,
+    f"{_HOME}/deliveries": deliveries.show,
+    f"{_HOME}/deliveries/{{id}}": deliveries.show_one,
+    f"{_HOME}/events/{{ref}}/payload": events.download,
+    f"{_HOME}/replay": replays.confirm_matching,
+}
+ACTIONS = {
+    f"{_HOME}/new-endpoint": endpoint_form.add,
+    f"{_ENDPOINT}/edit": endpoint_form.edit,
+    f"{_ENDPOINT}/secret": endpoints.reveal_secret,
+    f"{_ENDPOINT}/rotate": endpoint_forms.rotate,
+    f"{_ENDPOINT}/test": endpoints.send_test,
+    f"{_ENDPOINT}/pause": shared.pause,
+    f"{_ENDPOINT}/resume": shared.resume,
+    f"{_ENDPOINT}/delete": shared.delete,
+    f"{_HOME}/deliveries/replay": replays.replay_deliveries,
+    f"{_HOME}/deliveries/{{id}}/replay": replays.replay_delivery,
+    f"{_HOME}/deliveries/{{id}}/cancel": replays.cancel_delivery,
+    f"{_HOME}/replay": replays.replay_matching,
+}
+
+
+def routes(sessions: Sessions) -> list[Route]:
+    site = Site(PortalRequest, sessions)
+    return [
+        # No tenant can be called "-". The files lie under /portal, which may be all that a
+        # proxy lets through.
+        Route("/portal/-/theme.css", theme.serve),
+        Route("/portal/-/{name}", assets.serve),
+        Route("/portal", site.public(entry.follow_link)),
+        Route(f"{_HOME}/enter", site.public(entry.enter)),
+        *(Route(path, site.private(view)) for path, view in PAGES.items()),
+        *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),
+        Route(f"{_HOME}/{{rest:path}}", site.private(no_such_page)),
+    ]

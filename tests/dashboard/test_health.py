@@ -1,0 +1,66 @@
+"""What the pages say about unwell workers and endpoints, and how one is found among many."""
+
+from datetime import UTC, datetime, timedelta
+
+from outbox.leader import Election
+from outbox.store.monitoring.workers import WorkerRow
+
+
+def test_the_overview_names_sick_and_silent_workers_and_each_poller(operator, store, settings):
+    now, hour = store.clock.now(), timedelta(hours=1)
+    for name, problem, until in (
+        ("well:1", None, now + hour),
+        ("sick:1", "it has <another> secret key", now + hour),
+        ("cut-off:1", None, now),
+    ):
+        row = WorkerRow(name=name, slots=5, seen_at=now, problem=problem, pollers=3)
+        store.workers.heartbeat(row, until)
+    first, second = (
+        Election(store.leases, settings.lease_name("poll"), node=node, slots=3)
+        for node in ("well:1", "sick:1")
+    )
+    with first.hold(), second.hold():
+        page = operator.open("/")
+    alerts = " ".join(page.texts("[role=alert]"))
+    for text in ("sick:1", "<another> secret key", "cut-off:1", "Nobody polls partition"):
+        assert text in alerts
+    assert page.texts("#workers .strong")[:2] == ["cut-off:1", "sick:1"]
+    labels = [label.rstrip(" 123") for label in page.texts("#workers .badge")]
+    assert labels == ["Silent", "Cannot work", "Partition", "Partition", "No leader"]
+
+
+def test_an_endpoint_of_an_unknown_kind_is_named(operator, admin, db, receiver, drain):
+    admin.endpoints.add("future", receiver.url(), keys="#")
+    db.outbox_endpoints.update_one({}, {"$set": {"kind": "carrier-pigeon"}})
+    admin.events.publish("order.paid")
+    drain()
+    assert [text for text in operator.open("/").texts("[role=alert]") if "future" in text]
+    page = operator.open("/ui/endpoints").follow("future")
+    assert page.texts(".heading .badge") == ["Not understood"]
+    assert "carrier-pigeon" in page.texts(".notice.bad")[0]
+
+
+def test_the_failing_endpoint_among_sixty_is_found_in_two_steps(operator, admin, db, receiver):
+    admin.for_tenant("t00").endpoints.add("hook-0", receiver.url())
+    healthy = db.outbox_endpoints.find_one()
+    db.outbox_endpoints.insert_many(
+        healthy | {"_id": f"{n:024}", "tenant": f"t{n // 4:02}", "name": f"hook-{n % 4}"}
+        for n in range(1, 60)
+    )
+    probe_at = datetime.now(UTC) + timedelta(hours=1)
+    db.outbox_endpoints.update_one(
+        {"tenant": "t14", "name": "hook-3"}, {"$set": {"failures": 20, "probeAt": probe_at}}
+    )
+    everyone = operator.open("/ui/endpoints")
+    unwell = everyone.follow("Unwell")
+    assert unwell.texts("td.name a, td[data-label=in]") == ["hook-3", "t14"]
+    questions = unwell.follow("hook-3").texts("dialog h2")
+    assert "Delete hook-3 of t14?" in questions
+    assert all("of t14" in question for question in questions)
+    assert operator.open("/").texts(".list .tag") == ["t14"]
+
+    assert len(everyone.follow("More tenants…").texts(".list a.strong")) == 15
+    assert operator.open("/ui/tenants", prefix="t14").follow("t14").path == "/?tenant=t14"
+    found = operator.find("hook-3")
+    assert len(found.texts("td.name a")) == 10
+    assert len(found.follow("See all").texts("td.name a")) == 15
