@@ -55,6 +55,7 @@ class Option:
     stored_as: str = ""  # if that differs from its name in the API
     bounds: Mapping[str, Any] = field(default_factory=dict)  # for the OpenAPI document
     lines: int = 0  # a form gives a long text this many lines, and a flag takes it as @FILE
+    trimmed: bool = True  # white space around a typed line is dropped
     # The members of an option that is a table. Such an option holds secrets, and is sealed.
     parts: tuple["Option", ...] = ()
     # The limits are attributes of `Endpoint`. The others are in its `options`, where they are set.
@@ -95,7 +96,7 @@ class Option:
                 if (value := part.default if value in (None, "") else value) is not None:
                     parts[part.stored_name] = part.check(value)
                 elif part.required:
-                    raise InvalidInput(f"{self.name} needs its {part.name}")
+                    raise InvalidInput(f"the option {self.name} needs its {part.name}")
         return parts or None
 
 
@@ -208,7 +209,7 @@ WEBHOOK_OPTIONS = (
                 "encoding", Literal["hex", "base64"], "Encoding", "How the signature is written.",
                 default="hex", check=_check_encoding,
             ),
-            _part("prefix", "Prefix", "Text before the signature, such as sha256=", 128),
+            _part("prefix", "Prefix", "Put before it, such as sha256=", 128, trimmed=False),
         ),
     ),
 )  # fmt: skip

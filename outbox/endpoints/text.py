@@ -27,7 +27,7 @@ def from_text(option: Option, text: str) -> Any:
     except ValueError:
         wanted = {int: "a whole number", float: "a number"}.get(option.type, "whole numbers")
         raise InvalidInput(f"{what} must be {wanted}, not {text!r:.40}") from None
-    return text.replace("\r\n", "\n") if option.lines else text.strip()
+    return text.replace("\r\n", "\n") if option.lines or not option.trimmed else text.strip()
 
 
 def to_text(value: Any) -> str:

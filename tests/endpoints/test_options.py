@@ -41,7 +41,12 @@ def values(tmp_path):
         "success_statuses": [404, 409],
         "oauth2": {"token_url": URL, "client_id": "shop", "client_secret": "hunter2"},
         "tls": {"ca": local_tls(tmp_path, "a.test")[0].read_text()},
-        "legacy_signature": {"header": "X-Sig", "secret": "hunter2", "encoding": "base64"},
+        "legacy_signature": {
+            "header": "X-Sig",
+            "secret": "hunter2",
+            "encoding": "base64",
+            "prefix": "v1 ",
+        },
     }
     assert list(values) == [one.name for one in ALL_OPTIONS]
     return values

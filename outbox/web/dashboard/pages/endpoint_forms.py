@@ -62,7 +62,7 @@ class _Reading:
         if option.name == "headers":
             return read_headers(text)
         if text.strip():
-            return from_text(option, text)
+            return from_text(option, text.replace("\r\n", "\n"))
         if option.required:
             raise InvalidInput(f"give the {option.label}")
         return option.default
