@@ -4,9 +4,9 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,6 +48,8 @@ class Handler:
     max_concurrency: int = DEFAULT_MAX_CONCURRENCY
     rate_limit: float | None = None
     block_on_failure: bool = False
+    # The other options of an endpoint, such as `filter`. They are checked when it is stored.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # Returns the application's own MongoDB client.
     client: Callable[[], Any] | None = None
     # Every operation of that client joins the transaction, as an ODM may take no session.
@@ -90,6 +92,7 @@ def handler(
     rate_limit: float | None = None,
     block_on_failure: bool = False,
     client: Callable[[], Any] | None = None,
+    **options: Any,
 ) -> Callable[[Function], Function]:
     """Make a function, plain or async, the endpoint `name` for events that match `keys`.
 
@@ -97,6 +100,7 @@ def handler(
     what it writes with that session commits together with the delivery's DONE, or not at all.
     `tenant="*"` subscribes to the events of every tenant. `client` returns your own MongoDB client,
     as an ODM uses it: then the session is that client's, and its operations join it unasked.
+    `options` are those that other endpoints have too, such as `filter` and `retry_schedule`.
     """
     check_name("the handler name", name)
     check_name("the exchange", exchange)
@@ -120,6 +124,7 @@ def handler(
             max_concurrency,
             rate_limit,
             block_on_failure,
+            options,
             client,
             binds_session=client is not None,
         )

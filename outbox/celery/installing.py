@@ -86,6 +86,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
     _crashes = 0  # in a row
 
     def create(self, worker: Any) -> None:
+        log.disabled = False  # the application's dictConfig may have disabled it in passing
         try:
             self._settings, _ = settings_for(worker.app)
             self._location = celery_app.locate(worker.app, worker.include or ())

@@ -1,5 +1,6 @@
 """An application with a Celery app of its own. Tests copy this file to their folder."""
 
+import logging.config
 import os
 import signal
 import time
@@ -11,9 +12,10 @@ from pymongo import MongoClient
 from outbox import handler
 from outbox.celery import install
 
+logging.config.dictConfig({"version": 1, "loggers": {"celery": {}}})  # it disables all others
+
 app = Celery("project", broker=os.environ["APP_BROKER"])
 app.conf.task_routes = {"routed": {"queue": "special"}}
-app.conf.broker_transport_options = {"global_keyprefix": os.environ.get("APP_PREFIX", "")}
 app.conf.broker_channel_error_retry = True
 install(app, mongo_url=os.environ["APP_MONGO"])
 

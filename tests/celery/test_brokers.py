@@ -100,7 +100,9 @@ def test_a_list_fails_over_when_a_broker_goes_silent_and_comes_back(
 
 
 @pytest.mark.compat
-def test_a_list_of_rabbitmq_servers_fails_over(db, stack, start, delivers, tmp_path):
+def test_a_list_of_rabbitmq_servers_fails_over_and_silence_is_noticed(
+    db, stack, start, delivers, tmp_path
+):
     with RabbitMQ(tmp_path / "rabbitmq") as second, socket.socket() as first:
         first.bind(("127.0.0.1", 0))  # it holds the port, and refuses connections
         urls = f"amqp://ada:hush@127.0.0.1:{first.getsockname()[1]}//;{second.url}"
@@ -112,6 +114,10 @@ def test_a_list_of_rabbitmq_servers_fails_over(db, stack, start, delivers, tmp_p
         down, up = check_broker(Settings(broker_url=urls, broker_timeout=30))
         assert "cannot be reached" in down.problem
         assert up.problem is None
+        second.signal(signal.SIGSTOP, group=True)
+        worker.wait_for_log("cannot take tasks from OUTBOX_BROKER_URL")
+        second.signal(signal.SIGCONT, group=True)
+        delivers()
 
 
 def test_sentinel_through_a_failover(db, stack, start, new_redis, delivers, tmp_path):

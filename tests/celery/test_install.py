@@ -142,6 +142,17 @@ def test_each_task_reaches_the_broker_through_a_wiped_redis_and_a_killed_worker(
     assert handed_over == task_ids
 
 
+@pytest.mark.compat
+def test_an_app_on_rabbitmq(db, outbox, app, project, rabbitmq_server):
+    worker = project("--pool", "threads", APP_BROKER=rabbitmq_server.url)
+    noted(db, "routed", id=outbox.enqueue(app.signature("routed")))
+    outbox.publish("delay", event_id="e")
+    noted(db, "shared", value="e")
+    processes = descendants(worker.pid)
+    assert worker.stop() == 0
+    wait_until_gone(processes)
+
+
 def test_a_handler_on_a_standalone_worker_never_loses_a_task(db, outbox, stack, start):
     """The application's own `tasks` is not on the path until the handlers load."""
     folder = stack.folder / "application"

@@ -4,6 +4,7 @@ Celery's current app belongs to one thread, and handlers run on others. So `my_t
 handler uses Celery's default app, which must be the application's.
 """
 
+import logging
 import runpy
 import sys
 from collections.abc import Iterable, Mapping
@@ -101,6 +102,10 @@ def prepare_process(settings: Settings) -> dict[str, handlers.Handler]:
         for name in ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"):
             options.setdefault(name, settings.broker_timeout)
     (installed or current_app).set_default()
+    # Django's LOGGING, like any dictConfig, by default disables the loggers that exist already.
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("outbox."):
+            logging.getLogger(name).disabled = False
     return dict(handlers.declared)
 
 

@@ -1,13 +1,19 @@
 """Storing the process's handlers as endpoints with their bindings."""
 
 from collections.abc import Iterable
+from typing import Any
 
+from outbox.endpoints.features import FEATURES
 from outbox.endpoints.handler.celery_app import TASK_HANDLER
-from outbox.errors import ConfigurationError
+from outbox.endpoints.options import OPTIONS
+from outbox.errors import ConfigurationError, InvalidInput
 from outbox.handlers import Handler
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
 from outbox.store import Store
+
+# A handler shapes its data itself, and its limits are arguments of their own.
+_OPTIONS = {one.name: one for one in OPTIONS if not one.is_limit and one.name != "transform"}
 
 
 def declare_task_endpoint(store: Store) -> None:
@@ -23,9 +29,30 @@ def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:
                 "run it as a replica set (one member is enough)"
             )
         now = store.clock.now()
-        endpoint_id = store.endpoints.declare_handler(handler, now)
+        endpoint_id = store.endpoints.declare_handler(handler, now, _stored_options(store, handler))
         if handler.exchange not in BUILT_IN_EXCHANGES and handler.tenant != EVERY_TENANT:
             store.routes.ensure_exchange(handler.tenant, handler.exchange, ExchangeType.TOPIC)
         store.routes.declare_handler(handler, endpoint_id)
         if not handler.block_on_failure:
             store.deliveries.settle_blocked_lines(endpoint_id, now)
+
+
+def _stored_options(store: Store, handler: Handler) -> dict[str, Any]:
+    stored = {}
+    for name, given in handler.options.items():
+        if (option := _OPTIONS.get(name)) is None:
+            raise ConfigurationError(
+                f"the handler {handler.path} has no option {name!r}: see docs/handlers.md"
+            )
+        try:
+            if (value := option.checked(given)) is not None:
+                stored[option.stored_name] = option.stored(value)
+        except InvalidInput as error:
+            raise ConfigurationError(f"the handler {handler.path}: {error}") from None
+    for feature in stored.keys() & FEATURES:
+        if lacking := store.workers.lacking(feature, store.clock.now()):
+            raise ConfigurationError(
+                f"the handler {handler.path} needs {feature}, which the worker {lacking[0]} would "
+                "ignore: upgrade every worker before you add that option"
+            )
+    return stored

@@ -70,8 +70,9 @@ class IsolatedRunner:
 
     async def _call_in_child(self, key: str, job: Job) -> Reply:
         child, reusable = await self._child(), False
+        seconds = (job.endpoint and job.endpoint.timeout) or self._settings.handler_timeout
         try:
-            async with asyncio.timeout(self._settings.handler_timeout + _START_ALLOWANCE):
+            async with asyncio.timeout(seconds + _START_ALLOWANCE):
                 _send(child.writer, (key, job))
                 reply: Reply = await _receive(child.reader)
             reusable = True

@@ -63,11 +63,13 @@ class HandlerRunner:
             work = self._loop.submit(self._await(handler, job))
         else:
             work = self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
+        own = job.endpoint.timeout if job.endpoint else None
+        seconds = own or self._settings.handler_timeout
         try:
-            async with asyncio.timeout(self._settings.handler_timeout):
+            async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(work)
         except TimeoutError:
-            limit = f"{self._settings.handler_timeout:g}s (OUTBOX_HANDLER_TIMEOUT)"
+            limit = f"{seconds:g}s ({'its timeout' if own else 'OUTBOX_HANDLER_TIMEOUT'})"
             return Reply(Outcome.FAILED, f"the handler did not return within {limit}")
 
     async def close(self) -> None:

@@ -49,11 +49,20 @@ class Endpoints:
         update = {"$set": {"problem": problem}} if problem else {"$unset": unset("problem")}
         self._endpoints.update_one({"_id": endpoint_id}, update)
 
-    def declare_handler(self, handler: Handler, now: datetime) -> str:
+    def declare_handler(
+        self, handler: Handler, now: datetime, options: Document | None = None
+    ) -> str:
         """Create or update the handler's endpoint, leave its state alone, and return its id."""
         query = {"tenant": handler.tenant, "name": handler.name}
         target = {"function": handler.path, "transactional": handler.transactional}
-        update = {"$set": {"target": target} | stored_limits(handler), "$inc": {"revision": 1}}
+        update: Document = {
+            "$set": {"target": target} | stored_limits(handler),
+            "$inc": {"revision": 1},
+        }
+        if options:
+            update["$set"]["options"] = options
+        else:
+            update["$unset"] = unset("options")
         created = {"_id": new_endpoint_id(), "state": State.ACTIVE, "createdAt": now}
         query["kind"] = Kind.HANDLER
         try:

@@ -255,3 +255,26 @@ def test_mistakes_in_a_declaration_are_named(drain, add_endpoint):
         drain()
     with pytest.raises(ConfigurationError, match="OUTBOX_HANDLERS names 'no_such_module'"):
         drain(handlers="no_such_module")
+
+
+def test_a_handler_takes_the_options_of_any_endpoint_until_its_code_drops_them(db, outbox, drain):
+    seen = []
+
+    async def slow(event):
+        seen.append(event.json()["cents"])
+        await asyncio.Event().wait()
+
+    options = {"filter": {"cents": {"$gt": 5}}, "timeout": 1, "retry_schedule": [0.01]}
+    handler("large", keys="#", **options)(slow)
+    outbox.publish("a", {"cents": 1})
+    outbox.publish("a", {"cents": 9}, event_id="e")
+    drain(finish=True)
+    assert seen == [9, 9]
+    assert "within 1s (its timeout)" in event(db, "e")["lastError"]
+    handler("large", keys="#")(slow)
+    drain()
+    assert "options" not in db.outbox_endpoints.find_one({"name": "large"})
+    for wrong, named in [({"filtre": {}}, "no option 'filtre'"), ({"timeout": "x"}, "duration")]:
+        handler("large", keys="#", **wrong)(slow)
+        with pytest.raises(ConfigurationError, match=named):
+            drain()
