@@ -2,7 +2,7 @@ import bson
 import pytest
 
 from outbox import Forbidden, NotFound, Reject, handler
-from outbox.manage.views import Replayed
+from outbox.manage.views import Replayed, ReplayPreview
 from tests.manage.helpers import BROKER, URL, only
 
 
@@ -117,3 +117,31 @@ def test_a_token_is_stored_hashed_and_can_be_revoked(admin, db):
         admin.tokens.revoke(new.id)
     acme.tokens.revoke(new.id)
     assert admin.tokens.verify(new.token) is None
+
+
+def test_only_the_administrator_sees_an_endpoint_for_every_tenant(admin, drain, receiver):
+    everyone = admin.for_tenant("*")
+    receiver.respond = lambda request: 500
+    everyone.endpoints.add("feed", receiver.url(), keys="#", filter={"n": 1})
+    admin.endpoints.add("picky", receiver.url(), keys="k", filter={"n": 3})
+    for number in (1, 2):
+        admin.events.publish("k", {"n": number}, event_id=number)
+    drain()
+    assert admin.events.get(2).filtered_by == ("feed", "picky")
+    to_feed = only(admin.deliveries.list(event_id=1))
+
+    support = admin.acting_for(everyone.tokens.create(scopes=["read"]), "api")
+    for viewer in (admin.restricted(), support):
+        assert [endpoint.name for endpoint in viewer.endpoints.list()] == ["picky"]
+        assert viewer.events.get(2).filtered_by == ("picky",)
+        assert not viewer.deliveries.list().items
+        assert not viewer.deliveries.list(status="FAILED").items
+        assert viewer.deliveries.preview_replay() == ReplayPreview()
+        seen = [viewer.bindings.list(), viewer.status.unwell_endpoints(10)]
+        seen += [viewer.events.get(ref=event.ref) for event in viewer.events.list()]
+        assert "feed" not in repr(seen)
+        with pytest.raises(NotFound):
+            viewer.endpoints.get("feed")
+        with pytest.raises(NotFound):
+            viewer.deliveries.attempts(to_feed.id)
+    assert admin.restricted().deliveries.replay_matching() == Replayed(0)
