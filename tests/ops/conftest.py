@@ -6,17 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from outbox.cli import cli
-from outbox.store import Store
 from outbox.store.catalog.endpoints import new_endpoint_id
 from outbox.store.monitoring.workers import WorkerRow
-
-
-@pytest.fixture
-def store(settings):
-    store = Store.connect(settings)
-    store.prepare()
-    yield store
-    store.close()
 
 
 class Seeder:
