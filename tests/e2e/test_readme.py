@@ -7,7 +7,7 @@ import pytest
 from outbox.local.ports import free_port, is_listening
 from tests.support.stack import ROOT, Stack
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def test_the_walk_leads_to_a_verified_event(tmp_path):

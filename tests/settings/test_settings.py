@@ -9,6 +9,7 @@ from outbox import ConfigurationError, Outbox, logs
 from outbox.settings import DEFAULTS, load_settings
 
 ROOT = Path(__file__).parents[2]
+NOTHING = (None, (), "")
 
 
 @pytest.fixture(autouse=True)
@@ -165,9 +166,13 @@ def test_a_mistyped_name_gets_a_suggestion(monkeypatch, caplog):
     assert "did you mean OUTBOX_MAX_ATTEMPTS?" in caplog.text
 
 
-def test_the_manual_lists_every_setting():
-    listed = set(re.findall(r"^\| `OUTBOX_(\w+)`", (ROOT / "docs/settings.md").read_text(), re.M))
-    assert listed == {name.upper() for name in DEFAULTS}
+def test_the_manual_lists_every_setting_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    rows = re.findall(r"^\| `OUTBOX_(\w+)` \| (?:`(.*?)`)?", page, re.MULTILINE)
+    assert {name.lower() for name, _ in rows} == set(DEFAULTS)
+    documented = load_settings(**{name.lower(): text for name, text in rows if text})
+    assert dict(documented) == DEFAULTS
+    assert documented.given.keys() == {name for name in DEFAULTS if DEFAULTS[name] not in NOTHING}
 
 
 def test_users_text_cannot_forge_a_log_line():
