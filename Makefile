@@ -10,7 +10,9 @@ QUICK := $(addprefix tests/,test_surface.py delivery dispatch model routing secu
 ON_LOWEST := $(addprefix tests/,compat settings ops/test_cli.py web/test_api.py \
 	endpoints/webhook/test_network.py) $(wildcard tests/*/test_private_names.py)
 ON_EACH_MONGODB := $(addprefix tests/,dispatch manage recovery ops/test_status.py)
-LOWEST := $(VENV)/lowest
+ON_EACH_CELERY := $(addprefix tests/celery/,test_install.py test_private_names.py test_worker.py)
+# `make lowest CELERY=5.6` takes that series of Celery and kombu in place of the lowest.
+LOWEST := $(VENV)/lowest$(CELERY)
 
 .PHONY: help demo test test-quick coverage compat lowest docs lint chaos bench constraints
 
@@ -29,8 +31,10 @@ test-quick: $(VENV)/.dev ## Run the tests that start no worker or browser, for t
 coverage: $(VENV)/.dev ## Run the tests, and list the lines that none reached
 	$(BIN)/pytest -n 3 -m 'not compat' --cov --cov-report=term --cov-report=html $(ARGS)
 
-compat: $(VENV)/.dev lowest ## Run the slow tests, and check the whole range of support
+compat: $(VENV)/.dev ## Run the slow tests, and check the whole range of support
 	$(BIN)/pytest -n 2 -m compat $(ARGS)
+	$(MAKE) lowest ARGS='$(sort $(ON_LOWEST) $(ON_EACH_CELERY))'
+	$(MAKE) lowest CELERY=5.6 ARGS='tests/compat $(ON_EACH_CELERY)'
 	for version in 6.0 newest; do \
 		$(BIN)/pytest -n 3 -m 'not compat' --mongo $$version $(ON_EACH_MONGODB) || exit; done
 
@@ -74,7 +78,7 @@ $(VENV)/.local $(VENV)/.dev: $(VENV)/.%: $(VENV)/.created pyproject.toml constra
 
 $(LOWEST)/.test: $(VENV)/.created pyproject.toml
 	$(BIN)/python -m venv --clear $(LOWEST)
-	$(BIN)/python tests/compat/lowest.py > $(LOWEST)/bounds.txt
+	$(BIN)/python tests/compat/lowest.py $(CELERY) > $(LOWEST)/bounds.txt
 	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 		-c $(LOWEST)/bounds.txt -e '.[test]'
 	@touch $@
