@@ -1,0 +1,1 @@
+"""The kind `kafka`: a Kafka topic."""

@@ -1,0 +1,1 @@
+"""The kind `sqs`: an Amazon SQS queue, standard or FIFO."""
