@@ -4,9 +4,13 @@ The design note is at the top of `lease.py`. `backend.py` says what a store must
 """
 
 from outbox.leader.backend import Candidate, CandidateRegistry, Grant, Holder, LeaseBackend
+from outbox.leader.backends.etcd import EtcdLeases
+from outbox.leader.backends.kubernetes import KubernetesLeases
 from outbox.leader.backends.memory import MemoryLeases
 from outbox.leader.backends.mongo import MongoLeases
 from outbox.leader.backends.redis import RedisLeases
+from outbox.leader.backends.sql import SqlLeases
+from outbox.leader.campaign import Campaign
 from outbox.leader.election import Election
 from outbox.leader.lease import Lease, current_lease
 from outbox.leader.metrics import ElectionEvent, PrometheusCollector, Totals, election_totals
@@ -17,16 +21,19 @@ Happening = ElectionEvent  # The first release used this name.
 
 __all__ = [
     "BackendError",
+    "Campaign",
     "Candidate",
     "CandidateRegistry",
     "Elected",
     "Election",
     "ElectionEvent",
+    "EtcdLeases",
     "Failed",
     "FirstRegistered",
     "Grant",
     "Happening",
     "Holder",
+    "KubernetesLeases",
     "Lease",
     "LeaseBackend",
     "LeaseLost",
@@ -38,6 +45,7 @@ __all__ = [
     "RedisLeases",
     "Scored",
     "Skipped",
+    "SqlLeases",
     "Totals",
     "current_lease",
     "election_totals",

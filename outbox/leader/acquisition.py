@@ -2,7 +2,10 @@
 
 import logging
 import random
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from outbox.leader.backend import LeaseBackend
 from outbox.leader.candidacy import Candidacy
@@ -34,6 +37,20 @@ class Acquisition:
         self._give_up_at = monotonic() + options.wait_time
         self.leadership: Leadership | None = None
         report("attempt")
+
+    @contextmanager
+    def leading(self) -> Iterator[Leadership | None]:
+        """Wait for the decision, and lead during the block. Yield None if another node leads."""
+        try:
+            while (pause := self.step()) is not None:
+                time.sleep(pause)
+            if self.leadership is None:
+                yield None
+                return
+            with self.leadership.acting():
+                yield self.leadership
+        finally:
+            self.close()
 
     def step(self) -> float | None:
         """Try once. Return the seconds to wait before the next try, or None once it is decided."""

@@ -13,7 +13,7 @@ from outbox.leader.outcomes import T
 @asynccontextmanager
 async def leading(acquisition: Acquisition) -> AsyncIterator[Leadership | None]:
     try:
-        while (pause := await _finish_in_thread(acquisition.step)) is not None:
+        while (pause := await finish_in_thread(acquisition.step)) is not None:
             await asyncio.sleep(pause)
         if acquisition.leadership is None:
             yield None
@@ -23,10 +23,10 @@ async def leading(acquisition: Acquisition) -> AsyncIterator[Leadership | None]:
                 yield acquisition.leadership
     finally:
         if acquisition.leadership:
-            await _finish_in_thread(acquisition.close)
+            await finish_in_thread(acquisition.close)
 
 
-async def _finish_in_thread(call: Callable[[], T]) -> T:
+async def finish_in_thread(call: Callable[[], T]) -> T:
     """Run in a thread, and hold back a cancellation until the call is over.
 
     A thread cannot be stopped. An abandoned one could win a lease that nobody would release.

@@ -73,8 +73,11 @@ class Candidacy:
         finally:
             stop.set()
             thread.join()  # A refresh in flight would undo the withdrawal.
-            try:
-                with backend_call(f"withdraw from {self._options.name!r}"):
-                    self._registry.withdraw(self._options.name, node=self._options.node)
-            except BackendError as error:
-                log.warning("%s; the candidacy will expire by itself", error)
+            self.try_withdraw()
+
+    def try_withdraw(self) -> None:
+        try:
+            with backend_call(f"withdraw from {self._options.name!r}"):
+                self._registry.withdraw(self._options.name, node=self._options.node)
+        except BackendError as error:
+            log.warning("%s; the candidacy will expire by itself", error)

@@ -3,18 +3,22 @@
 import contextvars
 import functools
 import inspect
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    asynccontextmanager,
+    contextmanager,
+)
 from typing import Any, ParamSpec, overload
 
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.leader import asynchronous
 from outbox.leader.acquisition import Acquisition
 from outbox.leader.backend import Candidate, CandidateRegistry, LeaseBackend
+from outbox.leader.campaign import Campaign, CampaignRunner
 from outbox.leader.candidacy import Candidacy
-from outbox.leader.leadership import Leadership
 from outbox.leader.lease import Lease
 from outbox.leader.metrics import ElectionEvent, Reporter
 from outbox.leader.options import (
@@ -60,7 +64,8 @@ class Election:
         if isinstance(backend, type) or not isinstance(backend, LeaseBackend):
             raise InvalidInput(
                 f"a {type(backend).__name__} is no lease backend: pass MongoLeases(db), "
-                "RedisLeases(url), MemoryLeases() or a LeaseBackend of your own"
+                "RedisLeases(url), SqlLeases(url), EtcdLeases(url), KubernetesLeases(namespace), "
+                "MemoryLeases() or a LeaseBackend of your own"
             )
         self._backend = backend
         self._options = ElectionOptions(
@@ -95,7 +100,7 @@ class Election:
         """Run the action if elected, and say how it went. Only interruptions are raised."""
         leadership = None
         try:
-            with self._leading() as leadership:
+            with self._acquisition().leading() as leadership:
                 if leadership is None:
                     return Skipped()
                 value = _refuse_coroutine(action())
@@ -112,7 +117,7 @@ class Election:
     @contextmanager
     def hold(self) -> Iterator[Lease | None]:
         """Hold the lease for a block. Yields None if another node leads: the block must check."""
-        with self._leading() as leadership:
+        with self._acquisition().leading() as leadership:
             yield leadership.lease if leadership else None
 
     def submit(
@@ -175,6 +180,26 @@ class Election:
         guarded.__signature__ = inspect.signature(function)  # Celery checks calls against it.
         return guarded  # type: ignore[no-any-return]
 
+    def campaign(self, action: Callable[[], object]) -> AbstractContextManager[Campaign]:
+        """Compete on a thread for as long as the block lasts, and run the action whenever elected.
+
+        The action must return when `current_lease().lost` turns true. The end of the block makes
+        it true, waits for the action, and releases the lease.
+        """
+        if not callable(action) or inspect.iscoroutinefunction(action):
+            raise InvalidInput(
+                f"action is {action!r}: pass a blocking function, or use campaign_async()"
+            )
+        return self._campaign().on_thread(lambda: _refuse_coroutine(action()))
+
+    def campaign_async(
+        self, action: Callable[[], Awaitable[object]]
+    ) -> AbstractAsyncContextManager[Campaign]:
+        """`campaign` for asyncio. A lost lease, or the end of the block, cancels the action."""
+        if not callable(action):
+            raise InvalidInput(f"action is {action!r}: pass the async function, without calling it")
+        return self._campaign().on_task(action)
+
     def candidacy(self) -> AbstractContextManager[None]:
         """Stay registered for a block, also between runs, and withdraw at its end."""
         return self._require_candidacy().registered()
@@ -188,22 +213,11 @@ class Election:
             raise ConfigurationError(f"{self.name!r} has no candidates: give the election a policy")
         return self._candidacy
 
+    def _campaign(self) -> CampaignRunner:
+        return CampaignRunner(self._backend, self._options, self._report, self._candidacy)
+
     def _acquisition(self) -> Acquisition:
         return Acquisition(self._backend, self._options, self._report, self._candidacy)
-
-    @contextmanager
-    def _leading(self) -> Iterator[Leadership | None]:
-        acquisition = self._acquisition()
-        try:
-            while (pause := acquisition.step()) is not None:
-                time.sleep(pause)
-            if acquisition.leadership is None:
-                yield None
-                return
-            with acquisition.leadership.acting():
-                yield acquisition.leadership
-        finally:
-            acquisition.close()
 
 
 def _refuse_coroutine(value: T) -> T:

@@ -16,7 +16,7 @@ from outbox.leader.lease import (
     Lease,
     monotonic,
 )
-from outbox.leader.metrics import Reporter
+from outbox.leader.metrics import Reporter, counted_as_leading
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, Elected, LeaseLost, T, backend_call
 
@@ -46,6 +46,7 @@ class Leadership:
         self._refresher: threading.Thread | None = None
         self._started = False
         self._succeeded = False
+        self._resigned = False
         self._start_lease(asked_at)
 
     def open(self) -> None:
@@ -67,7 +68,8 @@ class Leadership:
             self.lease.check()  # The process, or its event loop, may have stalled since the grant.
             self._started = True
             CURRENT.set(self.lease)
-            yield self.lease
+            with counted_as_leading(self.lease):
+                yield self.lease
             self._succeeded = True
         except Exception:
             self._report("failed")
@@ -75,12 +77,17 @@ class Leadership:
         finally:
             # `reset` would fail here: a web framework may leave the block in another context.
             CURRENT.set(outer)
-            if self.lease.lost:
+            if self.lease.lost and not self._resigned:
                 self._note_loss()
             # Renewal stops now, so the lease runs out even if the release never gets its turn.
             self._step_down()
             if self._started:
                 self._report("body_duration", monotonic() - began)
+
+    def resign(self) -> None:
+        """Tell the action to stop. The slot stays taken until `close`, or until it expires."""
+        self._resigned = not self.lease.lost
+        self._step_down()
 
     def close(self) -> None:
         """Give the slot back. A failure here never replaces the action's own result."""

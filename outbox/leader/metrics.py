@@ -4,8 +4,11 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
+
+from outbox.leader.lease import Lease
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -68,6 +71,7 @@ class Tally:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._totals: dict[str, Totals] = {}
+        self.leases: set[Lease] = set()
 
     def add(self, event: ElectionEvent) -> None:
         with self._lock:
@@ -94,6 +98,16 @@ if hasattr(os, "register_at_fork"):
 def election_totals() -> dict[str, Totals]:
     """Return this process's figures by election name."""
     return _TALLY.read()
+
+
+@contextmanager
+def counted_as_leading(lease: Lease) -> Iterator[None]:
+    """Count the lease in the gauge `outbox_leader_leading` during the block, until it is lost."""
+    _TALLY.leases.add(lease)
+    try:
+        yield
+    finally:
+        _TALLY.leases.discard(lease)
 
 
 class Reporter:
@@ -138,9 +152,18 @@ class PrometheusCollector:
     """Register one with `prometheus_client.REGISTRY.register(PrometheusCollector())`."""
 
     def collect(self) -> Iterator["Metric"]:
-        from prometheus_client.core import CounterMetricFamily, SummaryMetricFamily
+        from prometheus_client.core import (
+            CounterMetricFamily,
+            GaugeMetricFamily,
+            SummaryMetricFamily,
+        )
 
         by_name = election_totals().items()
+        held = [lease.name for lease in _TALLY.leases.copy() if not lease.lost]
+        gauge = GaugeMetricFamily("outbox_leader_leading", "Leases held now.", labels=["name"])
+        for name, _ in by_name:
+            gauge.add_metric([name], held.count(name))
+        yield gauge
         for metric, meaning in _COUNTERS.items():
             counter = CounterMetricFamily(f"outbox_leader_{metric}", meaning, labels=["name"])
             for name, totals in by_name:

@@ -10,6 +10,9 @@ import redis
 from pymongo import MongoClient
 
 from outbox.leader import MemoryLeases, MongoLeases, RedisLeases
+from tests.leader.contender import connect
+from tests.leader.fixtures import *  # noqa: F403
+from tests.leader.fixtures import SLOW_SERVERS
 
 
 @pytest.fixture(scope="session")
@@ -24,17 +27,19 @@ def name():
     return f"job-{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["memory", "mongo", "redis"])
+@pytest.fixture(params=["memory", "mongo", "redis", "sqlite", "etcd", *SLOW_SERVERS])
 def backend(request):
     if request.param == "memory":
         yield MemoryLeases()
     elif request.param == "mongo":
         yield MongoLeases(request.getfixturevalue("lease_db"), timeout=60)
-    else:
+    elif request.param == "redis":
         with redis.Redis.from_url(
             request.getfixturevalue("redis_url"), socket_timeout=60
         ) as client:
             yield RedisLeases(client)
+    else:
+        yield connect(request.getfixturevalue(f"{request.param}_server").url, timeout=60)
 
 
 @pytest.fixture

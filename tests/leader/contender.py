@@ -6,16 +6,30 @@ import random
 import sys
 import time
 
-from outbox.leader import Election, MongoLeases, RedisLeases, current_lease
+from pymongo import MongoClient
+
+from outbox.leader import (
+    Election,
+    EtcdLeases,
+    KubernetesLeases,
+    MongoLeases,
+    RedisLeases,
+    SqlLeases,
+    current_lease,
+)
 from outbox.leader.lease import monotonic
 
 
-def connect(url):
+def connect(url, timeout=5):
     if url.startswith("redis"):
-        return RedisLeases(url)
-    from pymongo import MongoClient
-
-    return MongoLeases(MongoClient(url).get_default_database())
+        return RedisLeases(url, timeout=timeout)
+    if url.startswith("http"):
+        return EtcdLeases(url, timeout=timeout)
+    if url.startswith("kubernetes:"):
+        return KubernetesLeases("default", kubeconfig=url.partition(":")[2], timeout=timeout)
+    if url.startswith("mongodb"):
+        return MongoLeases(MongoClient(url).get_default_database(), timeout=timeout)
+    return SqlLeases(url, timeout=timeout)
 
 
 def say(lease, what, **times):

@@ -57,6 +57,7 @@ def test_an_extension_must_be_positive():
 
 def test_importing_loads_nothing_heavy(spawn):
     heavy = "celery kombu redis pydantic fastapi uvicorn aiohttp prometheus_client pytest"
+    heavy += " sqlalchemy etcd3gw kubernetes"
     program = (
         "import sys, threading, outbox.leader.contract\n"
         f"print([m for m in {heavy.split()} if m in sys.modules], threading.active_count())"

@@ -23,7 +23,7 @@ class AdmitsOneMore(MemoryLeases):
 
 class ForgetsFencing(MemoryLeases):
     def release(self, holder, *, min_hold):
-        return bool(self._holders.pop(holder.name, None))
+        return bool(self._records.pop(holder.name, None))
 
 
 class PretendsToRenew(MemoryLeases):

@@ -1,9 +1,12 @@
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
+import requests
 from celery import Celery
 
 from outbox.leader import MongoLeases
+from outbox.local.ports import free_port, is_listening
 from tests.support.waiting import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -50,3 +53,38 @@ def test_a_standby_takes_the_partition_of_a_worker_that_stops(spawn, db, mongo_u
     db.accounts.update_many({}, {"$set": {"pending": 2}})
     wait_for(lambda: settled(7))
     assert said[""].output.read_text() == "working on partition 1\n"
+
+
+def test_of_two_fastapi_replicas_one_leads_after_a_pause_and_after_a_kill(spawn, db, mongo_url):
+    def get(port, path):
+        return requests.get(f"http://127.0.0.1:{port}{path}", timeout=60)
+
+    def leads(port):
+        return get(port, "/health").json()["leader"]
+
+    def expires_a_cart():
+        db.carts.insert_one({"expiresAt": datetime(2020, 1, 1, tzinfo=UTC)})
+        return wait_for(lambda: db.carts.count_documents({}) == 0)
+
+    env = {"OUTBOX_MONGO_URL": mongo_url, "LEASE_TIME": "3s"}
+    command = ["-m", "uvicorn", "fastapi_leader:app", "--host", "127.0.0.1", "--port"]
+    ports = free_port(), free_port()
+    replicas = {port: spawn(*command, port, env=env, cwd=EXAMPLES) for port in ports}
+    wait_for(lambda: all(map(is_listening, ports)))
+    [first] = wait_for(lambda: [port for port in ports if leads(port)][:1])
+    [second] = set(ports) - {first}
+
+    replicas[first].send_signal(signal.SIGSTOP)
+    wait_for(lambda: leads(second))
+    assert expires_a_cart()
+    replicas[first].send_signal(signal.SIGCONT)
+    assert not leads(first)
+    assert 'outbox_leader_leading{name="expire-carts"} 0.0' in get(first, "/metrics").text
+    assert 'outbox_leader_leading{name="expire-carts"} 1.0' in get(second, "/metrics").text
+
+    replicas[second].kill()
+    wait_for(lambda: leads(first))
+    assert expires_a_cart()
+    replicas[first].terminate()
+    replicas[first].wait(60)
+    assert db.outbox_leases.find_one()["slots"]["0"]["released"]

@@ -174,7 +174,7 @@ def test_an_action_never_starts_on_a_lost_lease(clock, form):
 
 def test_a_loss_that_only_the_release_sees_is_reported():
     backend = MemoryLeases()
-    assert Election(backend, "job").run(backend._holders.clear).lost
+    assert Election(backend, "job").run(backend._records.clear).lost
 
 
 def test_the_minimum_hold_ends(clock):

@@ -11,20 +11,31 @@ from pathlib import Path
 
 import pytest
 
-from outbox.leader import Elected, Election, MongoLeases, RedisLeases
-from outbox.leader import election as election_module
+from outbox.leader import Elected, Election, MongoLeases, acquisition
 from outbox.leader.lease import monotonic
+from tests.leader.contender import connect
+from tests.leader.fixtures import SLOW_SERVERS, slow
+from tests.leader.servers import pause
 from tests.support.waiting import wait_for
 
 CONTENDER = Path(__file__).with_name("contender.py")
 
 
-@pytest.fixture(params=["mongo", "redis"])
+# Each process imports its client library anew, which is what makes SQLite and etcd slow here.
+EVERY_SERVER = ["mongo", "redis", *map(slow, ("sqlite", "etcd")), *SLOW_SERVERS]
+
+
+@pytest.fixture(params=EVERY_SERVER)
 def served(request):
-    url = request.getfixturevalue(f"{request.param}_url")
+    if request.param == "mongo":
+        return request.getfixturevalue("mongo_url"), MongoLeases(
+            request.getfixturevalue("db"), timeout=60
+        )
     if request.param == "redis":
-        return url, RedisLeases(url, timeout=60)
-    return url, MongoLeases(request.getfixturevalue("db"), timeout=60)
+        url = request.getfixturevalue("redis_url")
+    else:
+        url = request.getfixturevalue(f"{request.param}_server").url
+    return url, connect(url, timeout=60)
 
 
 @dataclass
@@ -81,7 +92,7 @@ def test_eight_processes_killed_and_paused_never_exceed_the_slots(served, spawn,
             victim.wait()
             start()
         else:
-            victim.send_signal(signal.SIGSTOP)
+            pause(victim, url)
         if fault == "blink":
             time.sleep(dice.uniform(0.1, 0.4))  # About as long as the lease: it may go either way.
         else:
@@ -103,6 +114,10 @@ def test_eight_processes_killed_and_paused_never_exceed_the_slots(served, spawn,
         assert [r.fence for r in in_turn] == sorted(r.fence for r in in_turn)
 
 
+# etcd and Kubernetes count in whole seconds, so their own tests say when a slot is free.
+@pytest.mark.parametrize(
+    "served", ["mongo", "redis", slow("sqlite"), slow("postgres")], indirect=True
+)
 def test_the_first_retry_after_the_lease_time_takes_over(served, spawn, name, monkeypatch):
     url, backend = served
     holder = spawn(CONTENDER, url, name, 1, "1s", 10_000)
@@ -121,7 +136,7 @@ def test_the_first_retry_after_the_lease_time_takes_over(served, spawn, name, mo
             time.sleep(seconds)
 
     monkeypatch.setattr(backend, "acquire", recorded)
-    monkeypatch.setattr(election_module, "time", Time)
+    monkeypatch.setattr(acquisition, "time", Time)
     wait_for(lambda: any(h.renewed_at > h.acquired_at for h in backend.snapshot(name)))
     holder.kill()
     holder.wait()
@@ -135,7 +150,7 @@ def test_the_first_retry_after_the_lease_time_takes_over(served, spawn, name, mo
         asked_at < grant.previous.expires_at + timedelta(seconds=0.002) for asked_at in refusals
     )
     assert len(pauses) == len(refusals)
-    assert all(pause <= 0.1 for pause in pauses)
+    assert all(seconds <= 0.1 for seconds in pauses)
 
 
 def test_a_paused_holder_wakes_up_lost_and_leaves_its_successor_alone(served, spawn, name):
@@ -145,7 +160,7 @@ def test_a_paused_holder_wakes_up_lost_and_leaves_its_successor_alone(served, sp
     def paused_in_office():
         holder.send_signal(signal.SIGCONT)
         wait_for(lambda: backend.snapshot(name) and list(reigns_of(holder)))
-        holder.send_signal(signal.SIGSTOP)
+        pause(holder, url)
         return [r for r in reigns_of(holder) if not r.lost]
 
     [before] = wait_for(paused_in_office)

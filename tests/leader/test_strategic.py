@@ -112,7 +112,7 @@ def test_a_failed_registration_or_policy_is_no_skip():
 
 
 def test_candidates_are_limited(backend, name, monkeypatch):
-    for module in ("candidacy", "backends.memory", "backends.mongo", "backends.redis"):
+    for module in ("candidacy", "backends.record", "backends.mongo", "backends.redis"):
         monkeypatch.setattr(f"outbox.leader.{module}.MAX_CANDIDATES", 2)
     results = [
         Election(backend, name, node=node, policy=FirstRegistered(), candidate_time=600).run(int)

@@ -3,8 +3,8 @@
 import contextvars
 import math
 import re
-from collections.abc import Callable
-from datetime import UTC
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 import pymongo
@@ -16,8 +16,6 @@ from pymongo.read_concern import ReadConcern
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
 from outbox.leader.backends.stored import (
-    choose_slot,
-    is_held_by,
     live_holders,
     read_candidates,
     read_holder,
@@ -65,11 +63,11 @@ class MongoLeases:
                     self._create(name)
                     continue
                 holders = {holder.slot: holder for holder in _holders(found)}
-                slot = choose_slot(holders, slots=slots, owner=owner, now=found["now"])
+                slot = _choose_slot(holders, slots=slots, owner=owner, now=found["now"])
                 if slot is None:
                     return None
                 previous = holders.get(slot)
-                if previous and is_held_by(previous, owner=owner, now=found["now"]):
+                if previous and _is_live_for(previous, owner=owner, now=found["now"]):
                     if holder := self._prolong(previous, lease_time):
                         return Grant(holder=holder)
                 elif holder := self._take(name, slot, previous, owner, node, lease_time):
@@ -168,6 +166,19 @@ class MongoLeases:
         }
         following = {"$add": [{"$ifNull": ["$fencingNumber", 0]}, Int64(1)]}
         return self._change(name, slot, condition, {"fencingNumber": following}, {at: taken})
+
+
+def _is_live_for(holder: Holder, *, owner: str, now: datetime) -> bool:
+    return holder.owner == owner and not holder.released and holder.expires_at > now
+
+
+def _choose_slot(
+    holders: Mapping[int, Holder], *, slots: int, owner: str, now: datetime
+) -> int | None:
+    """Pick the slot that the owner holds already, else the lowest free one."""
+    own = (slot for slot, holder in holders.items() if _is_live_for(holder, owner=owner, now=now))
+    free = (slot for slot in range(slots) if slot not in holders or holders[slot].expires_at <= now)
+    return next(own, next(free, None))
 
 
 def _after(start: str, seconds: float) -> Document:

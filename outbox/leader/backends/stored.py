@@ -1,4 +1,4 @@
-"""What the built-in backends share: the stored form of slots and candidates, and its rules."""
+"""What the built-in backends share: the stored form of slots and candidates."""
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -41,19 +41,6 @@ def read_candidates(stored: Iterable[Mapping[str, Any]], now: datetime) -> list[
         for each in stored
         if read_time(each["expiresAt"]) > now
     ]
-
-
-def is_held_by(holder: Holder, *, owner: str, now: datetime) -> bool:
-    return holder.owner == owner and not holder.released and holder.expires_at > now
-
-
-def choose_slot(
-    holders: Mapping[int, Holder], *, slots: int, owner: str, now: datetime
-) -> int | None:
-    """Pick the slot that the owner holds already, else the lowest free one."""
-    own = (slot for slot, holder in holders.items() if is_held_by(holder, owner=owner, now=now))
-    free = (slot for slot in range(slots) if slot not in holders or holders[slot].expires_at <= now)
-    return next(own, next(free, None))
 
 
 def live_holders(holders: Iterable[Holder], now: datetime) -> list[Holder]:
