@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from chaos.cluster import TIMING
 from chaos.evidence import Attempt, Evidence, Key, Strike
+from chaos.options import TIMING
 from chaos.receiver import Arrival
+from chaos.waits import bystander_waits
 from chaos.workload import BOOKS, CRASHER, ROUTES, WEBHOOKS, Sent
 
 # A worker reads its clock shortly before the start that it stamps.
@@ -31,6 +32,9 @@ def invented(evidence: Evidence) -> Iterator[str]:
         if (endpoint, event_id) not in expected:
             why = "was aborted" if event_id in evidence.aborted else "was not meant for it"
             yield f"{event_id} reached {endpoint}, but {why}"
+    for arrival in evidence.arrivals:
+        if (sent := evidence.committed.get(arrival.event_id)) and sent.tenant != arrival.tenant:
+            yield f"{sent.event_id} of {sent.tenant} reached an endpoint of {arrival.tenant}"
 
 
 def damaged(evidence: Evidence) -> Iterator[str]:
@@ -111,10 +115,23 @@ def over_cap(evidence: Evidence) -> list[Arrival]:
 
 def over_cap_outside_faults(evidence: Evidence) -> Iterator[str]:
     """Only a worker that goes on with a claim it has lost can add to the cap."""
-    excuses = [s for s in evidence.strikes if s.hits_every_worker or s.kind.startswith("pause")]
+    excuses = [s for s in evidence.strikes if s.hits_every_worker or _victim_lives_on(s)]
     for arrival in over_cap(evidence):
         if not any(s.began <= arrival.at <= s.healed + TIMING["request_timeout"] for s in excuses):
             yield f"{arrival.endpoint} had {arrival.in_flight} requests at {arrival.at:.3f}"
+
+
+def bystanders_held_up(evidence: Evidence) -> Iterator[str]:
+    for wait in bystander_waits(evidence):
+        if wait.seconds > wait.allowed:
+            yield (
+                f"{wait.event_id}, committed at {wait.committed:.1f} beside {wait.beside}, "
+                f"waited {wait.seconds:.1f} s and not at most {wait.allowed:.1f} s"
+            )
+
+
+def _victim_lives_on(strike: Strike) -> bool:
+    return strike.victim is not None and strike.kind.startswith(("pause", "cut"))
 
 
 def _expected(evidence: Evidence) -> set[Key]:
@@ -146,12 +163,13 @@ def _cut_short_by(attempt: Attempt, strikes: Iterable[Strike]) -> list[Strike]:
 
 
 def _overtaken(evidence: Evidence, event_ids: Iterable[str]) -> Iterator[Sent]:
-    highest: dict[str, int] = defaultdict(int)
+    highest: dict[tuple[str, str], int] = defaultdict(int)
     for event_id in event_ids:
         if (sent := evidence.committed.get(event_id)) and sent.ordering_key:
-            if sent.number < highest[sent.ordering_key]:
+            key = sent.tenant, sent.ordering_key
+            if sent.number < highest[key]:
                 yield sent
-            highest[sent.ordering_key] = max(sent.number, highest[sent.ordering_key])
+            highest[key] = max(sent.number, highest[key])
 
 
 CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
@@ -164,5 +182,6 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "errors in the transactional balance": wrong_balance,
     "out of order": out_of_order,
     "over a cap outside a fault": over_cap_outside_faults,
+    "bystanders that waited too long": bystanders_held_up,
     "unasked exits and tracebacks": lambda evidence: evidence.complaints,
 }

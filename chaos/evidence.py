@@ -3,14 +3,14 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from chaos.cluster import Cluster, pid_of
 from chaos.producers import Producers
 from chaos.receiver import Arrival, read_ledger
 from chaos.workload import Sent
 
-# An endpoint's name and an eventId.
+# A key is an endpoint's name and an eventId.
 Key = tuple[str, str]
 
 
@@ -22,17 +22,21 @@ class Strike:
     alone: bool
     began: float
     healed: float = 0.0
-    # Whose attempts it can cut short. A fault of the broker or of beat, a clean stop and a wrong
-    # clock have neither, so they excuse nothing.
+    # These two say whose attempts it can cut short. A fault of the broker or of beat, a clean stop
+    # and a wrong clock have neither, so they excuse no duplicate.
     victim: int | None = None
     hits_every_worker: bool = False
+    # These two say how it can delay a bystander: it loses a poller, claims or messages until that
+    # time, or nothing of some sort can happen until it is healed.
+    loses_until: float | None = None
+    stops: Literal["everything", "ticks"] | None = None
     takeover: float | None = None
-    lost_messages: list[str] = field(default_factory=list)  # delivery ids
+    lost_messages: list[str] = field(default_factory=list)  # These are ids of deliveries.
 
 
 class Attempt(NamedTuple):
     began: float
-    duration: float | None  # None if its worker never told
+    duration: float | None  # This is None if its worker never told.
     pid: int
     outcome: str
     interrupted: bool = False
@@ -61,19 +65,24 @@ class Evidence:
     arrivals: list[Arrival]
     entries: list[Entry]
     balance: int
-    statuses: dict[str, str]  # by eventId
+    statuses: dict[str, str]  # The keys are eventIds.
     deliveries: dict[Key, Delivery]
     strikes: list[Strike]
-    complaints: list[str]  # about the processes themselves
+    complaints: list[str]  # These are about the processes themselves.
+    committed_at: dict[str, float] = field(default_factory=dict)
+    # The build that is upgraded promises a bystander nothing, so waits count from this time on.
+    upgraded_at: float = 0.0
 
 
-def gather(cluster: Cluster, producers: Producers, strikes: list[Strike]) -> Evidence:
+def gather(
+    cluster: Cluster, producers: Producers, strikes: list[Strike], upgraded_at: float
+) -> Evidence:
     db = cluster.db
     events = db.outbox_events.find({}, {"eventId": 1, "status": 1})
     tracebacks = [
         f"{process.log_path} has a traceback"
-        for process in cluster.processes
-        if b"Traceback" in process.log_path.read_bytes()
+        for process in (*cluster.processes, cluster.stranger.worker)
+        if process.log_path.exists() and b"Traceback" in process.log_path.read_bytes()
     ]
     return Evidence(
         committed=producers.committed,
@@ -85,10 +94,12 @@ def gather(cluster: Cluster, producers: Producers, strikes: list[Strike]) -> Evi
         deliveries=_deliveries(cluster),
         strikes=strikes,
         complaints=cluster.unexpected_exits + tracebacks,
+        committed_at=producers.committed_at,
+        upgraded_at=upgraded_at,
     )
 
 
-def seconds(time: datetime) -> float:
+def _seconds(time: datetime) -> float:
     return time.replace(tzinfo=UTC).timestamp()
 
 
@@ -106,13 +117,15 @@ def _deliveries(cluster: Cluster) -> dict[Key, Delivery]:
             row.get("failures", 0),
             row.get("reason"),
         )
-        for row in db.outbox_deliveries.find()
+        for row in db.outbox_deliveries.find(
+            {}, ["endpoint", "eventId", "status", "failures", "reason"]
+        )
     }
 
 
 def _attempt(row: dict[str, Any]) -> Attempt:
     return Attempt(
-        seconds(row["startedAt"]),
+        _seconds(row["startedAt"]),
         row["durationMs"] / 1000 if "durationMs" in row else None,
         pid_of(row["worker"]),
         row["outcome"],

@@ -4,34 +4,41 @@ import base64
 import json
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from signal import SIGCONT, SIGSTOP, SIGTERM
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import redis
 from pymongo.errors import PyMongoError
 
-from chaos.cluster import TIMING, Cluster, Node, Stuck, pid_of, wait_for
-from chaos.evidence import Strike, seconds
+from chaos.builds import Build
+from chaos.cluster import Cluster, Node, Stuck, pid_of, wait_for
+from chaos.evidence import Strike
+from chaos.options import RESEND, TAKEOVER, TIMING
 from chaos.producers import Producers
-from chaos.workload import CRASH_CODE
+from outbox.local.nodes import WORKER_READY
 from outbox.local.process import Process
 
 WRONG_BY = 600
-# Past the lease; past the request deadline too; past the claim as well.
-HOLDS = (TIMING["lease_time"] + 0.5, TIMING["request_timeout"] + 1, TIMING["claim_timeout"] + 2)
+# A fault holds past the lease, or past the request deadline too, or past the claim as well.
+HOLDS = (TIMING["lease_time"] + 0.5, TIMING["request_timeout"] + 1, RESEND)
+# A node that fails to step aside for this long makes a bystander wait past every bound.
+_LONG_HOLD = TAKEOVER + RESEND + 2
+
+Role = Literal["leader", "worker"]
+Verb = Literal["kill", "term", "pause"]
 
 
 @dataclass
 class Scene:
     cluster: Cluster
     producers: Producers
-    leader: Node
-    follower: Node
+    # The "leader" polls a partition. The "worker" is another node, which may poll one too.
+    nodes: dict[Role, Node]
     hold: float
     strike: Strike
 
@@ -42,52 +49,61 @@ class Scene:
         time.sleep(max(0, self.strike.began + hold - time.time()))
 
 
-def _kill(scene: Scene, processes: list[Process]) -> None:
-    scene.strike.victim = processes[0].pid
-    for process in processes:
-        process.kill()
-
-
-def _terminate(scene: Scene, processes: list[Process]) -> None:
-    for process in processes:
-        process.signal(SIGTERM)
-
-
-def _pause(scene: Scene, processes: list[Process]) -> None:
-    scene.strike.victim = processes[0].pid
-    for process in processes:
-        process.signal(SIGSTOP, group=True)
-
-
-def signal_processes(send: Callable[[Scene, list[Process]], None], whom: str, scene: Scene) -> None:
-    cluster = scene.cluster
-    processes = {
-        "leader": [scene.leader.worker],
-        "worker": [scene.follower.worker],
-        "beat": [node.beat for node in cluster.nodes],  # any one alone would not be missed
-    }[whom]
-    with ExitStack() as stack:
-        for process in processes:
-            stack.enter_context(cluster.taking(process))
-        if whom != "beat":
-            _wait_until_busy(scene, processes[0])
+def signal_worker(verb: Verb, role: Role, scene: Scene) -> None:
+    cluster, worker, strike = scene.cluster, scene.nodes[role].worker, scene.strike
+    with cluster.taking(worker):
+        _wait_until_busy(scene, worker)
+        pid = worker.pid
+        slots = {h.slot for h in cluster.leases() if pid_of(h.node) == pid} if strike.alone else ()
         scene.begin()
-        send(scene, processes)
-        if whom == "leader" and scene.strike.alone:
-            _time_takeover(scene, processes[0].pid)
-        if send is _pause or whom == "beat":
+        _send(verb, worker)
+        strike.victim = None if verb == "term" else pid
+        if verb != "pause":
+            _restart(verb, cluster, worker)
+            strike.loses_until = time.time()
+        if slots:
+            strike.takeover = _time_of_takeover(cluster, set(slots), pid) - strike.began
+        if verb == "pause":
             scene.wait_out(scene.hold)
-        for process in processes:
-            if send is _pause:
-                process.signal(SIGCONT, group=True)
-                continue
-            if send is _terminate and (code := process.wait()) not in (0, CRASH_CODE):
-                cluster.unexpected_exits.append(str(process.failure(f"met SIGTERM with {code}")))
-            process.spawn()
+            worker.signal(SIGCONT, group=True)
+            strike.loses_until = time.time()
+
+
+def signal_beats(verb: Verb, scene: Scene) -> None:
+    """Strike every beat, since any one alone would not be missed."""
+    cluster, beats = scene.cluster, [node.beat for node in scene.cluster.nodes]
+    with ExitStack() as stack:
+        for beat in beats:
+            stack.enter_context(cluster.taking(beat))
+        scene.begin()
+        for beat in beats:
+            _send(verb, beat)
+        scene.wait_out(scene.hold)
+        for beat in beats:
+            _restart(verb, cluster, beat)
+        for beat in beats:
+            cluster.wait_until_up(beat)
+    scene.strike.stops = "ticks"
+
+
+def _send(verb: Verb, process: Process) -> None:
+    if verb == "kill":
+        process.kill()
+    else:
+        process.signal(SIGTERM if verb == "term" else SIGSTOP, group=verb == "pause")
+
+
+def _restart(verb: Verb, cluster: Cluster, process: Process) -> None:
+    if verb == "pause":
+        process.signal(SIGCONT, group=True)
+        return
+    if verb == "term":
+        cluster.expect_a_clean_exit(process)
+    process.spawn()
 
 
 def _wait_until_busy(scene: Scene, worker: Process) -> None:
-    """For a while only: another fault may have stopped all delivery."""
+    """Wait only for a while, since another fault may have stopped all delivery."""
     sending = {
         "claimExpiresAt": {"$gt": datetime.now(UTC)},
         "worker": {"$regex": f":{worker.pid}$"},
@@ -97,66 +113,111 @@ def _wait_until_busy(scene: Scene, worker: Process) -> None:
         wait_for(lambda: deliveries.find_one(sending), "work", 10 if scene.strike.alone else 1)
 
 
-def _time_takeover(scene: Scene, old: int) -> None:
-    def first_poll() -> float | None:
-        pulse = scene.cluster.db.outbox_pulses.find_one({"_id": "default:poll"})
-        return seconds(pulse["at"]) if pulse and pid_of(pulse["worker"]) != old else None
+def _time_of_takeover(cluster: Cluster, slots: set[int], old: int) -> float:
+    def taken() -> float | None:
+        new = [h for h in cluster.leases() if h.slot in slots and pid_of(h.node) != old]
+        return max(h.acquired_at for h in new).timestamp() if len(new) == len(slots) else None
 
-    scene.strike.takeover = wait_for(first_poll, "another node to poll") - scene.strike.began
-
-
-@contextmanager
-def _redis(scene: Scene) -> Iterator[redis.Redis]:
-    with redis.Redis.from_url(scene.cluster.redis.url) as client:
-        yield client
+    return wait_for(taken, "another node to poll")
 
 
-def kill_redis(scene: Scene) -> None:
-    scene.cluster.redis.kill()
+def roll_node(cluster: Cluster, node: Node, build: Build, pollers: int) -> Strike:
+    """Restart a node as a rolling deployment does, with another build or number of pollers."""
+    with cluster.taking(node.worker), cluster.taking(node.beat):
+        processes = [node.worker] if build == node.build else [node.worker, node.beat]
+        node.configure(build, pollers)
+        strike = Strike("roll-node", alone=True, began=time.time())
+        for process in processes:
+            _send("term", process)
+        for process in processes:
+            _restart("term", cluster, process)
+        strike.loses_until = strike.healed = time.time()
+    cluster.stranger.configure(build, pollers)
+    return strike
+
+
+def cut_link(role: Role, server: str, scene: Scene) -> None:
+    """The node's packets to one server go unanswered, while all else still reaches that server."""
+    node, strike = scene.nodes[role], scene.strike
+    with scene.cluster.taking(node.worker):
+        _wait_until_busy(scene, node.worker)
+        scene.begin()
+        node.links[server].cut()
+        # Without the broker a worker can still record its attempts, so it may repeat none.
+        strike.victim = node.worker.pid if server == "mongo" else None
+        scene.wait_out(_LONG_HOLD if strike.alone else scene.hold)
+        node.links[server].mend()
+        strike.loses_until = time.time()
+
+
+def add_worker_with_wrong_key(scene: Scene) -> None:
+    worker = scene.cluster.stranger.worker
+    worker.start().wait_for_log(WORKER_READY)
+    scene.begin()
+    scene.wait_out(max(HOLDS) if scene.strike.alone else scene.hold)
+    _send("term", worker)
+    scene.cluster.expect_a_clean_exit(worker)
+
+
+def add_noisy_tenant(scene: Scene) -> None:
+    """One tenant commits a burst, for an endpoint that is slow enough to fill every slot."""
+    scene.producers.publish("noise", max(1000, round(10 * scene.producers.rate)))
     scene.wait_out(scene.hold)
-    scene.cluster.redis.start()
 
 
-def freeze_redis(scene: Scene) -> None:
-    scene.cluster.redis.signal(SIGSTOP)
+def kill_broker(scene: Scene, *, wipe: bool = False) -> None:
+    broker = scene.cluster.broker
+    broker.process.kill()
+    if wipe:
+        broker.wipe()
     scene.wait_out(scene.hold)
-    scene.cluster.redis.signal(SIGCONT)
+    broker.process.start()
 
 
-def flush_redis(scene: Scene) -> None:
-    """Again and again, until a flush has caught delivery messages in the queue."""
-    queue = scene.cluster.settings.queue_name("deliver")
-    deadline = time.monotonic() + scene.hold
-    with _redis(scene) as client:
-        while not scene.strike.lost_messages and time.monotonic() < deadline:
-            time.sleep(0.002)
-            scene.begin()
-            both = client.pipeline()
-            both.lrange(queue, 0, -1)
-            both.flushall()
-            messages, _ = both.execute()
-            bodies = (base64.b64decode(json.loads(message)["body"]) for message in messages)
-            scene.strike.lost_messages = [json.loads(body)[0][1] for body in bodies]
+def freeze_broker(scene: Scene) -> None:
+    scene.cluster.broker.process.signal(SIGSTOP, group=True)
+    scene.wait_out(scene.hold)
+    scene.cluster.broker.process.signal(SIGCONT, group=True)
 
 
 def fill_redis(scene: Scene) -> None:
-    with _redis(scene) as client:
+    with redis.Redis.from_url(scene.cluster.broker.url) as client:
         client.config_set("maxmemory", 1)
         scene.wait_out(scene.hold)
         client.config_set("maxmemory", 0)
 
 
 def demote_redis(scene: Scene) -> None:
-    with _redis(scene) as client, socket.socket() as silent_primary:
-        silent_primary.bind(("127.0.0.1", 0))
-        client.replicaof(*silent_primary.getsockname())
+    with redis.Redis.from_url(scene.cluster.broker.url) as client, socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        client.replicaof(*silent.getsockname())
         scene.wait_out(scene.hold)
         client.replicaof("NO", "ONE")
 
 
+def hit_broker(fault: Callable[[Scene], None], scene: Scene) -> None:
+    scene.strike.stops = "everything"
+    fault(scene)
+
+
+def flush_redis(scene: Scene) -> None:
+    """Flush again and again, until a flush has caught delivery messages in the queue."""
+    deadline = time.monotonic() + scene.hold
+    with redis.Redis.from_url(scene.cluster.broker.url) as client:
+        while not scene.strike.lost_messages and time.monotonic() < deadline:
+            time.sleep(0.002)
+            scene.begin()
+            both = client.pipeline()
+            both.lrange("outbox.default.deliver", 0, -1)
+            both.flushall()
+            messages, _ = both.execute()
+            bodies = (base64.b64decode(json.loads(message)["body"]) for message in messages)
+            scene.strike.lost_messages = [json.loads(body)[0][1] for body in bodies]
+    scene.strike.loses_until = time.time()
+
+
 def step_down_primary(scene: Scene) -> None:
-    mongo = scene.cluster.mongo
-    primary = wait_for(mongo.primary, "a primary")
+    primary = wait_for(scene.cluster.mongo.primary, "a primary")
     scene.begin()
     with suppress(PyMongoError):
         primary.command("replSetStepDown", 5, secondaryCatchUpPeriodSecs=3, force=True)
@@ -172,9 +233,21 @@ def kill_primary(scene: Scene) -> None:
     primary.start()
 
 
+def isolate_primary(scene: Scene) -> None:
+    """The primary loses the other members but keeps its clients, so its last writes roll back."""
+    mongo = scene.cluster.mongo
+    primary = wait_for(mongo.primary, "a primary")
+    others = [member for member in mongo.members if member is not primary]
+    scene.begin()
+    mongo.relay.isolate(primary.port)
+    wait_for(lambda: any(member.is_primary() for member in others), "the others to elect one")
+    scene.wait_out(scene.hold)
+    mongo.relay.isolate(None)
+
+
 def kill_mongo(scene: Scene) -> None:
     scene.cluster.mongo.kill()
-    scene.wait_out(max(HOLDS))
+    scene.wait_out(TIMING["claim_timeout"])  # The members' start makes the outage longer still.
     for member in scene.cluster.mongo.members:
         member.spawn()
     for member in scene.cluster.mongo.members:
@@ -190,8 +263,9 @@ def freeze_mongo(scene: Scene) -> None:
 
 
 def hit_mongo(fault: Callable[[Scene], None], scene: Scene) -> None:
-    """It is over once a majority takes writes again."""
+    """The fault is over once a majority takes writes again."""
     scene.strike.hits_every_worker = True
+    scene.strike.stops = "everything"
     fault(scene)
     probes = scene.cluster.db.probes
     wait_for(lambda: probes.insert_one({}), "MongoDB to take writes")
@@ -199,45 +273,62 @@ def hit_mongo(fault: Callable[[Scene], None], scene: Scene) -> None:
 
 def shift_clock(offset: float, scene: Scene) -> None:
     """The leader's clock jumps, and later jumps back."""
-    scene.leader.set_clock(offset)
+    scene.nodes["leader"].set_clock(offset)
     scene.wait_out(scene.hold)
-    scene.leader.set_clock(0)
+    scene.nodes["leader"].set_clock(0)
 
 
 def crash_in_handler(scene: Scene) -> None:
-    """Over once the event has failed for good. Its first crash takes a worker with it."""
-    notes, events = scene.cluster.crash_notes, scene.cluster.db.outbox_events
-    before = len(notes.read_text().splitlines())
-    [event_id] = scene.producers.publish("poison", 1)
-    crashes = wait_for(lambda: notes.read_text().splitlines()[before:], "the handler to crash")
-    pid, at = crashes[0].split()
+    """The first crash takes a worker with it. The later ones go on beside the next faults."""
+    notes, [event_id] = scene.cluster.crash_notes, scene.producers.publish("poison", 1)
+
+    def crashes() -> list[list[str]]:
+        lines = map(str.split, notes.read_text().splitlines())
+        return [note for note in lines if note[0] == event_id]
+
+    _, pid, at = wait_for(crashes, "the handler to crash")[0]
     scene.strike.victim = int(pid)
     scene.strike.began = time.time() - (time.monotonic() - float(at))
-    failed = {"eventId": event_id, "status": "FAILED"}
-    wait_for(lambda: events.find_one(failed), "the crashing handler's event to fail", 180)
+    scene.strike.loses_until = scene.strike.began
 
 
 class Fault(NamedTuple):
-    target: str  # faults that strike together have different targets
+    # Faults that strike together have different targets, so one worker is always left alone.
+    target: str
     run: Callable[[Scene], None]
 
 
+_ROLES: tuple[Role, ...] = ("worker", "leader")
+_VERBS: tuple[Verb, ...] = ("kill", "term", "pause")
 FAULTS = {
+    **{f"{v}-{r}": Fault(r, partial(signal_worker, v, r)) for r in _ROLES for v in _VERBS},
+    **{f"{verb}-beat": Fault("beat", partial(signal_beats, verb)) for verb in _VERBS},
     **{
-        f"{verb}-{whom}": Fault(whom, partial(signal_processes, send, whom))
-        for whom in ("worker", "leader", "beat")
-        for verb, send in (("kill", _kill), ("term", _terminate), ("pause", _pause))
+        f"cut-{role}-from-{server}": Fault(role, partial(cut_link, role, server))
+        for role in _ROLES
+        for server in ("mongo", "broker")
     },
-    "kill-redis": Fault("redis", kill_redis),
-    "freeze-redis": Fault("redis", freeze_redis),
-    "flush-redis": Fault("redis", flush_redis),
-    "fill-redis": Fault("redis", fill_redis),
-    "demote-redis": Fault("redis", demote_redis),
+    "kill-redis": Fault("broker", partial(hit_broker, kill_broker)),
+    "freeze-redis": Fault("broker", partial(hit_broker, freeze_broker)),
+    "flush-redis": Fault("broker", flush_redis),
+    "fill-redis": Fault("broker", partial(hit_broker, fill_redis)),
+    "demote-redis": Fault("broker", partial(hit_broker, demote_redis)),
+    "kill-rabbitmq": Fault("broker", partial(hit_broker, kill_broker)),
+    "freeze-rabbitmq": Fault("broker", partial(hit_broker, freeze_broker)),
+    "wipe-rabbitmq": Fault("broker", partial(hit_broker, partial(kill_broker, wipe=True))),
     "step-down-primary": Fault("mongo", partial(hit_mongo, step_down_primary)),
     "kill-primary": Fault("mongo", partial(hit_mongo, kill_primary)),
+    "isolate-primary": Fault("mongo", partial(hit_mongo, isolate_primary)),
     "kill-mongo": Fault("mongo", partial(hit_mongo, kill_mongo)),
     "freeze-mongo": Fault("mongo", partial(hit_mongo, freeze_mongo)),
     "clock-ahead": Fault("clock", partial(shift_clock, WRONG_BY)),
     "clock-behind": Fault("clock", partial(shift_clock, -WRONG_BY)),
-    "crash-handler": Fault("handler", crash_in_handler),
+    "crash-handler": Fault("worker", crash_in_handler),
+    "noisy-tenant": Fault("tenant", add_noisy_tenant),
+    "wrong-key": Fault("stranger", add_worker_with_wrong_key),
 }
+
+
+def possible_kinds(broker: str, members: int) -> tuple[str, ...]:
+    absent = ("redis" if broker == "rabbitmq" else "rabbitmq", *(["primary"] * (members == 1)))
+    return tuple(kind for kind in FAULTS if not kind.endswith(absent))

@@ -10,12 +10,12 @@ from chaos.workload import BOOKS, CRASH_CODE, CRASHER, digest
 from outbox import Event, handler
 
 
-@handler(BOOKS, keys="payment", transactional=True, max_concurrency=6)
+@handler(BOOKS, keys="payment", tenant="*", transactional=True, max_concurrency=6)
 def book(event: Event, session: ClientSession) -> None:
     """This handler is not idempotent, on purpose: a second commit would show in the balance."""
     db = session.client.get_default_database()
     account = db.accounts.find_one_and_update(
-        {"_id": event.ordering_key or "shared"},
+        {"_id": f"{event.tenant}:{event.ordering_key}"},
         {"$inc": {"balance": event.json()["amount"], "entries": 1}},
         upsert=True,
         return_document=ReturnDocument.AFTER,
@@ -26,8 +26,9 @@ def book(event: Event, session: ClientSession) -> None:
     db.entries.insert_one(entry, session=session)
 
 
-@handler(CRASHER, keys="poison")
+@handler(CRASHER, keys="poison", tenant="*")
 def crash(event: Event) -> None:
     with open(os.environ["CHAOS_CRASHES"], "a") as notes:
-        notes.write(f"{os.getpid()} {time.monotonic()}\n")  # this node's wall clock may be wrong
+        # This node's wall clock may be wrong.
+        notes.write(f"{event.event_id} {os.getpid()} {time.monotonic()}\n")
     os._exit(CRASH_CODE)

@@ -4,21 +4,30 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from chaos.cluster import NODES
 from chaos.faults import FAULTS, HOLDS
+from chaos.options import Options
 
 
 class Step(NamedTuple):
     kind: str
-    delay: float  # from the start of its episode
+    delay: float  # This counts from the start of its episode.
     hold: float
 
 
-# Faults that overlap.
+# An episode is a group of faults that overlap.
 Episode = tuple[Step, ...]
 
 
+class Roll(NamedTuple):
+    """One node is restarted with the run's final build, and with this number of pollers."""
+
+    node: int
+    pollers: int
+
+
 def plan(seed: int, count: int, kinds: Sequence[str], *, mixed: bool = False) -> list[Episode]:
-    """Rounds of every kind: alone, then in twos and threes, and so on in turn, or all `mixed`."""
+    """Plan rounds of every kind: first alone, unless `mixed`, and then in groups of 3 to 5."""
     rng = random.Random(seed)
     episodes: list[Episode] = []
     together = mixed
@@ -26,16 +35,26 @@ def plan(seed: int, count: int, kinds: Sequence[str], *, mixed: bool = False) ->
         waiting = rng.sample(list(kinds), min(count, len(kinds)))
         count -= len(waiting)
         while waiting:
-            group = _take(waiting, rng.choice((2, 3)) if together else 1)
+            group = _take(waiting, rng.choice((3, 4, 5)) if together else 1)
             delays = [0, *(round(rng.uniform(0, 2), 2) for _ in group[1:])]
             holds = [rng.choice(HOLDS) for _ in group]
             episodes.append(tuple(map(Step, group, delays, holds)))
-        together = mixed or not together
+        together = True
     return episodes
 
 
+def with_rolls(episodes: Sequence[Episode], options: Options) -> list[Episode | Roll]:
+    """Spread the upgrade and the changes of pollers evenly, so that faults strike amid them."""
+    numbers = options.pollers if options.upgrade_from else options.pollers[1:]
+    rolls = [Roll(node, pollers) for pollers in numbers for node in range(NODES)]
+    steps: list[Episode | Roll] = list(episodes)
+    for place, roll in reversed(list(enumerate(rolls, 1))):
+        steps.insert(place * len(episodes) // (len(rolls) + 1), roll)
+    return steps
+
+
 def _take(waiting: list[str], size: int) -> list[str]:
-    """Those whose target has the most kinds left go first, so that none is left to strike alone."""
+    """Take first the kinds whose target has most left, so that none must strike alone."""
     by_target: dict[str, list[str]] = {}
     for kind in waiting:
         by_target.setdefault(FAULTS[kind].target, []).append(kind)

@@ -13,11 +13,11 @@ from pymongo.client_session import ClientSession
 from pymongo.database import Database
 from pymongo.errors import DuplicateKeyError, PyMongoError
 
-from chaos.workload import Sent, make_event
+from chaos.workload import BYSTANDER, BYSTANDERS, NOISY, Sent, make_event, tenant_names
 from outbox import NewEvent, Outbox
 
 _PRODUCERS = ("library", "second", "raw")
-_MOST_PER_TRANSACTION = 20
+_BYSTANDERS_EVERY = 0.5
 _ABORTED_SHARE = 0.1
 _LONGEST_GAP = 2.0
 _GIVE_UP_AFTER = 300.0
@@ -32,20 +32,23 @@ class _Abort(Exception):
 class Producers:
     """Two publish through the library, and one inserts documents as any language would."""
 
-    def __init__(self, db: Database[Any], seed: int, rate: float) -> None:
+    def __init__(self, db: Database[Any], seed: int, rate: float, tenants: int) -> None:
         self.committed: dict[str, Sent] = {}
+        self.committed_at: dict[str, float] = {}  # This is kept for the bystanders alone.
         self.aborted: set[str] = set()
-        self.eased = False  # to a tenth of the rate
+        self.rate = rate
+        self.eased = False  # While this is set, they publish at a tenth of the rate.
         self._db = db
         self._outbox = Outbox(db)
         self._seed = seed
-        self._rate = rate / len(_PRODUCERS)
+        self._tenants = tenant_names(tenants)
         self._stopped = threading.Event()
         self._numbers = itertools.count()
-        self._threads = ThreadPoolExecutor(len(_PRODUCERS))
+        self._threads = ThreadPoolExecutor(len(_PRODUCERS) + 1)
 
     def __enter__(self) -> Self:
         self._running = [self._threads.submit(self._produce, name) for name in _PRODUCERS]
+        self._running.append(self._threads.submit(self._stand_by))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,26 +65,37 @@ class Producers:
         """Commit events beside the steady load, and return their eventIds."""
         rng = random.Random(f"{self._seed} {routing_key}")
         numbers = itertools.islice(self._numbers, count)
-        events = [make_event(rng, routing_key, number, routing_key) for number in numbers]
+        tenants = [NOISY] if routing_key == "noise" else self._tenants
+        events = [make_event(rng, routing_key, number, tenants, routing_key) for number in numbers]
         for start in range(0, count, 200):
-            self._transact(events[start : start + 200])
+            self._transact(events[start : start + 200], raw=True)
         return [sent.event_id for sent, _ in events]
 
     def _produce(self, name: str) -> None:
         rng = random.Random(f"{self._seed} {name}")
         numbers = itertools.count()
-        due = time.monotonic()
+        due, share = time.monotonic(), self.rate / len(_PRODUCERS)
+        # A high rate makes transactions larger, since more of them would cost too much CPU.
+        largest = min(200, max(20, round(share)))
         while not self._stopped.wait(max(0, due - time.monotonic())):
-            size = rng.randint(1, _MOST_PER_TRANSACTION)
-            batch = [make_event(rng, name, next(numbers)) for _ in range(size)]
+            size = rng.randint(1, largest)
+            batch = [make_event(rng, name, next(numbers), self._tenants) for _ in range(size)]
             abort = rng.random() < _ABORTED_SHARE
             self._transact(batch, raw=name == "raw", abort=abort)
             if not abort:
-                rate = self._rate / 10 if self.eased else self._rate
+                rate = share / 10 if self.eased else share
                 due = max(due, time.monotonic() - 1) + min(size / rate, _LONGEST_GAP)
 
+    def _stand_by(self) -> None:
+        rng = random.Random(f"{self._seed} {BYSTANDER}")
+        numbers = itertools.count()
+        while not self._stopped.wait(_BYSTANDERS_EVERY):
+            batch = [make_event(rng, BYSTANDER, next(numbers), [t], BYSTANDER) for t in BYSTANDERS]
+            self._transact(batch)
+            self.committed_at.update((sent.event_id, time.time()) for sent, _ in batch)
+
     def _transact(self, batch: Batch, *, raw: bool = False, abort: bool = False) -> None:
-        """Repeats until the outcome is certain: the order's row tells if a lost commit held."""
+        """Repeat until the outcome is certain: the order's row tells if a lost commit held."""
 
         def write(session: ClientSession) -> None:
             self._db.orders.insert_one({"_id": batch[0][0].event_id}, session=session)
@@ -122,13 +136,20 @@ class Producers:
 
 def _new_event(item: tuple[Sent, bytes]) -> NewEvent:
     sent, body = item
-    return NewEvent(sent.routing_key, body, event_id=sent.event_id, ordering_key=sent.ordering_key)
+    return NewEvent(
+        sent.routing_key,
+        body,
+        event_id=sent.event_id,
+        ordering_key=sent.ordering_key,
+        tenant=sent.tenant,
+    )
 
 
 def _document(item: tuple[Sent, bytes]) -> dict[str, Any]:
     sent, body = item
     return {
         "eventId": sent.event_id,
+        "tenant": sent.tenant,
         "routingKey": sent.routing_key,
         "payload": body.decode(),
         "orderingKey": sent.ordering_key,

@@ -28,6 +28,7 @@ class Arrival(NamedTuple):
     signed: bool  # The signature is right, and its time is within five minutes of ours.
     status: int
     in_flight: int  # The endpoint had this many requests open, this one included.
+    tenant: str = "default"
 
 
 def read_ledger(path: Path) -> list[Arrival]:
@@ -44,15 +45,17 @@ class Receiver:
         self._refused: set[str] = set()
 
     def receive(self, request: Request) -> None:
-        name, event_id = request.path[1:], request.headers["webhook-id"]
+        path = request.path
+        _, tenant, name = path.split("/")
+        event_id = request.headers["webhook-id"].removeprefix(f"{tenant}:")
         status = 500 if WEBHOOKS[name].refuses and self._refuse(event_id) else 200
-        self._in_flight[name] += 1
-        seen = (digest(request.body), self._is_signed(request), status, self._in_flight[name])
-        self._ledger.write(json.dumps((time.time(), name, event_id, *seen)) + "\n")
+        self._in_flight[path] += 1
+        seen = (digest(request.body), self._is_signed(request), status, self._in_flight[path])
+        self._ledger.write(json.dumps((time.time(), name, event_id, *seen, tenant)) + "\n")
         asyncio.get_running_loop().call_later(WEBHOOKS[name].delay, self._answer, request, status)
 
     def _answer(self, request: Request, status: int) -> None:
-        self._in_flight[request.path[1:]] -= 1
+        self._in_flight[request.path] -= 1
         request.answer(status)
 
     def _refuse(self, event_id: str) -> bool:

@@ -1,5 +1,6 @@
 """One run: start the cluster, put it under load, strike, let it drain, and gather the evidence."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -7,35 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGTERM
 
-from chaos.cluster import TIMING, Cluster, wait_for
+from chaos.cluster import Cluster, Node, wait_for
 from chaos.evidence import Evidence, Strike, gather
-from chaos.faults import FAULTS, Scene
-from chaos.plan import Episode, Step, plan
+from chaos.faults import FAULTS, Role, Scene, roll_node
+from chaos.options import RESEND, Options
+from chaos.plan import Episode, Roll, Step, plan, with_rolls
 from chaos.producers import Producers
 from chaos.stale import lose_messages, start_the_clock
 
-# By then whatever a fault made stale has been sent again, so the next one is measured alone.
-_AFTERMATH = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
 _LEAST_CALM = 1.0
 _BACKLOG_SECONDS = 10
+_SECONDS_PER_EPISODE = 11
+_RATES = (40, 800)
 _OPEN = {"status": {"$in": [None, "PENDING", "CLAIMED", "ROUTED"]}}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    seed: int = 1
-    events: int = 10_000
-    faults: int = len(FAULTS)
-    kinds: tuple[str, ...] = tuple(FAULTS)
-    mixed: bool = False
-    rate: float = 200
-    stale: int = 0
-    members: int = 3
-    # The run stops waiting once no event has finished for this many seconds.
-    patience: float = 60
-    # Further modules for the workers to import.
-    modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,11 +35,14 @@ class Result:
 def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
     began = time.monotonic()
     episodes = plan(options.seed, options.faults, options.kinds, mixed=options.mixed)
+    spread = options.events / max(1, len(episodes)) / _SECONDS_PER_EPISODE
+    rate = options.rate or min(max(spread, _RATES[0]), _RATES[1])
     rng = random.Random(options.seed)
     strikes: list[Strike] = []
+    upgraded_at = math.inf if options.upgrade_from else 0.0
     with ExitStack() as stack:
-        cluster = Cluster(stack, folder, options.members, options.modules)
-        producers = Producers(cluster.db, options.seed, options.rate)
+        cluster = Cluster(stack, folder, options)
+        producers = Producers(cluster.db, options.seed, rate, options.tenants)
 
         def progress(text: str) -> None:
             counts = f"{len(producers.committed):7,} committed {_open_events(cluster):6,} open"
@@ -60,54 +50,70 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
 
         def catch_up() -> None:
             """A machine that cannot keep up with the rate makes the run longer, not endless."""
-            producers.eased = True
-            _drain(cluster, options.patience, down_to=round(_BACKLOG_SECONDS * options.rate))
-            producers.eased = False
+            backlog = max(1000, round(_BACKLOG_SECONDS * rate))
+            if _open_events(cluster) > backlog:
+                producers.eased = True
+                _drain(lambda: _open_events(cluster), options.patience, down_to=backlog)
+                producers.eased = False
 
         lose_messages(cluster, producers, options.stale)
         cluster.start_beats(stack)
-        wait_for(cluster.leader, "a leader")
+        wait_for(lambda: len(cluster.leases()) == options.first_pollers, "every poller")
         if stale := start_the_clock(cluster):
             progress(f"{len(stale):,} claims have lost their messages")
-            _drain(cluster, options.patience)
+            _drain(lambda: _open_events(cluster), options.patience)
         with producers:
-            for episode in episodes:
+            for episode in with_rolls(episodes, options):
+                calm_until = time.monotonic() + _LEAST_CALM
                 wait_for(cluster.is_whole, "every process to be up")
                 catch_up()
-                time.sleep(_LEAST_CALM)
-                kinds = " + ".join(step.kind for step in episode)
-                progress(f"fault {len(strikes) + 1} of {options.faults}: {kinds}")
-                strikes += _play(episode, cluster, producers, rng)
+                time.sleep(max(0, calm_until - time.monotonic()))
+                if isinstance(episode, Roll):
+                    node = cluster.nodes[episode.node]
+                    progress(f"{node.name} gets {options.build.name}, {episode.pollers} pollers")
+                    strikes.append(roll_node(cluster, node, options.build, episode.pollers))
+                    if all(node.build == options.build for node in cluster.nodes):
+                        upgraded_at = min(upgraded_at, time.time())
+                else:
+                    number = 1 + sum(strike.kind in FAULTS for strike in strikes)
+                    kinds = " + ".join(step.kind for step in episode)
+                    progress(f"fault {number} of {options.faults}: {kinds}")
+                    strikes += _play(episode, cluster, producers, rng)
                 producers.check()
-            while len(producers.committed) < options.events:
+            wait_for(cluster.is_whole, "every process to be up")
+            while (missing := options.events - len(producers.committed)) > 0:
                 catch_up()
                 progress("no more faults")
-                missing = options.events - len(producers.committed)
-                time.sleep(min(10, max(0.2, missing / options.rate)))
+                time.sleep(min(5, max(0.2, missing / rate)))
                 producers.check()
         progress("draining")
-        _drain(cluster, options.patience)
+        # An event may be DONE while a crash has left its only delivery for recovery to close.
+        _drain(lambda: _open_events(cluster) + _open_claims(cluster), options.patience)
         _stop_workers(cluster, stack)
-        return Result(gather(cluster, producers, strikes), stale, time.monotonic() - began)
+        evidence = gather(cluster, producers, strikes, upgraded_at)
+        return Result(evidence, stale, time.monotonic() - began)
 
 
 def _play(
     episode: Episode, cluster: Cluster, producers: Producers, rng: random.Random
 ) -> list[Strike]:
-    leader = wait_for(cluster.leader, "a leader")
-    follower = rng.choice([node for node in cluster.nodes if node is not leader])
+    leaders = wait_for(cluster.leaders, "a leader")
+    leader = leaders[int(rng.random() * len(leaders))]
+    other = rng.choice([node for node in cluster.nodes if node is not leader])
+    nodes: dict[Role, Node] = {"leader": leader, "worker": other}
 
     def strike(step: Step) -> Strike:
         time.sleep(step.delay)
         record = Strike(step.kind, alone=len(episode) == 1, began=time.time())
-        FAULTS[step.kind].run(Scene(cluster, producers, leader, follower, step.hold, record))
+        FAULTS[step.kind].run(Scene(cluster, producers, nodes, step.hold, record))
         record.healed = time.time()
         return record
 
     with ThreadPoolExecutor(len(episode)) as threads:
         strikes = list(threads.map(strike, episode))
     if len(strikes) == 1 and (strikes[0].victim or strikes[0].lost_messages):
-        time.sleep(max(0, strikes[0].began + _AFTERMATH - time.time()))
+        # By then whatever the fault made stale has been sent again, with no other in its way.
+        time.sleep(max(0, strikes[0].began + RESEND - time.time()))
     return strikes
 
 
@@ -116,20 +122,26 @@ def _open_events(cluster: Cluster) -> int:
     return wait_for(lambda: [events.count_documents(_OPEN)], "MongoDB")[0]
 
 
-def _drain(cluster: Cluster, patience: float, down_to: int = 0) -> None:
-    fewest, since = _open_events(cluster), time.monotonic()
+def _open_claims(cluster: Cluster) -> int:
+    """Count the deliveries that are claimed, ready or scheduled, each through its own index."""
+    deliveries = cluster.db.outbox_deliveries
+    queries = [{field: {"$exists": True}} for field in ("claimExpiresAt", "readyFor", "wakeAt")]
+    return wait_for(lambda: [sum(map(deliveries.count_documents, queries))], "MongoDB")[0]
+
+
+def _drain(count: Callable[[], int], patience: float, down_to: int = 0) -> None:
+    fewest, since = count(), time.monotonic()
     while fewest > down_to and time.monotonic() - since < patience:
         time.sleep(0.25)
-        if (left := _open_events(cluster)) < fewest:
+        if (left := count()) < fewest:
             fewest, since = left, time.monotonic()
 
 
 def _stop_workers(cluster: Cluster, stack: ExitStack) -> None:
     """A warm stop lets any repeat that is under way reach the ledger before it is read."""
-    workers = [node.worker for node in cluster.nodes]
-    for worker in workers:
-        stack.enter_context(cluster.taking(worker))
-    with ThreadPoolExecutor(len(workers)) as threads:
-        for worker, code in zip(workers, threads.map(lambda w: w.stop(60), workers), strict=True):
-            if code != 0:
-                cluster.unexpected_exits.append(str(worker.failure(f"met SIGTERM with {code}")))
+    for node in cluster.nodes:
+        stack.enter_context(cluster.taking(node.worker))
+    for node in cluster.nodes:
+        node.worker.signal(SIGTERM)
+    for node in cluster.nodes:
+        cluster.expect_a_clean_exit(node.worker)

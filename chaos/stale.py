@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from pymongo import UpdateOne
 
-from chaos.cluster import TIMING, Cluster
+from chaos.cluster import Cluster
+from chaos.options import TIMING
 from chaos.producers import Producers
 from chaos.stored import time_prefix
 
@@ -21,7 +22,7 @@ def lose_messages(cluster: Cluster, producers: Producers, count: int) -> None:
     endpoints = {row["tenant"]: row["_id"] for row in db.outbox_endpoints.find({"name": "burst"})}
     routed, deliveries = [], []
     for event in db.outbox_events.find({}, {"eventId": 1, "tenant": 1}):
-        key = {"tenant": event.get("tenant", "default"), "eventId": event["eventId"]}
+        key = {"tenant": event["tenant"], "eventId": event["eventId"]}
         bookkeeping = key | {"origin": token, "receivedAt": now, "revision": 1}
         change = {"$set": {"status": "ROUTED", "outbox": bookkeeping}}
         routed.append(UpdateOne({"_id": event["_id"]}, change))

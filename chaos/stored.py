@@ -18,6 +18,7 @@ from pymongo.database import Database
 from chaos.workload import SECRET
 
 SECRET_KEY = "a key for fault runs and benchmarks, and for nothing else"
+WRONG_KEY = "the key of some other deployment altogether"
 
 
 class NewWebhook(NamedTuple):

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,24 +12,30 @@ SECRET = "whsec_" + base64.b64encode(b"the chaos run's signing secret!!").decode
 CRASH_CODE = 86
 BOOKS = "books"
 CRASHER = "crasher"
+BYSTANDER = "bystander"
+NOISY = "noisy"
+# These tenants publish now and then, and some fall into each of two, three or four partitions.
+BYSTANDERS = tuple(f"calm-{number}" for number in range(4))
 
 
 class Webhook(NamedTuple):
     cap: int
-    delay: float  # how long the receiver takes, in seconds
-    refuses: bool = False  # it answers 500 to the first request for some events
+    delay: float  # The receiver takes this many seconds.
+    refuses: bool = False  # It answers 500 to the first request for some events.
 
 
 WEBHOOKS = {
     "plain": Webhook(cap=400, delay=0, refuses=True),
     "audit": Webhook(cap=50, delay=0),
-    # So that every worker has requests in flight whenever a fault strikes.
+    # Through this one, every worker has requests in flight whenever a fault strikes.
     "slow": Webhook(cap=50, delay=0.7),
     "narrow": Webhook(cap=3, delay=0.03),
     "ordered": Webhook(cap=50, delay=0.005, refuses=True),
     "burst": Webhook(cap=10_000, delay=0),
+    "noise": Webhook(cap=10_000, delay=1.2),
+    BYSTANDER: Webhook(cap=50, delay=0),
 }
-# The endpoints of each routing key.
+# These are the endpoints of each routing key, within the event's tenant.
 ROUTES = {
     "plain": ("plain",),
     "shared": ("plain", "audit"),
@@ -37,10 +44,12 @@ ROUTES = {
     "ordered": ("ordered",),
     "payment": (BOOKS,),
     "burst": ("burst",),
+    "noise": ("noise",),
+    BYSTANDER: (BYSTANDER,),
     "poison": (CRASHER,),
 }
-_MIX = {"plain": 73, "shared": 5, "slow": 6, "narrow": 3, "ordered": 8, "payment": 5}
-_KEYS_PER_PRODUCER = 12
+_MIX = {"plain": 79, "shared": 4, "slow": 5, "narrow": 2, "ordered": 8, "payment": 2}
+_KEYS_PER_PRODUCER = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +62,19 @@ class Sent:
     number: int = 0
     ordering_key: str | None = None
     amount: int = 0
+    tenant: str = "default"
+
+
+def tenant_names(count: int) -> list[str]:
+    """Name the tenants that share the steady load."""
+    return ["default", *(f"shop-{number}" for number in range(1, count))]
+
+
+def webhooks_by_tenant(count: int) -> Iterator[tuple[str, str]]:
+    shared = [name for name in WEBHOOKS if name not in ("noise", BYSTANDER)]
+    yield from ((tenant, name) for tenant in tenant_names(count) for name in shared)
+    yield from ((tenant, BYSTANDER) for tenant in BYSTANDERS)
+    yield NOISY, "noise"
 
 
 def digest(body: bytes) -> str:
@@ -60,10 +82,16 @@ def digest(body: bytes) -> str:
 
 
 def make_event(
-    rng: random.Random, producer: str, number: int, routing_key: str | None = None
+    rng: random.Random,
+    producer: str,
+    number: int,
+    tenants: Sequence[str],
+    routing_key: str | None = None,
 ) -> tuple[Sent, bytes]:
-    """Each producer has its own ordering keys, so its commits give their order."""
+    """A producer uses its own ordering keys in every tenant, so its commits give their order."""
     routing_key = routing_key or rng.choices(list(_MIX), list(_MIX.values()))[0]
+    # Two tenants get all of the narrow events, which is enough to press on their caps.
+    tenant = rng.choice(tenants[:2] if routing_key == "narrow" else tenants)
     event_id = f"{producer}-{number}"
     ordering_key = None
     if routing_key == "ordered" or (routing_key == "payment" and rng.random() < 0.7):
@@ -72,4 +100,4 @@ def make_event(
     filler = rng.randbytes(rng.randrange(500)).hex()
     fields = {"id": event_id, "amount": amount, "note": f"Größe 😀 {filler}"}
     body = json.dumps(fields, ensure_ascii=False).encode()
-    return Sent(event_id, routing_key, digest(body), number, ordering_key, amount), body
+    return Sent(event_id, routing_key, digest(body), number, ordering_key, amount, tenant), body

@@ -1,0 +1,51 @@
+"""What a run is asked to do, the settings that its nodes have, and the bounds that follow."""
+
+from dataclasses import dataclass
+
+from chaos.builds import CHECKOUT, Build
+
+# These times are far below the defaults, so that a fault of a few seconds outlasts them all.
+TIMING = {
+    "poll_interval": 0.5,
+    "lease_time": 3,
+    "request_timeout": 4,
+    "claim_timeout": 6,
+    "recovery_interval": 1,
+    "broker_timeout": 2,
+    "retry_initial": 0.2,
+    "retry_max": 1,
+    "max_crashes": 6,
+    "worker_slots": 250,
+    "batch_size": 300,
+}
+# docs/guarantees.md promises that polling resumes, and that a claim is sent again, within these.
+TAKEOVER = TIMING["lease_time"] + 2 * TIMING["poll_interval"]
+RESEND = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    seed: int = 1
+    events: int = 10_000
+    faults: int = 0
+    kinds: tuple[str, ...] = ()
+    mixed: bool = False
+    # Without a rate, the events are spread over the time that the faults are expected to take.
+    rate: float | None = None
+    stale: int = 0
+    members: int = 3
+    broker: str = "redis"
+    tenants: int = 4
+    # The nodes have each of these values of OUTBOX_POLLERS in turn.
+    pollers: tuple[int, ...] = (1,)
+    build: Build = CHECKOUT
+    upgrade_from: Build | None = None
+    # The run stops waiting once no event has finished for this many seconds.
+    patience: float = 60
+    # The workers import these further modules.
+    modules: tuple[str, ...] = ()
+
+    @property
+    def first_pollers(self) -> int:
+        """The build that is upgraded may not know the setting."""
+        return 1 if self.upgrade_from else self.pollers[0]
