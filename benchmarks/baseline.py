@@ -60,6 +60,6 @@ def deliver(document_id, token):
         "webhook-timestamp": str(int(now.timestamp())),
         "webhook-signature": signature,
     }
-    url = f"{os.environ['BENCH_RECEIVER']}/0/{event['routingKey']}"
+    url = f"{os.environ['BENCH_RECEIVER']}/0/default/{event['routingKey']}"
     http().post(url, event["payload"].encode(), headers=headers, timeout=15).raise_for_status()
     events().update_one(mine, {"$set": {"status": "DONE"}})

@@ -9,9 +9,9 @@ _FAILED_ONE_IN = 100
 _MS_APART = 100
 
 
-def add_history(database, count, endpoints):
-    """The server makes them from the stored format, and builds the indexes afterwards."""
-    db = database.db
+def add_history(site, count, endpoints):
+    """The server makes the documents in the stored format. The build then makes its indexes."""
+    db = site.db
     first = datetime.now(UTC) - timedelta(milliseconds=count * _MS_APART, hours=1)
     # Ids start with the time. One prefix for each thousand is close enough.
     blocks = [
@@ -58,5 +58,7 @@ def add_history(database, count, endpoints):
     for name, shape in shapes.items():
         db[name].drop()
         db.aggregate([*numbered, {"$replaceWith": shape}, {"$out": name}])
-    database.store.prepare()
-    database.rig.client.admin.command("fsync")
+    init = site.run("-m", "outbox", "init", mongo_timeout=3600)
+    if init.wait(3600):
+        raise init.failure("could not build the indexes")
+    site.rig.client.admin.command("fsync")

@@ -1,11 +1,11 @@
-"""The servers and the receiver that every build shares, and a build's own processes."""
+"""The servers and the receiver that every build shares, and one build's database and processes."""
 
 import itertools
 import json
-import os
-import sys
 import time
-from contextlib import ExitStack, contextmanager
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -13,29 +13,32 @@ import psutil
 import redis
 from pymongo import MongoClient
 
+from chaos.builds import CHECKOUT
+from chaos.relay import Relay
 from chaos.stored import SECRET_KEY
 from chaos.workload import SECRET
-from outbox.local.ports import free_port, is_listening
+from outbox import Admin
+from outbox.local.ports import LOOPBACK, free_port, is_listening
 from outbox.local.process import Process
-from outbox.local.servers import Mongod, Redis
 from outbox.settings import Settings
-from outbox.store import Store
 
-ROOT = Path(__file__).parents[1]
 _OPENER = build_opener(ProxyHandler({}))
+# Without this option the driver would learn the server's own address, and leave the relay out.
+_DIRECTLY = "directConnection=true"
 
 
 class Rig:
-    def __init__(self, folder):
-        self.folder = Path(folder)
-        self._names = itertools.count()
+    """Starts the receiver beside a MongoDB and a Redis that are running. `broker_url` is wiped."""
+
+    def __init__(self, folder, mongod, redis_server, broker_url=None):
+        self.folder, self.mongod, self.redis = Path(folder), mongod, redis_server
+        self.broker_url = broker_url or f"{redis_server.url}/0"
+        self._numbers = itertools.count()
 
     def __enter__(self):
         with ExitStack() as stack:
-            self.mongod = stack.enter_context(Mongod(self.folder / "mongo", cache_gb=4))
-            self.redis = stack.enter_context(Redis(self.folder / "redis"))
             port = free_port()
-            self.receiver_url = f"http://127.0.0.1:{port}"
+            self.receiver_url = f"http://{LOOPBACK}:{port}"
             self.receiver = stack.enter_context(self.process("-m", "benchmarks.receiver", port))
             self.receiver.wait_until(lambda: is_listening(port), "listen")
             self.client = stack.enter_context(MongoClient(self.mongod.url, w="majority"))
@@ -49,94 +52,121 @@ class Rig:
         with _OPENER.open(f"{self.receiver_url}/{what}") as response:
             return json.load(response)
 
-    def process(self, *arguments, env=()):
-        """A Python child at default settings, whatever this shell or folder has set."""
-        # An installed package starts from cached bytecode, so a checkout must be able to as well.
-        ours = ("OUTBOX_", "CELERY_", "PYTHONDONTWRITEBYTECODE")
-        inherited = {name: text for name, text in os.environ.items() if not name.startswith(ours)}
-        name = f"process-{next(self._names)}"
+    def process(self, *arguments, build=CHECKOUT, env=()):
+        """Return a Python child at default settings, whatever this shell or folder has set."""
+        name = f"process-{next(self._numbers)}"
         return Process(
             name,
-            [sys.executable, *map(str, arguments)],
+            [build.python, *map(str, arguments)],
             log_path=self.folder / f"{name}.log",
-            env=inherited | {"PYTHONPATH": str(ROOT), **dict(env)},
+            env=build.environment(self.folder) | dict(env),
             cwd=self.folder,
         )
 
     @contextmanager
-    def database(self):
-        database = Database(self, f"bench{next(self._names)}")
-        try:
-            yield database
-        finally:
-            database.store.close()
-            self.client.drop_database(database.db.name)
-
-
-class Database:
-    """An empty database with the settings for it, on which a build can run."""
-
-    def __init__(self, rig, name):
-        self.rig = rig
-        self.db = rig.client[name]
-        self.env = {
-            "OUTBOX_MONGO_URL": f"{rig.mongod.url}/{name}",
-            "OUTBOX_BROKER_URL": f"{rig.redis.url}/0",
-            "OUTBOX_SECRET_KEY": SECRET_KEY,
-            "OUTBOX_ALLOW_NETWORKS": "127.0.0.1/32",
-        }
-        self.settings = Settings(**{name[7:].lower(): text for name, text in self.env.items()})
-        self.store = Store.connect(self.settings)
-
-    @contextmanager
-    def outbox(self, workers=2, **env):
-        """Yields the processes by role, once a leader is polling."""
-        with self._celery("tasks", workers, env) as (running, beat):
-            for worker in running:
-                worker.wait_for_log("ready to deliver")
-            beat.wait_until(lambda: any("elected" in w.log for w in running), "bring a leader")
-            running.sort(key=lambda worker: "elected" not in worker.log)
-            yield self._settled(dict(zip(("leader", "worker"), running, strict=False), beat=beat))
-
-    @contextmanager
-    def baseline(self):
-        self.db.outbox_events.create_index("status")
-        self.db.outbox_events.create_index("eventId", unique=True)
-        env = {"BENCH_SECRET": SECRET, "BENCH_RECEIVER": self.rig.receiver_url}
-        with self._celery("benchmarks.baseline", 1, env) as ((worker,), beat):
-            warm_up = {"eventId": "warm", "routingKey": "up", "payload": "", "status": "PENDING"}
-            self.db.outbox_events.insert_one(warm_up)
-            worker.wait_until(lambda: self.db.outbox_events.find_one({"status": "DONE"}), "work")
-            self.db.outbox_events.delete_many({})
-            yield self._settled({"worker": worker, "beat": beat})
-
-    def _settled(self, processes):
-        time.sleep(2)  # start-up work, and the leader's first look at the workers, stay out of it
-        self.rig.ask_receiver("reset")
-        rig = self.rig
-        return processes | {"MongoDB": rig.mongod, "Redis": rig.redis, "receiver": rig.receiver}
-
-    @contextmanager
-    def _celery(self, app, workers, env):
-        with redis.Redis.from_url(self.rig.redis.url) as broker:
-            broker.flushall()
+    def site(self, build=CHECKOUT, **settings):
+        with redis.Redis.from_url(self.broker_url) as broker:
+            broker.flushdb()
         with ExitStack() as stack:
-
-            def start(*command):
-                process = self.rig.process("-m", "celery", "-A", app, *command, env=self.env | env)
-                return stack.enter_context(process)
-
-            yield [start("worker", "-n", f"w{n}@bench") for n in range(workers)], start("beat")
+            stack.callback(self.ask_receiver, "release")
+            name = f"bench_{uuid.uuid4().hex[:12]}"
+            stack.callback(self.client.drop_database, name)
+            yield Site(self, build, self.client[name], settings, stack)
 
 
-def cpu_seconds(processes):
-    """By role, with each one's children."""
-    used = {}
-    for role, process in processes.items():
-        parent = psutil.Process(process.pid)
-        used[role] = sum(sum(p.cpu_times()[:2]) for p in (parent, *parent.children(True)))
+class Site:
+    """An empty database, and the processes that one build runs on it until the site is left."""
+
+    def __init__(self, rig, build, db, settings, stack):
+        self.rig, self.build, self.db = rig, build, db
+        self.workers = []
+        self.beat = None
+        self._stack = stack
+        self._values = {
+            "mongo_url": f"{rig.mongod.url}/{db.name}",
+            "broker_url": rig.broker_url,
+            "secret_key": SECRET_KEY,
+            "allow_networks": f"{LOOPBACK}/32",
+        } | settings
+
+    @property
+    def settings(self):
+        return Settings(**self._values)
+
+    def admin(self, tenant="default"):
+        """Return the checkout's `Admin`, whichever build the site runs."""
+        return self._stack.enter_context(Admin.connect(self.settings, tenant=tenant))
+
+    def run(self, *arguments, env=(), **settings):
+        """Start the build's Python with these arguments, and return at once."""
+        ours = {f"OUTBOX_{name.upper()}": str(v) for name, v in (self._values | settings).items()}
+        ours |= {"BENCH_SECRET": SECRET, "BENCH_RECEIVER": self.rig.receiver_url}
+        process = self.rig.process(*arguments, build=self.build, env=ours | dict(env))
+        return self._stack.enter_context(process)
+
+    def link(self, delay=0):
+        """Return a relay to MongoDB, and the URL that leads through it."""
+        port = self.rig.mongod.port
+        relay = Relay(f"relay-{uuid.uuid4().hex[:6]}", self.rig.folder, [port], delay)
+        self._stack.enter_context(relay)
+        return relay, f"mongodb://{LOOPBACK}:{relay.ports[port]}/{self.db.name}?{_DIRECTLY}"
+
+    def add_worker(self, app="tasks", **options):
+        name = f"w{len(self.workers)}@bench"
+        self.workers.append(self.run("-m", "celery", "-A", app, "worker", "-n", name, **options))
+        return self.workers[-1]
+
+    def start(self, workers=2, **options):
+        """Add that many workers and a beat, and return once every partition has its poller."""
+        for _ in range(workers):
+            self.add_worker(**options)
+        self.beat = self.run("-m", "celery", "-A", "tasks", "beat")
+        for worker in self.workers:
+            worker.wait_for_log("ready to deliver")
+        wanted = self._values.get("pollers", 1)
+        self.beat.wait_until(lambda: len(self.pollers()) == wanted, "bring every poller")
+        self._settle()
+
+    def start_baseline(self):
+        events = self.db.outbox_events
+        events.create_index("status")
+        events.create_index("eventId", unique=True)
+        worker = self.add_worker("benchmarks.baseline")
+        self.beat = self.run("-m", "celery", "-A", "benchmarks.baseline", "beat")
+        events.insert_one({"eventId": "a", "routingKey": "a", "payload": "", "status": "PENDING"})
+        worker.wait_until(lambda: events.find_one({"status": "DONE"}), "work")
+        events.delete_many({})
+        self._settle()
+
+    def pollers(self):
+        """Return the worker that holds each slot of the poll's lease."""
+        lease = self.db.outbox_leases.find_one({"_id": "default:outbox:poll"}) or {}
+        now = datetime.now(UTC).replace(tzinfo=None)
+        held = [slot["node"] for slot in lease.get("slots", {}).values() if slot["expiresAt"] > now]
+        return [w for node in held for w in self.workers if node.endswith(f":{w.pid}")]
+
+    def cpu_seconds(self):
+        """Return the CPU time so far by role. "workers" includes the "leader", if there is one."""
+        rig = self.rig
+        roles = {"workers": self.workers, "MongoDB": [rig.mongod], "Redis": [rig.redis]}
+        if len(pollers := self.pollers()) == 1:
+            roles["leader"] = pollers
+        return {role: cpu_seconds(*processes) for role, processes in roles.items()}
+
+    def megabytes(self):
+        """Return the resident memory of the largest worker, in MiB."""
+        return max(psutil.Process(worker.pid).memory_info().rss for worker in self.workers) / 2**20
+
+    def _settle(self):
+        time.sleep(1.5)  # Start-up work, and the poller's next look at the workers, stay out.
+        self.rig.ask_receiver("reset")
+
+
+def cpu_seconds(*processes):
+    """Return the CPU time that the processes and their children have used."""
+    used = 0
+    for parent in (psutil.Process(process.pid) for process in processes):
+        for process in (parent, *parent.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                used += sum(process.cpu_times()[:2])
     return used
-
-
-def megabytes(process):
-    return psutil.Process(process.pid).memory_info().rss / 1e6

@@ -1,104 +1,207 @@
-"""What is measured. A scenario yields (name, figures) once for each run."""
+"""What is measured. A scenario is a group of measurements, each of which gets an empty site."""
 
 import itertools
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
-from benchmarks import data, measures, pages, publish
+from benchmarks import data, http_publish, measures, neighbours, pages, publish
 from benchmarks.history import add_history
+
+_DELAY = 0.02
+_TENANTS = 30
+_FILTER = {"total": {"$gte": 100}, "data": {"$exists": True}}
+_TRANSFORM = '{"amount": {{ payload.total }}, "text": {{ payload.data | json }}}'
+
+
+def _option(default, help):
+    return field(default=default, metadata={"help": help})
 
 
 @dataclass(frozen=True)
 class Size:
-    runs: int = 3
-    events: int = 20_000
-    seconds: int = 60
-    backlog: int = 200_000
-    history: int = 1_000_000
-    endpoints: int = 10_000
+    """Each field is an option of the command."""
+
+    runs: int = _option(3, "repeats of each measurement; scale and answers are run once")
+    events: int = _option(20_000, "events in a backlog; one ordering key gets a tenth of them")
+    limit: int = _option(30, "seconds after which a backlog's run is cut")
+    seconds: int = _option(20, "length of each measurement that has no backlog")
+    backlog: int = _option(200_000, "events in the backlog at scale")
+    scale_limit: int = _option(300, "seconds after which the run at scale is cut")
+    history: int = _option(1_000_000, "finished events at scale")
+    endpoints: int = _option(10_000, "endpoints at scale")
+    noise: int = _option(100, "a noisy tenant's size, in percent of the full one")
+
+    def part(self, full_size):
+        return max(1, full_size * self.noise // 100)
 
 
-QUICK = Size(runs=1, events=1000, seconds=3, backlog=1000, history=2000, endpoints=100)
+QUICK = Size(runs=1, events=300, seconds=2, backlog=300, history=2000, endpoints=100, noise=2)
 
 
-def _ours(rig, count, endpoints, *, workers=2, env=(), **options):
-    with rig.database() as database:
-        data.add_endpoints(database, endpoints, **options)
-        with database.outbox(workers, **dict(env)) as processes:
-            copies = endpoints if options.get("fan_out") else 1
-            return measures.throughput(database, processes, count, endpoints, copies=copies)
+class Measurement(NamedTuple):
+    name: str
+    run: Callable  # It takes a site and a size, and returns figures by name.
+    compared: bool = True  # Another commit is measured too.
+    repeated: bool = True
+    settings: Mapping = {}
 
 
-def throughput(rig, size):
-    for _ in range(size.runs):
-        with rig.database() as database, database.baseline() as processes:
-            yield "baseline", measures.throughput(database, processes, size.events, 10)
-        yield "10 endpoints", _ours(rig, size.events, 10)
+def _start(site, workers=2, *, delay=0, env=()):
+    through_a_link = {"mongo_url": site.link(delay)[1]} if delay else {}
+    site.start(workers, env=env, **through_a_link)
 
 
-def variants(rig, size):
-    no_events = {"CELERY_CONFIG_MODULE": "benchmarks.events_off"}
-    for _ in range(size.runs):
-        yield "1 endpoint", _ours(rig, size.events, 1)
-        yield "task events off", _ours(rig, size.events, 10, env=no_events)
-        yield "fan-out to 10", _ours(rig, size.events // 10, 10, fan_out=True)
+def _backlog(site, size, endpoints, *, share=1, delay_ms=0, fan_out=False, **deployment):
+    data.add_endpoints(site, endpoints, delay_ms=delay_ms, fan_out=fan_out)
+    _start(site, **deployment)
+    events = data.events(round(size.events * share), endpoints)
+    return measures.throughput(site, events, size.limit, copies=endpoints if fan_out else 1)
 
 
-def slow(rig, size):
-    for _ in range(size.runs):
-        yield "100 instant receivers", _ours(rig, size.events, 100)
-        yield "100 receivers of 200 ms", _ours(rig, size.events, 100, delay_ms=200)
-        yield (
-            "1 worker, receivers of 2 s",
-            _ours(rig, size.events // 2, 40, delay_ms=2000, workers=1),
-        )
+def _with_storage(site, size):
+    figures = _backlog(site, size, 10)
+    finished = figures["percent_arrived"] == 100
+    return figures | (measures.storage(site, size.events) if finished else {})
 
 
-def latency(rig, size):
-    for _ in range(size.runs):
-        with rig.database() as database, database.baseline():
-            yield "baseline latency", measures.latency(database, size.seconds, 10)
-        with rig.database() as database:
-            data.add_endpoints(database, 10)
-            with database.outbox():
-                yield "latency", measures.latency(database, size.seconds, 10)
+def _baseline(site, size):
+    site.start_baseline()
+    return measures.throughput(site, data.events(size.events, 10), size.limit)
 
 
-def scale(rig, size):
-    with rig.database() as database:
-        add_history(database, size.history, data.add_endpoints(database, size.endpoints))
-        for _ in range(size.runs):
-            with database.outbox() as processes:
-                yield (
-                    "at scale",
-                    measures.throughput(database, processes, size.backlog, size.endpoints),
-                )
+def _one_key(site, size, **deployment):
+    data.add_endpoints(site, 1)
+    _start(site, **deployment)
+    events = list(data.events(size.events // 10, orderingKey="one"))
+    figures = measures.throughput(site, events, size.limit)
+    arrived = list(site.rig.ask_receiver("arrivals/default"))
+    if arrived != [event["eventId"] for event in events[: len(arrived)]]:
+        raise RuntimeError("the events of the ordering key arrived out of order")
+    return figures
 
 
-def answers(rig, size):
-    """With as many events as three runs of `scale` end with."""
-    with rig.database() as database:
-        stored = size.history + 3 * size.backlog
-        add_history(database, stored, data.add_endpoints(database, size.endpoints))
-        with database.outbox():
-            for figures in itertools.islice(pages.answer_times(database), size.runs):
-                yield "answer times in ms", figures
+def _with_options(site, size, **options):
+    data.add_endpoints_with(site.admin(), site, 10, **options)
+    site.start()
+    return measures.throughput(site, data.events(size.events, 10), size.limit)
 
 
-def publishing(rig, size):
-    for _ in range(size.runs):
-        measured = publish.measure(rig.mongod.url, rounds=size.events // 20)
-        yield "publish against insert_one", {call: row["ratio"] for call, row in measured.items()}
+def _tenants(site, size):
+    tenants = [f"tenant-{number}" for number in range(_TENANTS)]
+    for tenant in tenants:
+        data.add_endpoints(site, 1, tenant=tenant)
+    _start(site, 3, delay=_DELAY)
+    pairs = zip(data.events(size.events), itertools.cycle(tenants))
+    return measures.throughput(site, (e | {"tenant": name} for e, name in pairs), size.limit)
 
 
-def idle(rig, size):
-    with rig.database() as database:
-        data.add_endpoints(database, 10)
-        with database.outbox() as processes:
-            for _ in range(size.runs):
-                yield "idle", measures.idle(processes, size.seconds / 3)
+def _latency(site, size, *, rate=50, **deployment):
+    data.add_endpoints(site, 10)
+    _start(site, **deployment)
+    return measures.latency(site, size.seconds, rate)
 
+
+def _baseline_latency(site, size):
+    site.start_baseline()
+    return measures.latency(site, size.seconds)
+
+
+def _steady(site, size):
+    data.add_endpoints(site, 10)
+    site.start()
+    return measures.steady_state(site, size.seconds)
+
+
+def _idle(site, size):
+    data.add_endpoints(site, 10)
+    site.start()
+    return measures.idle(site, size.seconds)
+
+
+def _at_scale(site, size):
+    add_history(site, size.history, data.add_endpoints(site, size.endpoints))
+    site.start()
+    return measures.throughput(site, data.events(size.backlog, size.endpoints), size.scale_limit)
+
+
+def _answers(site, size):
+    add_history(site, size.history, data.add_endpoints(site, size.endpoints))
+    site.start()
+    rounds = list(itertools.islice(pages.answer_times(site), 3))
+    return {page: statistics.median(times[page] for times in rounds) for page in rounds[0]}
+
+
+def _http(site, size):
+    return http_publish.measure(site, size.seconds / 2)
+
+
+def _publishing(site, size):
+    measured = publish.measure(site.rig.mongod.url, rounds=size.events // 20)
+    return {call: row["ratio"] for call, row in measured.items()}
+
+
+def _bystander(name, run, **options):
+    return Measurement(f"beside {name}", partial(run, **options))
+
+
+_ours = partial(Measurement, compared=False)
+_NO_EVENTS = {"CELERY_CONFIG_MODULE": "benchmarks.events_off"}
+_held = partial(_bystander, run=neighbours.beside_a_transaction)
 
 SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (throughput, variants, slow, latency, scale, answers, publishing, idle)
+    "throughput": [_ours("baseline", _baseline), Measurement("10 endpoints", _with_storage)],
+    "endpoint": [Measurement("1 endpoint", partial(_backlog, endpoints=1))],
+    "key": [Measurement("1 ordering key", _one_key)],
+    "latency": [_ours("baseline latency", _baseline_latency), Measurement("latency", _latency)],
+    "delay": [
+        Measurement("10 endpoints, 20 ms away", partial(_backlog, endpoints=10, delay=_DELAY)),
+        Measurement("1 ordering key, 20 ms away", partial(_one_key, delay=_DELAY)),
+        Measurement("a lone event, 20 ms away", partial(_latency, rate=2, delay=_DELAY)),
+    ],
+    "pollers": [
+        _ours("30 tenants, 20 ms away, 1 poller", _tenants),
+        _ours("30 tenants, 20 ms away, 3 pollers", _tenants, settings={"pollers": 3}),
+    ],
+    "options": [
+        _ours("with a filter", partial(_with_options, filter=_FILTER)),
+        _ours("with a transform", partial(_with_options, transform=_TRANSFORM)),
+    ],
+    "http": [Measurement("publishing over HTTP", _http)],
+    "steady": [Measurement("with retention running", _steady, settings={"retention": 5})],
+    "idle": [Measurement("idle", _idle)],
+    "variants": [
+        Measurement("task events off", partial(_backlog, endpoints=10, env=_NO_EVENTS)),
+        Measurement("fan-out to 10", partial(_backlog, endpoints=10, share=0.1, fan_out=True)),
+    ],
+    "slow": [
+        Measurement("100 instant receivers", partial(_backlog, endpoints=100)),
+        Measurement("100 receivers of 200 ms", partial(_backlog, endpoints=100, delay_ms=200)),
+        Measurement(
+            "1 worker, receivers of 2 s",
+            partial(_backlog, endpoints=40, share=0.5, delay_ms=2000, workers=1),
+        ),
+    ],
+    "neighbours": [
+        _bystander("nobody", neighbours.beside_nobody),
+        _bystander("a burst", neighbours.beside_a_burst),
+        _bystander("a fan-out", neighbours.beside_a_fan_out, events=40, endpoints=1000),
+        _bystander("a wider fan-out", neighbours.beside_a_fan_out, events=100, endpoints=2000),
+        _bystander("events without seq", neighbours.beside_events_without_seq),
+        _bystander("hanging endpoints", neighbours.beside_hanging_endpoints),
+        _bystander("the highest cap", neighbours.beside_the_highest_cap),
+        _held("an open update", delete=False, ordered=False),
+        _held("an open delete, with a key", delete=True, ordered=True),
+        _bystander("a stuck ordering key", neighbours.beside_a_stuck_key),
+        _bystander("a worker without MongoDB", neighbours.beside_a_cut_link, leader=False),
+        _bystander("a leader without MongoDB", neighbours.beside_a_cut_link, leader=True),
+        _bystander("the wrong key", neighbours.beside_the_wrong_key),
+        _bystander("a missing handler", neighbours.beside_a_missing_handler),
+    ],
+    "memory": [Measurement("events of 1 MiB", neighbours.with_large_events)],
+    "scale": [Measurement("at scale", _at_scale, repeated=False)],
+    "answers": [_ours("answer times in ms", _answers, repeated=False)],
+    "publishing": [_ours("publish against insert_one", _publishing)],
 }
