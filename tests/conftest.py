@@ -19,7 +19,7 @@ from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
 from tests.support.stack import ROOT, Stack
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.queues"]
 
 DEFAULT_PORTS = (27017, 6379, 5672)
 MAX_LOGS = 20

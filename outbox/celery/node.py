@@ -6,8 +6,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing, suppress
-from datetime import timedelta
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any
 
 from pymongo.errors import PyMongoError
@@ -16,7 +16,9 @@ from outbox.celery.task_events import TaskEvents
 from outbox.celery.transport.connection import broker_label
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
+from outbox.delivery.fitness import Fitness
 from outbox.dispatch.poller import Poller
+from outbox.endpoints.features import FEATURES
 from outbox.endpoints.handler.declaring import declare_handlers
 from outbox.handlers import load_handlers
 from outbox.leader import Elected, Failed
@@ -32,8 +34,8 @@ log = logging.getLogger("outbox.worker")
 _HEARTBEAT = 2.0
 _RETRY_WAIT = (0.2, 2.0)
 _OPEN_FILES = 65_536
-# The stopping worker's own last fetch may swallow one.
-_HANDOVER_TICKS = 3
+# A worker whose heartbeat is this late takes itself for cut off from MongoDB.
+_LATE_HEARTBEAT = 2.0
 
 
 class Node:
@@ -54,16 +56,25 @@ class Node:
         self._left = threading.Event()
         self._recovering = threading.Lock()
         self._noted_tick: float | None = None
-        self.poller = Poller(store, KombuPublisher(settings), settings, name)
+        self.poller = Poller(store, lambda: KombuPublisher(settings), settings, name)
+        self._fitness = Fitness(store, settings, name, self._handlers)
+        self._returner = KombuPublisher(settings)
+        self._started_at: datetime | None = None
+        self._ticked_at: datetime | None = None
+        self._reported_at = time.monotonic()
+        self._interval = min(_HEARTBEAT, settings.lease_time / 3)
+        self._is_cut_off = False
         self._prepare(exit_if_asked)
         _raise_file_limit()
         publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
         self._recovery = RecoveryJob(store, publisher, settings, name)
         self.monitor = TaskEvents(app, settings, hostname)
-        self.engine = Engine(store, settings, name, self._handlers, self.monitor.finished)
+        self.engine = Engine(
+            store, settings, name, self._handlers, self.monitor, self._fitness.passes_on
+        )
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
         self._heart.start()
-        gc.freeze()  # what is loaded by now stays, and need not be scanned again
+        gc.freeze()  # What is loaded by now stays, and need not be scanned again.
         log.info(
             "ready to deliver as %s, with %d slots and the handlers %s; the lease is %s",
             name,
@@ -86,12 +97,34 @@ class Node:
             totals.update(result.counts())
         return dict(totals)
 
+    def refused_queues(self) -> set[str]:
+        """The queues that this worker should leave to the others for now."""
+        queue_name = self._settings.queue_name
+        is_cut_off = time.monotonic() - self._reported_at > self._interval + _LATE_HEARTBEAT
+        if is_cut_off and not self._is_cut_off:
+            log.warning("leaving all tasks to the other workers until MongoDB answers again")
+        self._is_cut_off = is_cut_off
+        if is_cut_off:
+            return {queue_name("deliver"), queue_name("poll"), queue_name("recover")}
+        is_unable = self._fitness.stands_aside or self.engine.is_stuck()
+        return {queue_name("deliver")} if is_unable else set()
+
+    def return_messages(self, *, all_waiting: bool) -> None:
+        """Send the broker the claims that this worker will not start. They need no write."""
+        claims = self.engine.take_back(all_waiting=all_waiting)
+        unsent = self._returner.publish(claims)
+        for claim in claims:
+            if claim.delivery_id in unsent:
+                self.engine.submit(claim)
+
     def stop(self, timeout: float) -> None:
         if self._stopping.is_set():
             return
         self._stopping.set()
         if self.poller.stop():
-            self._hand_over()
+            with suppress(PyMongoError):
+                self._report()  # It offers no slots now, so the next poller does not count on any.
+            self.poller.call_successor()
         self.engine.stop(timeout)
         self.monitor.stop()
         self._left.set()
@@ -113,17 +146,11 @@ class Node:
                 outage.ended()
                 return
 
-    def _hand_over(self) -> None:
-        with suppress(Exception), closing(KombuPublisher(self._settings)) as publisher:
-            self._report()  # with no slots now, so that the next leader does not count on any
-            for _ in range(_HANDOVER_TICKS):
-                publisher.tick()
-
     def _beat(self) -> None:
         outage = Outage(log, "send its heartbeat to MongoDB")
-        interval = min(_HEARTBEAT, self._settings.lease_time / 3)
-        while not self._left.wait(interval):
+        while not self._left.wait(self._interval):
             try:
+                self._fitness.review()
                 self._report()
                 outage.ended()
             except PyMongoError as error:
@@ -136,19 +163,28 @@ class Node:
         store, settings = self._store, self._settings
         now = store.clock.now()
         until = now + timedelta(seconds=max(settings.lease_time, 2 * _HEARTBEAT))
-        slots = 0 if self._stopping.is_set() else settings.worker_slots
+        if (tick := self.poller.last_tick) is not None and tick != self._noted_tick:
+            self._ticked_at = now - timedelta(seconds=time.monotonic() - tick)
+            store.workers.note_pulse("tick", self._name, self._ticked_at)
+            self._noted_tick = tick
+        self._started_at = self._started_at or now
+        takes_none = self._stopping.is_set() or self._fitness.stands_aside
         row = WorkerRow(
             name=self._name,
-            slots=slots,
+            slots=0 if takes_none else settings.worker_slots,
             seen_at=now,
             broker=broker_label(settings),
             handlers=frozenset(self._handlers),
+            features=FEATURES,
+            key_ids=self._fitness.key_ids,
+            problem=self._fitness.problem,
+            pollers=settings.pollers,
+            claim_timeout=settings.claim_timeout,
+            started_at=self._started_at,
+            ticked_at=self._ticked_at,
         )
         store.workers.heartbeat(row, until)
-        if (tick := self.poller.last_tick) is not None and tick != self._noted_tick:
-            ago = timedelta(seconds=time.monotonic() - tick)
-            store.workers.note_pulse("tick", self._name, store.clock.now() - ago)
-            self._noted_tick = tick
+        self._reported_at = time.monotonic()
         store.stats.flush(now)
 
 

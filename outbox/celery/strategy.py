@@ -12,21 +12,38 @@ from celery.worker import state
 from outbox.celery.step import running_node
 from outbox.model.delivery import Claim
 
-_LOOK_AGAIN = 0.02
+_ACKNOWLEDGE_EVERY = 0.02
+_REVIEW_EVERY = 0.2
 
 
 def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]:
+    """Celery calls this anew for each connection to the broker."""
     node = running_node()
     engine, monitor = node.engine, node.monitor
     monitor.follow(consumer)
     held: deque[Any] = deque()
+    cancelled: dict[str, Any] = {}
 
     def acknowledge_those_with_a_slot() -> None:
         for _ in range(len(held) - engine.excess()):
-            with suppress(Exception):  # the connection that it came on may be gone
+            with suppress(Exception):  # The connection that it came on may be gone.
                 held.popleft().ack()
         if held:
-            consumer.timer.call_after(_LOOK_AGAIN, acknowledge_those_with_a_slot)
+            consumer.timer.call_after(_ACKNOWLEDGE_EVERY, acknowledge_those_with_a_slot)
+
+    def step_aside_or_return() -> None:
+        """Stop taking the messages that this worker cannot start, and send back those it took."""
+        refused, queues = node.refused_queues(), consumer.task_consumer
+        if queues is None or not (refused or cancelled or engine.has_unwanted()):
+            return
+        for queue in list(queues.queues):
+            if queue.name in refused and queues.consuming_from(queue.name):
+                queues.cancel_by_queue(queue.name)
+                cancelled[queue.name] = queue
+        for name in cancelled.keys() - refused:
+            queues.add_queue(cancelled.pop(name))
+            queues.consume()
+        node.return_messages(all_waiting=bool(refused))
 
     def on_message(message: Any, *_: Any) -> None:
         claim = _read(message)
@@ -41,15 +58,18 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
             return
         held.append(message)
         if len(held) == 1:
-            consumer.timer.call_after(_LOOK_AGAIN, acknowledge_those_with_a_slot)
+            consumer.timer.call_after(_ACKNOWLEDGE_EVERY, acknowledge_those_with_a_slot)
 
+    if earlier := getattr(consumer, "outbox_review", None):
+        earlier.cancel()
+    consumer.outbox_review = consumer.timer.call_repeatedly(_REVIEW_EVERY, step_aside_or_return)
     return on_message
 
 
 def _read(message: Any) -> Claim:
     try:
         claim = Claim(*json.loads(message.body)[0])
-        "".join(claim).encode()  # anything but text would fail the write for the whole batch
+        "".join(claim).encode()  # Anything but text would fail the write for the whole batch.
     except (ValueError, TypeError, LookupError):
         raise InvalidTaskError(
             "its arguments must be an eventId, a delivery id and a token"

@@ -1,5 +1,7 @@
 """Turning a reply into the delivery's next status. No I/O happens here."""
 
+from collections.abc import Sequence
+
 from outbox.model.backoff import backoff
 from outbox.model.delivery import DONE, Decision, Reason, Run, crashed_too_often
 from outbox.model.names import Status
@@ -10,7 +12,14 @@ from outbox.settings import Settings
 _LONGEST_OWN_WAIT = 60.0
 
 
-def decide(run: Run, reply: Reply, settings: Settings) -> Decision:
+def attempts_allowed(settings: Settings, schedule: Sequence[float] | None) -> int:
+    return settings.max_attempts if schedule is None else len(schedule) + 1
+
+
+def decide(
+    run: Run, reply: Reply, settings: Settings, schedule: Sequence[float] | None = None
+) -> Decision:
+    """`schedule` holds the endpoint's own waits, in seconds, if it has them."""
     outcome = reply.outcome
     if outcome is Outcome.SUCCEEDED:
         return DONE
@@ -22,16 +31,19 @@ def decide(run: Run, reply: Reply, settings: Settings) -> Decision:
         return Decision(Status.PENDING, error)
     if outcome is Outcome.UNAVAILABLE:
         wait = backoff(run.attempt - run.failures, settings.retry_initial, own_wait)
-        return Decision(Status.PENDING, error, wait)
+        return Decision(Status.PENDING, error, wait, counter="ownFaults")
     if outcome is Outcome.INTERRUPTED:
         if run.crashes + 1 >= settings.max_crashes:
             error = crashed_too_often(settings.max_crashes)
             return Decision(Status.FAILED, error, reason=Reason.CRASHED, counter="crashes")
         wait = backoff(run.crashes, settings.retry_initial, own_wait) if run.crashes else 0
         return Decision(Status.PENDING, error, wait, counter="crashes")
-    if run.failures + 1 >= settings.max_attempts:
+    if run.failures + 1 >= attempts_allowed(settings, schedule):
         return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, counter="failures")
-    wait = backoff(run.failures + 1, settings.retry_initial, settings.retry_max)
+    if schedule is None:
+        wait = backoff(run.failures + 1, settings.retry_initial, settings.retry_max)
+    else:
+        wait = schedule[run.failures]
     if reply.retry_after is not None:
         asked = reply.retry_after
         wait = asked if outcome is Outcome.DECLINED else max(asked, wait)

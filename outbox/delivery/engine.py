@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record, report
@@ -22,6 +22,7 @@ from outbox.handlers import Handler
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim, new_token
+from outbox.model.endpoint import Endpoint
 from outbox.model.job import Job, Report
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
@@ -33,11 +34,23 @@ T = TypeVar("T")
 
 _MAX_WRITE = 500
 _RETRY_WAIT = (0.1, 2.0)
+# After this long without a slot, or without an answer to a start, claims are better off elsewhere.
+_FULL_FOR = 0.25
+_UNANSWERED_FOR = 1.5
 _CUT_OFF = Reply(Outcome.INTERRUPTED, "cut off by OUTBOX_SHUTDOWN_TIMEOUT")
 
 
+class Observer(Protocol):
+    """The engine calls these on its loop."""
+
+    def received(self, claim: Claim) -> None:
+        """The worker has taken the next delivery of a line, for which no message came."""
+
+    def finished(self, reports: Sequence[Report]) -> None: ...
+
+
 class Engine:
-    """`submit`, `excess` and `stop` are for other threads. `on_reports` is called on the loop."""
+    """The public methods are for other threads."""
 
     def __init__(
         self,
@@ -45,16 +58,23 @@ class Engine:
         settings: Settings,
         worker: str,
         handlers: Mapping[str, Handler],
-        on_reports: Callable[[Sequence[Report]], None],
+        observer: Observer,
+        passes_on: Callable[[Endpoint], bool] = lambda endpoint: False,
     ) -> None:
         self._store = store
         self._settings = settings
         self._worker = worker
-        self._on_reports = on_reports
+        self._observer = observer
+        self._passes_on = passes_on
         self._waiting: deque[Claim] = deque()
-        self._starting = 0
-        self._active: dict[str, Job] = {}  # by delivery id, from the start until it is recorded
-        self._repeats: dict[str, list[Claim]] = {}  # messages for deliveries that are active
+        self._unwanted: deque[Claim] = deque()  # Another worker should take these.
+        self._starting: list[Claim] = []
+        self._starting_since: float | None = None
+        self._used_slots = 0
+        self._needed_slots = 1  # Nothing is started until this many are free.
+        self._full_since: float | None = None
+        self._active: dict[str, Job] = {}  # These are started and not yet recorded, by delivery id.
+        self._repeats: dict[str, list[Claim]] = {}  # These messages are for active deliveries.
         self._sends: set[asyncio.Task[None]] = set()
         self._ended: list[Job] = []
         self._can_start, self._can_record = asyncio.Event(), asyncio.Event()
@@ -73,8 +93,26 @@ class Engine:
 
     def excess(self) -> int:
         """How many submitted claims have no slot yet."""
-        taken = len(self._waiting) + self._starting + len(self._active)
+        taken = len(self._waiting) + len(self._starting) + self._used_slots
         return max(0, taken - self._settings.worker_slots)
+
+    def is_stuck(self) -> bool:
+        """Whether a message that came now would have to wait: for a slot, or for MongoDB."""
+        return _longer(self._full_since, _FULL_FOR) or _longer(
+            self._starting_since, _UNANSWERED_FOR
+        )
+
+    def has_unwanted(self) -> bool:
+        return bool(self._unwanted)
+
+    def take_back(self, *, all_waiting: bool) -> list[Claim]:
+        """Give up unstarted claims, for the caller to send to the broker again."""
+        claims = _emptied(self._unwanted) + (_emptied(self._waiting) if all_waiting else [])
+        if all_waiting and _longer(self._starting_since, _UNANSWERED_FOR):
+            # The start may yet succeed. Then the second message finds its claim taken.
+            starting, self._starting = self._starting, []
+            claims += starting
+        return claims
 
     def active_claims(self) -> list[Claim]:
         return [job.claim for job in list(self._active.values())]
@@ -113,44 +151,61 @@ class Engine:
             self._can_start.clear()
             self._signalled = False
             while claims := self._next_claims():
-                self._starting = len(claims)
+                self._starting, self._starting_since = claims, time.monotonic()
                 await (self._hand_back(claims) if self._stopping else self._start(claims))
-                self._starting = 0
+                self._starting, self._starting_since = [], None
             if self._stopping and not self._active:
                 self._drained.set()
 
     def _next_claims(self) -> list[Claim]:
-        free = self._settings.worker_slots - len(self._active)
-        room = _MAX_WRITE if self._stopping else min(free, _MAX_WRITE)
+        free = self._settings.worker_slots - self._used_slots
+        if self._stopping:
+            return _emptied(self._unwanted) + _emptied(self._waiting)
+        if free < self._needed_slots:
+            if self._waiting:
+                self._full_since = self._full_since or time.monotonic()
+            return []
+        self._needed_slots, self._full_since = 1, None
         claims: list[Claim] = []
-        while self._waiting and len(claims) < room:
-            claim = self._waiting.popleft()
+        for claim in _emptied(self._waiting, min(free, _MAX_WRITE)):
             if claim.delivery_id in self._active:
                 self._repeats.setdefault(claim.delivery_id, []).append(claim)
             else:
                 claims.append(claim)
-        return claims
+        return claims or (self._next_claims() if self._waiting else [])
 
     async def _start(self, claims: list[Claim]) -> None:
-        run_id = new_token(self._store.clock.estimate())
-        jobs = await self._persist(
-            partial(start, self._store, self._settings, claims, run_id, self._worker)
+        store, settings = self._store, self._settings
+        run_id = new_token(store.clock.estimate())
+        room = settings.worker_slots - self._used_slots
+        work = partial(start, store, settings, claims, run_id, self._worker)
+        jobs, too_large, unwanted = await self._persist(
+            partial(work, room=room, passes_on=self._passes_on)
         )
+        self._launch(jobs)
+        self._unwanted.extend(unwanted)
+        if too_large:
+            self._waiting.extendleft(claim for claim, _ in reversed(too_large))
+            self._needed_slots = too_large[0][1]
+        if len(jobs) < len(claims):
+            kept = {*(job.claim for job in jobs), *(claim for claim, _ in too_large), *unwanted}
+            over = set(claims) - kept
+            self._observer.finished([Report(claim, None, "its claim is over") for claim in over])
+
+    def _launch(self, jobs: list[Job]) -> None:
         for job in jobs:
             self._active[job.run.delivery_id] = job
+            self._used_slots += job.slots
             send = asyncio.create_task(self._send(job))
             self._sends.add(send)
             send.add_done_callback(partial(self._sent, job))
-        if len(jobs) < len(claims):
-            unused = set(claims) - {job.claim for job in jobs}
-            self._on_reports([Report(claim, None, "its claim is over") for claim in unused])
 
     async def _hand_back(self, claims: list[Claim]) -> None:
         store = self._store
         await self._persist(
             lambda: store.deliveries.release_if_unstarted(claims, store.clock.now())
         )
-        self._on_reports([Report(claim, None, "handed back") for claim in claims])
+        self._observer.finished([Report(claim, None, "handed back") for claim in claims])
 
     async def _send(self, job: Job) -> None:
         began = time.monotonic()
@@ -158,7 +213,7 @@ class Engine:
         if job.decision or self._stopping or began >= job.safe_until:
             return
         if job.endpoint and job.event:
-            job.reply = _CUT_OFF  # stands if the attempt is cancelled
+            job.reply = _CUT_OFF  # This stands if the attempt is cancelled.
             try:
                 job.reply = await self._senders.send(job, job.endpoint, job.event)
             finally:
@@ -166,8 +221,8 @@ class Engine:
 
     def _sent(self, job: Job, send: asyncio.Task[None]) -> None:
         self._sends.discard(send)
-        if job.reply:
-            job.decision = decide(job.run, job.reply, self._settings)
+        if job.reply and job.endpoint:
+            job.decision = decide(job.run, job.reply, self._settings, job.endpoint.retry_schedule)
         self._ended.append(job)
         self._can_record.set()
 
@@ -177,13 +232,16 @@ class Engine:
             self._can_record.clear()
             while self._ended:
                 jobs, self._ended = self._ended[:_MAX_WRITE], self._ended[_MAX_WRITE:]
-                await self._persist(
-                    partial(record, self._store, self._settings, jobs, self._worker)
-                )
+                work = partial(record, self._store, self._settings, jobs, self._worker)
+                successors = await self._persist(partial(work, go_on=not self._stopping))
                 for job in jobs:
-                    del self._active[job.run.delivery_id]
+                    self._active.pop(job.run.delivery_id, None)
+                    self._used_slots -= job.slots
                     self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
-                self._on_reports([report(job) for job in jobs])
+                for job in successors:
+                    self._observer.received(job.claim)
+                self._launch(successors)
+                self._observer.finished([report(job) for job in jobs])
                 self._can_start.set()
 
     async def _keep_alive(self) -> None:
@@ -219,3 +277,16 @@ class Engine:
             else:
                 self._outage.ended()
                 return result
+
+
+def _longer(since: float | None, seconds: float) -> bool:
+    return since is not None and time.monotonic() - since > seconds
+
+
+def _emptied(claims: deque[Claim], limit: int | None = None) -> list[Claim]:
+    """Take from the front of a queue that another thread may be emptying too."""
+    taken = []
+    with suppress(IndexError):
+        for _ in range(len(claims) if limit is None else limit):
+            taken.append(claims.popleft())
+    return taken

@@ -1,9 +1,12 @@
 """What a batch of replies says about each endpoint: well, to be left alone, or dead."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from itertools import takewhile
+from typing import NamedTuple
 
 from outbox.model.backoff import backoff
 from outbox.model.delivery import new_token
@@ -16,41 +19,98 @@ from outbox.store import Store
 log = logging.getLogger(__name__)
 
 LONGEST_PROBE_WAIT = 30.0
-_ANSWERED = (Outcome.SUCCEEDED, Outcome.DECLINED, Outcome.REJECTED)
+# A success says nothing new about an endpoint that had no failure this recently.
+_JUST_READ = 0.05
+# After a probe has succeeded, this many older deliveries in a row may fail for their own sake.
+MAX_EXCUSED = 1000
+# A gateway answers these when the service behind it is down, whatever the event.
+_DOWN = (502, 503, 504)
 
 
 def note_health(store: Store, settings: Settings, jobs: Iterable[Job], now: datetime) -> None:
     """`jobs` come in the order in which they ended."""
-    recovered: set[str] = set()
-    failures: dict[str, list[Reply]] = defaultdict(list)
-    holds: dict[str, float] = {}
-    gone: dict[str, Endpoint] = {}
+    by_endpoint: dict[str, list[_Attempt]] = defaultdict(list)
     for job in jobs:
-        endpoint, reply = job.endpoint, job.reply
-        if endpoint is None or reply is None:
-            continue
-        if reply.outcome in _ANSWERED:
-            failures.pop(endpoint.id, None)
-            if endpoint.failures:
-                recovered.add(endpoint.id)
-        elif reply.outcome is Outcome.GONE:
-            gone[endpoint.id] = endpoint
-        elif reply.outcome is Outcome.FAILED:
-            if not job.counted:
-                failures[endpoint.id].append(reply)
-            job.counted = True
-            if reply.retry_after:
-                holds[endpoint.id] = max(reply.retry_after, holds.get(endpoint.id, 0))
-    if recovered:
-        store.circuits.note_healthy(recovered)
-    for endpoint_id, seconds in holds.items():
-        store.circuits.hold(endpoint_id, now + timedelta(seconds=seconds))
-    for endpoint in gone.values():
-        _disable(store, endpoint, "it answered 410 Gone", now)
-    for endpoint_id, replies in failures.items():
-        endpoint = store.circuits.note_failures(endpoint_id, len(replies), replies[-1].error, now)
-        if endpoint and endpoint.failures >= settings.breaker_threshold:
-            _open_circuit(store, settings, endpoint, now)
+        if job.endpoint and job.reply and not job.counted:
+            by_endpoint[job.endpoint.id].append(_Attempt(job, job.endpoint, job.reply))
+    if well := [id_ for id_, attempts in by_endpoint.items() if _may_clear_failures(attempts)]:
+        store.circuits.note_succeeded(well, new_token(now), now)
+    for attempts in by_endpoint.values():
+        for attempt in attempts:
+            if attempt.reply.outcome is Outcome.GONE:
+                _disable(store, attempt.endpoint, "it answered 410 Gone", now)
+        if hold := max(_hold_asked_by(attempt.reply) for attempt in attempts):
+            store.circuits.hold(attempts[0].endpoint.id, now + timedelta(seconds=hold))
+        for attempt in attempts:
+            attempt.job.counted = True
+        _count_since_last_success(store, settings, _after_last(attempts, Outcome.SUCCEEDED), now)
+
+
+class _Attempt(NamedTuple):
+    job: Job
+    endpoint: Endpoint
+    reply: Reply
+
+
+def _may_clear_failures(attempts: list[_Attempt]) -> bool:
+    successes = [attempt for attempt in attempts if attempt.reply.outcome is Outcome.SUCCEEDED]
+    return bool(successes) and (
+        len(successes) < len(attempts)
+        or any(
+            endpoint.last_error
+            or time.monotonic() - job.read_at > _JUST_READ
+            or job.run.attempt > 1
+            for job, endpoint, _ in successes
+        )
+    )
+
+
+def _hold_asked_by(reply: Reply) -> float:
+    return (reply.retry_after or 0) if reply.outcome is Outcome.FAILED else 0
+
+
+def _after_last(attempts: list[_Attempt], *outcomes: Outcome) -> list[_Attempt]:
+    return list(takewhile(lambda one: one.reply.outcome not in outcomes, reversed(attempts)))[::-1]
+
+
+def _count_since_last_success(
+    store: Store, settings: Settings, attempts: list[_Attempt], now: datetime
+) -> None:
+    refusals = (Outcome.DECLINED, Outcome.REJECTED)
+    if refused := [attempt for attempt in attempts if attempt.reply.outcome in refusals]:
+        _, endpoint, reply = refused[-1]
+        store.circuits.note_answered([endpoint.id], new_token(now), now)
+        store.circuits.note_refusals(endpoint.id, len(refused), reply.error)
+    failed = [
+        one for one in _after_last(attempts, *refusals) if one.reply.outcome is Outcome.FAILED
+    ]
+    if failed := failed and _not_excused(store, failed):
+        _, endpoint, reply = failed[-1]
+        counted = store.circuits.note_failures(endpoint.id, len(failed), reply.error, now)
+        if counted and counted.failures >= settings.breaker_threshold:
+            _open_circuit(store, settings, counted, now)
+
+
+def _not_excused(store: Store, failed: list[_Attempt]) -> list[_Attempt]:
+    """Leave out the failures that are the event's fault, as far as that can be told.
+
+    A probe has shown that the endpoint works. If it answers an older delivery with an error, that
+    delivery is among those that opened the circuit, and must not shut out the others again.
+    """
+    endpoint = failed[0].endpoint
+    if (proof := store.circuits.proof(endpoint.id)) is None:
+        return failed
+    counted, first_failures = [], 0
+    for attempt in failed:
+        run, status = attempt.job.run, attempt.reply.status_code
+        answered = endpoint.kind == Kind.HANDLER or (status is not None and status not in _DOWN)
+        if answered and run.created_at < proof.at and proof.excused < MAX_EXCUSED:
+            first_failures += not run.failures
+        else:
+            counted.append(attempt)
+    if first_failures:
+        store.circuits.note_excused(endpoint.id, first_failures)
+    return counted
 
 
 def _open_circuit(store: Store, settings: Settings, endpoint: Endpoint, now: datetime) -> None:
@@ -65,7 +125,9 @@ def _open_circuit(store: Store, settings: Settings, endpoint: Endpoint, now: dat
     longest = min(settings.retry_max, LONGEST_PROBE_WAIT)
     wait = backoff(1, max(settings.retry_initial, failing_for), longest)
     probe_at = now + timedelta(seconds=wait)
-    store.circuits.open_circuit(endpoint.id, settings.breaker_threshold, probe_at)
+    store.circuits.open_if_failing(
+        endpoint.id, settings.breaker_threshold, probe_at, new_token(now)
+    )
     if endpoint.kind is Kind.WEBHOOK and failing_for >= settings.disable_after:
         reason = f"every request has failed since {endpoint.failing_since:%Y-%m-%d %H:%M} UTC"
         _disable(store, endpoint, reason, now)

@@ -2,41 +2,98 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 from outbox.delivery.health import note_health
-from outbox.model.delivery import HAND_BACK, Decision, Run
+from outbox.delivery.succession import may_go_on, plan_successors, start_successors
+from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run, id_bytes
 from outbox.model.job import Job, Report
 from outbox.model.names import Status
-from outbox.model.reply import Outcome
+from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.deliveries.attempts import attempt_document
+from outbox.store.events.locks import EventRef
 
 log = logging.getLogger(__name__)
 
+MAX_RECORDED_OWN_FAULTS = 20
 
-def record(store: Store, settings: Settings, jobs: Sequence[Job], worker: str) -> None:
-    """After an error, calling it again is safe."""
+
+def record(
+    store: Store, settings: Settings, jobs: Sequence[Job], worker: str, *, go_on: bool = False
+) -> list[Job]:
+    """Store how the jobs ended. After an error, calling it again is safe.
+
+    With `go_on` it also starts the next delivery of each line that may go on, and returns those.
+    """
     now = store.clock.now()
     open_jobs = [job for job in jobs if not (job.reply and job.reply.recorded)]
-    attempts = [attempt_document(j.run, j.reply, j.duration, worker) for j in open_jobs if j.reply]
-    if attempts:
-        store.attempts.record(attempts)
-    # Before the claims end: that frees room, which the leader must not give to a held endpoint.
-    note_health(store, settings, jobs, now)
-    groups: dict[Decision, list[Run]] = defaultdict(list)
-    for job in open_jobs:
-        groups[job.decision or HAND_BACK].append(job.run)
-    ours = store.deliveries.finish_if_running(groups, now)
-    if ours < len(open_jobs):
-        log.warning(
-            "%d claims had ended before their outcome was stored, so those events may arrive twice",
-            len(open_jobs) - ours,
-        )
+    sole = {job.run.delivery_id: _ref(job) for job in open_jobs if _ends_its_event(job)}
+    heads = [job for job in open_jobs if go_on and may_go_on(job, settings)]
+
+    def record_attempts() -> None:
+        if attempts := [
+            attempt_document(job.run, job.reply, job.duration, worker)
+            for job in open_jobs
+            if job.reply and _is_recorded(job.run, job.reply)
+        ]:
+            store.attempts.record(attempts)
+        # This comes before the claims end. That frees room, which a held endpoint must not get.
+        note_health(store, settings, jobs, now)
+
+    # The event ends before its delivery, so a crash in between leaves a claim for recovery.
+    _, finished, _ = store.overlap(
+        record_attempts,
+        (lambda: finish_sole_events(store, sole, now)) if sole else None,
+        (lambda: plan_successors(store, settings, heads)) if heads else None,
+    )
+    _finish(store, [job for job in open_jobs if not job.successor], sole if finished else (), now)
+    successors = start_successors(store, settings, [j for j in open_jobs if j.successor], worker)
     for job in jobs:
         _count(store, job, now)
+    return successors
+
+
+def finish_sole_events(store: Store, events: Mapping[str, EventRef], now: datetime) -> bool:
+    """Finish events whose only delivery, the key of each, has succeeded. False if any was left."""
+    origins = {id_bytes(ref.document_id): id_[:TOKEN_LENGTH] for id_, ref in events.items()}
+
+    def finish(document_ids: list[Any]) -> int:
+        by_origin: dict[str, list[Any]] = defaultdict(list)
+        for document_id in document_ids:
+            by_origin[origins[id_bytes(document_id)]].append(document_id)
+        return store.events.finish_if_untouched(by_origin, now)
+
+    return store.event_locks.write_around(list(events.values()), finish)[0] == len(events)
+
+
+def _finish(store: Store, jobs: list[Job], settled: Container[str], now: datetime) -> None:
+    groups: dict[Decision, list[Run]] = defaultdict(list)
+    for job in jobs:
+        if job.run.delivery_id not in settled:
+            groups[job.decision or HAND_BACK].append(job.run)
+    quiet = [job.run for job in jobs if job.run.delivery_id in settled]
+    if lost := len(jobs) - store.deliveries.finish_if_running(groups, now, quiet):
+        log.warning(
+            "%d claims had ended before their outcome was stored, so those events may arrive twice",
+            lost,
+        )
+
+
+def _ends_its_event(job: Job) -> bool:
+    return job.decision == DONE and job.run.is_sole and job.run.line is None
+
+
+def _ref(job: Job) -> EventRef:
+    return EventRef(job.run.event_document_id, job.run.tenant, job.claim.event_id)
+
+
+def _is_recorded(run: Run, reply: Reply) -> bool:
+    """A fault of ours is retried without end, so only the first of them get a document each."""
+    return reply.outcome is not Outcome.UNAVAILABLE or run.own_faults < MAX_RECORDED_OWN_FAULTS
 
 
 def report(job: Job) -> Report:

@@ -1,9 +1,10 @@
 """Starting claims, and loading what it takes to send them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import (
@@ -11,58 +12,88 @@ from outbox.model.delivery import (
     EVENT_DELETED,
     EXPIRED,
     HAND_BACK,
+    IDENTITY_LENGTH,
     TOKEN_LENGTH,
     Claim,
     Decision,
     Reason,
-    Run,
     id_bytes,
+    slots_for,
 )
+from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event, parse_event
 from outbox.model.job import Job
 from outbox.model.names import Status
 from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.deliveries.rows import DeliveryRow, to_run
 
-# The leader applied OUTBOX_MAX_PAYLOAD. Lowering it later must not fail what was accepted.
+# A worker goes on with one line for this many seconds. Then other lines get a turn.
+LINE_TURN = 2.0
+# The poller applied OUTBOX_MAX_PAYLOAD. Lowering it later must not fail what was accepted.
 _ANY_SIZE = 1 << 30
+
+Events = dict[tuple[str, bytes], Event | str]
+
+
+class Started(NamedTuple):
+    jobs: list[Job]  # A job that has a decision already must not be sent.
+    too_large: list[tuple[Claim, int]]  # These did not fit, each with the slots that it needs.
+    unwanted: list[Claim]  # Another worker should take these.
 
 
 def start(
-    store: Store, settings: Settings, claims: Sequence[Claim], run_id: str, worker: str
-) -> list[Job]:
-    """A job for each claim that this call, or an earlier one with `run_id`, was first to start.
+    store: Store,
+    settings: Settings,
+    claims: Sequence[Claim],
+    run_id: str,
+    worker: str,
+    *,
+    room: int,
+    passes_on: Callable[[Endpoint], bool] = lambda endpoint: False,
+) -> Started:
+    """Make a job of each claim that this call, or an earlier one with `run_id`, is first to start.
 
-    A job that has a decision already must not be sent.
+    The deliveries are read first, so a worker starts only what it has the slots and the means for.
     """
-    safe_until = time.monotonic() + settings.claim_timeout
-    now = store.clock.now()
-    until = now + timedelta(seconds=settings.claim_timeout)
-    runs = store.deliveries.start_if_claimed(claims, run_id, worker, now, until)
-    if not runs:
-        return []
-    events = _load_events(store, runs)
-    endpoints = store.endpoints.load({run.endpoint_id for run in runs})
-    event_ids = {claim.delivery_id: claim.event_id for claim in claims}
-    jobs = []
-    for run in runs:
-        claim = Claim(event_ids[run.delivery_id], run.delivery_id, run.token)
-        job = Job(claim, run, safe_until, endpoints.get(run.endpoint_id))
-        event = events.get((run.delivery_id[:TOKEN_LENGTH], id_bytes(run.event_document_id)))
-        if isinstance(event, Event):
-            job.event = event if run.attempt == 1 else replace(event, attempt=run.attempt)
-            job.decision = _obstacle(job, now)
+    read_at, now = time.monotonic(), store.clock.now()
+    ids = {claim.delivery_id for claim in claims}
+    rows, endpoints = store.overlap(
+        lambda: {row["_id"]: row for row in store.delivery_queries.startable(ids, run_id)},
+        lambda: store.endpoints.load({id_[IDENTITY_LENGTH + 1 :] for id_ in ids}),
+    )
+    result = Started([], [], [])
+    for claim in claims:
+        if (row := rows.get(claim.delivery_id)) is None or not _may_start(claim, row):
+            continue
+        del rows[claim.delivery_id]
+        endpoint = (endpoints or {}).get(row["endpoint"])
+        slots = slots_for(row.get("size", 0), settings.worker_bytes, settings.worker_slots)
+        if "run" not in row and endpoint and passes_on(endpoint):
+            result.unwanted.append(claim)
+        elif "run" not in row and slots > room:
+            result.too_large.append((claim, slots))
         else:
-            job.decision = _unsendable(event or EVENT_DELETED)
-        jobs.append(job)
-    return jobs
+            room -= slots
+            run = to_run(row, run_id, claim.token, row["attempts"], now)
+            job = Job(claim, run, read_at + settings.claim_timeout, endpoint, slots=slots)
+            job.read_at, job.turn_ends = read_at, read_at + LINE_TURN
+            result.jobs.append(job)
+    if not (jobs := result.jobs):
+        return result
+    until = now + timedelta(seconds=settings.claim_timeout)
+    ours, events = store.overlap(
+        lambda: store.deliveries.start_if_claimed([job.run for job in jobs], worker, until),
+        lambda: load_events(store, jobs),
+    )
+    return result._replace(jobs=ready_to_send(jobs, ours, events or {}, now))
 
 
-def _load_events(store: Store, runs: Sequence[Run]) -> dict[tuple[str, bytes], Event | str]:
-    """By origin and `_id`. One that was made malformed after routing gives the error instead."""
-    events: dict[tuple[str, bytes], Event | str] = {}
-    for document in store.event_queries.load([run.event_document_id for run in runs]):
+def load_events(store: Store, jobs: Sequence[Job]) -> Events:
+    """Key each event by its origin and `_id`. One that has become malformed gives its error."""
+    events: Events = {}
+    for document in store.event_queries.load([job.run.event_document_id for job in jobs]):
         key = (document["outbox"]["origin"], id_bytes(document["_id"]))
         try:
             events[key] = parse_event(document, max_payload=_ANY_SIZE)
@@ -71,12 +102,34 @@ def _load_events(store: Store, runs: Sequence[Run]) -> dict[tuple[str, bytes], E
     return events
 
 
+def ready_to_send(jobs: Sequence[Job], ours: set[str], events: Events, now: datetime) -> list[Job]:
+    """Give each job that was started its event, or the decision that it must not be sent."""
+    started = [job for job in jobs if job.run.delivery_id in ours]
+    for job in started:
+        run = job.run
+        event = events.get((run.delivery_id[:TOKEN_LENGTH], id_bytes(run.event_document_id)))
+        if isinstance(event, Event):
+            job.event = event if run.attempt == 1 else replace(event, attempt=run.attempt)
+            job.decision = _obstacle(job, now)
+        else:
+            job.decision = _unsendable(event or EVENT_DELETED)
+    return started
+
+
+def _may_start(claim: Claim, row: DeliveryRow) -> bool:
+    if "run" in row:
+        return claim.token == row["startedBy"]
+    return claim.token in row["claimTokens"]
+
+
 def _obstacle(job: Job, now: datetime) -> Decision | None:
     if job.endpoint is None:
         return _unsendable(ENDPOINT_DELETED)
     if job.run.expires_at is not None and job.run.expires_at <= now:
         return Decision(Status.FAILED, EXPIRED, reason=Reason.EXPIRED)
-    return HAND_BACK if job.endpoint.is_held(now) else None
+    # The poller may have claimed it just before the circuit opened.
+    awaits_probe = job.endpoint.probe_at is not None and job.endpoint.probe_at > now
+    return HAND_BACK if awaits_probe or job.endpoint.is_held(now) else None
 
 
 def _unsendable(error: str) -> Decision:

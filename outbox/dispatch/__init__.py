@@ -1,1 +1,1 @@
-"""What the leader does: route events, claim due deliveries, settle outcomes, keep house."""
+"""What a poller does: route events, claim due deliveries, settle outcomes, keep house."""

@@ -1,138 +1,166 @@
-"""How many more deliveries each endpoint may be sent right now."""
+"""How many more deliveries may be claimed right now: for each endpoint, and for each tenant.
 
+Only the poller of an endpoint's partition claims for it, so caps and rates hold across all workers.
+Between two counts the budget can only overestimate that poller's open claims.
+"""
+
+import math
+import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from outbox.dispatch.endpoint_cache import EndpointCache
+from outbox.dispatch.throttle import Throttle
 from outbox.handlers import handler_key
+from outbox.model.delivery import slots_for
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.deliveries.queries import Outstanding
 from outbox.store.monitoring.workers import Capacity
 
-# A rate-limited endpoint saves up this many seconds of its rate, and at least one delivery.
-_BURST = 0.1
+# A request cannot be taken back, so a tenth of the slots is kept for tenants that hold few.
+RESERVE_SHARE = 10
+# A tenant holds few while it has less than this share of what is left of the reserve.
+_FEW_SHARE = 8
+# Busy tenants may fill the broker's queue to this depth for each worker. Others wait behind that.
+QUEUE_PER_WORKER = 250
+# An older claim that nobody has started is taken for lost, and no longer counts as queued.
+_QUEUED_FOR = timedelta(seconds=2)
+_LATE_WRITE = timedelta(seconds=1)
 
 
 @dataclass(slots=True)
-class Throttle:
-    """What a leader remembers between passes. Losing it is harmless."""
+class Grant:
+    """The claims of one write. A count may miss them until that write has ended."""
 
-    # Endpoints take turns in the order of their ids. This one had the last.
-    turn: str = ""
-    # Endpoints that had more ready deliveries than they could be sent.
-    backlogged: set[str] = field(default_factory=set)
-    # Endpoints that were given all the room they had.
-    filled: set[str] = field(default_factory=set)
-    # Endpoints that are not worth a look before a time on the monotonic clock.
-    resting: dict[str, float] = field(default_factory=dict)
-    # For rate limits: the time on the monotonic clock at which the next delivery is earned.
-    earned_at: dict[str, float] = field(default_factory=dict)
-
-    def forget_the_past(self, now: float) -> None:
-        self.resting = {id_: until for id_, until in self.resting.items() if until > now}
-        self.earned_at = {id_: at for id_, at in self.earned_at.items() if at > now - _BURST}
+    taken: list[tuple[Endpoint, int]] = field(default_factory=list)
+    written_at: float = math.inf
 
 
 class DispatchBudget:
-    """Only the leader claims, so these limits hold across all workers.
+    """The routing thread and the claiming thread share it."""
 
-    For the same reason, one that is used again can only overestimate the open claims.
-    """
+    def __init__(self, capacity: Capacity, partitions: int) -> None:
+        self.capacity = capacity
+        self.throttle = Throttle()
+        self._partitions = partitions
+        self._lock = threading.Lock()
+        self._grants: list[Grant] = []
+        self._open: Counter[str] = Counter()  # Claims, by endpoint.
+        self._held: Counter[str | None] = Counter()  # Slots, by tenant.
+        self._free = self._shared = 0  # All free slots, and those that busy tenants may take.
+        self._has_large = False
+        self._earliest_expiry: datetime | None = None
 
-    def __init__(
-        self,
-        store: Store,
-        settings: Settings,
-        capacity: Capacity,
-        throttle: Throttle,
-        now: datetime,
+    @property
+    def outstanding(self) -> int:
+        with self._lock:
+            return self._open.total()
+
+    def held_by(self, tenant: str) -> int:
+        return self._held[tenant]
+
+    def recount(
+        self, store: Store, settings: Settings, cache: EndpointCache, now: datetime, *, whole: bool
     ) -> None:
-        self._store = store
-        self._settings = settings
-        self._capacity = capacity
-        self._pace = throttle
-        self.move_to(now)
-        self._endpoints: dict[str, Endpoint | None] = {}
-        self.outstanding: Counter[str] = Counter()
-        self.free_slots = capacity.slots
-        for endpoint_id, worker, claims in store.delivery_queries.outstanding():
-            self.outstanding[endpoint_id] += claims
+        """Read the open claims. Unless `whole`, skip what the last count has ruled out."""
+        began, claim_time = time.monotonic(), timedelta(seconds=settings.claim_timeout)
+        # Ended claims linger in the index. No open one expires before the earliest of the last
+        # count, provided that every worker extends its claims by the same time.
+        is_uniform = self.capacity.claim_timeouts == {settings.claim_timeout}
+        since = self._earliest_expiry if is_uniform and not whole else None
+        slot_bytes = settings.worker_bytes / settings.worker_slots
+        groups = store.delivery_queries.outstanding(
+            since, now + claim_time - _QUEUED_FOR, slot_bytes if whole or self._has_large else None
+        )
+        tenants = cache.tenants({group.endpoint_id for group in groups})
+        with self._lock:
+            self._grants = [grant for grant in self._grants if grant.written_at > began]
+            expiries = [group.earliest_expiry for group in groups]
+            # A write that is still under way may bring claims that expire earlier than these.
+            earliest = min([*expiries, now + claim_time]) - _LATE_WRITE
+            self._earliest_expiry = since if self._grants else earliest
+            self._start_from(groups, tenants)
+
+    def _start_from(self, groups: list[Outstanding], tenants: dict[str, str | None]) -> None:
+        capacity, queued = self.capacity, 0
+        self._open, self._held = Counter(), Counter()
+        self._has_large = any(group.slots > group.claims for group in groups)
+        for group in groups:
+            self._open[group.endpoint_id] += group.claims
             # What a dead worker had started takes no slot from the living.
-            if worker is None or worker in capacity.workers:
-                self.free_slots -= claims
+            if group.worker is None or group.worker in capacity.workers:
+                self._held[tenants[group.endpoint_id]] += group.slots
+            queued += group.recent if group.worker is None else 0
+        self._free = capacity.slots - self._held.total()
+        shared = self._free - capacity.slots // RESERVE_SHARE
+        if capacity.workers:
+            shared = min(shared, QUEUE_PER_WORKER * len(capacity.workers) - queued)
+        # The other pollers see the same free slots, so each takes only its part at a time.
+        self._shared = math.ceil(shared / self._partitions)
+        for grant in self._grants:
+            for endpoint, slots in grant.taken:
+                self._charge(endpoint, slots)
 
-    def move_to(self, now: datetime) -> None:
-        self._now = now
-        self._monotonic = time.monotonic()
-        self._pace.forget_the_past(self._monotonic)
+    @contextmanager
+    def granting(self) -> Iterator[Grant]:
+        """The block takes claims with `take`, and writes them before it ends."""
+        grant = Grant()
+        try:
+            yield grant
+        finally:
+            grant.written_at = time.monotonic()
 
-    def load(self, endpoint_ids: Iterable[str]) -> None:
-        if unknown := set(endpoint_ids) - self._endpoints.keys():
-            found = self._store.endpoints.load(unknown, with_target=False)
-            self._endpoints.update({id_: found.get(id_) for id_ in unknown})
+    def take(
+        self, grant: Grant, settings: Settings, endpoint: Endpoint, size: int, now: datetime
+    ) -> bool:
+        """Grant one claim on a delivery of `size` bytes, if there is room for it."""
+        slots = slots_for(size, settings.worker_bytes, settings.worker_slots)
+        with self._lock:
+            if not self.room_at(endpoint, now) or not self._fits(endpoint.tenant, slots):
+                return False
+            if not grant.taken:
+                self._grants.append(grant)
+            grant.taken.append((endpoint, slots))
+            self._charge(endpoint, slots)
+            self.throttle.spend(endpoint)
+        return True
 
-    def endpoint(self, endpoint_id: str) -> Endpoint | None:
-        return self._endpoints[endpoint_id]
+    def room_at(self, endpoint: Endpoint, now: datetime) -> int:
+        """How many more claims the endpoint's cap, rate and health allow."""
+        if self.is_closed(endpoint, now):
+            return 0
+        cap = endpoint.max_concurrency if endpoint.probe_at is None else 1
+        return max(0, min(cap - self._open[endpoint.id], self.throttle.available(endpoint)))
 
-    def full(self) -> Collection[str]:
-        """Endpoints with a backlog that a search for ready deliveries should step over."""
-        throttle = self._pace
-        busy = throttle.filled & throttle.backlogged & self.outstanding.keys()
-        self.load(busy)
-        throttle.filled = {id_ for id_ in busy if not self._room(id_)}
-        return throttle.filled | throttle.resting.keys()
+    def room_for(self, tenant: str) -> int:
+        """How many more slots the tenant may take."""
+        reserve = min(self._free, self.capacity.slots // RESERVE_SHARE)
+        few = max(1, reserve // _FEW_SHARE) - self._held[tenant]
+        return max(0, self._shared, min(few, self._free))
 
-    def take(self, endpoint_id: str, wanted: int) -> int:
-        """Grant up to `wanted` claims on a loaded endpoint."""
-        room = self._room(endpoint_id)
-        granted = max(0, min(wanted, self.free_slots, room))
-        if granted == room:
-            self._pace.filled.add(endpoint_id)
-        endpoint = self._endpoints[endpoint_id]
-        if granted and endpoint:
-            self.free_slots -= granted
-            self.outstanding[endpoint_id] += granted
-            if endpoint.rate_limit:
-                earned_at = self._earned_at(endpoint) + granted / endpoint.rate_limit
-                self._pace.earned_at[endpoint_id] = earned_at
-        return granted
-
-    def rest_if_waiting(self, endpoint_id: str) -> None:
-        """If only time can give the endpoint more room, leave it alone for that time."""
-        endpoint = self._endpoints[endpoint_id]
-        if endpoint is None:
-            return
-        wait = self._settings.poll_interval
-        if not self._is_closed(endpoint):
-            if not endpoint.rate_limit:
-                return
-            wait = min(wait, self._earned_at(endpoint) - self._monotonic)
-        if wait > 0:
-            self._pace.resting[endpoint_id] = self._monotonic + wait
-
-    def _is_closed(self, endpoint: Endpoint) -> bool:
+    def is_closed(self, endpoint: Endpoint, now: datetime) -> bool:
         return (
-            endpoint.is_held(self._now)
-            or (endpoint.probe_at is not None and endpoint.probe_at > self._now)
+            endpoint.is_held(now)
+            or (endpoint.probe_at is not None and endpoint.probe_at > now)
             or (
-                endpoint.kind is Kind.HANDLER
-                and handler_key(endpoint.tenant, endpoint.name) not in self._capacity.handlers
+                endpoint.kind == Kind.HANDLER
+                and handler_key(endpoint.tenant, endpoint.name) not in self.capacity.handlers
             )
         )
 
-    def _room(self, endpoint_id: str) -> int:
-        endpoint = self._endpoints[endpoint_id]
-        if endpoint is None or self._is_closed(endpoint):
-            return 0
-        cap = endpoint.max_concurrency if endpoint.probe_at is None else 1
-        room = cap - self.outstanding[endpoint_id]
-        if endpoint.rate_limit:
-            saved = (self._monotonic - self._earned_at(endpoint)) * endpoint.rate_limit
-            room = min(room, int(saved + 1) if saved >= 0 else 0)
-        return max(room, 0)
+    def _fits(self, tenant: str, slots: int) -> bool:
+        """A tenant that holds nothing may take one delivery of any size that the workers can."""
+        return slots <= self.room_for(tenant) or (not self._held[tenant] and slots <= self._free)
 
-    def _earned_at(self, endpoint: Endpoint) -> float:
-        return self._pace.earned_at.get(endpoint.id, self._monotonic - _BURST)
+    def _charge(self, endpoint: Endpoint, slots: int) -> None:
+        self._open[endpoint.id] += 1
+        self._held[endpoint.tenant] += slots
+        self._free -= slots
+        self._shared -= slots
+        self._has_large |= slots > 1

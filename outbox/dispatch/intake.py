@@ -1,19 +1,14 @@
 """Claiming events, and sorting out those that may not be routed: malformed, or out of turn."""
 
-import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple
-from uuid import UUID
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from bson import Binary, Decimal128, ObjectId
 from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import InvalidEvent
-from outbox.model.delivery import id_bytes, identity, new_token
+from outbox.model.delivery import id_bytes, identity
 from outbox.model.event import ordering_key_of, parse_event
 from outbox.model.names import Status
 from outbox.model.reply import storable
@@ -21,128 +16,101 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import Routable
+from outbox.store.events.candidates import Candidate, can_address, tenant_of
+from outbox.store.events.claiming import EventClaimer
+from outbox.store.events.queries import Skip
 from outbox.store.events.states import DUPLICATE, EventClaim
 
-_MAX_INT64 = 2**63 - 1
-_DECIMAL_DIGITS = 34
-# Exactly as `read_key` spells them.
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]*")
-_OBJECT_ID = re.compile(r"[0-9a-f]{24}")
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
+class Intake:
+    """Each poller has its own. All that it remembers may be lost."""
 
-class Intake(NamedTuple):
-    claim: EventClaim
-    claimed: int
-    routable: list[Routable]  # in routing order
-    more: bool  # more events may be waiting
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._claimer = EventClaimer(store.events, store.event_queries, store.event_locks)
+        # Each (tenant, ordering key) waits for a claimed or stuck event, until a monotonic time.
+        self.blocked: dict[tuple[str, str], float] = {}
 
+    def to_skip(self) -> Skip:
+        self.blocked = {key: at for key, at in self.blocked.items() if at > time.monotonic()}
+        return Skip(self._claimer.set_aside(), list(self.blocked))
 
-@dataclass(slots=True)
-class BlockedKeys:
-    """Ordering keys that wait for a claimed or stuck event, each until a monotonic time."""
+    def postpone(self, event: Routable) -> None:
+        self._claimer.postpone(event.document_id)
 
-    until: dict[str, float] = field(default_factory=dict)
+    def take(
+        self, settings: Settings, claim: EventClaim, candidates: Sequence[Candidate]
+    ) -> tuple[list[Routable], int]:
+        """Return the events that can be routed, in order, and how many failed as malformed."""
+        store = self._store
+        found: dict[bytes, Routable] = {}
+        malformed: dict[str, list[Any]] = defaultdict(list)
+        for document in self._claimer.claim(claim, candidates):
+            try:
+                found[id_bytes(document["_id"])] = self._read(settings, document, claim)
+            except InvalidEvent as error:
+                malformed[storable(str(error))].append(document["_id"])
+        for problem, ids in malformed.items():
+            rejected = store.events.end_if_claimed(ids, claim, Status.FAILED, problem)
+            store.stats.count("events", rejected, outcome="malformed")
+        order = (id_bytes(one.document_id) for one in candidates if can_address(one.document_id))
+        routable = [found[key] for key in order if key in found]
+        return routable, sum(map(len, malformed.values()))
 
-    def current(self) -> list[Any]:
-        self.until = {key: at for key, at in self.until.items() if at > time.monotonic()}
-        return _spellings(set(self.until))
+    def in_turn(
+        self, settings: Settings, claim: EventClaim, events: list[Routable], busy: Collection[str]
+    ) -> list[Routable]:
+        """Leave out each event that an earlier, unrouted one with its ordering key must go before.
 
+        That one may be claimed by a poller that died, or have been committed during our search.
+        Each `busy` tenant gets a query of its own, so that no query reads through its backlog.
+        """
+        groups: dict[str | None, dict[bytes, Routable]] = defaultdict(dict)
+        for event in events:
+            if event.ordering_key is not None:
+                group = event.tenant if event.tenant in busy else None
+                groups[group][id_bytes(event.document_id)] = event
+        cleared = [event for event in events if event.ordering_key is None]
+        for group_events in groups.values():
+            cleared += self._first_of_their_keys(settings, claim, group_events)
+        return cleared
 
-def take_in(
-    store: Store, settings: Settings, blocked: BlockedKeys, now: datetime, limit: int
-) -> Intake:
-    claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
-    ids, documents, more = store.event_claimer.claim(claim, limit, blocked.current())
-    if not ids:
-        return Intake(claim, 0, [], more)
-    found: dict[bytes, Routable] = {}
-    malformed: dict[str, list[Any]] = defaultdict(list)
-    for document in documents:
-        try:
-            found[id_bytes(document["_id"])] = _read(store, settings, document, claim.token)
-        except InvalidEvent as error:
-            malformed[storable(str(error))].append(document["_id"])
-    for problem, document_ids in malformed.items():
-        rejected = store.events.end_if_claimed(document_ids, claim, Status.FAILED, problem)
-        store.stats.count("events", rejected, outcome="malformed")
-    claimed = len(found) + sum(map(len, malformed.values()))
-    routable = [found[key] for key in map(id_bytes, ids) if key in found]
-    in_turn = _in_turn(store, settings, blocked, routable, claim)
-    return Intake(claim, claimed, in_turn, more or len(in_turn) < len(routable))
+    def _first_of_their_keys(
+        self, settings: Settings, claim: EventClaim, events: dict[bytes, Routable]
+    ) -> list[Routable]:
+        keys = {(event.tenant, event.ordering_key or "") for event in events.values()}
+        cleared: list[Routable] = []
+        stopped = set()
+        for row in self._store.event_queries.unrouted_in_order(keys, len(events)):
+            key = (tenant_of(row) or "", ordering_key_of(row) or "")
+            if row.get("claimToken") != claim.token:
+                stopped.add(key)
+                if row.get("status") == Status.CLAIMED or self._claimer.is_stuck(row["_id"]):
+                    self.blocked[key] = time.monotonic() + settings.poll_interval
+            elif key not in stopped and (event := events.get(id_bytes(row["_id"]))):
+                cleared.append(event)
+        return cleared
 
-
-def _read(store: Store, settings: Settings, document: Document, token: str) -> Routable:
-    event = parse_event(document, max_payload=settings.max_payload)
-    ours = document["outbox"]
-    if (ours["tenant"], ours.get("eventId")) != (event.tenant, event.event_id):
-        try:
-            store.events.correct_key_if_claimed(
-                document["_id"], token, event.tenant, event.event_id
-            )
-        except DuplicateKeyError:
-            raise InvalidEvent(DUPLICATE) from None
-    return Routable(
-        document["_id"],
-        identity(ours["origin"], document["_id"]),
-        document.get("seq"),
-        ours["revision"] == 1,
-        event.event_id,
-        event.tenant,
-        event.exchange,
-        event.routing_key,
-        event.ordering_key,
-        event.not_before,
-        event.expires_at,
-    )
-
-
-def _in_turn(
-    store: Store,
-    settings: Settings,
-    blocked: BlockedKeys,
-    routable: list[Routable],
-    claim: EventClaim,
-) -> list[Routable]:
-    """Release each event that an earlier, unrouted one with its ordering key must go before.
-
-    That one may be claimed by a leader that died, or have been committed during our search.
-    """
-    keyed = {id_bytes(item.document_id): item for item in routable if item.ordering_key is not None}
-    if not keyed:
-        return routable
-    keys = {item.ordering_key for item in keyed.values() if item.ordering_key is not None}
-    cleared: list[Routable] = []
-    stopped: set[str | None] = set()
-    for row in store.event_queries.unrouted_in_order(_spellings(keys), len(keyed)):
-        key = ordering_key_of(row)
-        if row.get("claimToken") != claim.token:
-            stopped.add(key)
-            lasting = row.get("status") == Status.CLAIMED or store.event_claimer.is_stuck(
-                row["_id"]
-            )
-            if key is not None and lasting:
-                blocked.until[key] = time.monotonic() + settings.poll_interval
-        elif key not in stopped and (item := keyed.pop(id_bytes(row["_id"]), None)):
-            cleared.append(item)
-    store.events.end_if_claimed(
-        [item.document_id for item in keyed.values()], claim, Status.PENDING
-    )
-    return [item for item in routable if item.ordering_key is None] + cleared
-
-
-def _spellings(keys: set[str]) -> list[Any]:
-    """A raw insert may give a key as a number, an ObjectId or a UUID."""
-    return [*keys, *(typed for key in keys for typed in _typed(key))]
-
-
-def _typed(key: str) -> Iterator[Any]:
-    if _WHOLE_NUMBER.fullmatch(key):
-        if abs(number := int(key)) <= _MAX_INT64:
-            yield number
-        elif len(key.strip("-0")) <= _DECIMAL_DIGITS:
-            yield Decimal128(key)
-    if _OBJECT_ID.fullmatch(key):
-        yield ObjectId(key)
-    elif _UUID.fullmatch(key):
-        yield Binary.from_uuid(UUID(key))
+    def _read(self, settings: Settings, document: Document, claim: EventClaim) -> Routable:
+        event = parse_event(document, max_payload=settings.max_payload)
+        ours, key = document["outbox"], (event.tenant, event.event_id)
+        if (ours["tenant"], ours.get("eventId")) != key:
+            try:
+                self._store.events.correct_key_if_claimed(document["_id"], claim.token, *key)
+            except DuplicateKeyError:
+                raise InvalidEvent(DUPLICATE) from None
+        return Routable(
+            document["_id"],
+            identity(ours["origin"], document["_id"]),
+            document.get("seq"),
+            ours["revision"] == 1,
+            event.event_id,
+            event.tenant,
+            event.exchange,
+            event.routing_key,
+            event.ordering_key,
+            event.not_before,
+            event.expires_at,
+            event.body,
+            "reopenedAt" in ours,
+        )

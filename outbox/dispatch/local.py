@@ -4,9 +4,10 @@ import queue
 from collections.abc import Mapping, Sequence
 
 from outbox.delivery.engine import Engine
-from outbox.dispatch.budget import Throttle
-from outbox.dispatch.dispatch import DispatchState, dispatch
+from outbox.dispatch.context import Context, DispatchState
+from outbox.dispatch.dispatch import dispatch
 from outbox.dispatch.settle import settle
+from outbox.dispatch.throttle import Throttle
 from outbox.dispatch.upkeep import CHORES, remove_finished
 from outbox.errors import OutboxError
 from outbox.handlers import Handler
@@ -21,7 +22,7 @@ MAX_ROUNDS = 10_000
 
 def deliver_due(store: Store, settings: Settings, handlers: Mapping[str, Handler]) -> list[Report]:
     """Work until nothing is due, and return the reports in the order in which they ended."""
-    state = DispatchState(Capacity(settings.worker_slots, frozenset(), frozenset(handlers)))
+    state = DispatchState(store, Capacity(settings.worker_slots, handlers=frozenset(handlers)))
     worker = _Worker(store, settings, handlers)
     try:
         for _ in range(MAX_ROUNDS):
@@ -36,8 +37,9 @@ def _round(store: Store, settings: Settings, state: DispatchState, worker: "_Wor
     """Returns whether it did anything."""
     clock = store.clock
     more = [chore(store, settings, clock.now()) for chore in CHORES if chore is not remove_finished]
-    state.throttle = Throttle()
-    result = dispatch(store, worker, clock, settings, state)
+    state.budget.throttle = Throttle()
+    state.endpoint_turns.resting.clear()
+    result = dispatch(Context(store, worker, clock, settings, state))
     worker.wait()
     settled = settle(store, clock.now(), settings.batch_size)
     return bool(result.events or result.claimed or result.more or settled.deliveries or any(more))
@@ -48,9 +50,9 @@ class _Worker:
 
     def __init__(self, store: Store, settings: Settings, handlers: Mapping[str, Handler]) -> None:
         self._incoming: queue.SimpleQueue[Sequence[Report]] = queue.SimpleQueue()
-        self._submitted = 0
+        self._submitted = self._continued = 0
         self.reports: list[Report] = []
-        self.engine = Engine(store, settings, "drain", handlers, self._incoming.put)
+        self.engine = Engine(store, settings, "drain", handlers, self)
 
     def publish(self, claims: Sequence[Claim]) -> dict[str, Exception]:
         self._submitted += len(claims)
@@ -58,6 +60,12 @@ class _Worker:
             self.engine.submit(claim)
         return {}
 
+    def received(self, claim: Claim) -> None:
+        self._continued += 1
+
+    def finished(self, reports: Sequence[Report]) -> None:
+        self._incoming.put(reports)
+
     def wait(self) -> None:
-        while len(self.reports) < self._submitted:
+        while len(self.reports) < self._submitted + self._continued:
             self.reports += self._incoming.get()

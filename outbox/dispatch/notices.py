@@ -2,13 +2,16 @@
 
 import json
 
-from outbox.model.endpoint import Endpoint
+from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.store.catalog.circuits import CircuitChange
 from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.events.states import Notice
 
 DELIVERY_FAILED = "outbox.delivery.failed"
 ENDPOINT_DISABLED = "outbox.endpoint.disabled"
+CIRCUIT_OPENED = "outbox.endpoint.circuit_opened"
+ENDPOINT_RECOVERED = "outbox.endpoint.recovered"
 
 
 def delivery_failed(delivery: DeliveryRow, endpoint: Endpoint | None) -> Notice:
@@ -20,7 +23,7 @@ def delivery_failed(delivery: DeliveryRow, endpoint: Endpoint | None) -> Notice:
         eventId=delivery["eventId"],
         routingKey=delivery["routingKey"],
         delivery=delivery["_id"],
-        endpoint=endpoint.name if endpoint else None,
+        **_about(endpoint),
         reason=delivery["reason"],
     )
 
@@ -30,9 +33,25 @@ def endpoint_disabled(endpoint: Endpoint, announcement: str) -> Notice:
         ENDPOINT_DISABLED,
         DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
         f"disabled-{endpoint.id}-{announcement}",
-        endpoint=endpoint.name,
+        **_about(endpoint),
         reason=endpoint.disabled_reason,
     )
+
+
+def circuit_changed(endpoint: Endpoint, change: CircuitChange) -> Notice:
+    return _notice(
+        CIRCUIT_OPENED if change["opened"] else ENDPOINT_RECOVERED,
+        DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
+        f"circuit-{endpoint.id}-{change['id']}",
+        **_about(endpoint),
+    )
+
+
+def _about(endpoint: Endpoint | None) -> dict[str, object]:
+    """Tenants read notices, and only the administrator may know an endpoint for every tenant."""
+    if endpoint is None or (endpoint.tenant == EVERY_TENANT and endpoint.kind != Kind.HANDLER):
+        return {"endpoint": None}
+    return {"endpoint": endpoint.name, **endpoint.notes}
 
 
 def _notice(routing_key: str, tenant: str, cause: str, **facts: object) -> Notice:

@@ -19,18 +19,23 @@ class ClosablePublisher(Publisher, Protocol):
         """Drop the connection. The next publish opens another."""
 
 
+class TickPublisher(ClosablePublisher, Protocol):
+    def tick(self) -> None:
+        """Ask a worker to try for the poll lease."""
+
+
 class ClaimOutcome(NamedTuple):
     claim: Claim
-    error: Exception | None  # with one, the delivery was rescheduled
+    error: Exception | None  # With an error, the delivery was rescheduled.
 
 
 @dataclass(frozen=True, slots=True)
 class DispatchResult:
-    events: int  # how many were claimed
-    outcomes: tuple[ClaimOutcome, ...]  # one for each claimed delivery
-    outstanding: int  # open claims on deliveries, these included
-    ordered: bool  # deliveries joined a line, and wait to be settled
-    more: bool  # a bound cut the pass short
+    events: int = 0  # This many events were claimed.
+    outcomes: tuple[ClaimOutcome, ...] = ()  # There is one for each claimed delivery.
+    ordered: bool = False  # Some claimed delivery is the head of a line.
+    waiting: bool = False  # Routing left deliveries for a claiming pass.
+    more: bool = False  # A bound cut the pass short.
 
     @property
     def claimed(self) -> int:

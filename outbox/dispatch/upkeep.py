@@ -1,9 +1,15 @@
 """Chores that nothing urgent waits for. Each does one bounded batch, and says if there is more."""
 
+import logging
+import threading
+import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from outbox.dispatch import notices
+from outbox.dispatch.backfill import advance_backfills
+from outbox.endpoints.webhook.spec import mask_again
+from outbox.logs import Outage
 from outbox.model.delivery import new_token
 from outbox.model.event import is_pending
 from outbox.model.reply import storable
@@ -11,7 +17,12 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.events.states import EventClaim
 
+log = logging.getLogger(__name__)
+
+Chore = Callable[[Store, Settings, datetime], bool]
+
 _BATCH = 100
+_TICKS_BETWEEN_SWEEPS = 5
 
 
 def correct_statuses(store: Store, settings: Settings, now: datetime) -> bool:
@@ -38,15 +49,72 @@ def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime)
     return len(disabled) == _BATCH
 
 
+def announce_circuit_changes(store: Store, settings: Settings, now: datetime) -> bool:
+    changed = store.circuits.unannounced_changes(_BATCH)
+    for endpoint, changes in changed:
+        store.events.publish_notices([notices.circuit_changed(endpoint, c) for c in changes], now)
+        store.circuits.mark_changes_announced(endpoint.id, changes)
+    return len(changed) == _BATCH
+
+
 def remove_finished(store: Store, settings: Settings, now: datetime) -> bool:
     cutoff = now - timedelta(seconds=settings.retention)
     events = store.retention.remove_events(cutoff, now, _BATCH)
-    return _BATCH in (events, store.retention.remove_orphans(cutoff, _BATCH))
+    orphans = store.retention.remove_orphans(cutoff, _BATCH)
+    return _BATCH in (events, orphans) or store.retention.remove_without_event(cutoff, _BATCH) > 0
 
 
-CHORES: tuple[Callable[[Store, Settings, datetime], bool], ...] = (
+def mask_stored_urls(store: Store, settings: Settings, now: datetime) -> bool:
+    """The first release stored a token in a URL's path in the clear. One run is enough."""
+    for endpoint_id, url in store.endpoint_catalog.shown_urls():
+        if (masked := mask_again(url)) != url:
+            store.endpoint_catalog.replace_shown_url(endpoint_id, url, masked)
+    return False
+
+
+CHORES: tuple[Chore, ...] = (
     correct_statuses,
     expire_deliveries,
+    announce_circuit_changes,
     announce_disabled_endpoints,
+    advance_backfills,
     remove_finished,
 )
+
+
+class Upkeep:
+    """Runs the chores in turn. While `polling` fails too, a failure is not worth its own line."""
+
+    def __init__(self, store: Store, settings: Settings, polling: Outage) -> None:
+        self._store = store
+        self._settings = settings
+        self._polling = polling
+
+    def run(self, ended: threading.Event) -> None:
+        store, settings = self._store, self._settings
+        outage = Outage(log, "do the upkeep")
+        chores: list[Chore] = [mask_stored_urls]
+        next_tick, ticks, failed = 0.0, 0, False
+        while not ended.is_set():
+            try:
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + settings.poll_interval
+                    sweeps, ticks = ticks % _TICKS_BETWEEN_SWEEPS == 0, ticks + 1
+                    due = [chore for chore in CHORES if sweeps or chore is not remove_finished]
+                    # Those that wait stay in front, or a slow one could starve them.
+                    chores += [chore for chore in due if chore not in chores]
+                    if sweeps:
+                        if not failed:
+                            outage.ended()
+                        failed = False
+                    store.stats.sample(store.clock.now())
+                if chores:  # One that raises drops out until it is due again.
+                    chore = chores.pop(0)
+                    if chore(store, settings, store.clock.now()):
+                        chores.append(chore)
+            except Exception as error:
+                failed = True
+                if not ended.is_set() and not self._polling.failures:
+                    outage.failed(error)
+            if not chores:
+                ended.wait(next_tick - time.monotonic())

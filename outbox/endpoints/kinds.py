@@ -25,6 +25,8 @@ KINDS = {
     "handler": "outbox.endpoints.handler.spec:HANDLER",
     "celery": "outbox.endpoints.broker.spec:CELERY",
     "kombu": "outbox.endpoints.broker.spec:KOMBU",
+    "sqs": "outbox.endpoints.sqs.spec:SQS",
+    "kafka": "outbox.endpoints.kafka.spec:KAFKA",
 }
 
 

@@ -29,7 +29,7 @@ class AuditLog:
         after, period = read_cursor(cursor, limit), read_period(since, until)
         action = None if action is None else read_text("the action", action)
         scope.connection.prepare()
-        found = scope.connection.audit_log.page(scope.tenant, action, period, after, limit)
+        found = scope.store.audit_log.page(scope.tenant, action, period, after, limit)
         entries = (
             AuditEntry(
                 id=row["_id"],

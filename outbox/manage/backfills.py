@@ -1,4 +1,4 @@
-"""Starting a backfill. The poller carries it out: see endpoints/chores.py."""
+"""Starting a backfill. The poller carries it out: see dispatch/backfill.py."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -9,7 +9,6 @@ from outbox.manage.configuring import require_features
 from outbox.manage.endpoint_info import backfill_info
 from outbox.manage.scope import Scope
 from outbox.manage.views import BackfillInfo
-from outbox.store.catalog.backfills import Backfills
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TRIES = 20
@@ -32,7 +31,7 @@ def start_backfill(
             restart = state | {"created": old["created"]}
             state = dict(old if old["since"] <= since else restart)
             state["until"] = max(until, old["until"])
-        if Backfills(scope.store.collections).save_if_unchanged(endpoint, state):
+        if scope.store.backfills.save_if_unchanged(endpoint, state):
             scope.record("endpoint.backfilled", name)
             return backfill_info(scope.endpoint(name))
     raise Conflict(f"the backfill of {name!r} keeps being changed by others: try again")

@@ -16,7 +16,7 @@ _LOOK_EVERY = 0.1
 
 
 def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
-    erasure = scope.connection.erasure
+    erasure = scope.store.erasure
     erasure.erase_payloads(event_ids, scope.now())
 
     def nothing_is_being_sent() -> bool:
@@ -48,12 +48,12 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
     def nothing_is_left() -> bool:
         # Work that was under way may add a delivery or a notice, so the last pass must find none.
         before = total
-        scope.connection.erasure.remove_events(tenant, count("events"))
-        scope.connection.erasure.remove_deliveries(tenant, count("deliveries"))
-        return total == before and not scope.connection.erasure.has_deliveries(tenant)
+        scope.store.erasure.remove_events(tenant, count("events"))
+        scope.store.erasure.remove_deliveries(tenant, count("deliveries"))
+        return total == before and not scope.store.erasure.has_deliveries(tenant)
 
-    scope.connection.tenants.begin_erasure(tenant, scope.now())
-    scope.connection.erasure.remove_tokens(tenant)
+    scope.store.tenants.begin_erasure(tenant, scope.now())
+    scope.store.erasure.remove_tokens(tenant)
     for endpoint_id in store.endpoint_catalog.ids(tenant):
         for endpoint in store.endpoints.load([endpoint_id]).values():
             if endpoint.tenant == tenant:
@@ -62,10 +62,10 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
     nothing_is_left()
     if not _wait_for_requests(scope, nothing_is_left):
         raise _still_sending("the tenant is partly erased")
-    scope.connection.erasure.remove_the_rest(tenant)
+    scope.store.erasure.remove_the_rest(tenant)
     scope.routes_changed()
     scope.record("tenant.erased", **vars(total))
-    scope.connection.tenants.end_erasure(tenant)
+    scope.store.tenants.end_erasure(tenant)
     return total
 
 

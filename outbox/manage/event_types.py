@@ -41,7 +41,7 @@ class EventTypes:
             example=_as_text("example", example),
             schema=_as_text("schema", schema),
         )
-        new, catalog = _view(row), scope.connection.event_types
+        new, catalog = _view(row), scope.store.event_types
         if new.schema is not None:
             validator = _validator(new.schema)
             if new.example is not None:
@@ -59,7 +59,7 @@ class EventTypes:
 
     def get(self, routing_key: str) -> EventTypeInfo:
         self._scope.require("read")
-        row = self._scope.connection.event_types.find(read_text("the routing key", routing_key))
+        row = self._scope.store.event_types.find(read_text("the routing key", routing_key))
         if row is None:
             raise _missing(routing_key)
         return _view(row)
@@ -67,13 +67,13 @@ class EventTypes:
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EventTypeInfo]:
         """List the types by routing key."""
         self._scope.require("read")
-        found = self._scope.connection.event_types.page(read_cursor(cursor, limit), limit)
+        found = self._scope.store.event_types.page(read_cursor(cursor, limit), limit)
         return page_of(map(_view, found.rows), found.next)
 
     def delete(self, routing_key: str) -> None:
         """Bindings that a portal made stop passing this type at once."""
         scope = self._for_change()
-        existed = scope.connection.event_types.delete(read_text("the routing key", routing_key))
+        existed = scope.store.event_types.delete(read_text("the routing key", routing_key))
         scope.routes_changed()
         if not existed:
             raise _missing(routing_key)
@@ -82,7 +82,7 @@ class EventTypes:
     def check(self, routing_key: str, body: bytes) -> None:
         """Raise InvalidEvent if the type has a schema and the body does not fit it."""
         self._scope.require("read")
-        row = self._scope.connection.event_types.find(routing_key)
+        row = self._scope.store.event_types.find(routing_key)
         if row is None or (schema := _view(row).schema) is None:
             return
         what = f"the payload of {routing_key!r}"

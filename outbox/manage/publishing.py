@@ -49,9 +49,7 @@ def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
     store = scope.store
     wanted = [_exchanges_of(drafts) for drafts in requests]
     existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
-    rate = (
-        scope.connection.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
-    )
+    rate = scope.store.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
     refusals: dict[int, OutboxError] = {}
     wait = 0.0
     for index, drafts in enumerate(requests):
@@ -59,7 +57,7 @@ def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
             refusals[index] = scope.missing("exchange", min(absent))
         elif rate and (
             wait := wait
-            or scope.connection.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
+            or scope.store.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
         ):
             refusals[index] = RateLimited(
                 f"this tenant is over its limit of {rate:,g} events a second: send fewer", wait

@@ -139,7 +139,7 @@ def may_reroute(scope: Scope) -> Callable[[Document], bool]:
     if not scope.restricted:
         return lambda event: True
     theirs = scope.store.endpoint_catalog.ids_of_deployment(scope.tenant)
-    if not (theirs := theirs | scope.connection.tenants.shared_endpoint_ids()):
+    if not (theirs := theirs | scope.store.tenants.shared_endpoint_ids()):
         return lambda event: True
     routes = scope.store.routes
     table = RoutingTable(routes.exchanges(scope.tenant), routes.bindings(scope.tenant))

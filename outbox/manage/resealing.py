@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from outbox.endpoints.chores import mask_stored_urls
+from outbox.dispatch.upkeep import mask_stored_urls
 from outbox.endpoints.kinds import open_target
 from outbox.errors import ConfigurationError, Conflict, NotFound
 from outbox.manage import lifecycle

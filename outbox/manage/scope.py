@@ -14,11 +14,8 @@ from outbox.publishing.writer import Writer
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.catalog.audit_log import AuditLog, AuditRow
-from outbox.store.catalog.event_types import EventTypeCatalog
-from outbox.store.catalog.tenants import Tenants
+from outbox.store.catalog.audit_log import AuditRow
 from outbox.store.deliveries.browse import EndpointChoice
-from outbox.store.erasure import Erasure
 
 # The administrator may do no more than this to the endpoint that hands over enqueued tasks.
 _ALLOWED_ON_TASKS = ("pause", "resume")
@@ -30,10 +27,6 @@ class Connection:
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store = store
         self.settings = settings
-        self.audit_log = AuditLog(store.collections)
-        self.erasure = Erasure(store.collections)
-        self.event_types = EventTypeCatalog(store.collections)
-        self.tenants = Tenants(store.collections)
         self._prepared = False
 
     def prepare(self) -> None:
@@ -93,7 +86,7 @@ class Scope:
             details={name: value for name, value in details.items() if value is not None},
             expiresAt=now + kept,
         )
-        self.connection.audit_log.insert(entry)
+        self.store.audit_log.insert(entry)
 
     def for_tenant(self, tenant: str) -> "Scope":
         if tenant != self.tenant and not self.rights.may_choose_tenant:
@@ -136,9 +129,7 @@ class Scope:
 
     def highest_cap(self) -> int | None:
         """Return the highest `max_concurrency` that the caller may ask for, if it has a limit."""
-        return (
-            self.connection.tenants.limits(self.tenant).max_concurrency if self.restricted else None
-        )
+        return self.store.tenants.limits(self.tenant).max_concurrency if self.restricted else None
 
     def check_cap(self, max_concurrency: int) -> None:
         if (highest := self.highest_cap()) is not None and max_concurrency > highest:
@@ -185,14 +176,14 @@ class Scope:
             raise Forbidden(f"only the administrator may {action} an endpoint of the deployment")
 
     def webhook_ids(self) -> frozenset[str]:
-        return self.connection.tenants.webhook_ids(self.tenant)
+        return self.store.tenants.webhook_ids(self.tenant)
 
     def visible_deliveries(self) -> EndpointChoice:
         """Return the endpoints whose deliveries the caller sees."""
         if self.rights.portal:
             return EndpointChoice(only=self.webhook_ids())
         if self.restricted:
-            return EndpointChoice(hidden=self.connection.tenants.shared_endpoint_ids())
+            return EndpointChoice(hidden=self.store.tenants.shared_endpoint_ids())
         return EndpointChoice()
 
     def missing(self, what: str, name: str) -> NotFound:

@@ -30,7 +30,7 @@ class Tenants:
         after, *rest = read_cursor(cursor, limit) or [""]
         if rest or not isinstance(after, str):
             raise bad_cursor()
-        names = scope.connection.tenants.names(read_text("the prefix", prefix), after, limit + 1)
+        names = scope.store.tenants.names(read_text("the prefix", prefix), after, limit + 1)
         more = [names[limit - 1]] if len(names) > limit else None
         return page_of(map(TenantInfo, names[:limit]), more)
 
@@ -38,7 +38,7 @@ class Tenants:
         """Return the limits in force: the tenant's own, else the defaults, which "*" names."""
         scope = self._scope.for_tenant(name)
         scope.require("read")
-        return TenantLimits(name, *scope.connection.tenants.limits(name))
+        return TenantLimits(name, *scope.store.tenants.limits(name))
 
     def set_limits(
         self, name: str, *, max_concurrency: int | None = None, publish_rate: float | None = None
@@ -47,7 +47,7 @@ class Tenants:
         scope = self._as_administrator(name, "set a tenant's limits")
         _check_range("max_concurrency", max_concurrency, (int,), 1, MAX_CONCURRENCY)
         _check_range("publish_rate", publish_rate, (int, float), MIN_PUBLISH_RATE, MAX_PUBLISH_RATE)
-        scope.connection.tenants.set_limits(name, Limits(max_concurrency, publish_rate))
+        scope.store.tenants.set_limits(name, Limits(max_concurrency, publish_rate))
         scope.record("tenant.limits_set", maxConcurrency=max_concurrency, publishRate=publish_rate)
         return self.limits(name)
 
@@ -60,7 +60,7 @@ class Tenants:
     def being_erased(self) -> Sequence[str]:
         """Return the tenants whose erasure has begun and not finished."""
         self._scope.require_administrator("list erasures")
-        return self._scope.connection.tenants.being_erased()
+        return self._scope.store.tenants.being_erased()
 
     def export(self, name: str) -> Iterator[export.Record]:
         """Stream the tenant's history as records with a `type` and `data`. It holds no secret."""

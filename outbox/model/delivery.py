@@ -1,6 +1,7 @@
 """One event on its way to one endpoint: its id, its claim and its attempt."""
 
 import hashlib
+import math
 import os
 from dataclasses import dataclass
 from datetime import datetime
@@ -49,8 +50,8 @@ class Claim(NamedTuple):
 class Run:
     """A claim that a worker has started."""
 
-    id: str  # shared by the claims that were started together; fences every later write
-    token: str  # of the message that started it
+    id: str  # The claims that were started together share it. It fences every later write.
+    token: str  # The message with this token started it.
     delivery_id: str
     event_document_id: Any
     endpoint_id: str
@@ -61,6 +62,10 @@ class Run:
     created_at: datetime
     started_at: datetime
     expires_at: datetime | None
+    own_faults: int = 0
+    size: int = 0
+    line: str | None = None  # An ordered delivery is the head of this line.
+    is_sole: bool = False  # It is its event's only delivery, and nothing has revised it.
 
 
 class Decision(NamedTuple):
@@ -70,11 +75,16 @@ class Decision(NamedTuple):
     error: str | None = None
     wait: float = 0.0  # A PENDING delivery is due again after this many seconds.
     reason: Reason | None = None  # A FAILED delivery has one.
-    counter: Literal["failures", "crashes"] | None = None
+    counter: Literal["failures", "crashes", "ownFaults"] | None = None
 
 
 DONE = Decision(Status.DONE)
 HAND_BACK = Decision(Status.PENDING)
+
+
+def slots_for(size: int, worker_bytes: int, worker_slots: int) -> int:
+    """A delivery takes a slot for each slot's share of a worker's bytes, and at least one."""
+    return min(worker_slots, max(1, math.ceil(size * worker_slots / worker_bytes)))
 
 
 def time_prefix(time: datetime) -> str:

@@ -22,8 +22,14 @@ class Job:
     duration: float = 0.0
     decision: Decision | None = None
     lost: bool = False
-    # Toward its endpoint's failures. Recording may be repeated, and must count it once at most.
+    # Recording may be repeated, and must count it toward its endpoint's health at most once.
     counted: bool = False
+    slots: int = 1
+    # These are on the monotonic clock. `turn_ends` limits how long the worker stays on one line.
+    read_at: float = 0.0
+    turn_ends: float = 0.0
+    # The next delivery of the line. It is planned once, since recording may be repeated.
+    successor: "Job | None" = None
 
 
 class Report(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pymongo.database import Database
 
+from outbox.delivery.decide import attempts_allowed
 from outbox.model.delivery import (
     ENDPOINT_DELETED,
     Reason,
@@ -14,7 +15,8 @@ from outbox.model.delivery import (
     id_bytes,
     new_token,
 )
-from outbox.model.endpoint import Kind
+from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.names import Status
 from outbox.recovery.protocols import StaleClaim
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
@@ -88,6 +90,9 @@ class MongoRecoveryStore:
 
     def _deliveries(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
         rows = self._store.delivery_queries.expired_claims(self._now(), limit, exclude)
+        if ended := [row["_id"] for row in rows if row.get("status") == Status.DONE]:
+            self._store.deliveries.tidy_if_finished(ended)
+            rows = [row for row in rows if row["_id"] not in ended]
         named = {row["endpoint"] for row in rows if row.get("endpoint")}
         endpoints = self._store.endpoints.load(named, with_target=False)
         handlers = {id_ for id_, endpoint in endpoints.items() if endpoint.kind is Kind.HANDLER}
@@ -95,7 +100,7 @@ class MongoRecoveryStore:
         claims = []
         for row in rows:
             endpoint = endpoints.get(row.get("endpoint", ""))
-            reason, error = self._verdict(row, has_destination=endpoint is not None)
+            reason, error = self._verdict(row, endpoint)
             claims.append(
                 StaleClaim(
                     id=row["_id"],
@@ -114,13 +119,18 @@ class MongoRecoveryStore:
                 end_transactions(self._store.collections, dead)
 
     def _verdict(
-        self, row: DeliveryRow, *, has_destination: bool
+        self, row: DeliveryRow, endpoint: Endpoint | None
     ) -> tuple[Reason, str] | tuple[None, None]:
         settings = self._settings
-        if not has_destination:
+        if endpoint is None:
             return Reason.UNSENDABLE, ENDPOINT_DELETED
-        if row.get("failures", 0) >= settings.max_attempts:
-            used = f"it has used its {settings.max_attempts} attempts (OUTBOX_MAX_ATTEMPTS)"
+        if row.get("failures", 0) >= (
+            allowed := attempts_allowed(settings, endpoint.retry_schedule)
+        ):
+            limit = (
+                "OUTBOX_MAX_ATTEMPTS" if endpoint.retry_schedule is None else "its retry schedule"
+            )
+            used = f"it has used its {allowed} attempts ({limit})"
             return Reason.EXHAUSTED, used
         if row.get("crashes", 0) + ("run" in row) >= settings.max_crashes:
             return Reason.CRASHED, crashed_too_often(settings.max_crashes)

@@ -57,6 +57,8 @@ class RoutingTable:
         while waiting:
             exchange = self._exchanges.get(waiting.pop())
             for binding in exchange.match(routing_key) if exchange else ():
+                if binding.only is not None and routing_key not in binding.only:
+                    continue
                 if binding.endpoint is not None:
                     endpoints.add(binding.endpoint)
                 elif binding.exchange is not None and binding.exchange not in seen:

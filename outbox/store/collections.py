@@ -99,6 +99,14 @@ def update_and_read(
     return [reply["value"]] if reply["value"] else []
 
 
+def update_each(collection: Collection[Document], writes: Sequence[tuple[Document, Update]]) -> int:
+    """Make several updates by `_id` in one round trip, and return how many documents matched."""
+    if len(writes) == 1:
+        return collection.update_many(*writes[0], hint=BY_ID).matched_count
+    updates = [UpdateMany(query, update, hint=BY_ID) for query, update in writes]
+    return collection.bulk_write(updates, ordered=False).matched_count if updates else 0
+
+
 def write_ignoring_duplicates(
     collection: Collection[Document], updates: Sequence[UpdateOne | UpdateMany]
 ) -> bool:

@@ -8,6 +8,7 @@ from outbox.store.collections import (
     Document,
     among,
 )
+from outbox.store.events.states import TO_ROUTE
 from outbox.store.monitoring.backlog import UNROUTED_WITHOUT_FILTER
 from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
@@ -38,6 +39,7 @@ INDEXES: dict[str, list[IndexModel]] = {
     "events": [
         EVENT_ID_INDEX,
         _index("queue", "status", "seq", "_id"),
+        IndexModel(["tenant", "seq", "_id"], name="to_route", partialFilterExpression=TO_ROUTE),
         _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
         _partial("retention", "retainFrom"),
         _by_time("received"),
@@ -76,6 +78,8 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("tenant", "tenant", "_id"),
         _partial("announce", "announce"),
         IndexModel("tenant", name="not_healthy", partialFilterExpression=UNWELL),
+        _partial("circuit_changes", "circuitChanges.id"),
+        _partial("backfilling", "backfill.running"),
     ],
     "exchanges": [_index("name", "tenant", "name", unique=True)],
     "bindings": [

@@ -9,6 +9,8 @@ from pymongo.errors import ConfigurationError as InvalidMongoOptions
 from outbox.errors import ConfigurationError
 from outbox.leader import MongoLeases
 from outbox.settings import Settings
+from outbox.store.catalog.audit_log import AuditLog
+from outbox.store.catalog.backfills import Backfills
 from outbox.store.catalog.circuits import Circuits
 from outbox.store.catalog.configuration import (
     BindingCatalog,
@@ -17,7 +19,9 @@ from outbox.store.catalog.configuration import (
     QueueCatalog,
 )
 from outbox.store.catalog.endpoints import Endpoints
+from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.catalog.routes import Routes
+from outbox.store.catalog.tenants import Tenants
 from outbox.store.catalog.tokens import Tokens
 from outbox.store.clock import ServerClock
 from outbox.store.collections import Collections
@@ -25,13 +29,15 @@ from outbox.store.deliveries.attempts import Attempts
 from outbox.store.deliveries.browse import DeliveryBrowser
 from outbox.store.deliveries.queries import DeliveryQueries
 from outbox.store.deliveries.states import DeliveryStates
+from outbox.store.erasure import Erasure
 from outbox.store.events.browse import EventBrowser
-from outbox.store.events.claiming import EventClaimer
+from outbox.store.events.locks import EventLocks
 from outbox.store.events.queries import EventQueries
 from outbox.store.events.retention import Retention
 from outbox.store.events.states import EventStates
 from outbox.store.monitoring.stats import Stats
 from outbox.store.monitoring.workers import Workers
+from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
 
 
@@ -44,10 +50,11 @@ class Store:
         collections = Collections(db, settings.collection_prefix, in_transaction=in_transaction)
         self.collections = collections
         self.clock = ServerClock(collections)
+        self.overlap = Overlap()
         self.schema = Schema(collections)
         self.events = EventStates(collections)
         self.event_queries = EventQueries(collections)
-        self.event_claimer = EventClaimer(self.events, self.event_queries)
+        self.event_locks = EventLocks(collections)
         self.event_browser = EventBrowser(collections)
         self.retention = Retention(collections)
         self.deliveries = DeliveryStates(collections)
@@ -61,6 +68,11 @@ class Store:
         self.bindings = BindingCatalog(collections)
         self.queues = QueueCatalog(collections)
         self.tokens = Tokens(collections)
+        self.tenants = Tenants(collections)
+        self.event_types = EventTypeCatalog(collections)
+        self.backfills = Backfills(collections)
+        self.audit_log = AuditLog(collections)
+        self.erasure = Erasure(collections)
         self.routes = Routes(collections)
         self.workers = Workers(collections, settings.environment)
         self.stats = Stats(collections)

@@ -1,6 +1,7 @@
 """One dispatch pass, and the fence that its messages meet."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 from pymongo import WriteConcern
@@ -8,13 +9,12 @@ from pymongo.errors import AutoReconnect, WriteConcernError
 
 from outbox import NewEvent
 from outbox.dispatch.budget import DispatchBudget
-from outbox.dispatch.dispatch import dispatch
 from outbox.dispatch.result import OutcomeNotStored
 from outbox.model.delivery import DONE
 from outbox.store import Store
 from outbox.store.collections import update_and_read
 from outbox.store.events import states
-from tests.support.dispatching import Leader, ago, count, delivery, event
+from tests.support.dispatching import Leader, ago, count, delivery, event, start_claims
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +37,13 @@ def test_a_pass_handles_one_bounded_batch(db, outbox, leader):
 
 
 def test_a_wide_fan_out_is_cut_into_passes(db, outbox, leader, add_endpoint):
-    for number in range(19):
+    for number in range(3):
         add_endpoint(f"more{number}")
     publish(outbox, range(4))
     leader.run(batch_size=4)
-    assert db.outbox_deliveries.count_documents({}) == 40
+    assert db.outbox_deliveries.count_documents({}) == 8
     leader.run(batch_size=4)
-    assert (db.outbox_deliveries.count_documents({}), count(db.outbox_events, "ROUTED")) == (80, 4)
+    assert (db.outbox_deliveries.count_documents({}), count(db.outbox_events, "ROUTED")) == (16, 4)
 
 
 def test_a_task_id_begins_with_the_event_and_ends_with_the_token(db, outbox, leader):
@@ -83,12 +83,15 @@ def test_only_the_first_message_with_the_right_token_starts(db, store, outbox, l
     publish(outbox, "a")
     (claim,) = (outcome.claim for outcome in leader.run().outcomes)
     now = store.clock.now()
-    assert (
-        store.deliveries.start_if_claimed([claim._replace(token="stale")], "r0", "w", now, now)
-        == []
-    )
-    (run,) = store.deliveries.start_if_claimed([claim, claim], "r1", "w", now, now)
-    assert store.deliveries.start_if_claimed([claim], "r2", "w", now, now) == []
+    start = partial(start_claims, store, leader.settings)
+    assert start([claim._replace(token="stale")], "r0") == []
+    (run,) = (job.run for job in start([claim, claim], "r1"))
+    assert start([claim], "r2") == []
+    for late in (
+        dataclasses.replace(run, id="r2"),
+        dataclasses.replace(run, token="stale", id="r0"),
+    ):
+        assert store.deliveries.start_if_claimed([late], "worker", now) == set()
     assert store.deliveries.finish_if_running({DONE: [dataclasses.replace(run, id="r2")]}, now) == 0
     assert store.deliveries.finish_if_running({DONE: [run]}, now) == 1
     assert delivery(db, "a")["status"] == "DONE"
@@ -113,7 +116,7 @@ def test_due_times_follow_the_clock_that_is_passed_in(db, store, settings, outbo
 
     outbox.publish("a", event_id="e", not_before=ago(-3600))
     assert leader.run().claimed == 0
-    assert dispatch(store, leader.outlet, Tomorrow(), settings, leader.state).published == ("e",)
+    assert leader.run(Tomorrow()).published == ("e",)
 
 
 @pytest.mark.parametrize("kind", ["events", "deliveries"])
@@ -162,18 +165,15 @@ def test_a_leader_that_froze_in_a_pass_adds_nothing_to_its_successors_claims(
     publish(outbox, range(6))
     if routed_before:
         Leader(store, settings, slots=0).run()
-    successor, counted, load = Leader(store, settings), [], DispatchBudget.load
+    successor, counted, recount = Leader(store, settings), [], DispatchBudget.recount
 
-    def freeze_after_counting(budget, ids):
+    def freeze_after_counting(*arguments, **options):
+        recount(*arguments, **options)
         if not counted:
             counted.append(True)
-            publish(outbox, range(6, 9))
             assert successor.run(batch_size=3).claimed == 3
-        return load(budget, ids)
 
-    monkeypatch.setattr(DispatchBudget, "load", freeze_after_counting)
-    dispatch(
-        store, leader.outlet, store.clock, settings, leader.state, lease_lost=lambda: bool(counted)
-    )
+    monkeypatch.setattr(DispatchBudget, "recount", freeze_after_counting)
+    leader.run(lease_lost=lambda: bool(counted))
     assert (count(db.outbox_deliveries, "CLAIMED"), leader.outlet.sent) == (3, [])
-    assert count(db.outbox_deliveries, "PENDING") == 6
+    assert count(db.outbox_deliveries, "PENDING") == 3

@@ -5,7 +5,7 @@ from collections import Counter
 
 from outbox import NewEvent
 from outbox.store.monitoring.workers import Capacity
-from tests.support.dispatching import count
+from tests.support.dispatching import count, start_claims
 from tests.support.waiting import wait_for
 
 
@@ -40,7 +40,8 @@ def test_one_worker_keeps_a_thousand_requests_in_flight(db, outbox, receiver, ad
     add_endpoint(max_concurrency=2000)
     release = threading.Event()
     receiver.respond = lambda request: release.wait(200) and 200
-    start(OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
+    # A tenth of the slots stays in reserve for other tenants.
+    start(OUTBOX_WORKER_SLOTS="1111", OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
     try:
         publish(outbox, "a", 1000)
         publish(outbox, "b", 100)
@@ -65,20 +66,20 @@ def test_claims_stop_at_each_cap(outbox, leader, add_endpoint):
 
 def test_nothing_is_claimed_while_no_worker_lives(db, outbox, leader, add_endpoint):
     add_endpoint()
-    leader.state.capacity = Capacity()
+    leader.state.budget.capacity = Capacity()
     publish(outbox, "a", 5)
     assert leader.run().claimed == 0
     assert count(db.outbox_deliveries, "PENDING") == 5
 
 
 def test_endpoints_take_turns_at_scarce_slots(db, outbox, leader, add_endpoint):
-    leader.state.capacity = Capacity()
+    leader.state.budget.capacity = Capacity()
     for key, backlog in {"a": 300, "b": 5, "c": 300}.items():
         add_endpoint(key, [key])
         publish(outbox, key, backlog)
     while leader.run().events:
         pass
-    leader.state.capacity = Capacity(2)
+    leader.state.budget.capacity = Capacity(2)
     for _ in range(6):
         assert leader.run().claimed == 2
         db.outbox_deliveries.delete_many({"status": "CLAIMED"})
@@ -87,10 +88,9 @@ def test_endpoints_take_turns_at_scarce_slots(db, outbox, leader, add_endpoint):
 
 def test_a_dead_workers_claims_take_no_slot_from_the_living(store, outbox, leader, add_endpoint):
     add_endpoint()
-    leader.state.capacity = Capacity(2, frozenset({"living"}))
+    leader.state.budget.capacity = Capacity(2, frozenset({"living"}))
     publish(outbox, "a", 10)
     leader.run()
-    now = store.clock.now()
     for claim, worker in zip(leader.outlet.sent, ("dead", "living"), strict=True):
-        store.deliveries.start_if_claimed([claim], worker, worker, now, now)
+        start_claims(store, leader.settings, [claim], worker, worker)
     assert leader.run().claimed == 1

@@ -9,7 +9,7 @@ from outbox import NewEvent
 from outbox.model.delivery import new_token
 from outbox.store.events.states import EventClaim
 from recovery import MongoRecoveryStore, recover
-from tests.support.dispatching import ago, count, delivery, event
+from tests.support.dispatching import ago, claim_events, count, delivery, event
 from tests.support.waiting import wait_for
 
 
@@ -125,7 +125,7 @@ def test_nothing_is_routed_past_a_dead_leaders_claim(
 ):
     add_endpoint()
     publish_in_line(outbox, "1")
-    store.event_claimer.claim(EventClaim(new_token(ago(60)), ago(60), ago(30)), 10)
+    claim_events(store, EventClaim(new_token(ago(60)), ago(60), ago(30)), 10)
     publish_in_line(outbox, "23")
     outbox.publish("a", event_id="other", ordering_key="j")
     assert drain(poll_interval=60, lease_time=61).succeeded == ("other",)

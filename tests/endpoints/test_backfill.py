@@ -5,20 +5,20 @@ import psutil
 import pytest
 
 from outbox import InvalidInput
-from outbox.endpoints import chores
+from outbox.dispatch import backfill as backfilling
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture
 def advance(store, settings):
-    return lambda: chores.advance_backfills(store, settings, store.clock.now())
+    return lambda: backfilling.advance_backfills(store, settings, store.clock.now())
 
 
 def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
     admin, add_endpoint, db, drain, receiver, advance, monkeypatch
 ):
-    monkeypatch.setattr(chores, "WINDOW", 4)
-    monkeypatch.setattr(chores, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(backfilling, "WINDOW", 4)
+    monkeypatch.setattr(backfilling, "_TURN_SECONDS", 0)
     add_endpoint("first", keys=["order.paid"])
     ids = random.Random(1).sample(range(1000), 18)
     for number, id_ in enumerate(ids):
@@ -58,8 +58,8 @@ def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
 def test_it_keeps_to_its_period_and_to_the_endpoints_pace(
     admin, db, drain, receiver, advance, monkeypatch
 ):
-    monkeypatch.setattr(chores, "WINDOW", 1)
-    monkeypatch.setattr(chores, "MAX_BACKLOG", 2)
+    monkeypatch.setattr(backfilling, "WINDOW", 1)
+    monkeypatch.setattr(backfilling, "MAX_BACKLOG", 2)
     for day in range(1, 7):
         admin.for_tenant(f"t{day % 2}").events.publish("k", day, event_id=str(day))
     drain()

@@ -67,6 +67,26 @@ def kombu_destination(redis_url, queue):
     return on_redis(redis_url, queue, lambda message: message.body, exchange=queue.name)
 
 
+@pytest.fixture
+def sqs_destination(sqs_queue):
+    queue = sqs_queue()
+    return Destination(
+        queue.fields,
+        queue.fields | {"queue_url": f"http://127.0.0.1:{free_port()}/123456789012/orders"},
+        lambda: [message["Body"].encode() for message in queue.receive()],
+    )
+
+
+@pytest.fixture
+def kafka_destination(kafka_topic):
+    closed = {"bootstrap_servers": f"127.0.0.1:{free_port()}"}
+    return Destination(
+        kafka_topic.fields,
+        kafka_topic.fields | closed | {"username": "me", "password": "hunter2"},
+        lambda: [message.value() for message in kafka_topic.receive()],
+    )
+
+
 @pytest.fixture(params=addable_kinds())
 def kind(request):
     return request.param

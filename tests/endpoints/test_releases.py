@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from outbox import Conflict
+from outbox.dispatch.upkeep import mask_stored_urls
 from outbox.endpoints.broker import sender as broker
-from outbox.endpoints.chores import mask_stored_urls
 from outbox.endpoints.features import FEATURES
 
 

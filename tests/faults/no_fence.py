@@ -1,17 +1,17 @@
 """For OUTBOX_HANDLERS: any message starts its delivery, whatever has become of the claim."""
 
-from outbox.store.deliveries.states import DeliveryStates
+from outbox.delivery import engine
 
-_start = DeliveryStates.start_if_claimed
+_start = engine.start
 
 
-def start(self, claims, *args, **kwargs):
+def start(store, settings, claims, *args, **kwargs):
     for claim in claims:
-        self._deliveries.update_one(
+        store.collections.deliveries.update_one(
             {"_id": claim.delivery_id, "status": "DONE"},
             {"$set": {"status": "CLAIMED", "claimTokens": [claim.token]}},
         )
-    return _start(self, claims, *args, **kwargs)
+    return _start(store, settings, claims, *args, **kwargs)
 
 
-DeliveryStates.start_if_claimed = start
+engine.start = start

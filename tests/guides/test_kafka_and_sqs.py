@@ -1,6 +1,5 @@
 from outbox.local.ports import free_port
-from tests.endpoints.queues import *  # noqa: F403
-from tests.endpoints.queues import NO_AWS_ACCOUNT
+from tests.support.queues import NO_AWS_ACCOUNT
 from tests.support.waiting import wait_for
 
 ON_AWS = "https://sqs.eu-west-1.amazonaws.com/123456789012/orders.fifo"

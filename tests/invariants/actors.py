@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 from pymongo.collection import Collection
 from pymongo.errors import AutoReconnect
 
-from outbox.store.deliveries import states as deliveries
 from outbox.store.events import states as events
 
 _READS = ("find", "aggregate", "distinct")
@@ -109,7 +108,7 @@ def intercept(monkeypatch):
         return wrapper
 
     for name in _READS + _WRITES:
-        for owner in (events, deliveries) if name == "update_and_read" else (Collection,):
+        for owner in (events,) if name == "update_and_read" else (Collection,):
             monkeypatch.setattr(owner, name, wrap(getattr(owner, name)))
 
 

@@ -30,7 +30,7 @@ def _after(owner, name, did_something=lambda result: True):
 
 
 {
-    "claim": lambda: _after(EventClaimer, "claim", lambda result: result[0]),
+    "claim": lambda: _after(EventClaimer, "claim"),
     "fan-out": lambda: _after(DeliveryStates, "insert_if_new"),
     "publish": lambda: _after(KombuPublisher, "publish"),
     "start": lambda: _after(DeliveryStates, "start_if_claimed", bool),

@@ -1,9 +1,9 @@
 """Ways to break the store from a test: each takes one condition out of the queries that have it."""
 
-from pymongo import UpdateMany
-
-from outbox.dispatch import intake
+from outbox.dispatch.intake import Intake
+from outbox.dispatch.tenant_turns import Partition
 from outbox.store.deliveries import states
+from outbox.store.deliveries.queries import DeliveryQueries
 from outbox.store.events import retention
 
 
@@ -19,25 +19,32 @@ def _drop_from(module, function, field):
     return remove
 
 
+def _unfence_the_start(monkeypatch):
+    write = states.update_each
+
+    def update_each(collection, writes):
+        def starts(update):
+            return isinstance(update, dict) and "startedBy" in update.get("$set", ())
+
+        return write(collection, [(_without(q, "run") if starts(u) else q, u) for q, u in writes])
+
+    monkeypatch.setattr(states, "update_each", update_each)
+
+
 def _start_what_runs(monkeypatch):
-    def update(query, change, **options):
-        starts = "startedBy" in change.get("$set", ())
-        return UpdateMany(_without(query, "run") if starts else query, change, **options)
+    def startable(queries, ids, run_id):
+        return [_without(row, "run") for row in queries.read(ids) if row["status"] == "CLAIMED"]
 
-    monkeypatch.setattr(states, "UpdateMany", update)
-
-
-def _start_one_that_runs(monkeypatch):
-    fenced = states.update_and_read
-    monkeypatch.setattr(
-        states,
-        "update_and_read",
-        lambda it, query, *rest: fenced(it, _without(query, "run"), *rest),
-    )
+    _unfence_the_start(monkeypatch)
+    monkeypatch.setattr(DeliveryQueries, "startable", startable)
 
 
 def _route_out_of_turn(monkeypatch):
-    monkeypatch.setattr(intake, "_in_turn", lambda store, settings, blocked, events, token: events)
+    monkeypatch.setattr(Intake, "in_turn", lambda intake, settings, claim, events, busy: events)
+
+
+def _claim_for_any_partition(monkeypatch):
+    monkeypatch.setattr(Partition, "owns", lambda partition, tenant: True)
 
 
 def _remove_what_is_open(monkeypatch):
@@ -46,7 +53,8 @@ def _remove_what_is_open(monkeypatch):
 
 REMOVALS = {
     "first to start": _start_what_runs,
-    "first to start a lone claim": _start_one_that_runs,
+    "first to write the start": _unfence_the_start,
+    "own partition": _claim_for_any_partition,
     "own run": _drop_from(states, "_running", "run"),
     "still expired": _drop_from(states, "_expired", "claimExpiresAt"),
     "in turn": _route_out_of_turn,

@@ -15,6 +15,8 @@ class Role(NamedTuple):
     name: str
     run: str | None = None  # a worker's
     messages: frozenset = frozenset()  # (delivery id, token), as a worker received them
+    partition: int = 0  # a poller's
+    jobs: tuple = ()  # those that a worker is recording
 
 
 class Ledger:
@@ -78,7 +80,11 @@ class Ledger:
     def _check_change(self, old, new, role):
         id_, run = new["_id"], old.get("run")
         assert new["attempts"] >= old["attempts"]
-        if role.name == "worker":
+        successors = {
+            (j.successor.run.delivery_id, j.successor.run.id) for j in role.jobs if j.successor
+        }
+        is_successor = (id_, new.get("run")) in successors
+        if role.name == "worker" and not is_successor:
             assert role.run in (run, new.get("run")), "a write to a claim that is not its own"
         if run and new.get("run") != run and role.run != run:
             assert role.name == "recovery", "a running claim was taken"
@@ -90,17 +96,20 @@ class Ledger:
             if not run and new["status"] == "CLAIMED":
                 assert old["claimTokens"][0] in new["claimTokens"], "a queued message was voided"
         if new.get("run") not in (None, run):
-            self._check_start(old, new, role)
+            self._check_start(old, new, role, is_successor)
         if old["status"] in FINISHED and new["status"] != old["status"]:
             assert role.name == "replay", "a finished delivery was reopened"
             self._replayed.add(id_)
         if role.name == "cancel":
             self._cancelled.add(id_)
 
-    def _check_start(self, old, new, role):
+    def _check_start(self, old, new, role, is_successor):
         id_, token = new["_id"], new["startedBy"]
-        assert token in old.get("claimTokens", ()), "a stale message started a claim"
-        assert (id_, token) in role.messages
+        if is_successor:
+            assert "waitingIn" in old, "a worker went on with a delivery that was not waiting"
+        else:
+            assert token in old.get("claimTokens", ()), "a stale message started a claim"
+            assert (id_, token) in role.messages
         assert all(token != t and new["attempts"] != n for t, n in self._started[id_]), (
             "a claim was started twice"
         )
@@ -153,13 +162,19 @@ class Ledger:
             assert row["payload"] == self.inserted[event_id]["payload"]
             if row["status"] in FINISHED:
                 ids = {self._ids.get((event_id, endpoint)) for endpoint in self._bound(event_id)}
-                assert ids <= self._ended, "an event ended before its deliveries"
+                # A worker finishes an event first, once its only delivery has arrived.
+                has_arrived = len(ids) == 1 and self.replies[min(ids)][Outcome.SUCCEEDED]
+                assert ids <= self._ended or has_arrived, "an event ended before its deliveries"
         for row in self.deliveries.values():
             assert row["eventId"] in self.events, "retention removed an event that has a delivery"
 
     def _bound(self, event_id):
-        routing_key = self.inserted[event_id]["routingKey"]
-        return [id_ for id_, endpoint in self._endpoints.items() if routing_key in endpoint.keys]
+        document = self.inserted[event_id]
+        return [
+            id_
+            for id_, endpoint in self._endpoints.items()
+            if document["routingKey"] in endpoint.keys and document["tenant"] == endpoint.tenant
+        ]
 
     def _earlier(self, delivery):
         """The deliveries that must go before this one, with None for each that does not exist."""

@@ -1,4 +1,7 @@
-"""Leaders, workers, recovery and an operator, in any order, each held or killed at any call."""
+"""Pollers, workers, recovery and an operator, in any order, each held or killed at any call.
+
+Two tenants lie in two partitions, and use the same ordering keys.
+"""
 
 from datetime import timedelta
 from functools import partial, wraps
@@ -11,6 +14,7 @@ from pymongo.errors import AutoReconnect
 
 from outbox.dispatch.result import OutcomeNotStored
 from outbox.model.delivery import new_token
+from outbox.model.names import partition_of
 from outbox.model.reply import Outcome
 from tests.invariants.actors import Actor, Stop, at_write
 from tests.invariants.ledger import FINISHED, Ledger, Role
@@ -21,10 +25,25 @@ class Endpoint(NamedTuple):
     keys: tuple[str, ...]
     cap: int
     blocks: bool
+    tenant: str
 
 
-ENDPOINTS = {"wide": Endpoint(("one", "two"), 5, False), "strict": Endpoint(("two",), 2, True)}
-SETTINGS = {"batch_size": 3, "max_attempts": 2, "max_crashes": 2, "breaker_threshold": 10**6}
+# Pollers 0 and 1 serve the first tenant, and pollers 2 and 3 the second.
+FIRST, SECOND = (
+    next(name for name in "abcdefgh" if partition_of(name, 2) == slot) for slot in (0, 1)
+)
+ENDPOINTS = [
+    Endpoint(("one", "two"), 5, False, FIRST),
+    Endpoint(("two",), 2, True, FIRST),
+    Endpoint(("one", "two"), 1, False, SECOND),
+]
+SETTINGS = {
+    "partitions": 2,
+    "batch_size": 3,
+    "max_attempts": 2,
+    "max_crashes": 2,
+    "breaker_threshold": 10**6,
+}
 
 
 def stops(writes):
@@ -45,6 +64,7 @@ OUTCOMES = st.sampled_from(
     [Outcome.SUCCEEDED, Outcome.FAILED, Outcome.REJECTED, Outcome.UNAVAILABLE]
 )
 BROKERS = st.sampled_from(["up", "up", "up", "down", "unsure"])
+POLLERS = st.sampled_from([0, 1, 0, 1, 2, 3])
 PICK = st.integers(0, 7)
 _MAX_ROUNDS = 200
 
@@ -66,10 +86,16 @@ def only_if(condition):
 def add_endpoints(rig):
     """By id. The history needs no more than their limits and bindings."""
     return {
-        rig.admin.endpoints.add(
-            name, "http://127.0.0.1:9/", keys=keys, max_concurrency=cap, block_on_failure=blocks
-        ).id: Endpoint(keys, cap, blocks)
-        for name, (keys, cap, blocks) in ENDPOINTS.items()
+        rig.admin.for_tenant(tenant)
+        .endpoints.add(
+            f"endpoint-{cap}",
+            "http://127.0.0.1:9/",
+            keys=keys,
+            max_concurrency=cap,
+            block_on_failure=blocks,
+        )
+        .id: Endpoint(keys, cap, blocks, tenant)
+        for keys, cap, blocks, tenant in ENDPOINTS
     }
 
 
@@ -84,12 +110,19 @@ class Outbox(RuleBasedStateMachine):
         self.held = []  # (actor, role)
         self.running = []  # for each worker, the jobs that it has started
         self.consumed = []  # messages
-        self.leaders_overlapped = self.ends_late = self.broken = False
+        self.caps_may_break = self.ends_late = self.broken = False
 
-    @initialize(events=EVENTS, steps=st.integers(0, 3), late=st.booleans(), stop=stops(3))
-    def begin(self, events, steps, late, stop):
+    @initialize(
+        events=EVENTS,
+        steps=st.integers(0, 3),
+        late=st.booleans(),
+        reverse=st.booleans(),
+        stop=stops(3),
+    )
+    def begin(self, events, steps, late, reverse, stop):
         """A history is short, so it gets a head start."""
-        self.ends_late = late
+        self.ends_late, self.rig.calls_reversed = late, reverse
+        self.insert_and_dispatch(events, leader=2)
         self.insert_and_dispatch(events)
         if steps > 0:
             self.settle()
@@ -100,17 +133,19 @@ class Outbox(RuleBasedStateMachine):
             self.work_without_a_fault(Outcome.REJECTED)
         self.insert_and_dispatch(events, stop=stop)
 
-    @rule(events=EVENTS)
-    def insert(self, events):
+    @rule(events=EVENTS, tenant=st.sampled_from([FIRST, SECOND]))
+    def insert(self, events, tenant=FIRST):
         for routing_key, key in events:
             number = len(self.ledger.inserted)
             # The ids fall, so only `seq` has the order.
             document = event(f"e{number}", _id=-number, routingKey=routing_key, seq=Timestamp(0, 0))
-            document |= {"payload": f"body {number}"} | ({"orderingKey": key} if key else {})
+            document |= {"payload": f"body {number}", "tenant": tenant} | (
+                {"orderingKey": key} if key else {}
+            )
             self.ledger.inserted[document["eventId"]] = document
             self.rig.events.insert_one(document)
 
-    @rule(leader=st.integers(0, 1), broker=BROKERS, stop=stops(5))
+    @rule(leader=POLLERS, broker=BROKERS, stop=stops(5))
     def dispatch(self, leader=0, broker="up", stop=None):
         def work():
             try:
@@ -118,11 +153,11 @@ class Outbox(RuleBasedStateMachine):
             except OutcomeNotStored as error:
                 raise error.store_error from None
 
-        self._act(Role("leader"), work, stop)
+        self._act(Role("leader", partition=leader // 2), work, stop)
 
-    @rule(events=EVENTS, leader=st.integers(0, 1), stop=stops(5))
+    @rule(events=EVENTS, leader=POLLERS, stop=stops(5))
     def insert_and_dispatch(self, events, leader=0, stop=None):
-        self.insert(events)
+        self.insert(events, FIRST if leader < 2 else SECOND)
         self.dispatch(leader, stop=stop)
 
     @rule(seconds=st.sampled_from([31, 31, 20, 1]))
@@ -154,15 +189,22 @@ class Outbox(RuleBasedStateMachine):
         received = frozenset((claim.delivery_id, claim.token) for claim in claims)
         self._act(Role("worker", run_id, received), work, stop)
 
-    @rule(pick=PICK, outcome=OUTCOMES, stop=stops(3))
+    @rule(pick=PICK, outcome=OUTCOMES, go_on=st.booleans(), stop=stops(4))
     @only_if(lambda self: self.running)
-    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, stop=None):
+    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, go_on=True, stop=None):
         jobs = self.running.pop(pick % len(self.running))
         for job in jobs:
             assert job.event.body == self.ledger.inserted[job.claim.event_id]["payload"].encode()
             self.ledger.replies[job.run.delivery_id][outcome] += 1
-        work = partial(_persist, partial(self.rig.finish, jobs, outcome))
-        self._act(Role("worker", jobs[0].run.id), work, stop)
+        # A worker goes on with a line only while its own claim lasts.
+        claims = [self.ledger.deliveries.get(job.run.delivery_id, {}) for job in jobs]
+        go_on &= all(row.get("run") == jobs[0].run.id for row in claims)
+
+        def work():
+            if successors := _persist(partial(self.rig.finish, jobs, outcome, go_on)):
+                self.running.append(successors)
+
+        self._act(Role("worker", jobs[0].run.id, jobs=tuple(jobs)), work, stop)
 
     @rule(pick=PICK)
     @only_if(lambda self: self.running)
@@ -188,6 +230,8 @@ class Outbox(RuleBasedStateMachine):
             assert limit == 0 or result.recovered <= limit, "recovery went past its limit"
 
         self.rig.advance(wait)
+        # A worker that is paused until its claim has expired is not counted toward its cap.
+        self.caps_may_break |= any(job.run.line for _, role in self.held for job in role.jobs)
         self._act(Role("recovery"), work, stop)
 
     @rule(limit=st.sampled_from([100, 100, 1]), stop=stops(4))
@@ -202,7 +246,7 @@ class Outbox(RuleBasedStateMachine):
         while self.running:
             self.finish(outcome=outcome)
         self.settle()
-        self.dispatch()
+        self._dispatch_everywhere()
 
     @rule(pick=PICK)
     @only_if(lambda self: self._with_status(*FINISHED))
@@ -259,7 +303,7 @@ class Outbox(RuleBasedStateMachine):
             if before == (self.ledger.deliveries, self.ledger.events):
                 self.recover(wait=31)
                 self.settle()
-                self.dispatch()
+                self._dispatch_everywhere()
                 if before == (self.ledger.deliveries, self.ledger.events):
                     return
         raise AssertionError("it never comes to rest")
@@ -269,16 +313,20 @@ class Outbox(RuleBasedStateMachine):
             if (actor := Actor(work, stop)).paused:
                 self.held.append((actor, role))
 
-        if role.name == "leader" and self._is_held("leader"):
-            self.leaders_overlapped = True
+        if role.name == "leader" and any(role == other for _, other in self.held):
+            self.caps_may_break = True
         self._checked(role, begin)
 
     def _checked(self, role, step):
         self.broken = True
         step()
         self.ledger.observe(role)
-        assert self.leaders_overlapped or self.ledger.within_caps(), "a cap was exceeded"
+        assert self.caps_may_break or self.ledger.within_caps(), "a cap was exceeded"
         self.broken = False
+
+    def _dispatch_everywhere(self):
+        self.dispatch(leader=0)
+        self.dispatch(leader=2)
 
     def _cancel(self, ids):
         self._act(

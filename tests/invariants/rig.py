@@ -1,12 +1,14 @@
 """The product's steps on a real store, taken one at a time, with a clock that the test moves."""
 
+import math
 from datetime import UTC, datetime, timedelta
 
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record
-from outbox.delivery.starting import start
-from outbox.dispatch.dispatch import DispatchState, dispatch
+from outbox.dispatch.context import Context, DispatchState
+from outbox.dispatch.dispatch import dispatch
 from outbox.dispatch.settle import settle
+from outbox.dispatch.tenant_turns import Partition
 from outbox.manage import Admin
 from outbox.model.delivery import new_token
 from outbox.model.reply import Outcome, Reply
@@ -14,6 +16,7 @@ from outbox.recovery.mongo import MongoRecoveryStore
 from outbox.recovery.phases import recover
 from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity
+from tests.support.dispatching import start_claims
 
 # What a leader times by the monotonic clock then lasts until `Rig.advance`, however slow we are.
 TIMELESS = {"poll_interval": 3600, "lease_time": 7200}
@@ -57,7 +60,8 @@ class BrokenBroker:
 
 
 class Rig:
-    def __init__(self, settings, **overrides):
+    def __init__(self, settings, partitions=1, **overrides):
+        self.partitions = partitions
         self.settings = settings.changed(**TIMELESS | overrides)
         self.store = Store.connect(self.settings)
         self.admin = Admin.from_store(self.store, self.settings)
@@ -69,7 +73,19 @@ class Rig:
     def restart(self):
         self.store.clock = self.clock = Clock()
         self.broker = Broker()
-        self.leaders = [DispatchState(Capacity(slots=100)) for _ in range(2)]
+        # Each partition has two, since a poller that has lost its lease may still be at work.
+        self.leaders = [
+            DispatchState(self.store, Capacity(slots=100), Partition(slot, self.partitions))
+            for slot in range(self.partitions)
+            for _ in range(2)
+        ]
+        self.store.overlap = self._one_by_one
+        self.calls_reversed = False
+
+    def _one_by_one(self, *calls):
+        """Calls that the product overlaps run on the actor's thread, in either order."""
+        step = -1 if self.calls_reversed else 1
+        return [call and call() for call in calls[::step]][::step]
 
     def add_endpoint(self, name, key="#", **options):
         """Nothing is ever sent to it: `finish` makes up the reply."""
@@ -78,26 +94,30 @@ class Rig:
     def advance(self, seconds):
         self.clock.time += timedelta(seconds=seconds)
         for state in self.leaders:
-            state.throttle.resting.clear()
-            state.blocked_keys.until.clear()
+            state.endpoint_turns.resting.clear()
+            state.intake.blocked.clear()
 
     def expire_claims(self):
         self.advance(self.settings.claim_timeout + 1)
 
     def dispatch(self, leader=0, publisher=None):
         publisher = publisher or self.broker
-        return dispatch(self.store, publisher, self.clock, self.settings, self.leaders[leader])
+        return dispatch(
+            Context(self.store, publisher, self.clock, self.settings, self.leaders[leader])
+        )
 
     def start(self, claims, run_id=None):
         run_id = run_id or new_token(self.clock.now())
-        return start(self.store, self.settings, claims, run_id, "worker") if claims else []
+        return start_claims(self.store, self.settings, claims, run_id) if claims else []
 
-    def finish(self, jobs, outcome=Outcome.SUCCEEDED):
+    def finish(self, jobs, outcome=Outcome.SUCCEEDED, go_on=False):
+        """Returns the successors that were started."""
         for job in jobs:
             if job.decision is None:
                 job.reply = Reply(outcome, outcome.value)
                 job.decision = decide(job.run, job.reply, self.settings)
-        record(self.store, self.settings, jobs, "worker")
+                job.turn_ends = job.safe_until = math.inf  # Only the test's clock counts here.
+        return record(self.store, self.settings, jobs, "worker", go_on=go_on)
 
     def settle(self, limit=100):
         return settle(self.store, self.clock.now(), limit)

@@ -8,10 +8,22 @@ from tests.invariants.fences import REMOVALS
 ONE = [("one", None)]
 
 
-def repeated_message(outbox):
+def two_workers_that_both_read_the_claim(outbox):
     outbox.insert_and_dispatch(ONE)
-    outbox.start()
+    outbox.start(stop=at_write(0))
     outbox.start(repeat=True)
+    outbox.resume()
+
+
+def two_pollers_at_once(outbox):
+    outbox.insert_and_dispatch([("two", None)] * 3)
+    outbox.start()
+    outbox.insert([("two", None)] * 3)
+    outbox.dispatch()
+    outbox.finish()
+    outbox.dispatch(stop=at_write(0))
+    outbox.dispatch(leader=2)
+    outbox.resume()
 
 
 def repeated_messages(outbox):
@@ -61,7 +73,12 @@ def play(outbox, history):
     ("fence", "history", "broken_rule"),
     [
         ("first to start", repeated_messages, "a running claim was taken"),
-        ("first to start a lone claim", repeated_message, "a running claim was taken"),
+        (
+            "first to write the start",
+            two_workers_that_both_read_the_claim,
+            "a running claim was taken",
+        ),
+        ("own partition", two_pollers_at_once, "a cap was exceeded"),
         ("own run", late_outcome, "a claim that is not its own"),
         ("still expired", late_keep_alive, "a live claim was taken"),
         ("in turn", takeover, "routed past an earlier one"),

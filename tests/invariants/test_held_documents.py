@@ -2,7 +2,6 @@
 
 import pytest
 
-from outbox.store.events.claiming import EventClaimer
 from tests.invariants.rig import event
 
 
@@ -21,7 +20,5 @@ def test_a_held_event_holds_up_its_key_alone(rig, db):
         db.outbox_events.update_one({"_id": 1}, {"$set": {"note": "mine"}}, session=session)
         assert rig.drain() == ["before", "after"]
 
-    # A new claimer is like the old one once the event's time aside is over.
-    rig.store.event_claimer = EventClaimer(rig.store.events, rig.store.event_queries)
-    rig.advance(1)
+    rig.restart()  # New pollers are like the old ones once the event's time aside is over.
     assert rig.drain() == ["k1", "k2", "k3", "k4", "k5"]

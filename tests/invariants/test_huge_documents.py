@@ -8,11 +8,6 @@ from tests.invariants.rig import event
 MAX_DOCUMENT = 16 * 1024 * 1024
 
 
-@pytest.fixture(autouse=True)
-def _time_for_large_writes(monkeypatch):
-    monkeypatch.setattr("outbox.store.events.obstacles._ONE_CLAIM_TIMEOUT", 20)
-
-
 def filled(document, room):
     document["own"] = b""
     document["own"] = bytes(MAX_DOCUMENT - room - len(bson.encode(document)))

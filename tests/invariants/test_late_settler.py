@@ -4,6 +4,7 @@ from outbox.model.reply import Outcome
 from outbox.store.events.states import EventClaim
 from tests.invariants.actors import Actor, at_write
 from tests.invariants.rig import event
+from tests.support.dispatching import claim_events
 
 
 def test_it_does_not_end_a_new_event_that_has_the_same_id(rig):
@@ -16,7 +17,7 @@ def test_it_does_not_end_a_new_event_that_has_the_same_id(rig):
     rig.remove_finished()
     rig.events.insert_one(event("new", _id="order-1"))
     now = rig.clock.now()
-    rig.store.event_claimer.claim(EventClaim("0" * 24, now, now), 1)
+    claim_events(rig.store, EventClaim("0" * 24, now, now), 1)
 
     settler.resume()
     rig.recover(None)

@@ -8,6 +8,7 @@ from bson import Binary, DatetimeMS, DBRef, Decimal128, Int64, MaxKey, MinKey, T
 from outbox.model.reply import Outcome
 from outbox.store.events.states import EventClaim
 from tests.invariants.rig import event
+from tests.support.dispatching import claim_events
 
 IDS = [
     *(None, True, 1, Int64(2**60), 1.5, 1e15, float("nan"), float("inf"), Decimal128("2.50")),
@@ -20,7 +21,7 @@ IDS = [
 def test_every_type_of_id_is_recovered_delivered_and_removed(rig):
     rig.events.insert_many([event(f"e{n}", _id=id_) for n, id_ in enumerate(IDS)])
     now = rig.clock.now()
-    rig.store.event_claimer.claim(EventClaim("0" * 24, now, now), 100)
+    claim_events(rig.store, EventClaim("0" * 24, now, now), 100)
     assert rig.recover(rig.broker).reset == len(IDS)
 
     assert len(rig.drain()) == len(IDS)

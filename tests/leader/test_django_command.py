@@ -51,7 +51,8 @@ def test_a_lost_lease_stops_the_command(manage, on_mongo, db):
 
 
 def test_sigterm_releases_the_lease_in_the_configured_backend(manage, sqlite_server):
-    settings = f"import outbox.leader\nOUTBOX_LEASE_BACKEND = outbox.leader.SqlLeases('{sqlite_server.url}')"
+    backend = f"outbox.leader.SqlLeases('{sqlite_server.url}')"
+    settings = f"import outbox.leader\nOUTBOX_LEASE_BACKEND = {backend}"
     process = manage(settings, "--lease-time", "10m", "shell", "-c", FOREVER)
     wait_for(lambda: "started" in process.output.read_text(), message=process.output.read_text)
     assert len(SqlLeases(sqlite_server.url).snapshot()) == 1

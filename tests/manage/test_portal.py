@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
-from outbox.endpoints import chores
+from outbox.dispatch.backfill import advance_backfills
 from tests.manage.helpers import everything, only
 
 BASE = "https://app.example/hooks"
@@ -47,7 +47,7 @@ def test_what_a_portal_binds_passes_only_catalogued_types(
     portal.endpoints.add("late", receiver.url("/late"))
     portal.endpoints.update("late", keys=["#"])
     portal.endpoints.backfill("late")
-    while chores.advance_backfills(store, settings, store.clock.now()):
+    while advance_backfills(store, settings, store.clock.now()):
         pass
     assert delivered() == [("/late", "order.refunded"), ("/late", "order.shipped")]
 

@@ -13,9 +13,19 @@ from outbox.leader import Election, Skipped
 from outbox.local.ports import free_port
 from outbox.model.delivery import DONE, new_token
 from outbox.recovery.job import RecoveryJob
+from outbox.settings import Settings
 from outbox.store.events.states import EventClaim
 from recovery import MongoRecoveryStore, recover
-from tests.support.dispatching import Outlet, ago, attempts, count, delivery, event
+from tests.support.dispatching import (
+    Outlet,
+    ago,
+    attempts,
+    claim_events,
+    count,
+    delivery,
+    event,
+    start_claims,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +41,9 @@ def stale(db, store, outbox, leader):
         outbox.publish_many(NewEvent("a", "body", event_id=id_) for id_ in deliveries)
         messages = {outcome.claim.event_id: outcome.claim for outcome in leader.run().outcomes}
         for id_ in started:
-            store.deliveries.start_if_claimed([messages[id_]], f"run-{id_}", "dead", ago(0), ago(0))
+            start_claims(store, leader.settings, [messages[id_]], f"run-{id_}", "dead")
         outbox.publish_many(NewEvent("a", "body", event_id=id_) for id_ in events)
-        store.event_claimer.claim(EventClaim(new_token(ago(0)), ago(0), ago(0)), 100)
+        claim_events(store, EventClaim(new_token(ago(0)), ago(0), ago(0)), 100)
         for age, id_ in enumerate(reversed([*deliveries, *events]), start=10):
             collection = db.outbox_deliveries if id_ in deliveries else db.outbox_events
             collection.update_one({"eventId": id_}, {"$set": {"claimExpiresAt": ago(age)}})
@@ -79,9 +89,8 @@ def pending(collection):
 
 
 def start(store, message):
-    return store.deliveries.start_if_claimed(
-        [message], new_token(ago(0)), "living", ago(0), ago(-30)
-    )
+    jobs = start_claims(store, Settings(), [message], new_token(ago(0)), "living")
+    return [job.run for job in jobs]
 
 
 @pytest.mark.parametrize(("refill", "reset"), [(True, "wxy"), (False, "wx")])

@@ -1,7 +1,11 @@
 import base64
 from datetime import UTC, datetime, timedelta
 
-from outbox.dispatch.dispatch import DispatchState, dispatch
+from outbox.delivery.starting import start
+from outbox.dispatch.context import Context, DispatchState
+from outbox.dispatch.dispatch import dispatch
+from outbox.store.events.claiming import EventClaimer
+from outbox.store.events.queries import Skip
 from outbox.store.monitoring.workers import Capacity
 
 SECRET = "whsec_" + base64.b64encode(b"thirty-two bytes of test secret!").decode()
@@ -22,15 +26,26 @@ class Outlet:
 class Leader:
     """Runs single dispatch passes on the real store."""
 
-    def __init__(self, store, settings, slots=1000):
+    def __init__(self, store, settings, slots=1000, partition=None):
         self.store = store
         self.settings = settings
         self.outlet = Outlet()
-        self.state = DispatchState(Capacity(slots))
+        self.state = DispatchState(store, Capacity(slots), partition)
 
-    def run(self, **overrides):
+    def run(self, clock=None, lease_lost=lambda: False, **overrides):
         settings = self.settings.changed(**overrides)
-        return dispatch(self.store, self.outlet, self.store.clock, settings, self.state)
+        clock = clock or self.store.clock
+        return dispatch(Context(self.store, self.outlet, clock, settings, self.state, lease_lost))
+
+
+def claim_events(store, claim, limit):
+    """Claim pending events and do no more, as a poller does that then dies."""
+    candidates = store.event_queries.pending_except([], Skip([], []), limit)
+    EventClaimer(store.events, store.event_queries, store.event_locks).claim(claim, candidates)
+
+
+def start_claims(store, settings, claims, run_id, worker="worker"):
+    return start(store, settings, claims, run_id, worker, room=settings.worker_slots).jobs
 
 
 def ago(seconds):

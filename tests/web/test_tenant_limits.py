@@ -1,7 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-from outbox.store.catalog.tenants import Tenants
 from tests.manage.helpers import URL
 from tests.web.server import ok, problem
 
@@ -39,7 +38,7 @@ def test_the_publish_rate_holds_across_servers_and_routes(serve, admin, db):
 
 
 def test_a_rate_allows_one_second_ahead_and_a_batch_runs_into_debt(store):
-    tenants, now = Tenants(store.collections), store.clock.now()
+    tenants, now = store.tenants, store.clock.now()
     assert [tenants.use_rate("a", 0.25, now) == 0 for _ in range(5)] == [True] * 4 + [False]
     assert tenants.use_rate("a", 10, now + timedelta(seconds=0.5)) == 0
     assert round(tenants.use_rate("a", 0.25, now + timedelta(seconds=1))) == 9

@@ -59,7 +59,8 @@ def _attributes(event: Event) -> dict[str, str]:
         ROUTING_KEY_HEADER: event.routing_key,
         "content-type": event.content_type,
     }
-    reserved, others = {*attributes, OTHER_HEADERS}, {}
+    reserved = {*attributes, OTHER_HEADERS}
+    others: dict[str, str] = {}
     # Tracing libraries look for their attribute by name, so it gets a place first.
     for name in sorted(event.headers, key=lambda name: (name != "traceparent", name)):
         if name.lower() in reserved:

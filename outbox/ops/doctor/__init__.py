@@ -12,7 +12,6 @@ from outbox.ops.doctor.processes import Processes
 from outbox.ops.wording import some
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.catalog.tenants import Tenants
 from outbox.store.monitoring.diagnostics import Diagnostics
 
 __all__ = ["Finding", "diagnose"]
@@ -48,7 +47,7 @@ def _with_mongodb(
         broker
     )
     yield from configuration.check_endpoints(store, diagnostics.endpoints(), running, settings)
-    if tenants := Tenants(store.collections).being_erased():
+    if tenants := store.tenants.being_erased():
         message = f"The erasure of {some(tenants)} has begun and not finished."
         fix = "Unless it is still running, run `outbox tenant erase NAME` again."
         yield warning("tenants", "erasure_unfinished", message, fix)

@@ -7,7 +7,9 @@ import hashlib
 import logging
 from collections.abc import Collection
 
+from pymongo import ReadPreference
 from pymongo.errors import OperationFailure
+from pymongo.read_concern import ReadConcern
 
 from outbox.store.collections import Collections, Document, among
 
@@ -24,7 +26,10 @@ def end_transactions(collections: Collections, workers: Collection[str]) -> None
 
     A worker that was only paused finds its transaction aborted, and nothing of it committed.
     """
-    admin = collections.db.client.admin
+    # The URL may ask for a secondary, or for a read concern that $currentOp refuses.
+    admin = collections.db.client.get_database(
+        "admin", read_preference=ReadPreference.PRIMARY, read_concern=ReadConcern()
+    )
     theirs = {"appName": among(map(handler_app_name, workers)), "transaction": {"$exists": True}}
     stages: list[Document] = [{"$currentOp": {"idleSessions": True}}, {"$match": theirs}]
     try:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
-from outbox.model.delivery import Claim, Reason, delivery_id
+from outbox.model.delivery import Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 
 
@@ -23,6 +23,8 @@ class DeliveryRow(TypedDict, total=False):
     attempts: int
     failures: int
     crashes: int
+    ownFaults: int
+    size: int
     reason: Reason
     lastError: str
     finishedAt: datetime
@@ -37,6 +39,7 @@ class DeliveryRow(TypedDict, total=False):
     run: str
     worker: str
     startedAt: datetime
+    startedBy: str
     settleAt: datetime
     revision: int
     sole: bool
@@ -44,7 +47,7 @@ class DeliveryRow(TypedDict, total=False):
 
 
 class Routable(NamedTuple):
-    """A claimed event, without its body."""
+    """A claimed event, with what routing needs of it."""
 
     document_id: Any
     identity: str
@@ -57,6 +60,8 @@ class Routable(NamedTuple):
     ordering_key: str | None
     not_before: datetime | None
     expires_at: datetime | None
+    body: bytes = b""
+    reopened: bool = False  # A user has set the event back to PENDING.
 
 
 def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> DeliveryRow:
@@ -73,6 +78,7 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
         "createdAt": now,
         "dueAt": due,
         "attempts": 0,
+        "size": len(event.body),
     }
     if sole:
         row["sole"] = True
@@ -82,12 +88,33 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
         row["system"] = True
     if event.ordering_key is not None:
         line = f"{endpoint_id}:{event.tenant}:{event.ordering_key}"
-        row.update({"line": line, "waitingIn": line, "seq": event.seq, "settleAt": now})
+        row.update({"line": line, "waitingIn": line, "seq": event.seq})
     elif due > now:
         row["wakeAt"] = due
     else:
         row["readyFor"] = endpoint_id
     return row
+
+
+def to_run(row: DeliveryRow, run_id: str, token: str, attempt: int, now: datetime) -> Run:
+    return Run(
+        run_id,
+        token,
+        row["_id"],
+        row["event"],
+        row["endpoint"],
+        row["tenant"],
+        attempt,
+        row.get("failures", 0),
+        row.get("crashes", 0),
+        row["createdAt"],
+        now,
+        row.get("expiresAt"),
+        row.get("ownFaults", 0),
+        row.get("size", 0),
+        row.get("line"),
+        "sole" in row and "revision" not in row,
+    )
 
 
 def is_ready(row: DeliveryRow) -> bool:

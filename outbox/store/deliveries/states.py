@@ -16,6 +16,7 @@ ready             claimed                  claim_if_ready               poller
 claimed           scheduled                release_if_unstarted         poller, worker
 claimed           running                  start_if_claimed             worker
 running           done, failed, scheduled  finish_if_running            worker
+running, behind   done, running            pass_on_if_running           worker
 claimed, running  claimed                  reserve_if_expired           recovery
 claimed, running  scheduled                reset_if_expired             recovery
 claimed, running  failed                   fail_if_expired              recovery
@@ -25,7 +26,8 @@ PENDING, claimed  failed                   cancel_unless_running        operator
 done, failed      ready, behind            replay_if_finished           operator
 
 A write that finishes or reopens a delivery also sets `settleAt`, so no crash can lose what must
-follow: the event's status, and the next delivery of the ordering key.
+follow: the event's status, and the next delivery of the ordering key. Only a worker that has
+finished the event already leaves it out.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -48,7 +50,7 @@ from outbox.store.collections import (
     among,
     duplicates_in,
     unset,
-    update_and_read,
+    update_each,
     write_ignoring_duplicates,
 )
 from outbox.store.deliveries.attempts import Attempts
@@ -59,10 +61,6 @@ MAX_TOKENS = 16
 
 _RUN_FIELDS = ("run", "worker", "startedAt")
 _CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
-_COUNTS = ("attempts", "failures", "crashes")
-_TO_RUN = dict.fromkeys(
-    ("event", "endpoint", "tenant", "createdAt", "expiresAt", "startedBy", *_COUNTS), 1
-)
 
 
 class DeliveryStates:
@@ -113,20 +111,29 @@ class DeliveryStates:
         if ids and not write_ignoring_duplicates(self._deliveries, [promotion(ids)]):
             write_ignoring_duplicates(self._deliveries, [promotion([id_]) for id_ in ids])
 
-    def claim_if_ready(self, ids: Sequence[str], token: str, until: datetime) -> list[Claim]:
+    def claim_if_ready(self, claims: list[Claim], until: datetime) -> list[Claim]:
+        """The claims share one token. Returns those that were made."""
+        if not claims:
+            return []
+        ids, token = [claim.delivery_id for claim in claims], claims[0].token
         update = {
             "$set": {"status": Status.CLAIMED, "claimTokens": [token], "claimExpiresAt": until},
             "$unset": unset("readyFor"),
             "$inc": {"attempts": 1},
         }
+        error = None
         try:
-            self._update(ids, {"status": Status.PENDING, "readyFor": PRESENT}, update)
-        except PyMongoError:
+            if self._update(ids, {"status": Status.PENDING, "readyFor": PRESENT}, update) == len(
+                ids
+            ):
+                return claims
+        except PyMongoError as failure:
             # The write may have got some way. Unread, those claims would wait for recovery.
-            if not (claims := self._claimed(ids, token)):
-                raise
-            return claims
-        return self._claimed(ids, token)
+            error = failure
+        made = self._ids({"_id": among(ids), "claimTokens": token})
+        if error and not made:
+            raise error
+        return [claim for claim in claims if claim.delivery_id in made]
 
     def release_if_unstarted(self, claims: Iterable[Claim], due: datetime) -> int:
         """Give claims back at no cost. One that a worker has started is left to that worker."""
@@ -145,34 +152,88 @@ class DeliveryStates:
     # A worker's transitions. It never holds two runs of one delivery, so a batch shares one
     # condition.
 
-    def start_if_claimed(
-        self, claims: Sequence[Claim], run_id: str, worker: str, now: datetime, until: datetime
-    ) -> list[Run]:
-        """Start the claims that nobody has started. Repeating it with one `run_id` is safe."""
-        started = {"run": run_id, "worker": worker, "startedAt": now, "claimExpiresAt": until}
-        mine_too = {"run": among([None, run_id])}  # A repeat renews what the first try started.
-        writes = [
-            (query | mine_too, {"$set": started | {"startedBy": query["claimTokens"]}})
+    def start_if_claimed(self, runs: Sequence[Run], worker: str, until: datetime) -> set[str]:
+        """Start the claims that nobody has started, and return their ids.
+
+        The runs share one id. Repeating the call with that id renews what the first try started.
+        """
+        started = _started(runs[0], worker, until)
+        claims = [Claim("", run.delivery_id, run.token) for run in runs]
+        writes: list[tuple[Document, Update]] = [
+            (
+                query | {"run": among([None, runs[0].id])},
+                {"$set": started | {"startedBy": query["claimTokens"]}},
+            )
             for query in _unstarted(claims)
         ]
-        found: Iterable[Document]
-        if len(claims) == 1:  # The system is quiet, so each round trip is latency.
-            found = update_and_read(self._deliveries, *writes[0], _TO_RUN)
-        else:
-            self._write(writes)
-            ours = {"_id": among(claim.delivery_id for claim in claims), "run": run_id}
-            found = self._deliveries.find(ours, _TO_RUN, batch_size=len(claims) + 1, hint=BY_ID)
-        return [_to_run(row, run_id, now) for row in found]
+        return self._still_ours(runs, self._write(writes) == len(runs))
 
     def extend_if_running(self, runs: Sequence[Run], until: datetime) -> set[str]:
         """Keep the claims alive, and return the ids of the deliveries that are still ours."""
-        if self._write([(_running(runs), {"$max": {"claimExpiresAt": until}})]) == len(runs):
-            return {run.delivery_id for run in runs}
-        return self._ids(_running(runs))
+        update = {"$max": {"claimExpiresAt": until}}
+        return self._still_ours(runs, self._write([(_running(runs), update)]) == len(runs))
 
-    def finish_if_running(self, groups: Mapping[Decision, Sequence[Run]], now: datetime) -> int:
-        """Returns how many of the claims were still ours."""
-        return self._write([(_running(runs), _decided(key, now)) for key, runs in groups.items()])
+    def finish_if_running(
+        self, groups: Mapping[Decision, Sequence[Run]], now: datetime, settled: Sequence[Run] = ()
+    ) -> int:
+        """Returns how many of the claims were still ours.
+
+        The `settled` runs succeeded and their events are DONE, so nothing has to follow them.
+        """
+        writes = [(_running(runs), _decided(key, now)) for key, runs in groups.items()]
+        if not settled:
+            return self._write(writes)
+        quietly = _decided(delivery.DONE, now)
+        del quietly["$set"]["settleAt"]
+        ours = self._write([*writes, (_running(settled) | {"revision": ABSENT}, quietly)])
+        if ours < len(settled) + sum(map(len, groups.values())):
+            ours += self._write([(_running(settled), _decided(delivery.DONE, now))])
+        return ours
+
+    def pass_on_if_running(
+        self, done: Sequence[Run], successors: Sequence[Run], worker: str, until: datetime
+    ) -> set[str]:
+        """Finish heads, and start the next delivery of each line. Returns those that started.
+
+        The successors share one run id and one token. Each takes over its head's place under the
+        endpoint's cap. So that no count of open claims misses both, the head's claim ends last.
+        """
+        first = successors[0]
+        finish = _decided(delivery.DONE, first.started_at)
+        finish["$unset"] = unset("claimTokens", "run", "startedAt", "lastError", "headOf")
+        start = _started(first, {"$literal": worker}, until) | {
+            "status": Status.CLAIMED,
+            "headOf": "$line",
+            "waitingIn": "$$REMOVE",
+            "claimTokens": [first.token],
+            "startedBy": first.token,
+            "attempts": {"$add": ["$attempts", 1]},
+        }
+        # A delivery that was tried since the worker read it has other counts, and is left alone.
+        attempts = _ids_by(
+            "attempts", [{"_id": r.delivery_id, "attempts": r.attempt - 1} for r in successors]
+        )
+        starts = [
+            UpdateMany(
+                {"_id": among(ids), "waitingIn": PRESENT, "attempts": made},
+                [{"$set": start}],
+                hint=BY_ID,
+            )
+            for made, ids in attempts.items()
+        ]
+        end_claims = _finished_with_claim([run.delivery_id for run in done])
+        writes = [
+            UpdateMany(_running(done), finish, hint=BY_ID),
+            *starts,
+            UpdateMany(*end_claims, hint=BY_ID),
+        ]
+        try:
+            matched = self._deliveries.bulk_write(writes).matched_count
+        except BulkWriteError as error:
+            duplicates_in(error)  # The unique index refused a second head of some line.
+            matched = 0
+            self._write([end_claims])
+        return self._still_ours(successors, matched == 3 * len(done))
 
     def finish_in_transaction(self, run: Run, now: datetime) -> Write:
         """If this write matches nothing, the caller must abort its transaction."""
@@ -225,6 +286,10 @@ class DeliveryStates:
         waiting = reserved | {"claimExpiresAt": {"$gt": now}}
         return self._ids({"_id": among(ids), "$or": [waiting, {"startedBy": token}]})
 
+    def tidy_if_finished(self, ids: Sequence[str]) -> None:
+        """End the claims that a failover left in the middle of `pass_on_if_running`."""
+        self._write([_finished_with_claim(ids)])
+
     def tidy_if_reserved(self, ids: Sequence[str], token: str) -> None:
         """Remove what the vanished run left, unless a new run has written over it."""
         query = {"claimTokens": token, "run": ABSENT, "worker": PRESENT}
@@ -235,7 +300,16 @@ class DeliveryStates:
     def replay_if_finished(self, ids: Sequence[str], status: Status, now: datetime) -> int:
         """Reopen those that are still in `status`, with fresh attempts and no expiry."""
         waits = {"$and": ["$line", {"$not": "$headOf"}]}
-        cleared = ("finishedAt", "reason", "failures", "crashes", "expiresAt", "sole", "orphanedAt")
+        cleared: tuple[str, ...] = (
+            "finishedAt",
+            "reason",
+            "failures",
+            "crashes",
+            "expiresAt",
+            "sole",
+            "orphanedAt",
+        )
+        cleared += ("ownFaults", *_CLAIM_FIELDS)
         reopen = {
             "status": Status.PENDING,
             "dueAt": now,
@@ -305,11 +379,8 @@ class DeliveryStates:
             ]
         )
 
-    def _claimed(self, ids: Sequence[str], token: str) -> list[Claim]:
-        query = {"_id": among(ids), "claimTokens": token}
-        found = self._deliveries.find(query, {"eventId": 1}, batch_size=len(ids) + 1).hint(BY_ID)
-        event_ids = {row["_id"]: row["eventId"] for row in found}
-        return [Claim(event_ids[id_], id_, token) for id_ in ids if id_ in event_ids]
+    def _still_ours(self, runs: Sequence[Run], all_matched: bool) -> set[str]:
+        return {run.delivery_id for run in runs} if all_matched else self._ids(_running(runs))
 
     def _update_some(self, query: Document, index: str, limit: int, update: Update) -> int:
         if ids := self._ids(query, index, limit):
@@ -321,8 +392,7 @@ class DeliveryStates:
         return self._deliveries.update_many(query, update, hint=BY_ID).matched_count
 
     def _write(self, writes: Sequence[tuple[Document, Update]]) -> int:
-        updates = [UpdateMany(query, update, hint=BY_ID) for query, update in writes]
-        return self._deliveries.bulk_write(updates, ordered=False).matched_count if updates else 0
+        return update_each(self._deliveries, writes)
 
     def _ids(self, query: Document, index: str = BY_ID, limit: int = 0) -> set[str]:
         found = self._deliveries.find(query, {"_id": 1}, limit=limit, batch_size=limit, hint=index)
@@ -343,6 +413,15 @@ def _unstarted(claims: Iterable[Claim]) -> list[Document]:
 def _running(runs: Sequence[Run]) -> Document:
     ids, run_ids = among(run.delivery_id for run in runs), among({run.id for run in runs})
     return {"_id": ids, "status": Status.CLAIMED, "run": run_ids}
+
+
+def _started(run: Run, worker: object, until: datetime) -> Document:
+    return {"run": run.id, "worker": worker, "startedAt": run.started_at, "claimExpiresAt": until}
+
+
+def _finished_with_claim(ids: Sequence[str]) -> tuple[Document, Update]:
+    query = {"_id": among(ids), "status": Status.DONE, "claimExpiresAt": PRESENT}
+    return query, {"$unset": unset(*_CLAIM_FIELDS)}
 
 
 def _expired(now: datetime) -> Document:
@@ -387,20 +466,3 @@ def _ids_by(field: str, rows: Sequence[DeliveryRow]) -> dict[object, list[str]]:
     for row in rows:
         groups.setdefault(row.get(field), []).append(row["_id"])
     return groups
-
-
-def _to_run(row: Document, run_id: str, now: datetime) -> Run:
-    return Run(
-        run_id,
-        row["startedBy"],
-        row["_id"],
-        row["event"],
-        row["endpoint"],
-        row["tenant"],
-        row["attempts"],
-        row.get("failures", 0),
-        row.get("crashes", 0),
-        row["createdAt"],
-        now,
-        row.get("expiresAt"),
-    )

@@ -2,98 +2,124 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, WriteError
 
-from outbox.model.event import event_ref
+from outbox.logs import describe
 from outbox.store.collections import Document
-from outbox.store.events.obstacles import STOPPED, SetAside, can_address, too_large
+from outbox.store.events.candidates import Candidate, can_address
+from outbox.store.events.locks import EventLocks, EventRef
 from outbox.store.events.queries import EventQueries
 from outbox.store.events.states import DUPLICATE, EventClaim, EventStates
 
 log = logging.getLogger(__name__)
 
-_ALONE_FOR = 2.0
-
-
-class Claimed(NamedTuple):
-    ids: list[Any]  # These were tried, in order.
-    documents: Iterable[Document]  # These are ours. They stream, since bodies can be large.
-    more: bool  # More events may be waiting.
+_UNWRITABLE_WAIT = 60.0
 
 
 class EventClaimer:
-    def __init__(self, states: EventStates, queries: EventQueries) -> None:
+    """Each poller has its own, which remembers the events that it has set aside."""
+
+    def __init__(self, states: EventStates, queries: EventQueries, locks: EventLocks) -> None:
         self._states = states
         self._queries = queries
-        self._aside = SetAside(queries)
+        self._locks = locks
+        self._aside: list[tuple[float, Any]] = []
 
-    def claim(self, claim: EventClaim, limit: int, skip_keys: Collection[Any] = ()) -> Claimed:
-        """Try to claim the oldest pending events."""
-        ids, more = self._candidates(claim, limit, skip_keys)
-        if not ids:
-            return Claimed([], (), more)
-        suspects = self._aside.suspects()
-        alone = [id_ for id_ in ids if id_ in suspects]
-        lone = len(ids) == 1 and not alone  # The system is quiet, so each round trip is latency.
-        # findAndModify does not tell a document's fault from the server's. The next write does.
-        stopped = (*STOPPED, OperationFailure) if lone else STOPPED
+    def claim(self, claim: EventClaim, candidates: Sequence[Candidate]) -> Iterable[Document]:
+        """Return the documents that are now ours. They stream, since bodies can be large."""
+        events = self._claimable(claim, candidates)
+        if not events:
+            return ()
+        ids = [event.document_id for event in events]
         try:
-            if lone:
-                return Claimed(ids, self._states.claim_and_read_if_pending(ids[0], claim), more)
-            self._states.claim_if_pending([id_ for id_ in ids if id_ not in suspects], claim)
-        except stopped:
-            alone = ids  # A duplicate, or a document that cannot be written, stopped the write.
+            read, held = self._locks.write_around(events, lambda free: self._write(claim, free))
         except PyMongoError:
             # The write may have got some way. Unread, those claims would wait for recovery.
             if not any(self._queries.claimed(ids, claim.token)):
                 raise
-            alone, more = [], True
-        more |= not self._claim_each(alone, claim)
-        return Claimed(ids, self._queries.claimed(ids, claim.token), more)
+            read, held = [], []
+        for event in held:
+            self.postpone(event.document_id)
+        return read or self._queries.claimed(ids, claim.token)
+
+    def postpone(self, document_id: Any, seconds: float = 1.0) -> None:
+        self._aside.append((time.monotonic() + seconds, document_id))
+
+    def set_aside(self) -> list[Any]:
+        """The ids that the next search for candidates should step over."""
+        self._aside = [entry for entry in self._aside if entry[0] > time.monotonic()]
+        return [document_id for _, document_id in self._aside]
 
     def is_stuck(self, document_id: Any) -> bool:
         """Whether the next claim will pass over this event though it is pending."""
-        return document_id in self._aside.current() or not can_address(document_id)
+        return document_id in self.set_aside() or not can_address(document_id)
 
-    def _candidates(
-        self, claim: EventClaim, limit: int, skip_keys: Collection[Any]
-    ) -> tuple[list[Any], bool]:
-        ids: list[Any] = []
-        keys = set()
-        for document in self._queries.pending(limit, self._aside.current(), skip_keys):
-            key = event_ref(document)
+    def _claimable(self, claim: EventClaim, candidates: Sequence[Candidate]) -> list[EventRef]:
+        events, keys = [], set()
+        for candidate in candidates:
             # A bulk write has no order. Of two equal events the later waits, and then loses.
-            if key is not None and key in keys:
-                return ids, True
-            if not can_address(document["_id"]):
+            if candidate.key in keys or not can_address(candidate.document_id):
                 continue
-            if error := too_large(document, has_key=key is not None):
-                self._fail_too_large(document["_id"], error, claim)
-                return ids, True
-            keys.add(key)
-            ids.append(document["_id"])
-        return ids, len(ids) == limit
+            event = EventRef(candidate.document_id, *(candidate.key or ("", "")))
+            if error := candidate.too_large():
+                self._fail_too_large(event, error, claim)
+                continue
+            events.append(event)
+            if candidate.key:
+                keys.add(candidate.key)
+        return events
 
-    def _claim_each(self, ids: list[Any], claim: EventClaim) -> bool:
-        """Returns False if it ran out of time."""
-        give_up = time.monotonic() + _ALONE_FOR
-        for document_id in ids:
-            with self._aside.if_stopped(document_id):
-                try:
-                    self._states.claim_if_pending([document_id], claim)
-                except DuplicateKeyError:
-                    self._states.fail_if_pending(document_id, DUPLICATE, claim)
-            if time.monotonic() > give_up:
-                return False
-        return True
-
-    def _fail_too_large(self, document_id: Any, error: str, claim: EventClaim) -> None:
-        with self._aside.if_stopped(document_id):
+    def _write(self, claim: EventClaim, ids: list[Any]) -> list[Document]:
+        """Claim the events. A lone one is read in the same round trip, and returned."""
+        if len(ids) == 1:
             try:
-                self._states.fail_if_pending(document_id, error, claim)
-            except WriteError:  # There is no room even for the reason.
-                log.warning("the event with _id %.100r is FAILED: %s", document_id, error)
-                self._states.fail_if_pending(document_id, None, claim)
+                return self._states.claim_and_read_if_pending(ids[0], claim)
+            except OperationFailure as error:
+                # findAndModify does not tell a document's fault from the server's. An update does.
+                if error.timeout:
+                    raise
+        self._write_in_halves(claim, ids)
+        return []
+
+    def _write_in_halves(self, claim: EventClaim, ids: list[Any]) -> None:
+        """A duplicate, or a document that cannot be written, stops a write half way."""
+        try:
+            self._states.claim_if_pending(ids, claim)
+        except WriteError as error:
+            if error.timeout:
+                raise
+            if half := len(ids) // 2:
+                self._write_in_halves(claim, ids[:half])
+                self._write_in_halves(claim, ids[half:])
+            elif isinstance(error, DuplicateKeyError):
+                self._states.fail_if_pending(ids, DUPLICATE, claim)
+            else:
+                self._give_up_for_now(ids[0], error)
+
+    def _fail_too_large(self, event: EventRef, error: str, claim: EventClaim) -> None:
+        def fail(ids: list[Any]) -> None:
+            try:
+                self._states.fail_if_pending(ids, error, claim)
+            except WriteError as refusal:
+                if refusal.timeout:
+                    raise
+                # The document has no room even for the reason.
+                log.warning("the event with _id %.100r is FAILED: %s", event.document_id, error)
+                self._states.fail_if_pending(ids, None, claim)
+
+        try:
+            if self._locks.write_around([event], fail)[1]:
+                self.postpone(event.document_id)
+        except WriteError as refusal:
+            self._give_up_for_now(event.document_id, refusal)
+
+    def _give_up_for_now(self, document_id: Any, error: Exception) -> None:
+        self.postpone(document_id, _UNWRITABLE_WAIT)
+        log.warning(
+            "the event with _id %.100r cannot be written, and waits while the others go on: %s",
+            document_id,
+            describe(error),
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pymongo.change_stream import CollectionChangeStream
@@ -10,9 +11,11 @@ from pymongo.collection import Collection as MongoCollection
 from pymongo.read_concern import ReadConcern
 
 from outbox.model.delivery import identity
+from outbox.model.fields import key_spellings, tenant_spellings
 from outbox.model.names import Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, is_standalone
-from outbox.store.events.states import ODD_STATUS, ORDER, PENDING, claimed, expired
+from outbox.store.events.candidates import Candidate
+from outbox.store.events.states import ODD_STATUS, ORDER, TO_ROUTE, claimed, expired
 
 _WATCH_WAIT_MS = 1000
 _WATCH_BATCH = 100
@@ -24,37 +27,40 @@ class EventState(NamedTuple):
     revision: int
 
 
+class Skip(NamedTuple):
+    """The pending events that a search steps over."""
+
+    document_ids: list[Any]
+    keys: list[tuple[str, str]]  # Each is a tenant and an ordering key.
+
+
 class EventQueries:
     """Producers wrote these documents, so any field may be missing or of any type."""
 
     def __init__(self, collections: Collections) -> None:
         self._events = collections.events
 
-    def pending(
-        self, limit: int, skip_ids: Sequence[Any], skip_keys: Collection[Any]
-    ) -> Iterator[Document]:
-        """The `eventId`, `tenant` and `size` of the oldest pending events."""
-        query: Document = {"status": among(PENDING)}
-        if skip_ids:
-            query["_id"] = {"$nin": skip_ids}
-        if skip_keys:
-            query["orderingKey"] = {"$nin": list(skip_keys)}
-        fields = {"eventId": 1, "tenant": 1, "size": {"$bsonSize": "$$ROOT"}}
-        find = self._events.find
-        return find(query, fields, sort=ORDER, limit=limit, batch_size=limit, hint="queue")
+    def pending_of(self, tenant: str, skip: Skip, limit: int) -> list[Candidate]:
+        """The oldest pending events of one tenant."""
+        return self._pending(among(tenant_spellings(tenant)), skip, limit, ORDER)
+
+    def pending_except(self, stored_tenants: list[Any], skip: Skip, limit: int) -> list[Candidate]:
+        """Pending events in the order of the index: tenant by tenant, and oldest first in each."""
+        return self._pending({"$nin": stored_tenants}, skip, limit, None)
 
     def claimed(self, ids: Sequence[Any], token: str) -> Iterator[Document]:
         return self._events.find(claimed(ids, token), batch_size=len(ids) + 1, hint=BY_ID)
 
-    def exists(self, document_id: Any) -> bool:
-        return self._events.find_one({"_id": among([document_id])}, {"_id": 1}) is not None
-
-    def unrouted_in_order(self, keys: Collection[Any], limit: int) -> list[Document]:
-        """The first events with these ordering keys that nobody has routed, claimed or not."""
-        query = {"status": among([*PENDING, Status.CLAIMED]), "orderingKey": among(keys)}
-        fields = {"orderingKey": 1, "claimToken": 1, "status": 1}
+    def unrouted_in_order(self, keys: Collection[tuple[str, str]], limit: int) -> list[Document]:
+        """The first pending or claimed events of these pairs of a tenant and an ordering key."""
+        tenants = {tenant for tenant, _ in keys}
+        query = TO_ROUTE | {
+            "tenant": among(chain(*map(tenant_spellings, tenants))),
+            "$or": _of_keys(keys),
+        }
+        fields = {"tenant": 1, "orderingKey": 1, "claimToken": 1, "status": 1}
         found = self._snapshots.find(query, fields, sort=ORDER, limit=limit, batch_size=limit)
-        return list(found.hint("queue"))
+        return list(found.hint("to_route"))
 
     def with_odd_status(self, limit: int) -> list[Document]:
         return list(self._events.find(ODD_STATUS, {"status": 1}, limit=limit).hint("queue"))
@@ -82,8 +88,27 @@ class EventQueries:
         return self._events.find(sort=ORDER)
 
     def watch_inserts(self) -> CollectionChangeStream[Document]:
-        stages: list[Document] = [{"$match": {"operationType": "insert"}}, {"$project": {"_id": 1}}]
+        """Each change has what `Candidate.of` needs in its field `event`."""
+        event: Document = {name: f"$fullDocument.{name}" for name in ("_id", "eventId", "tenant")}
+        event["size"] = {"$bsonSize": "$fullDocument"}
+        stages: list[Document] = [
+            {"$match": {"operationType": "insert"}},
+            {"$project": {"event": event}},
+        ]
         return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS, batch_size=_WATCH_BATCH)
+
+    def _pending(
+        self, tenants: Document, skip: Skip, limit: int, order: list[tuple[str, int]] | None
+    ) -> list[Candidate]:
+        status = TO_ROUTE["status"] | {"$ne": Status.CLAIMED}
+        query: Document = {"status": status, "tenant": tenants}
+        if skip.document_ids:
+            query["_id"] = {"$nin": skip.document_ids}
+        if skip.keys:
+            query["$nor"] = _of_keys(skip.keys)
+        fields = {"eventId": 1, "tenant": 1, "size": {"$bsonSize": "$$ROOT"}}
+        found = self._events.find(query, fields, sort=order, limit=limit, batch_size=limit)
+        return [Candidate.of(row) for row in found.hint("to_route")]
 
     @cached_property
     def _snapshots(self) -> MongoCollection[Document]:
@@ -91,3 +116,16 @@ class EventQueries:
         if is_standalone(self._events.database):
             return self._events
         return self._events.with_options(read_concern=ReadConcern("snapshot"))
+
+
+def _of_keys(keys: Collection[tuple[str, str]]) -> list[Document]:
+    by_tenant: dict[str, list[str]] = {}
+    for tenant, key in keys:
+        by_tenant.setdefault(tenant, []).append(key)
+    return [
+        {
+            "tenant": among(tenant_spellings(tenant)),
+            "orderingKey": among(chain(*map(key_spellings, own))),
+        }
+        for tenant, own in by_tenant.items()
+    ]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from outbox.model.delivery import attempt_id, id_bytes
+from outbox.model.delivery import attempt_id, id_bytes, identity, time_prefix
 from outbox.model.names import Status
-from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 
 _CHUNK = 2000
 _MAX_ID_BYTES = 4 * 1024 * 1024
@@ -18,6 +18,7 @@ class Retention:
         self._events = collections.events
         self._deliveries = collections.deliveries
         self._attempts = collections.attempts
+        self._checked_through = ""
 
     def remove_events(self, cutoff: datetime, now: datetime, limit: int) -> int:
         """Deal with up to `limit` events that finished before `cutoff`, and say with how many.
@@ -47,6 +48,23 @@ class Retention:
 
     def remove_orphans(self, cutoff: datetime, limit: int) -> int:
         return self._remove({"orphanedAt": {"$lte": cutoff}}, "orphaned", limit)
+
+    def remove_without_event(self, cutoff: datetime, limit: int) -> int:
+        """Check the next old deliveries, and remove those whose event a user has deleted.
+
+        Nothing marks such a delivery. But its id starts with a time, so the old ones can be walked.
+        """
+        old = {"_id": {"$gt": self._checked_through, "$lt": time_prefix(cutoff)}}
+        rows = list(self._deliveries.find(old, {"event": 1}, limit=limit, hint=BY_ID))
+        self._checked_through = rows[-1]["_id"] if len(rows) == limit else ""
+        if not rows:
+            return 0
+        stored = {"_id": among(row.get("event") for row in rows), "outbox.origin": PRESENT}
+        found = self._events.find(stored, {"outbox.origin": 1}, hint=BY_ID)
+        kept = {identity(event["outbox"]["origin"], event["_id"]) for event in found}
+        ids = [row["_id"] for row in rows if row["_id"].partition("-")[0] not in kept]
+        query = {"_id": among(ids), "finishedAt": {"$lte": cutoff}}
+        return self._remove(query, BY_ID, limit) if ids else 0
 
     def _without(self, event_ids: list[Any], query: Document) -> list[Any]:
         """Those events that have no delivery matching `query`."""

@@ -9,7 +9,7 @@ a mistyped status       PENDING, FAILED        respell_or_fail_if_odd    poller
 CLAIMED                 ROUTED, UNROUTED,      end_if_claimed            poller
                         FAILED, PENDING
 CLAIMED                 PENDING                reset_if_expired          recovery
-ROUTED                  DONE                   finish_if_untouched       poller
+ROUTED                  DONE                   finish_if_untouched       worker, poller
 ROUTED, DONE, FAILED    ROUTED, DONE, FAILED   set_status_if_unchanged   poller
 UNROUTED                PENDING                reroute_if_unrouted       operator
 """
@@ -18,7 +18,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from pymongo import UpdateMany, UpdateOne
+from pymongo import UpdateOne
 
 from outbox.model.delivery import TOKEN_LENGTH
 from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status
@@ -32,12 +32,14 @@ from outbox.store.collections import (
     among,
     unset,
     update_and_read,
+    update_each,
     write_ignoring_duplicates,
 )
 
 # A claim takes these spellings directly. Any other is `ODD_STATUS`.
 PENDING = ["PENDING", "pending", "Pending", "", None]
 ODD_STATUS = {"status": {"$nin": [*PENDING, *Status]}}
+TO_ROUTE = {"status": among([*PENDING, Status.CLAIMED])}
 PAST_ROUTING = [Status.ROUTED, Status.DONE, Status.FAILED, Status.UNROUTED]
 ORDER = [("seq", 1), ("_id", 1)]
 DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
@@ -51,6 +53,12 @@ class EventClaim(NamedTuple):
     token: str
     now: datetime
     until: datetime
+
+
+class StatusChange(NamedTuple):
+    revision: int  # The event had this revision when its deliveries were counted.
+    status: Status
+    error: str | None
 
 
 class Notice(NamedTuple):
@@ -86,10 +94,10 @@ class EventStates:
     def claim_and_read_if_pending(self, document_id: Any, claim: EventClaim) -> list[Document]:
         return update_and_read(self._events, _pending([document_id]), _to_claimed(claim))
 
-    def fail_if_pending(self, document_id: Any, error: str | None, claim: EventClaim) -> None:
+    def fail_if_pending(self, ids: Sequence[Any], error: str | None, claim: EventClaim) -> None:
         """Without `error` only the status changes, for a document that has no room for more."""
         update = _to_rejected(error, claim) if error else {"$set": {"status": Status.FAILED}}
-        self._update(_pending([document_id]), update)
+        self._update(_pending(ids), update)
 
     def respell_or_fail_if_odd(
         self, document_id: Any, error: str | None, claim: EventClaim
@@ -103,9 +111,16 @@ class EventStates:
         self._update(claimed([id_], token), {"$set": key})
 
     def end_if_claimed(
-        self, ids: Sequence[Any], claim: EventClaim, status: Status, error: str | None = None
+        self,
+        ids: Sequence[Any],
+        claim: EventClaim,
+        status: Status,
+        error: str | None = None,
+        filtered_by: Sequence[str] = (),
     ) -> int:
         change: Document = {"status": status} | ({"lastError": error} if error else {})
+        if filtered_by:
+            change["filteredBy"] = filtered_by
         if status in (Status.UNROUTED, Status.FAILED):
             change |= {"finishedAt": claim.now, "retainFrom": claim.now}
         update = {"$set": change, "$unset": _CLAIM_FIELDS}
@@ -115,26 +130,35 @@ class EventStates:
         update = {"$set": {"status": Status.PENDING}, "$unset": _CLAIM_FIELDS}
         return self._update({"_id": among(ids)} | expired(now), update) if ids else 0
 
-    def finish_if_untouched(self, ids: Sequence[Any], origins: set[str], now: datetime) -> bool:
-        """Finish events that were claimed once and never changed since. False if any was."""
-        untouched = {"status": Status.ROUTED, "outbox.revision": 1, "outbox.origin": among(origins)}
-        update = _to_status(Status.DONE, None, now)
-        return self._update({"_id": among(ids)} | untouched, update) == len(ids)
+    def finish_if_untouched(self, by_origin: Mapping[str, Sequence[Any]], now: datetime) -> int:
+        """Finish the events that were claimed once and have not changed since."""
+        untouched, update = (
+            {"status": Status.ROUTED, "outbox.revision": 1},
+            _to_status(Status.DONE, None, now),
+        )
+        return update_each(
+            self._events,
+            [
+                ({"_id": among(ids), "outbox.origin": origin} | untouched, update)
+                for origin, ids in by_origin.items()
+            ],
+        )
 
     def set_status_if_unchanged(
-        self, groups: Mapping[tuple[int, Status, str | None], Sequence[Any]], now: datetime
+        self, changes: Sequence[tuple[Any, StatusChange]], now: datetime
     ) -> bool:
-        """Each key is the revision as read, a status and an error. False if any event changed."""
-        updates = [
-            UpdateMany(
+        """Each change comes with its event's `_id`. Returns False if any event had changed."""
+        groups: dict[StatusChange, list[Any]] = {}
+        for document_id, change in changes:
+            groups.setdefault(change, []).append(document_id)
+        writes: list[tuple[Document, Update]] = [
+            (
                 {"_id": among(ids), "outbox.revision": revision, "status": among(PAST_ROUTING)},
                 _to_status(status, error, now),
-                hint=BY_ID,
             )
             for (revision, status, error), ids in groups.items()
         ]
-        expected = sum(map(len, groups.values()))
-        return not updates or self._events.bulk_write(updates, False).matched_count == expected
+        return update_each(self._events, writes) == len(changes)
 
     def reroute_if_unrouted(self, ids: Sequence[Any]) -> int:
         """Send events through today's bindings, and return how many that were."""
@@ -173,7 +197,8 @@ def _to_claimed(claim: EventClaim) -> list[Document]:
         "claimExpiresAt": claim.until,
         "outbox": _bookkeeping(claim, {"tenant": _TENANT, "eventId": _EVENT_ID}),
     }
-    return [{"$set": change | dict.fromkeys(("lastError", "finishedAt", "retainFrom"), "$$REMOVE")}]
+    outcome = ("lastError", "finishedAt", "retainFrom", "filteredBy")
+    return [{"$set": change | dict.fromkeys(outcome, "$$REMOVE")}]
 
 
 def _to_rejected(error: str, claim: EventClaim) -> list[Document]:
@@ -202,11 +227,14 @@ def _bookkeeping(claim: EventClaim, key: Document) -> Document:
     }
     has_revision = {"$eq": [{"$type": "$outbox.revision"}, "int"]}
     claimed_before = {"$cond": [is_text, {"$and": [is_token, has_revision]}, False]}
+    has_ended = {"$or": ["$finishedAt", "$retainFrom"]}
     first = {"origin": claim.token, "receivedAt": claim.now, "revision": 1}
     later = {
         "origin": "$outbox.origin",
         "receivedAt": "$outbox.receivedAt",
         "revision": {"$add": ["$outbox.revision", 1]},
+        # Only a user's own write sets an event that has ended back to PENDING with these fields.
+        "reopenedAt": {"$cond": [has_ended, claim.now, "$outbox.reopenedAt"]},
     }
     return {"$cond": [claimed_before, key | later, key | first]}
 
@@ -219,5 +247,7 @@ def _as_text(field: str, default: str) -> Document:
     return {"$let": {"vars": {"value": value}, "in": text}}
 
 
-_TENANT = {"$ifNull": [_as_text("$tenant", DEFAULT_TENANT), DEFAULT_TENANT]}
-_EVENT_ID = _as_text("$eventId", "$_id")
+_TENANT_TEXT = _as_text("$tenant", DEFAULT_TENANT)
+_TENANT = {"$ifNull": [_TENANT_TEXT, DEFAULT_TENANT]}
+# With a tenant that the server cannot spell, the key is left for `correct_key_if_claimed`.
+_EVENT_ID = {"$cond": [_TENANT_TEXT, _as_text("$eventId", "$_id"), "$$REMOVE"]}

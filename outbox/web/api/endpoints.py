@@ -201,4 +201,5 @@ def backfill_endpoint(
 def preview_endpoint(name: Name, sample: Sample, admin: CallersAdmin) -> Preview:
     """Show what its filter and transform make of an event. Nothing is sent."""
     payload = sample.payload.text if isinstance(sample.payload, RawJson) else sample.payload
-    return admin.endpoints.preview(name, **dict(sample) | {"payload": payload})
+    given: dict[str, Any] = dict(sample) | {"payload": payload}
+    return admin.endpoints.preview(name, **given)

@@ -11,7 +11,6 @@ from outbox.endpoints.kafka.spec import kafka_target
 from outbox.endpoints.options import InvalidOption
 from outbox.local.ports import free_port
 from outbox.model.reply import Outcome
-from tests.endpoints.queues import *  # noqa: F403
 
 
 @pytest.fixture

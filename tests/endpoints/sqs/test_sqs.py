@@ -12,7 +12,6 @@ from outbox.endpoints.options import InvalidOption
 from outbox.endpoints.sqs.sender import SqsSender
 from outbox.endpoints.sqs.spec import region_in, sqs_target
 from outbox.model.reply import Outcome
-from tests.endpoints.queues import *  # noqa: F403
 
 pytestmark = pytest.mark.usefixtures("no_aws_account")
 # Only pure functions get this URL.

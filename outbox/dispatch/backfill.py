@@ -1,4 +1,4 @@
-"""Two chores of the poller's upkeep: carrying on backfills, and masking stored URLs.
+"""Carrying on backfills, which is a chore of the poller's upkeep.
 
 A backfill walks the retained events in windows of their time of receipt, and makes the deliveries
 that routing would make today. A delivery's id derives from its event and its endpoint, so a step
@@ -12,7 +12,6 @@ from functools import cache
 from typing import Any
 
 from outbox.endpoints.filters import passed_over
-from outbox.endpoints.webhook.spec import mask_again
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import id_bytes, identity
 from outbox.model.endpoint import Endpoint
@@ -21,7 +20,6 @@ from outbox.model.names import SYSTEM_EXCHANGE, TEST_KEY_PREFIX, Status
 from outbox.routing import RoutingTable
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.catalog.backfills import Backfills
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import DeliveryRow, Routable, new_delivery
 from outbox.store.events.states import PAST_ROUTING
@@ -35,17 +33,9 @@ _TURN_SECONDS = 0.1
 _LOADED_TOGETHER = 25
 
 
-def mask_stored_urls(store: Store, settings: Settings, now: datetime) -> bool:
-    """The first release stored a token in a URL's path in the clear. One run is enough."""
-    for endpoint_id, url in store.endpoint_catalog.shown_urls():
-        if (masked := mask_again(url)) != url:
-            store.endpoint_catalog.replace_shown_url(endpoint_id, url, masked)
-    return False
-
-
 def advance_backfills(store: Store, settings: Settings, now: datetime) -> bool:
     """Give some backfills a short turn each. Returns whether any of them got further."""
-    running = Backfills(store.collections).running(_BACKFILLS_IN_A_CALL)
+    running = store.backfills.running(_BACKFILLS_IN_A_CALL)
     return sum(_Turn(store, settings, endpoint, now).take() for endpoint in running) > 0
 
 
@@ -55,7 +45,7 @@ class _Turn:
         self._settings = settings
         self._endpoint = endpoint
         self._now = now
-        self._backfills = Backfills(store.collections)
+        self._backfills = store.backfills
         self._state = dict(endpoint.backfill or {})
         self._table = cache(
             lambda tenant: RoutingTable(

@@ -1,0 +1,187 @@
+"""One routing pass: claim pending events, and make a delivery for each of their endpoints."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from outbox.dispatch.budget import Grant
+from outbox.dispatch.context import Context
+from outbox.dispatch.result import ClaimOutcome, DispatchResult
+from outbox.dispatch.router import Route
+from outbox.dispatch.settle import promote
+from outbox.endpoints.filters import Budget
+from outbox.model.delivery import Claim, new_token
+from outbox.model.names import SYSTEM_EXCHANGE, Status
+from outbox.store.deliveries.rows import DeliveryRow, Routable, claim_new, is_ready, new_delivery
+from outbox.store.events.candidates import Candidate, can_address
+from outbox.store.events.locks import EventRef
+from outbox.store.events.states import EventClaim
+
+log = logging.getLogger(__name__)
+
+# For each place in the batch, a pass makes this many deliveries for one tenant, and for all.
+_TENANT_FAN_OUT = 2
+_PASS_FAN_OUT = 10
+_MAX_FILTERED_BY = 100
+
+
+def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> DispatchResult:
+    """Route one bounded batch. If it raises, recovery takes over the claims that it left.
+
+    Given the events that the change stream has `announced`, it saves the search for candidates.
+    """
+    store, settings, state = context.store, context.settings, context.state
+    turns, skip = state.tenant_turns, state.intake.to_skip()
+    if announced and not turns.backlog and len(announced) <= settings.batch_size:
+        candidates, more = turns.within_bytes(announced), False
+    else:
+        candidates, more = turns.choose(store, skip, settings.batch_size)
+    if not candidates:
+        return DispatchResult(more=more)
+    now = context.clock.now()
+    claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
+    # The routes are read after the candidates, so a binding made before an event routes it.
+    tenants = {candidate.tenant for candidate in candidates if candidate.tenant}
+    taken, _ = store.overlap(
+        lambda: state.intake.take(settings, claim, candidates),
+        lambda: state.router.refresh(store, tenants),
+    )
+    claimed, malformed = taken
+    if unexpected := {event.tenant for event in claimed} - tenants:
+        state.router.refresh(store, unexpected)
+    routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog))
+    outcomes, waiting = _fan_out(context, routes) if routes else ([], False)
+    _end_claims(context, claim, claimed, routes)
+    # What was left out is now out of the way, unless no query can name it.
+    left_out = len(routes) + malformed < sum(can_address(one.document_id) for one in candidates)
+    return DispatchResult(
+        events=len(claimed) + malformed,
+        outcomes=tuple(outcomes),
+        waiting=waiting,
+        more=more or bool(turns.backlog) or left_out,
+    )
+
+
+def _route(context: Context, events: list[Routable]) -> list[Route]:
+    """Find each event's endpoints, until its tenant's turn or the whole pass has made enough."""
+    state, batch = context.state, context.settings.batch_size
+    routes: list[Route] = []
+    deliveries: Counter[str] = Counter()
+    routed: Counter[str] = Counter()
+    budgets: dict[str, Budget] = defaultdict(Budget)
+    ended: set[str] = set()
+    total = 0
+    for event in events:
+        if (tenant := event.tenant) in ended:
+            continue
+        has_room = deliveries[tenant] < _TENANT_FAN_OUT * batch and total < _PASS_FAN_OUT * batch
+        # Without a poller's threads nobody waits for this pass, so filters have no time limit.
+        budget = budgets[tenant] if context.max_age else None
+        if route := has_room and state.router.route(context.store, event, budget):
+            routes.append(route)
+            routed[tenant] += 1
+            deliveries[tenant] += len(route.endpoint_ids)
+            total += len(route.endpoint_ids)
+            continue
+        ended.add(tenant)
+        state.tenant_turns.shorten(tenant, routed[tenant])
+        if has_room and not routed[tenant]:
+            state.router.judge_aside(event)
+            state.intake.postpone(event)
+    return routes
+
+
+def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome], bool]:
+    """Returns the claims that were published, and whether deliveries wait for a claiming pass."""
+    store, state, now = context.store, context.state, context.clock.now()
+    rows = [
+        new_delivery(event, endpoint_id, now, sole=event.first_claim and len(endpoint_ids) == 1)
+        for event, endpoint_ids, _ in routes
+        for endpoint_id in endpoint_ids
+    ]
+    firsts = {row["line"]: row for row in reversed(rows) if "line" in row}
+    for row in firsts.values():  # Should we stop before `promote`, settling does it.
+        row["settleAt"] = now
+    with state.budget.granting() as grant:
+        claims = _claim_new(context, grant, rows)
+        existing = store.deliveries.insert_if_new(rows)
+    if existing:
+        _follow_up(context, routes, existing, now)
+    claims = [claim for claim in claims if claim.delivery_id not in existing]
+    outcomes = state.outlet.publish(context.publisher, context.clock, claims)
+    waiting = {row["endpoint"] for row in rows if is_ready(row)}
+    if promote(store, firsts.keys(), now):
+        waiting.update(row["endpoint"] for row in firsts.values())
+    for endpoint_id, tenant in state.endpoints.tenants(waiting).items():
+        if tenant and state.partition.owns(tenant):
+            state.endpoint_turns.add(tenant, endpoint_id)
+    return outcomes, bool(waiting)
+
+
+def _claim_new(context: Context, grant: Grant, rows: list[DeliveryRow]) -> list[Claim]:
+    """Claim at birth the deliveries whose endpoint has room and nothing older waiting."""
+    settings, state = context.settings, context.state
+    ready = [row for row in rows if is_ready(row) and state.budget.room_for(row["tenant"])]
+    endpoints = state.endpoints.get({row["endpoint"] for row in ready}, context.max_age)
+    state.endpoints.note_used(endpoints)
+    now = context.clock.now()
+    if context.lease_lost() or state.outlet.failing_since:
+        return []
+    token, until = new_token(now), now + timedelta(seconds=settings.claim_timeout)
+    open_ones = {
+        id_: endpoint
+        for id_, endpoint in endpoints.items()
+        if endpoint
+        and state.partition.owns(endpoint.tenant)
+        and endpoint not in state.endpoint_turns
+    }
+    claims: list[Claim] = []
+    for row in ready:
+        if len(claims) < settings.batch_size and (endpoint := open_ones.get(row["endpoint"])):
+            if state.budget.take(grant, settings, endpoint, row["size"], now):
+                claims.append(claim_new(row, token, until))
+            else:
+                del open_ones[endpoint.id]
+    return claims
+
+
+def _follow_up(context: Context, routes: list[Route], existing: set[str], now: datetime) -> None:
+    """An earlier claim made these deliveries. They may all have ended by now."""
+    deliveries = context.store.deliveries
+    deliveries.settle_again(existing, now)
+    reopened = {event.identity for event, _, _ in routes if event.reopened}
+    ids = [id_ for id_ in existing if id_.partition("-")[0] in reopened]
+    if ids and (count := deliveries.replay_if_finished(ids, Status.FAILED, now)):
+        log.info("replaying %d failed deliveries, since their events were set to PENDING", count)
+
+
+def _end_claims(
+    context: Context, claim: EventClaim, claimed: list[Routable], routes: list[Route]
+) -> None:
+    store = context.store
+
+    endings: dict[tuple[Status, tuple[str, ...]], list[Routable]] = defaultdict(list)
+    for event, endpoint_ids, filtered_by in routes:
+        status = Status.ROUTED if endpoint_ids else Status.UNROUTED
+        endings[status, filtered_by[:_MAX_FILTERED_BY]].append(event)
+    routed = {route.event.identity for route in routes}
+    if left_out := [event for event in claimed if event.identity not in routed]:
+        endings[Status.PENDING, ()] = left_out
+    for (status, filtered_by), events in endings.items():
+        # One that a transaction has locked since its claim stays claimed, and recovery resets it.
+        ended, _ = store.event_locks.write_around(
+            [EventRef(event.document_id, event.tenant, event.event_id) for event in events],
+            partial(
+                store.events.end_if_claimed, claim=claim, status=status, filtered_by=filtered_by
+            ),
+        )
+        if status is Status.ROUTED:
+            store.stats.count("events", ended, outcome="routed")
+        elif filtered_by:
+            store.stats.count("events", ended, outcome="filtered")
+        elif status is Status.UNROUTED:
+            # Nobody has to listen to the outbox's own events, so those must not raise an alert.
+            own = sum(event.exchange == SYSTEM_EXCHANGE for event in events)
+            store.stats.count("events", max(0, ended - own), outcome="unrouted")

@@ -1,0 +1,120 @@
+"""Writing to events without waiting for those that a user's open transaction holds.
+
+MongoDB makes a plain write wait for such a document, for up to a minute. So a write gets only a
+short time. If it runs out, probes find the held documents, and the write is repeated without them.
+"""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import pymongo
+from pymongo import UpdateMany
+from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
+
+from outbox.model.delivery import id_bytes
+from outbox.store.collections import BY_ID, Collections, among, is_standalone
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_PATIENCE = 0.4
+_PATIENCE_FOR_EACH = 0.001
+# For this long after a lock was found, probes come first, and no write waits even once.
+_WARY_FOR = 15.0
+# With more held events than this in one write, all of that tenant's events in it wait.
+_MAX_NAMED = 8
+_LOG_EVERY = 60.0
+_WRITE_CONFLICT = 112
+
+
+class EventRef(NamedTuple):
+    document_id: Any
+    tenant: str
+    event_id: str
+
+
+class EventLocks:
+    def __init__(self, collections: Collections) -> None:
+        self._events = collections.events
+        self._wary_until = 0.0
+        self._logged_at: dict[bytes, float] = {}
+
+    def write_around(
+        self, events: Sequence[EventRef], write: Callable[[list[Any]], T]
+    ) -> tuple[T, list[EventRef]]:
+        """Call `write` with the ids that are not held. Returns its result and the held events.
+
+        `write` may be called twice, so it must be safe to repeat.
+        """
+        ids = [event.document_id for event in events]
+        if not events or not self._has_transactions:
+            return write(ids), []
+        if time.monotonic() >= self._wary_until:
+            try:
+                with pymongo.timeout(_PATIENCE + _PATIENCE_FOR_EACH * len(ids)):
+                    return write(ids), []
+            except PyMongoError as error:
+                if not error.timeout:
+                    raise
+        by_tenant: dict[str, list[EventRef]] = defaultdict(list)
+        for event in events:
+            by_tenant[event.tenant].append(event)
+        held = self._held_among_tenants(list(by_tenant.values()))
+        skipped = {id_bytes(event.document_id) for event in held}
+        return write([id_ for id_ in ids if id_bytes(id_) not in skipped]), held
+
+    def _held_among_tenants(self, groups: list[list[EventRef]]) -> list[EventRef]:
+        if not self._conflicts([event for group in groups for event in group]):
+            return []
+        if half := len(groups) // 2:
+            return self._held_among_tenants(groups[:half]) + self._held_among_tenants(groups[half:])
+        self._wary_until = time.monotonic() + _WARY_FOR
+        held: list[EventRef] = []
+        suspects = [groups[0]]
+        while suspects and len(held) <= _MAX_NAMED:
+            if half := len(some := suspects.pop()) // 2:
+                suspects += filter(self._conflicts, (some[half:], some[:half]))
+            else:
+                held += some
+        for event in held:
+            self._name(event)
+        return held + [event for some in suspects for event in some]
+
+    def _conflicts(self, events: Sequence[EventRef]) -> bool:
+        """In a transaction, a write to a held document fails at once and does not wait."""
+        query = {"_id": among(event.document_id for event in events)}
+        probe = UpdateMany(query, {"$set": {"outboxProbe": True}}, hint=BY_ID)
+        # The server refuses this second write and aborts within the same command. So the probe
+        # never commits, and holds no lock if this process freezes or dies.
+        abort = UpdateMany(query, {"$abort": {}})
+        with self._events.database.client.start_session() as session:
+            session.start_transaction()
+            try:
+                with suppress(BulkWriteError):
+                    self._events.bulk_write([probe, abort], session=session)
+            except OperationFailure as error:
+                if error.code != _WRITE_CONFLICT:
+                    raise
+                return True
+        return False
+
+    def _name(self, event: EventRef) -> None:
+        now, key = time.monotonic(), id_bytes(event.document_id)
+        self._logged_at = {id_: at for id_, at in self._logged_at.items() if at > now - _LOG_EVERY}
+        if key not in self._logged_at:
+            self._logged_at[key] = now
+            log.warning(
+                "an open transaction holds the event with _id %.100r, which waits while the others "
+                "go on: commit or abort that transaction",
+                event.document_id,
+                extra={"eventId": event.event_id, "tenant": event.tenant},
+            )
+
+    @cached_property
+    def _has_transactions(self) -> bool:
+        return not is_standalone(self._events.database)

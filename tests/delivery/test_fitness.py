@@ -1,0 +1,76 @@
+"""A worker that lacks a key or a handler leaves deliveries to one that has it."""
+
+import pytest
+
+from outbox.delivery.fitness import Fitness
+from outbox.security import SecretBox
+from outbox.store.monitoring.workers import WorkerRow
+from tests.support.dispatching import ago
+
+
+@pytest.fixture
+def hook(store, add_endpoint):
+    (endpoint,) = store.endpoints.load([add_endpoint().id]).values()
+    return endpoint
+
+
+@pytest.fixture
+def fitness(store, settings, monkeypatch):
+    monkeypatch.setattr("outbox.delivery.fitness._PEERS_FOR", 0)
+    wrong = settings.changed(secret_key="another key, which sealed nothing at all")
+    return Fitness(store, wrong, "sick", ["default:ledger"])
+
+
+@pytest.fixture
+def peer(store, settings):
+    def beat(**fields):
+        keys = frozenset(SecretBox.from_settings(settings).key_ids)
+        values = {"key_ids": keys, "handlers": frozenset({"default:ledger"})} | fields
+        store.workers.heartbeat(
+            WorkerRow(name="peer", slots=10, seen_at=ago(0), **values), ago(-60)
+        )
+
+    return beat
+
+
+@pytest.mark.parametrize(
+    ("fields", "passes_on", "stands_aside"),
+    [
+        ({}, True, True),
+        ({"handlers": frozenset()}, True, False),
+        ({"problem": "it lacks another key"}, True, False),
+        ({"key_ids": frozenset()}, False, False),
+    ],
+    ids=["an abler peer", "a peer without its handler", "a sick peer", "a peer without the key"],
+)
+def test_it_stands_aside_only_for_a_peer_that_can_do_it_all(
+    fitness, hook, peer, fields, passes_on, stands_aside
+):
+    peer(**fields)
+    assert (fitness.passes_on(hook), fitness.stands_aside) == (passes_on, stands_aside)
+    assert "OUTBOX_SECRET_KEY" in fitness.problem
+
+
+def test_it_returns_when_the_peer_leaves_and_is_well_once_the_endpoint_is_gone(
+    admin, store, fitness, hook, peer
+):
+    peer()
+    fitness.passes_on(hook)
+    store.workers.leave("peer")
+    fitness.review()
+    assert (fitness.stands_aside, bool(fitness.problem)) == (False, True)
+    admin.endpoints.delete("hook")
+    fitness.review()
+    assert fitness.problem is None
+
+
+def test_a_silent_worker_is_named_until_another_starts_on_its_host(store):
+    def beat(name, until, started_at):
+        row = WorkerRow(name=name, slots=1, seen_at=ago(30), started_at=started_at)
+        store.workers.heartbeat(row, until)
+
+    beat("celery@a:1", ago(10), ago(100))
+    beat("celery@a:2", ago(-60), ago(100))
+    assert [row.name for row in store.workers.silent(ago(0))] == ["celery@a:1"]
+    beat("celery@a:3", ago(-60), ago(5))
+    assert store.workers.silent(ago(0)) == []

@@ -1,0 +1,167 @@
+"""Tenants take turns in routing, in claiming and in the workers' slots."""
+
+from collections import Counter
+
+import pytest
+from bson import ObjectId
+
+from outbox import NewEvent
+from outbox.dispatch.tenant_turns import Partition
+from outbox.model.names import partition_of
+from outbox.store.events.states import EventClaim
+from outbox.store.monitoring.workers import Capacity
+from tests.support.dispatching import Leader, ago, claim_events, count
+
+MIB = 1024 * 1024
+
+
+@pytest.fixture
+def add(admin):
+    def add(tenant, name="hook", **options):
+        admin.for_tenant(tenant).endpoints.add(name, "http://127.0.0.1:9/", keys="#", **options)
+
+    return add
+
+
+def insert(db, tenant, number, **fields):
+    db.outbox_events.insert_many(
+        {"routingKey": "a", "tenant": tenant} | fields for _ in range(number)
+    )
+
+
+def by_tenant(collection, status):
+    return Counter(str(row["tenant"]) for row in collection.find({"status": status}))
+
+
+@pytest.mark.parametrize("noisy", ["a", "z", ObjectId()], ids=["first", "last", "an ObjectId"])
+def test_a_tenant_with_few_events_is_routed_in_the_next_pass(db, add, leader, outbox, noisy):
+    add(str(noisy))
+    add("quiet")
+    insert(db, noisy, 200)
+    leader.run(batch_size=10)
+    for number in range(1, 4):
+        outbox.publish("a", tenant="quiet")
+        leader.run(batch_size=10)
+        assert by_tenant(db.outbox_events, "ROUTED") == {
+            "quiet": number,
+            str(noisy): 10 + 9 * number,
+        }
+
+
+def test_tenants_with_backlogs_are_routed_in_turn(db, add, leader):
+    for tenant in "abc":
+        add(tenant)
+        insert(db, tenant, 100)
+    for _ in range(9):
+        leader.run(batch_size=10)
+    routed = by_tenant(db.outbox_events, "ROUTED")
+    assert (routed.total(), len(routed)) == (90, 3)
+    assert max(routed.values()) - min(routed.values()) <= 20
+
+
+def test_more_small_tenants_than_a_batch_holds_all_get_their_turn(db, leader):
+    tenants = [f"t{number:02}" for number in range(30)]
+    for _ in tenants:  # Each pass gets past at least one tenant, however fast they publish.
+        for tenant in tenants:
+            insert(db, tenant, 1)
+        leader.run(batch_size=10)
+    assert by_tenant(db.outbox_events, "UNROUTED").keys() == set(tenants)
+
+
+def test_a_pass_reads_a_bounded_number_of_bytes_for_each_tenant(db, add, leader):
+    add("a")
+    add("b")
+    insert(db, "a", 12, payload=bytes(MIB))
+    insert(db, "b", 1)
+    assert leader.run().more
+    assert by_tenant(db.outbox_events, "ROUTED") == {"a": 4, "b": 1}
+
+
+def test_one_key_of_two_tenants_is_two_keys(db, store, add, drain, outbox):
+    add("b")
+    outbox.publish("a", tenant="a", ordering_key="k")
+    claim_events(store, EventClaim("0" * 24, ago(0), ago(-60)), 1)
+    outbox.publish("a", tenant="b", ordering_key="k")
+    drain()
+    assert by_tenant(db.outbox_events, "ROUTED") == {"b": 1}
+
+
+def test_one_key_keeps_its_order_across_the_spellings_of_a_tenant(
+    db, drain, receiver, add_endpoint
+):
+    add_endpoint()
+    spellings = [{}, {"tenant": "default"}, {"tenant": ""}]
+    db.outbox_events.insert_many(
+        {"_id": n, "routingKey": "a", "orderingKey": "k"} | spellings[n % 3] for n in range(30)
+    )
+    drain(batch_size=4)
+    assert [int(request.webhook_id) for request in receiver.requests] == list(range(30))
+
+
+def test_slots_stay_in_reserve_for_tenants_that_hold_few(db, add, leader):
+    leader.state.budget.capacity = Capacity(200)
+    for tenant in "abcd":
+        add(tenant, max_concurrency=10_000)
+        insert(db, tenant, 300)
+        while leader.run().more:
+            pass
+    assert by_tenant(db.outbox_deliveries, "CLAIMED") == {"a": 180, "b": 2, "c": 2, "d": 1}
+
+
+def test_freed_slots_go_to_the_tenant_that_holds_least(db, add, leader):
+    leader.state.budget.capacity = Capacity(200)
+    for tenant, endpoints in (("a", 20), ("b", 1)):
+        for number in range(endpoints):
+            add(tenant, f"hook{number}", max_concurrency=200)
+        insert(db, tenant, 200 // endpoints + 20)
+        while leader.run().more:
+            pass
+    ended = db.outbox_deliveries.distinct("_id", {"tenant": "a", "status": "CLAIMED"})[:50]
+    db.outbox_deliveries.delete_many({"_id": {"$in": ended}})
+    leader.run()
+    assert by_tenant(db.outbox_deliveries, "CLAIMED") == {"a": 130, "b": 50}
+
+
+def test_a_large_delivery_takes_slots_by_its_size(db, add, leader):
+    add("a")
+    insert(db, "a", 30, payload=bytes(100_000))
+    while leader.run(worker_bytes=MIB).more:
+        pass
+    assert count(db.outbox_deliveries, "CLAIMED") == 9  # 96 slots each, of the 900 that it may take
+
+
+def test_a_raised_rate_limit_holds_at_once(admin, outbox, add_endpoint, leader):
+    add_endpoint(rate_limit=0.001)
+    outbox.publish_many(NewEvent("a") for _ in range(5))
+    assert (leader.run().claimed, leader.run().claimed) == (1, 0)
+    admin.endpoints.update("hook", rate_limit=1000)
+    leader.state.endpoint_turns.resting.clear()  # A tick has passed.
+    assert leader.run().claimed == 4
+
+
+def test_each_poller_routes_and_claims_for_its_own_tenants(db, store, settings, add):
+    tenants = "abcdefgh"
+    for tenant in tenants:
+        add(tenant)
+        insert(db, tenant, 12)
+    for slot in range(3):
+        poller = Leader(store, settings, partition=Partition(slot, 3))
+        while poller.run(batch_size=10).more:
+            pass
+        served = {tenant: 12 for tenant in tenants if partition_of(tenant, 3) <= slot}
+        assert by_tenant(db.outbox_deliveries, "CLAIMED") == served
+
+
+def test_one_poller_claims_for_an_endpoint_of_every_tenant(db, store, settings, add):
+    add("a", max_concurrency=3)
+    db.outbox_endpoints.update_one({}, {"$set": {"tenant": "*"}})
+    db.outbox_bindings.update_one({}, {"$set": {"tenant": "*"}})
+    for tenant in "abcdefgh":
+        insert(db, tenant, 1)
+    pollers = [Leader(store, settings, partition=Partition(slot, 3)) for slot in range(3)]
+    for poller in pollers * 2:
+        poller.run()
+    assert db.outbox_deliveries.count_documents({}) == 8
+    assert {slot: len(one.outlet.sent) for slot, one in enumerate(pollers) if one.outlet.sent} == {
+        partition_of("*", 3): 3
+    }
