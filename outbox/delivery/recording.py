@@ -32,6 +32,8 @@ def record(
     now = store.clock.now()
     open_jobs = [job for job in jobs if not (job.reply and job.reply.recorded)]
     sole = {job.run.delivery_id: _ref(job) for job in open_jobs if _ends_its_event(job)}
+    # A repeat keeps the first try's successors, which share one token and may have started.
+    go_on = go_on and not any(job.successor for job in jobs)
     heads = [job for job in open_jobs if go_on and may_go_on(job, settings)]
 
     def record_attempts() -> None:

@@ -32,8 +32,6 @@ def may_go_on(job: Job, settings: Settings) -> bool:
 
 def plan_successors(store: Store, settings: Settings, heads: Sequence[Job]) -> None:
     """Set `successor` on each head whose next delivery is due and no larger."""
-    if any(job.successor for job in heads):
-        return  # This is a repeat, and the first try may have started them.
     read_at, now = time.monotonic(), store.clock.now()
     by_line = {job.run.line: job for job in heads if job.run.line}
     token = new_token(now)

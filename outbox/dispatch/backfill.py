@@ -101,6 +101,10 @@ class _Turn:
     def _delivery(self, document: Document) -> DeliveryRow | None:
         if "payloadErasedAt" in document or not _is_routed(document):
             return None
+        # Retention removes an event's deliveries first, so an old event may have lost its record.
+        retained_from = document.get("retainFrom", self._now)
+        if (self._now - retained_from).total_seconds() >= self._settings.retention:
+            return None
         try:
             event = parse_event(document, max_payload=self._settings.max_payload)
         except InvalidEvent:

@@ -140,9 +140,7 @@ class DispatchBudget:
 
     def room_for(self, tenant: str) -> int:
         """How many more slots the tenant may take."""
-        reserve = min(self._free, self.capacity.slots // RESERVE_SHARE)
-        few = max(1, reserve // _FEW_SHARE) - self._held[tenant]
-        return max(0, self._shared, min(few, self._free))
+        return max(0, self._shared, self._of_the_reserve(tenant))
 
     def is_closed(self, endpoint: Endpoint, now: datetime) -> bool:
         return (
@@ -155,8 +153,12 @@ class DispatchBudget:
         )
 
     def _fits(self, tenant: str, slots: int) -> bool:
-        """A tenant that holds nothing may take one delivery of any size that the workers can."""
-        return slots <= self.room_for(tenant) or (not self._held[tenant] and slots <= self._free)
+        """A tenant that holds few may take one more delivery of any size that the workers can."""
+        return slots <= self._shared or (self._of_the_reserve(tenant) > 0 and slots <= self._free)
+
+    def _of_the_reserve(self, tenant: str) -> int:
+        reserve = min(self._free, self.capacity.slots // RESERVE_SHARE)
+        return min(max(1, reserve // _FEW_SHARE) - self._held[tenant], self._free)
 
     def _charge(self, endpoint: Endpoint, slots: int) -> None:
         self._open[endpoint.id] += 1

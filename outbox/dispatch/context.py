@@ -46,3 +46,5 @@ class Context:
     lease_lost: Callable[[], bool] = lambda: False
     # An endpoint that was read longer ago than this is read again.
     max_age: float = 0.0
+    # Other tenants wait for these passes, so slow work is put off. In `outbox.testing` none do.
+    is_shared: bool = False

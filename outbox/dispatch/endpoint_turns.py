@@ -52,9 +52,13 @@ class EndpointTurns:
                 own[endpoint.id] = own.pop(endpoint.id)
                 self._tenants[endpoint.tenant] = self._tenants.pop(endpoint.tenant)
 
-    def rest(self, endpoint_id: str, seconds: float) -> None:
+    def _rest(self, endpoint: Endpoint, seconds: float) -> None:
+        """It also gives up its place, or thousands that are closed would hide those behind them."""
         if seconds > 0:
-            self.resting[endpoint_id] = time.monotonic() + seconds
+            self.resting[endpoint.id] = time.monotonic() + seconds
+            with self._lock:
+                own = self._tenants[endpoint.tenant]
+                own[endpoint.id] = own.pop(endpoint.id)
 
     def plan(
         self, budget: DispatchBudget, load: Load, now: datetime, batch: int, tick: float
@@ -72,9 +76,9 @@ class EndpointTurns:
                 elif room := budget.room_at(endpoint, now):
                     rooms.append((endpoint, room))
                 elif budget.is_closed(endpoint, now):
-                    self.rest(id_, tick)
+                    self._rest(endpoint, tick)
                 else:
-                    self.rest(id_, min(tick, budget.throttle.wait(endpoint)))
+                    self._rest(endpoint, min(tick, budget.throttle.wait(endpoint)))
             if rooms:
                 open_ones.append(rooms)
         del open_ones[MAX_ENDPOINTS:]

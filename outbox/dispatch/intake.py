@@ -35,9 +35,6 @@ class Intake:
         self.blocked = {key: at for key, at in self.blocked.items() if at > time.monotonic()}
         return Skip(self._claimer.set_aside(), list(self.blocked))
 
-    def postpone(self, event: Routable) -> None:
-        self._claimer.postpone(event.document_id)
-
     def take(
         self, settings: Settings, claim: EventClaim, candidates: Sequence[Candidate]
     ) -> tuple[list[Routable], int]:

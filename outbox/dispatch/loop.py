@@ -53,7 +53,9 @@ class PollLoop:
         self._state = state = DispatchState(store, Capacity(), partition)
         # An endpoint in use is read anew each tick, a little before it would be too old.
         max_age = 1.5 * settings.poll_interval
-        self._context = Context(store, publisher, store.clock, settings, state, lease_lost, max_age)
+        self._context = Context(
+            store, publisher, store.clock, settings, state, lease_lost, max_age, is_shared=True
+        )
         self._store, self._settings, self._node, self._stays = store, settings, node, stays
         self._ended = threading.Event()
         self._route, self._claim, self._settle = (threading.Event() for _ in range(3))
@@ -133,8 +135,11 @@ class PollLoop:
         if result.more:
             return 0
         self._route_look = pacing.next_look(self._route_look, found_work=result.events > 0)
-        wait = self._route_look if self._watcher.paused else self._settings.poll_interval
-        self._next_query = next_query if announced else time.monotonic() + wait
+        if self._watcher.paused or self._state.tenant_turns.resting:
+            next_query = time.monotonic() + self._route_look
+        elif not announced:
+            next_query = time.monotonic() + self._settings.poll_interval
+        self._next_query = next_query
         return self._next_query - time.monotonic()
 
     def _claim_round(self) -> float:

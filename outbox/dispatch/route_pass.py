@@ -1,6 +1,7 @@
 """One routing pass: claim pending events, and make a delivery for each of their endpoints."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 _TENANT_FAN_OUT = 2
 _PASS_FAN_OUT = 10
 _MAX_FILTERED_BY = 100
+_SLOW_SEARCH = 0.1
+_REST_FOR_SEARCHES = 10
 
 
 def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> DispatchResult:
@@ -33,11 +36,11 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     Given the events that the change stream has `announced`, it saves the search for candidates.
     """
     store, settings, state = context.store, context.settings, context.state
-    turns, skip = state.tenant_turns, state.intake.to_skip()
-    if announced and not turns.backlog and len(announced) <= settings.batch_size:
+    turns = state.tenant_turns
+    if announced and not (turns.backlog or turns.resting) and len(announced) <= settings.batch_size:
         candidates, more = turns.within_bytes(announced), False
     else:
-        candidates, more = turns.choose(store, skip, settings.batch_size)
+        candidates, more = _search(context)
     if not candidates:
         return DispatchResult(more=more)
     now = context.clock.now()
@@ -64,6 +67,18 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     )
 
 
+def _search(context: Context) -> tuple[list[Candidate], bool]:
+    """No index steps over a blocked ordering key, so a tenant with a long one has to rest."""
+    turns, skip = context.state.tenant_turns, context.state.intake.to_skip()
+    began = time.monotonic()
+    found = turns.choose(context.store, skip, context.settings.batch_size)
+    if context.is_shared and (took := time.monotonic() - began) > _SLOW_SEARCH:
+        until = time.monotonic() + min(_REST_FOR_SEARCHES * took, context.settings.lease_time)
+        for tenant, _ in skip.keys:
+            turns.rest(tenant, lambda: time.monotonic() >= until)
+    return found
+
+
 def _route(context: Context, events: list[Routable]) -> list[Route]:
     """Find each event's endpoints, until its tenant's turn or the whole pass has made enough."""
     state, batch = context.state, context.settings.batch_size
@@ -77,8 +92,7 @@ def _route(context: Context, events: list[Routable]) -> list[Route]:
         if (tenant := event.tenant) in ended:
             continue
         has_room = deliveries[tenant] < _TENANT_FAN_OUT * batch and total < _PASS_FAN_OUT * batch
-        # Without a poller's threads nobody waits for this pass, so filters have no time limit.
-        budget = budgets[tenant] if context.max_age else None
+        budget = budgets[tenant] if context.is_shared else None
         if route := has_room and state.router.route(context.store, event, budget):
             routes.append(route)
             routed[tenant] += 1
@@ -88,8 +102,7 @@ def _route(context: Context, events: list[Routable]) -> list[Route]:
         ended.add(tenant)
         state.tenant_turns.shorten(tenant, routed[tenant])
         if has_room and not routed[tenant]:
-            state.router.judge_aside(event)
-            state.intake.postpone(event)
+            state.tenant_turns.rest(tenant, state.router.judge_aside(event).done)
     return routes
 
 

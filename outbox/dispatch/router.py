@@ -4,6 +4,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 from outbox.endpoints.filters import Budget, OverBudget, passed_over
@@ -19,8 +20,6 @@ from outbox.threads import DaemonThreads
 _MAX_TABLES = 10_000
 # This covers a writer that died between changing a binding and raising the version.
 _RELOAD_AFTER = 60.0
-# An answer from the side thread is dropped if its event has not come back by then.
-_VERDICT_FOR = 5.0
 
 
 class Route(NamedTuple):
@@ -38,7 +37,7 @@ class _Loaded(NamedTuple):
 
 class _SlowVerdict(NamedTuple):
     question: tuple[str, object]  # The event's identity, and the version of its tenant's routes.
-    answer: Future[tuple[list[str], float]]  # The endpoints that said no, and when they had.
+    answer: Future[list[str]]  # The endpoints that said no.
 
 
 class Router:
@@ -77,7 +76,7 @@ class Router:
         if slow and slow.question == (event.identity, loaded.version):
             if not slow.answer.done():
                 return None
-            refusing = set(self._slow.pop(event.tenant).answer.result()[0])
+            refusing = set(self._slow.pop(event.tenant).answer.result())
         else:
             try:
                 refusing = set(passed_over(event.body, self._filtering(event), budget))
@@ -87,19 +86,14 @@ class Router:
             event, tuple(id_ for id_ in bound if id_ not in refusing), tuple(sorted(refusing))
         )
 
-    def judge_aside(self, event: Routable) -> None:
+    def judge_aside(self, event: Routable) -> Future[list[str]]:
         """Apply the filters of an event that is too slow for any pass, on a thread of their own."""
         slow = self._slow.get(event.tenant)
-        if slow and (
-            not slow.answer.done() or time.monotonic() < slow.answer.result()[1] + _VERDICT_FOR
-        ):
-            return
-        filtering = self._filtering(event)
-        answer = self._threads.submit(
-            lambda: (passed_over(event.body, filtering), time.monotonic())
-        )
-        question = (event.identity, self._tables[event.tenant].version)
-        self._slow[event.tenant] = _SlowVerdict(question, answer)
+        if slow is None or slow.answer.done():
+            answer = self._threads.submit(partial(passed_over, event.body, self._filtering(event)))
+            question = (event.identity, self._tables[event.tenant].version)
+            self._slow[event.tenant] = slow = _SlowVerdict(question, answer)
+        return slow.answer
 
     def _filtering(self, event: Routable) -> list[Endpoint]:
         loaded = self._tables[event.tenant]

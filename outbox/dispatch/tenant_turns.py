@@ -6,7 +6,7 @@ a backlog. While no batch comes back full, that is one query.
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,7 +22,9 @@ from outbox.store.events.queries import Skip
 TURN_BYTES = 4 * 1024 * 1024
 # The tenants without a backlog share this many in one pass.
 SHARED_BYTES = 4 * TURN_BYTES
-_FOREIGN_FOR = 5.0
+# The search steps over a tenant of another partition for this long, once it has filled a batch.
+_FOREIGN_FOR = 60.0
+_MAX_SEARCHES = 10
 _SCALARS = (str, int, float, bytes, ObjectId, type(None))
 
 
@@ -42,20 +44,22 @@ class TenantTurns:
         self._partition = partition
         # The tenants with a backlog, next first, and how many events each one's turn takes.
         self.backlog: dict[str, int] = {}
+        # These tenants get no turn until their function returns True.
+        self.resting: dict[str, Callable[[], bool]] = {}
         # These stored tenants filled a batch, so the search for the others steps over them.
         self._served: set[Any] = set()
         self._foreign: dict[Any, float] = {}
 
     def choose(self, store: Store, skip: Skip, batch: int) -> tuple[list[Candidate], bool]:
         """Return the candidates, and whether another pass could find more at once."""
-        now = time.monotonic()
-        self._foreign = {tenant: at for tenant, at in self._foreign.items() if at > now}
-        passed = [*chain(*map(tenant_spellings, self.backlog)), *self._served, *self._foreign]
+        for tenant in [tenant for tenant, is_over in self.resting.items() if is_over()]:
+            del self.resting[tenant]
+            self.shorten(tenant, 1)
         tenant = next(iter(self.backlog), "")
         turn = min(self.backlog.get(tenant, 0), batch)
         limit = max(1, batch // 2) if tenant else batch
         others, oldest = store.overlap(
-            lambda: store.event_queries.pending_except(passed, skip, limit),
+            lambda: self._search_others(store, skip, limit),
             (lambda: store.event_queries.pending_of(tenant, skip, turn)) if tenant else None,
         )
         chosen = self.within_bytes(one for one in others if self._partition.owns(one.tenant))
@@ -68,8 +72,25 @@ class TenantTurns:
             chosen += self.within_bytes(taken)
         if len(others) == limit:
             return chosen, self._step_over(others, batch)
+        # Only a search that reached the end forgets, or it might never get past them all.
+        now = time.monotonic()
+        self._foreign = {stored: at for stored, at in self._foreign.items() if at > now}
         was_served, self._served = bool(self._served), set()
         return chosen, bool(self.backlog) or (was_served and bool(chosen))
+
+    def rest(self, tenant: str, is_over: Callable[[], bool]) -> None:
+        self.backlog.pop(tenant, None)
+        self.resting[tenant] = is_over
+
+    def _search_others(self, store: Store, skip: Skip, limit: int) -> list[Candidate]:
+        """Search past the backlogs of this partition, and past those of the other partitions."""
+        own = [*chain(*map(tenant_spellings, [*self.backlog, *self.resting])), *self._served]
+        for _ in range(_MAX_SEARCHES):
+            found = store.event_queries.pending_except([*own, *self._foreign], skip, limit)
+            if len(found) < limit or any(self._partition.owns(one.tenant) for one in found):
+                break
+            self._step_over(found, limit)
+        return found
 
     def within_bytes(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         taken: list[Candidate] = []
@@ -92,9 +113,9 @@ class TenantTurns:
 
     def _step_over(self, full_batch: list[Candidate], batch: int) -> bool:
         """Let the next search get past these tenants. False if it would find the same again."""
-        for candidate in {_hashable(one.stored_tenant): one for one in full_batch}.values():
-            stored = candidate.stored_tenant
-            if not isinstance(stored, _SCALARS) or not can_address(stored):
+        named = {one.stored_tenant: one for one in full_batch if _is_scalar(one.stored_tenant)}
+        for stored, candidate in named.items():
+            if not can_address(stored):
                 continue
             if self._partition.owns(candidate.tenant):
                 self._served.add(stored)
@@ -106,5 +127,6 @@ class TenantTurns:
         return any(can_address(one.document_id) for one in full_batch)
 
 
-def _hashable(value: Any) -> Any:
-    return value if isinstance(value, _SCALARS) else id(value)
+def _is_scalar(value: Any) -> bool:
+    """BSON's JavaScript type is read as a subclass of `str` that no set can hold."""
+    return isinstance(value, _SCALARS) and isinstance(value, Hashable)

@@ -1,6 +1,7 @@
 """The worker that ends the head of a line starts the next delivery itself."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 from pymongo.errors import AutoReconnect
@@ -104,3 +105,22 @@ def test_recovery_ends_a_finished_heads_claim_that_a_failover_left(
     db.outbox_deliveries.update_one({"eventId": "0"}, {"$set": {"claimExpiresAt": ago(1)}})
     assert recover(MongoRecoveryStore(db, settings)).recovered == 0
     assert store.delivery_queries.open_claims() == 1
+
+
+def test_a_repeated_record_plans_no_second_set_of_successors(
+    store, settings, outbox, leader, add_endpoint, monkeypatch
+):
+    add_endpoint()
+    outbox.publish_many(NewEvent("a", ordering_key=key) for key in "kkjj")
+    leader.run()
+    leader.run()
+    first, second = jobs = start_claims(store, settings, leader.outlet.sent, "run")
+    for job in jobs:
+        job.reply, job.decision = Reply(Outcome.SUCCEEDED), DONE
+    first.turn_ends, second.turn_ends = math.inf, 0
+    with monkeypatch.context() as patch:
+        patch.setattr(store.attempts, "record", Mock(side_effect=AutoReconnect))
+        with pytest.raises(AutoReconnect):
+            record(store, settings, jobs, "worker", go_on=True)
+    first.turn_ends, second.turn_ends = 0, math.inf
+    assert record(store, settings, jobs, "worker", go_on=True) == [first.successor]

@@ -3,9 +3,11 @@
 from collections import Counter
 
 import pytest
-from bson import ObjectId
+from bson import Code, ObjectId
 
 from outbox import NewEvent
+from outbox.dispatch import endpoint_turns, route_pass, tenant_turns
+from outbox.dispatch.context import Context
 from outbox.dispatch.tenant_turns import Partition
 from outbox.model.names import partition_of
 from outbox.store.events.states import EventClaim
@@ -66,6 +68,69 @@ def test_more_small_tenants_than_a_batch_holds_all_get_their_turn(db, leader):
             insert(db, tenant, 1)
         leader.run(batch_size=10)
     assert by_tenant(db.outbox_events, "UNROUTED").keys() == set(tenants)
+
+
+def test_the_backlogs_of_other_partitions_hide_no_tenant(db, store, settings, monkeypatch):
+    monkeypatch.setattr(tenant_turns, "_FOREIGN_FOR", 0)
+    names = [f"t{number:02}" for number in range(60)]
+    foreign = [name for name in names if partition_of(name, 2)][:15]
+    last = max(name for name in names if not partition_of(name, 2))
+    for tenant in foreign:
+        insert(db, tenant, 10)
+    insert(db, last, 1)
+    poller = Leader(store, settings, partition=Partition(0, 2))
+    for _ in range(2):
+        poller.run(batch_size=10)
+    assert by_tenant(db.outbox_events, "UNROUTED") == {last: 1}
+
+
+def test_a_full_batch_of_tenants_stored_as_javascript_stops_nothing(db, drain):
+    insert(db, Code("x"), 4)
+    drain(batch_size=2)
+    assert count(db.outbox_events, "UNROUTED") == 4
+
+
+def test_a_tenant_rests_while_its_blocked_key_makes_the_search_slow(
+    db, store, settings, leader, monkeypatch
+):
+    monkeypatch.setattr(route_pass, "_SLOW_SEARCH", 0)
+    monkeypatch.setattr(route_pass, "_REST_FOR_SEARCHES", 10**9)
+    settings = settings.changed(poll_interval=100, lease_time=200)
+    context = Context(store, leader.outlet, store.clock, settings, leader.state, is_shared=True)
+    insert(db, "a", 3, orderingKey="k")
+    claim_events(store, EventClaim("0" * 24, ago(0), ago(-60)), 1)
+    for _ in range(2):
+        route_pass.route_pending(context)
+    insert(db, "a", 1)
+    insert(db, "b", 1)
+    route_pass.route_pending(context)
+    assert by_tenant(db.outbox_events, "UNROUTED") == {"b": 1}
+
+
+def test_paused_endpoints_do_not_hide_those_behind_them(db, admin, add, leader, monkeypatch):
+    monkeypatch.setattr(endpoint_turns, "MAX_ENDPOINTS", 1)  # A pass then looks at five.
+    for number in range(8):
+        add("a", f"hook{number}")
+        admin.for_tenant("a").endpoints.pause(f"hook{number}")
+    insert(db, "a", 1)
+    leader.run()
+    turns = leader.state.endpoint_turns
+    *_, last = turns._tenants["a"]
+    db.outbox_endpoints.update_one({"_id": last}, {"$set": {"state": "active"}})
+    for _ in range(2):
+        turns.resting.clear()  # A tick has passed.
+        leader.run()
+    assert count(db.outbox_deliveries, "CLAIMED") == 1
+
+
+def test_a_tenant_that_holds_few_may_take_a_large_delivery_from_the_reserve(db, add, leader):
+    for tenant, number, size in (("a", 1000, 1), ("b", 1, 1), ("b", 1, MIB)):
+        if size == 1:
+            add(tenant, max_concurrency=1000)
+        insert(db, tenant, number, payload=bytes(size))
+        while leader.run().more:
+            pass
+    assert by_tenant(db.outbox_deliveries, "CLAIMED") == {"a": 900, "b": 2}
 
 
 def test_a_pass_reads_a_bounded_number_of_bytes_for_each_tenant(db, add, leader):

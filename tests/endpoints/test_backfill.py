@@ -6,6 +6,7 @@ import pytest
 
 from outbox import InvalidInput
 from outbox.dispatch import backfill as backfilling
+from tests.support.dispatching import ago
 from tests.support.waiting import wait_for
 
 
@@ -107,3 +108,17 @@ def test_a_real_worker_backfills_filters_and_transforms(
     assert len(children) == 1
     psutil.Process(children[0].ppid()).kill()
     wait_for(lambda: not children[0].is_running() or children[0].status() == psutil.STATUS_ZOMBIE)
+
+
+def test_an_event_that_retention_has_begun_to_remove_is_not_sent_again(
+    admin, add_endpoint, db, drain, advance
+):
+    add_endpoint()
+    admin.events.publish("a")
+    drain()
+    db.outbox_events.update_one({}, {"$set": {"retainFrom": ago(8 * 86_400)}})
+    db.outbox_deliveries.delete_many({})
+    admin.endpoints.backfill("hook")
+    while advance():
+        pass
+    assert db.outbox_deliveries.count_documents({}) == 0

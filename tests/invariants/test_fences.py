@@ -4,6 +4,7 @@ import pytest
 
 from tests.invariants.actors import at_write
 from tests.invariants.fences import REMOVALS
+from tests.invariants.machine import SECOND
 
 ONE = [("one", None)]
 
@@ -16,13 +17,9 @@ def two_workers_that_both_read_the_claim(outbox):
 
 
 def two_pollers_at_once(outbox):
-    outbox.insert_and_dispatch([("two", None)] * 3)
-    outbox.start()
-    outbox.insert([("two", None)] * 3)
-    outbox.dispatch()
-    outbox.finish()
-    outbox.dispatch(stop=at_write(0))
-    outbox.dispatch(leader=2)
+    outbox.insert_and_dispatch(ONE, leader=2, stop=at_write(1))
+    outbox.insert(ONE, SECOND)
+    outbox.dispatch(leader=0)
     outbox.resume()
 
 

@@ -31,7 +31,7 @@ class Endpoints:
         self._endpoints = collections.endpoints
 
     def load(self, ids: Collection[str], *, with_target: bool = True) -> dict[str, Endpoint]:
-        """Endpoints are never cached, so that a pause or a new secret holds at once."""
+        """A worker calls this for each start, so a pause or a new secret holds at once."""
         if not ids:
             return {}
         fields = None if with_target else _WITHOUT_TARGET

@@ -42,10 +42,10 @@ class EventClaimer:
                 raise
             read, held = [], []
         for event in held:
-            self.postpone(event.document_id)
+            self._postpone(event.document_id)
         return read or self._queries.claimed(ids, claim.token)
 
-    def postpone(self, document_id: Any, seconds: float = 1.0) -> None:
+    def _postpone(self, document_id: Any, seconds: float = 1.0) -> None:
         self._aside.append((time.monotonic() + seconds, document_id))
 
     def set_aside(self) -> list[Any]:
@@ -112,12 +112,12 @@ class EventClaimer:
 
         try:
             if self._locks.write_around([event], fail)[1]:
-                self.postpone(event.document_id)
+                self._postpone(event.document_id)
         except WriteError as refusal:
             self._give_up_for_now(event.document_id, refusal)
 
     def _give_up_for_now(self, document_id: Any, error: Exception) -> None:
-        self.postpone(document_id, _UNWRITABLE_WAIT)
+        self._postpone(document_id, _UNWRITABLE_WAIT)
         log.warning(
             "the event with _id %.100r cannot be written, and waits while the others go on: %s",
             document_id,

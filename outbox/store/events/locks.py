@@ -73,15 +73,15 @@ class EventLocks:
             return []
         if half := len(groups) // 2:
             return self._held_among_tenants(groups[:half]) + self._held_among_tenants(groups[half:])
-        self._wary_until = time.monotonic() + _WARY_FOR
         held: list[EventRef] = []
         suspects = [groups[0]]
         while suspects and len(held) <= _MAX_NAMED:
             if half := len(some := suspects.pop()) // 2:
                 suspects += filter(self._conflicts, (some[half:], some[:half]))
-            else:
+            elif self._conflicts(some):  # The first conflict may have been with another probe.
                 held += some
         for event in held:
+            self._wary_until = time.monotonic() + _WARY_FOR
             self._name(event)
         return held + [event for some in suspects for event in some]
 
