@@ -13,7 +13,7 @@ MIN_CREDENTIAL = 4
 class Redactor:
     def __init__(self, credentials: Iterable[str]) -> None:
         self._credentials = list(credentials)
-        self._wider: tuple[str, Redactor] | None = None
+        self._wider: tuple[tuple[str, ...], Redactor] | None = None
         forms = set()
         for given in self._credentials:
             plain = unquote(given)
@@ -25,10 +25,12 @@ class Redactor:
             text = text.replace(form, MASK)
         return text
 
-    def also(self, token: str) -> "Redactor":
-        """A redactor that hides an access token too."""
-        if self._wider is None or self._wider[0] != token:
-            self._wider = token, Redactor([*self._credentials, token])
+    def also(self, *tokens: str) -> "Redactor":
+        """A redactor that hides the credentials of one request too."""
+        if not tokens:
+            return self
+        if self._wider is None or self._wider[0] != tokens:
+            self._wider = tokens, Redactor([*self._credentials, *tokens])
         return self._wider[1]
 
     def cut_short(self, text: str) -> str:

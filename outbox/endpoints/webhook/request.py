@@ -3,6 +3,7 @@
 import base64
 import hmac
 import string
+from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, unquote_to_bytes
 
@@ -57,8 +58,7 @@ class RequestTemplate:
             login = unquote_to_bytes(user) + b":" + unquote_to_bytes(password)
             self._headers["Authorization"] = "Basic " + base64.b64encode(login).decode()
 
-        hidden = [value for name, value in self._headers.items() if is_credential(name)]
-        hidden += [value.rpartition(" ")[2] for value in hidden]  # the token after "Bearer"
+        hidden = credentials_in(self._headers)
         hidden += [key.partition("_")[2] for key, _ in webhook.keys]
         hidden += [self._legacy["secret"]] if self._legacy else []
         self.tokens: AccessTokens | None = None
@@ -88,6 +88,11 @@ class RequestTemplate:
             text = mac.hex() if legacy["encoding"] == "hex" else base64.b64encode(mac).decode()
             headers[legacy["header"]] = legacy.get("prefix", "") + text
         return headers
+
+
+def credentials_in(headers: Mapping[str, str]) -> list[str]:
+    values = [value for name, value in headers.items() if is_credential(name)]
+    return values + [value.rpartition(" ")[2] for value in values]  # the token after "Bearer"
 
 
 @lru_cache(maxsize=1024)

@@ -23,7 +23,7 @@ from outbox.endpoints.webhook.replies import (
     unanswered,
     with_certificate_hint,
 )
-from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate
+from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate, credentials_in
 from outbox.endpoints.webhook.spec import read_webhook
 from outbox.endpoints.webhook.tls import own_context
 from outbox.model.endpoint import Endpoint
@@ -57,7 +57,7 @@ class WebhookSender:
         seconds = endpoint.timeout or self._timeout
         deadline = self._loop.time() + seconds
         timeout = asyncio.timeout_at(deadline)
-        redact, token, response = template.redact, None, None
+        redact, token, response = template.redact.also(*credentials_in(event.headers)), None, None
         try:
             async with timeout:
                 headers = template.headers(event, now.timestamp())
