@@ -27,8 +27,14 @@ http {
 """
 
 
+@pytest.fixture(scope="session")
+def nginx_program():
+    """It is fetched before the browser starts, whose event loop would stand in the way."""
+    return locate(Program("nginx", "nginx", ">=1.24"))
+
+
 @pytest.fixture
-def proxy(stack):
+def proxy(nginx_program, stack):
     """Start nginx with the `location` block that the guide gives."""
 
     def start(port, upstream):
@@ -39,8 +45,7 @@ def proxy(stack):
         # As root, nginx looks up the group "nobody", which Debian does not have.
         (stack.folder / "nginx.conf").write_text("user root;" * (os.geteuid() == 0) + config)
         local_tls(stack.folder, "hooks.vendor.test")
-        program = locate(Program("nginx", "nginx", ">=1.24"))
-        nginx = stack.run(program, "-p", stack.folder, "-c", "nginx.conf", "-e", "stderr")
+        nginx = stack.run(nginx_program, "-p", stack.folder, "-c", "nginx.conf", "-e", "stderr")
         nginx.wait_until(lambda: is_listening(port), "listen")
 
     return start

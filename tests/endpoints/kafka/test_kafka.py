@@ -15,7 +15,7 @@ from outbox.model.reply import Outcome
 
 @pytest.fixture
 def rig(make_rig):
-    return make_rig(KafkaSender, request_timeout=60)
+    return make_rig(KafkaSender, request_timeout=60, claim_timeout=90)
 
 
 def test_the_value_is_the_payload_and_the_key_is_the_ordering_key(rig, kafka_topic):

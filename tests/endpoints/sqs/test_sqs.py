@@ -20,7 +20,7 @@ ON_AWS = "https://sqs.eu-west-1.amazonaws.com/123456789012/orders"
 
 @pytest.fixture
 def rig(make_rig):
-    return make_rig(SqsSender, request_timeout=60)
+    return make_rig(SqsSender, request_timeout=60, claim_timeout=90)
 
 
 def attributes_of(message):
@@ -111,7 +111,7 @@ def test_events_outlast_an_outage_in_order_and_arrive_once(admin, drain, sqs_que
 
 
 def test_a_silent_queue_delays_no_other(make_rig, sqs_queue):
-    rig, queue = make_rig(SqsSender, request_timeout=60), sqs_queue()
+    rig, queue = make_rig(SqsSender, request_timeout=60, claim_timeout=90), sqs_queue()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/1/orders"
         stuck = replace(
