@@ -5,9 +5,27 @@ import re
 import pytest
 
 from outbox.local.ports import free_port, is_listening
-from tests.support.stack import ROOT, Stack
+from tests.support.stack import READY, ROOT, Stack
+from tests.support.waiting import wait_for
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# The README's short examples take these names for granted.
+SHOP = """
+import os
+from celery import Celery
+from pymongo import MongoClient
+from outbox import Admin, Outbox, handler
+from outbox.celery import install
+
+app = Celery("shop", broker=os.environ["OUTBOX_BROKER_URL"])
+client = MongoClient(os.environ["OUTBOX_MONGO_URL"], connect=False)
+db = client.get_default_database()
+outbox, admin, order = Outbox(db), Admin.connect(), {"_id": 42}
+
+@app.task
+def send_invoice(number):
+    print(f"invoice {number} is sent")
+"""
 
 
 def test_the_walk_leads_to_a_verified_event(tmp_path):
@@ -32,6 +50,22 @@ def test_the_walk_leads_to_a_verified_event(tmp_path):
         assert "order.paid" in producer.log
         receiver.wait_for_log("""verified evt_1 b'{"_id":42,"total":"19.90"}'""")
         assert dev.stop(60) == 0
+
+
+def test_the_three_ways_in(stack, db, receiver):
+    page = (ROOT / "README.md").read_text().replace("https://shop.example/hook", receiver.url())
+    publish, webhook, task, handler = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    install, enqueue = task.split("\n\n")
+    (stack.folder / "shop.py").write_text("\n".join([SHOP, install, handler]))
+    worker = stack.run("celery", "-A", "shop", "worker", "--concurrency", "1")
+    worker.wait_for_log(READY)
+
+    script = "\n".join(["from shop import *", webhook, publish, enqueue])
+    assert stack.run("python", "-c", script).wait() == 0
+
+    worker.wait_for_log("invoice 7 is sent")
+    assert wait_for(lambda: db.ledger.find_one())["order"] == 42
+    assert wait_for(lambda: receiver.requests)[0].body == b'{"_id":42}'
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,24 +1,19 @@
-"""A database of format version 1 opens whole. Never regenerate the file: migrate instead."""
+"""A database of format version 1 opens whole."""
 
-from pathlib import Path
-
-from bson import json_util
 from standardwebhooks import Webhook
 
 from outbox import Admin
 from outbox.store import Store
 from outbox.testing import drain
 from recovery import MongoRecoveryStore, recover
+from tests.formats.released import KEY, load_version_1
 from tests.support.dispatching import SECRET
 
-KEY = "a key for the tests and for nothing else"
 TOKEN = "obx_cadc1bdb72666250_5f3ba4f48d8afbca2083ce60d328c3698550e42dc76688c5644662f4dcfe81da"
 
 
 def test_all_that_was_stored_is_read_and_all_that_was_open_is_delivered(db, settings, receiver):
-    for line in Path(__file__).with_name("version_1.jsonl").read_text().splitlines():
-        entry = json_util.loads(line)
-        db[entry["collection"]].insert_one(entry["document"])
+    load_version_1(db)
     settings = settings.changed(secret_key=KEY)
     admin = Admin.from_store(Store(db, settings), settings)
 
