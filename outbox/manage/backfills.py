@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from outbox.endpoints.features import BACKFILL
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage import lifecycle
+from outbox.manage import lifecycle, widening
 from outbox.manage.configuring import require_features
 from outbox.manage.endpoint_info import backfill_info
 from outbox.manage.scope import Scope
@@ -25,6 +25,7 @@ def start_backfill(
     for _ in range(_TRIES):
         endpoint = scope.own_endpoint(name, "backfill")
         lifecycle.check_understood(endpoint)
+        widening.check_catalogued(scope, endpoint, "backfill")
         require_features(scope, frozenset({BACKFILL}))
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
         if (old := endpoint.backfill) and "running" in old:

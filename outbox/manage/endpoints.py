@@ -12,7 +12,7 @@ from outbox.endpoints.kinds import KINDS, Target, changeable_fields, open_target
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import Conflict, InvalidInput, NotFound
-from outbox.manage import lifecycle, previews
+from outbox.manage import lifecycle, previews, widening
 from outbox.manage.backfills import start_backfill
 from outbox.manage.configuring import check_options, configured, retargeted
 from outbox.manage.endpoint_info import info_of
@@ -188,17 +188,23 @@ class Endpoints:
         def edit(old: Endpoint) -> Endpoint:
             is_resealed = fields or not all(one.is_limit for one in options)
             target = retargeted(scope, old, fields) if is_resealed else None
-            return configured(scope, old, target, options)
+            if target and url is not None:
+                widening.check_credentials_stay(scope, old, target, headers, options)
+            new = configured(scope, old, target, options)
+            if old.filter and new.filter != old.filter:
+                widening.check_catalogued(scope, old, "change the filter of")
+            return new
 
         changed = lifecycle.change(scope, endpoint, edit, revision)
+        # The change is stored, so it is recorded even if the keys are then refused.
+        names = [*fields, *more, *(() if keys is None else ["keys"])]
+        scope.record("endpoint.updated", name, fields=names)
         if "filter" in more:
             scope.routes_changed()  # routing reads the filters with the routes
         if source is not None:
             lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
         if block_on_failure is False:
             scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
-        names = [*fields, *more, *(() if keys is None else ["keys"])]
-        scope.record("endpoint.updated", name, fields=names)
         return self._view(changed)
 
     def delete(self, name: str, *, revision: int | None = None) -> None:
@@ -255,7 +261,9 @@ class Endpoints:
         """
         scope = self._scope
         endpoint = scope.own_endpoint(name, "test")
-        payload: object = {"type": "outbox.test", "endpoint": name}
+        # The tenant `default` reads this event, and must not learn of an endpoint for every tenant.
+        is_hidden = endpoint.tenant == EVERY_TENANT and endpoint.kind is not Kind.HANDLER
+        payload: object = {"type": "outbox.test", "endpoint": None if is_hidden else name}
         if event_type is not None:
             if (example := EventTypes(scope).get(event_type).example) is None:
                 raise Conflict(f"the event type {event_type!r} has no example: give it one")

@@ -133,8 +133,12 @@ def check_new_url(url: str, allow_networks: Networks, stored: str | None = None)
     """Return the URL, in which any masked part has its value from the `stored` one."""
     parsed = parse_webhook_url(url)
     if parsed.has_mask and stored:
+        given = _shown_segments(parsed)
         parsed = parsed.unmasked(before := parse_webhook_url(stored))
         url = stored if parsed == before else parsed.whole
+        # Some tokens are known only by what comes before them, so moving one would unmask it.
+        if any(old == MASK != new for old, new in zip(given, _shown_segments(parsed), strict=True)):
+            raise InvalidInput("the hidden part of the path would show there: give the whole URL")
     if reason := refusal(parsed.host, allow_networks):
         raise InvalidInput(reason)
     if parsed.has_mask:
@@ -145,6 +149,10 @@ def check_new_url(url: str, allow_networks: Networks, stored: str | None = None)
 def mask_again(url: str) -> str:
     """Earlier releases stored the shown URL with any token in its path in the clear."""
     return parse_webhook_url(url).masked if len(url) <= MAX_URL else url
+
+
+def _shown_segments(url: WebhookUrl) -> list[str]:
+    return url.masked.partition("?")[0].split("/")
 
 
 def _unmask_header(value: str, stored: str | None) -> str:
