@@ -1,5 +1,6 @@
 """The form with which a customer adds or changes an endpoint, and ticks its event types."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -31,8 +32,11 @@ def add(request: PortalRequest) -> Response:
         name = request.form.get("name", "").strip() or _name_for(request, options["url"])
         try:
             endpoint = endpoints.add(name, **options)
-        except Conflict:
-            errors["name"] = f"you have an endpoint called {name!r} already: choose another name"
+        except Conflict as error:
+            if _is_taken(request, name):
+                errors["name"] = f"you have an endpoint called {name!r} already: use another name"
+            else:
+                errors[""] = str(error)
         except InvalidInput as error:
             errors[_field_of(error)] = str(error)
         else:
@@ -43,18 +47,25 @@ def add(request: PortalRequest) -> Response:
 
 def show_edit(request: PortalRequest) -> Response:
     endpoint = request.admin.endpoints.get(request.path("name"))
-    headers = endpoint.target["headers"]
+    headers, keys = endpoint.target["headers"], subscriptions(request)
     values = {
         "url": endpoint.target["url"],
         "description": endpoint.description or "",
         "headers": "\n".join(f"{name}: {value}" for name, value in headers.items()),
         "revision": endpoint.revision,
+        "shown_keys": json.dumps(keys),
     }
-    return _form(request, endpoint, values, subscriptions(request))
+    return _form(request, endpoint, values, keys)
 
 
 def edit(request: PortalRequest) -> Response:
     endpoints, name = request.admin.endpoints, request.path("name")
+    # Binding a key does not raise the revision, so the keys are compared as well.
+    if request.may_manage and request.form.get("shown_keys") != json.dumps(subscriptions(request)):
+        raise Conflict(
+            "the endpoint's event types have changed since this form was opened, so nothing was "
+            "saved: open its Edit page again"
+        )
     options, errors = _read(request)
     if not errors:
         try:
@@ -97,10 +108,17 @@ def _name_for(request: PortalRequest, url: str) -> str:
         host = urlsplit(url).hostname or ""
     stem = re.sub(r"[^a-z0-9.]+", "-", host).strip(".-")[:_LONGEST_HOST] or "endpoint"
     name, numbers = stem, count(2)
-    with suppress(NotFound):
-        while request.admin.endpoints.get(name):
-            name = f"{stem}-{next(numbers)}"
+    while _is_taken(request, name):
+        name = f"{stem}-{next(numbers)}"
     return name
+
+
+def _is_taken(request: PortalRequest, name: str) -> bool:
+    try:
+        request.admin.endpoints.get(name)
+    except NotFound:
+        return False
+    return True
 
 
 def _form(
