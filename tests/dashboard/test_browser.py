@@ -108,6 +108,16 @@ def test_selecting_and_confirming_work_on_a_phone(page, site, admin, receiver, d
     expect(page.get_by_text("No endpoints yet")).to_be_visible()
 
 
+def test_a_phone_has_room_for_the_filters_and_the_menu(page, site, acme):
+    page.set_viewport_size({"width": 375, "height": 700})
+    overflows = "one => one.scrollWidth > one.clientWidth"
+    page.goto(acme.tokens.create_portal_link(base_url=site).url)
+    page.get_by_role("link", name="Deliveries", exact=True).click()
+    assert not page.locator(".period").evaluate(overflows)
+    sign_in(page, site)
+    assert not page.locator(".bar nav").evaluate(overflows)
+
+
 def test_a_live_page_keeps_the_focus_the_selection_and_the_scroll(
     page, site, admin, db, receiver, drain
 ):

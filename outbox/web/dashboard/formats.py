@@ -60,3 +60,10 @@ def percent_done(backfill: BackfillInfo) -> int:
     if not backfill.running or backfill.since >= backfill.until:
         return 100
     return int(100 * ((backfill.reached - backfill.since) / (backfill.until - backfill.since)))
+
+
+def detail(value: object) -> str:
+    """Write one value of an audit entry's details."""
+    if isinstance(value, datetime):
+        return utc(value)
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

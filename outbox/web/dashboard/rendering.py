@@ -24,6 +24,7 @@ _FILTERS = {
     "tenant_name": formats.tenant_name,
     "json_text": partial(json.dumps, ensure_ascii=False),
     "percent_done": formats.percent_done,
+    "detail": formats.detail,
     "says_more": formats.says_more,
     "event_badge": badges.event_badge,
     "delivery_badge": badges.delivery_badge,
