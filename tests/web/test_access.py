@@ -57,6 +57,7 @@ def test_the_command_serves_and_stops_and_explains_a_taken_port(stack):
         second = stack.run("outbox", "serve", "--port", taken.getsockname()[1])
         assert second.wait() == 2
     assert "another --port" in second.log
+    assert "Behind a proxy" in second.log  # It has no token, and warns of that before it listens.
     server.wait_until(lambda: is_listening(port), "listen")
     ok(Client(port, ADMIN_TOKEN).post("events", json={"routingKey": "k"}), 202)
     assert server.stop() == 0
