@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from html import escape
 
 import pytest
@@ -45,7 +46,10 @@ def proxy(nginx_program, stack):
         # As root, nginx looks up the group "nobody", which Debian does not have.
         (stack.folder / "nginx.conf").write_text("user root;" * (os.geteuid() == 0) + config)
         local_tls(stack.folder, "hooks.vendor.test")
-        nginx = stack.run(nginx_program, "-p", stack.folder, "-c", "nginx.conf", "-e", "stderr")
+        # Fetching nginx runs an event loop, and Playwright has one running on this thread.
+        with ThreadPoolExecutor(1) as thread:
+            program = thread.submit(locate, Program("nginx", "nginx", ">=1.24")).result()
+        nginx = stack.run(program, "-p", stack.folder, "-c", "nginx.conf", "-e", "stderr")
         nginx.wait_until(lambda: is_listening(port), "listen")
 
     return start
