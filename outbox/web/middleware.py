@@ -97,7 +97,7 @@ def _check_local(scope: Scope) -> None:
         raise Forbidden(f"only this machine is served {_UNTIL_TOKEN}")
     if any(header.startswith(_PROXY_HEADERS) for header in headers):
         raise Forbidden(f"a request that came through a proxy is refused {_UNTIL_TOKEN}")
-    # A bare `proxy_pass` in nginx adds no header, but most versions speak HTTP/1.0.
+    # A bare `proxy_pass` in nginx adds no header, but older versions speak HTTP/1.0.
     if (
         scope["http_version"] == "1.0"
         and scope["path"].removeprefix(scope.get("root_path", "")) not in _PROBES

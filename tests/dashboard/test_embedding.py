@@ -1,4 +1,4 @@
-"""The portal in Chromium, in an iframe on another site, behind nginx with TLS and a prefix."""
+"""Behind a real nginx with TLS: the portal in an iframe on another site, and a missing token."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from html import escape
 
 import pytest
+import requests
 from playwright.sync_api import expect
 from standardwebhooks import Webhook
 
@@ -13,6 +14,7 @@ from outbox.local.binaries import Program, locate
 from outbox.local.ports import free_port, is_listening
 from tests.support.stack import ROOT
 from tests.support.wire import local_tls
+from tests.web.server import problem
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -35,12 +37,12 @@ def nginx_program():
 
 
 @pytest.fixture
-def proxy(nginx_program, stack):
-    """Start nginx with the `location` block that the guide gives."""
+def proxy(stack):
+    """Start nginx with a `location` block, by default the one that the guide gives."""
 
-    def start(port, upstream):
+    def start(port, upstream, location=None):
         guide = (ROOT / "docs/guides/portal.md").read_text()
-        location = re.search(r"```nginx\n(.*?)```", guide, re.DOTALL)[1]
+        location = location or re.search(r"```nginx\n(.*?)```", guide, re.DOTALL)[1]
         config = NGINX.replace("PORT", str(port))
         config = config.replace("LOCATION", location.replace("http://127.0.0.1:8000", upstream))
         # As root, nginx looks up the group "nobody", which Debian does not have.
@@ -116,3 +118,21 @@ def test_a_customer_subscribes_receives_finds_a_failure_and_replays_it(
     with page.expect_console_message(lambda line: "frame-ancestors" in line.text):
         page.goto(f"https://stranger.test:{port}/")
     assert portal.get_by_role("heading", name="Endpoints").count() == 0
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS request")
+@pytest.mark.parametrize(
+    "directive",
+    [
+        "proxy_http_version 1.0;",
+        "proxy_http_version 1.1; proxy_set_header Host $host;",
+        "proxy_http_version 1.1; proxy_set_header X-Forwarded-For $remote_addr;",
+    ],
+)
+def test_without_an_api_token_a_request_that_shows_its_proxy_is_refused(serve, proxy, directive):
+    port, api = free_port(), serve(api_token=None)
+    proxy(port, api.url, f"location / {{ proxy_pass {api.url}; {directive} }}")
+    with requests.Session() as http:
+        http.trust_env, http.verify = False, False
+        url, host = f"https://127.0.0.1:{port}/api/v1/tokens", {"Host": "hooks.vendor.test"}
+        assert "OUTBOX_API_TOKEN" in problem(http.get(url, headers=host, timeout=60), 403)
