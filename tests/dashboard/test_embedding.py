@@ -30,12 +30,6 @@ http {
 """
 
 
-@pytest.fixture(scope="session")
-def nginx_program():
-    """It is fetched before the browser starts, whose event loop would stand in the way."""
-    return locate(Program("nginx", "nginx", ">=1.24"))
-
-
 @pytest.fixture
 def proxy(stack):
     """Start nginx with a `location` block, by default the one that the guide gives."""
