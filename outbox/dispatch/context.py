@@ -7,6 +7,7 @@ from outbox.dispatch.budget import DispatchBudget
 from outbox.dispatch.endpoint_cache import EndpointCache
 from outbox.dispatch.endpoint_turns import EndpointTurns
 from outbox.dispatch.intake import Intake
+from outbox.dispatch.marking import LateMarks
 from outbox.dispatch.outlet import Outlet
 from outbox.dispatch.result import Publisher
 from outbox.dispatch.router import Router
@@ -27,6 +28,7 @@ class DispatchState:
         self.tenant_turns = TenantTurns(self.partition)
         self.intake = Intake(store)
         self.router = Router()
+        self.late_marks = LateMarks(store)
         self.endpoints = EndpointCache(store)
         self.endpoint_turns = EndpointTurns()
         self.budget = DispatchBudget(capacity, self.partition.of)

@@ -35,6 +35,8 @@ _RETRY_WAIT = (0.1, 2.0)
 _SEARCH_SHARE = 20
 # A poller stays watchful for this long after it last saw work.
 _ACTIVE_FOR = 1.0
+# An event that was sent at once, and is not finished by then, is marked ROUTED.
+_MARK_AFTER = 1.0
 
 
 class PollLoop:
@@ -90,6 +92,9 @@ class PollLoop:
             routing.join()  # It claims too, so the lease must outlast its pass.
         if self._fatal:
             raise self._fatal
+        if not self._context.lease_lost():
+            with suppress(PyMongoError):
+                self._state.late_marks.write(after=0)
 
     def _start(self, name: str, job: Callable[..., None], *arguments: object) -> threading.Thread:
         thread = threading.Thread(target=job, args=arguments, name=f"outbox-{name}", daemon=True)
@@ -116,6 +121,10 @@ class PollLoop:
                     wake.wait(wait)
 
     def _route_round(self) -> float:
+        mark_after = min(_MARK_AFTER, self._settings.claim_timeout / 10)
+        return min(self._route_new_events(), self._state.late_marks.write(mark_after))
+
+    def _route_new_events(self) -> float:
         if not self._is_ready:
             return self._settings.poll_interval
         announced = self._watcher.take()

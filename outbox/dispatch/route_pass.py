@@ -5,19 +5,18 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import partial
 
 from outbox.dispatch.budget import Grant
 from outbox.dispatch.context import Context
+from outbox.dispatch.marking import end_claims
 from outbox.dispatch.result import ClaimOutcome, DispatchResult
 from outbox.dispatch.router import Route
 from outbox.dispatch.settle import promote
 from outbox.endpoints.filters import Budget
-from outbox.model.delivery import Claim, new_token
-from outbox.model.names import SYSTEM_EXCHANGE, Status
+from outbox.model.delivery import IDENTITY_LENGTH, Claim, new_token
+from outbox.model.names import Status
 from outbox.store.deliveries.rows import DeliveryRow, Routable, claim_new, is_ready, new_delivery
 from outbox.store.events.candidates import Candidate, can_address
-from outbox.store.events.locks import EventRef
 from outbox.store.events.states import EventClaim
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 # For each place in the batch, a pass makes this many deliveries for one tenant, and for all.
 _TENANT_FAN_OUT = 2
 _PASS_FAN_OUT = 10
-_MAX_FILTERED_BY = 100
 _SLOW_SEARCH = 0.1
 _REST_FOR_SEARCHES = 10
 
@@ -56,7 +54,7 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
         state.router.refresh(store, unexpected)
     routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog))
     outcomes, waiting = _fan_out(context, routes) if routes else ([], False)
-    _end_claims(context, claim, claimed, routes)
+    _mark(context, claim, claimed, routes, outcomes)
     # What was left out is now out of the way, unless no query can name it.
     left_out = len(routes) + malformed < sum(can_address(one.document_id) for one in candidates)
     return DispatchResult(
@@ -110,7 +108,7 @@ def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome],
     """Returns the claims that were published, and whether deliveries wait for a claiming pass."""
     store, state, now = context.store, context.state, context.clock.now()
     rows = [
-        new_delivery(event, endpoint_id, now, sole=event.first_claim and len(endpoint_ids) == 1)
+        new_delivery(event, endpoint_id, now, sole=_is_sole(event, endpoint_ids))
         for event, endpoint_ids, _ in routes
         for endpoint_id in endpoint_ids
     ]
@@ -170,31 +168,27 @@ def _follow_up(context: Context, routes: list[Route], existing: set[str], now: d
         log.info("replaying %d failed deliveries, since their events were set to PENDING", count)
 
 
-def _end_claims(
-    context: Context, claim: EventClaim, claimed: list[Routable], routes: list[Route]
+def _mark(
+    context: Context,
+    claim: EventClaim,
+    claimed: list[Routable],
+    routes: list[Route],
+    outcomes: list[ClaimOutcome],
 ) -> None:
-    store = context.store
-
-    endings: dict[tuple[Status, tuple[str, ...]], list[Routable]] = defaultdict(list)
-    for event, endpoint_ids, filtered_by in routes:
-        status = Status.ROUTED if endpoint_ids else Status.UNROUTED
-        endings[status, filtered_by[:_MAX_FILTERED_BY]].append(event)
+    """An event whose only delivery is on its way to a worker is marked late, if at all."""
+    sent = {one.claim.delivery_id[:IDENTITY_LENGTH] for one in outcomes if not one.error}
+    late: list[Routable] = []
+    at_once: list[Route] = []
+    for route in routes:
+        is_simple = _is_sole(route.event, route.endpoint_ids) and not route.filtered_by
+        if context.is_shared and is_simple and route.event.identity in sent:
+            late.append(route.event)
+        else:
+            at_once.append(route)
+    context.state.late_marks.add(claim, late)
     routed = {route.event.identity for route in routes}
-    if left_out := [event for event in claimed if event.identity not in routed]:
-        endings[Status.PENDING, ()] = left_out
-    for (status, filtered_by), events in endings.items():
-        # One that a transaction has locked since its claim stays claimed, and recovery resets it.
-        ended, _ = store.event_locks.write_around(
-            [EventRef(event.document_id, event.tenant, event.event_id) for event in events],
-            partial(
-                store.events.end_if_claimed, claim=claim, status=status, filtered_by=filtered_by
-            ),
-        )
-        if status is Status.ROUTED:
-            store.stats.count("events", ended, outcome="routed")
-        elif filtered_by:
-            store.stats.count("events", ended, outcome="filtered")
-        elif status is Status.UNROUTED:
-            # Nobody has to listen to the outbox's own events, so those must not raise an alert.
-            own = sum(event.exchange == SYSTEM_EXCHANGE for event in events)
-            store.stats.count("events", max(0, ended - own), outcome="unrouted")
+    end_claims(context.store, claim, at_once, [e for e in claimed if e.identity not in routed])
+
+
+def _is_sole(event: Routable, endpoint_ids: tuple[str, ...]) -> bool:
+    return event.first_claim and len(endpoint_ids) == 1

@@ -12,17 +12,18 @@ def test_sigterm_finishes_what_is_in_flight_and_hands_back_the_rest(site, stack,
     [first] = site.start(**LONG, worker_slots=5)
     ours = site.db.outbox_workers.find_one()
     far = ours["expiresAt"].replace(year=ours["expiresAt"].year + 1)
-    site.db.outbox_workers.insert_one(ours | {"_id": "absent:1", "slots": 15, "expiresAt": far})
+    site.db.outbox_workers.insert_one(ours | {"_id": "absent:1", "slots": 17, "expiresAt": far})
     with holding(receiver):
         site.publish(20)
         receiver.wait_for(5)
-        wait_for(lambda: site.count(status="CLAIMED") == 20 and site.depth("deliver") == 0)
+        wait_for(lambda: site.count(status="CLAIMED") == 20)
         first.signal(SIGTERM)
-        wait_for(lambda: site.count(status="PENDING") == 15)
+        first.wait_for_log("no longer holds the lease")
         assert first.running
     assert first.wait() == 0
     assert site.count(status="DONE") == len(receiver.requests) == 5
-    assert site.count(status="CLAIMED") == 0
+    # The worker was full, so it may have returned messages to the broker before it stopped.
+    assert site.count(status="PENDING") + site.depth("deliver") == 15
 
     stack.worker()
 

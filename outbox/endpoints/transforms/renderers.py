@@ -14,22 +14,25 @@ import sys
 import time
 from collections import deque
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from outbox.endpoints.headers import is_credential
-from outbox.endpoints.transforms import template
 from outbox.errors import InvalidInput
 from outbox.model.event import Event
 
 MAX_CHILDREN = 4
+MAX_CPU_SECONDS = 1.0
 
+# A worker does not import the script, which would load Liquid.
+_SCRIPT = Path(__file__).with_name("template.py")
 _BATCH_EVENTS = 64
 _BATCH_BYTES = 1024 * 1024
 _SLOW_TURN_SECONDS = 0.2
 _SLOW_FOR_SECONDS = 60.0
 # By the signal that ended the child.
 _TEMPLATES_FAULTS: dict[int, str] = {
-    signal.SIGPROF: f"it took over {template.MAX_CPU_SECONDS:g}s of processor time, the limit",
+    signal.SIGPROF: f"it took over {MAX_CPU_SECONDS:g}s of processor time, the limit",
     signal.SIGSEGV: "it crashed the process that rendered it",
 }
 
@@ -53,7 +56,7 @@ class _Child:
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", template.__file__],
+                [sys.executable, "-P", _SCRIPT, str(MAX_CPU_SECONDS)],
                 stdin=theirs.fileno(),
                 # The settings, and so the secrets, stay behind.
                 env={name: text for name, text in os.environ.items() if name.startswith("LD_")}
@@ -83,7 +86,7 @@ class _Child:
             except (EOFError, ConnectionError):
                 if (fault := _TEMPLATES_FAULTS.get(-self.close())) is None:
                     raise ChildProcessError("the process that renders templates ended") from None
-                result, spent, is_last = fault, template.MAX_CPU_SECONDS, True
+                result, spent, is_last = fault, MAX_CPU_SECONDS, True
             jobs.popleft().finish(result)
             if is_last:
                 return float(spent)

@@ -11,6 +11,7 @@ import pickle
 import re
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from functools import lru_cache
@@ -19,7 +20,6 @@ from typing import Any, NoReturn, Self
 from liquid import BoundTemplate, Environment, RenderContext, is_undefined
 from liquid.exceptions import LiquidError
 
-MAX_CPU_SECONDS = 1.0
 MAX_MEMORY = 512 * 1024 * 1024
 MAX_LOOP_ITERATIONS = 100_000
 OUTPUT_ALLOWANCE = 256 * 1024  # bytes, beyond twice the payload's size
@@ -146,7 +146,7 @@ def _explain(error: Exception) -> str:
     return f"{error.message!s:.200}{line}"
 
 
-def _serve() -> None:
+def _serve(max_cpu_seconds: float) -> None:
     """Each answer is the result or an error's text, the turn's CPU time, and whether it ended."""
     import resource
 
@@ -160,7 +160,7 @@ def _serve() -> None:
         batch, began = pickle.load(requests), time.process_time()
         for number, job in enumerate(batch, 1):
             # The timer counts CPU time, so a busy machine fails no template. It ends the process.
-            signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
             try:
                 result: object = render(*job)
             except Exception as error:
@@ -176,4 +176,4 @@ def _serve() -> None:
 
 if __name__ == "__main__":
     with suppress(ConnectionError):  # the parent has gone
-        _serve()
+        _serve(float(sys.argv[1]))

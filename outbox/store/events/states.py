@@ -8,8 +8,9 @@ PENDING                 FAILED                 fail_if_pending           poller
 a mistyped status       PENDING, FAILED        respell_or_fail_if_odd    poller
 CLAIMED                 ROUTED, UNROUTED,      end_if_claimed            poller
                         FAILED, PENDING
+CLAIMED                 ROUTED                 mark_routed_if_claimed    poller
 CLAIMED                 PENDING                reset_if_expired          recovery
-ROUTED                  DONE                   finish_if_untouched       worker, poller
+CLAIMED, ROUTED         DONE                   finish_if_untouched       worker, poller
 ROUTED, DONE, FAILED    ROUTED, DONE, FAILED   set_status_if_unchanged   poller
 UNROUTED                PENDING                reroute_if_unrouted       operator
 """
@@ -124,18 +125,27 @@ class EventStates:
         if status in (Status.UNROUTED, Status.FAILED):
             change |= {"finishedAt": claim.now, "retainFrom": claim.now}
         update = {"$set": change, "$unset": _CLAIM_FIELDS}
-        return self._update(claimed(ids, claim.token), update) if ids else 0
+        ended = self._update(claimed(ids, claim.token), update) if ids else 0
+        if filtered_by and ended < len(ids):  # A worker may have finished some of them already.
+            finished = {"_id": among(ids), "status": Status.DONE, "outbox.origin": claim.token}
+            self._update(finished, {"$set": {"filteredBy": filtered_by}})
+        return ended
+
+    def mark_routed_if_claimed(self, ids: Sequence[Any], tokens: Iterable[str]) -> None:
+        """End first claims. An event that was claimed again may have another of the tokens."""
+        query = {"_id": among(ids), "status": Status.CLAIMED, "claimToken": among(tokens)}
+        update = {"$set": {"status": Status.ROUTED}, "$unset": _CLAIM_FIELDS}
+        self._update(query | {"outbox.revision": 1}, update)
 
     def reset_if_expired(self, ids: Sequence[Any], now: datetime) -> int:
         update = {"$set": {"status": Status.PENDING}, "$unset": _CLAIM_FIELDS}
         return self._update({"_id": among(ids)} | expired(now), update) if ids else 0
 
     def finish_if_untouched(self, by_origin: Mapping[str, Sequence[Any]], now: datetime) -> int:
-        """Finish the events that were claimed once and have not changed since."""
-        untouched, update = (
-            {"status": Status.ROUTED, "outbox.revision": 1},
-            _to_status(Status.DONE, None, now),
-        )
+        """Finish events whose only delivery has succeeded, if they were claimed just once."""
+        untouched = {"status": among([Status.CLAIMED, Status.ROUTED]), "outbox.revision": 1}
+        update = _to_status(Status.DONE, None, now)
+        update["$unset"] |= _CLAIM_FIELDS
         return update_each(
             self._events,
             [
