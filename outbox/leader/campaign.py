@@ -127,12 +127,10 @@ class CampaignRunner:
         try:
             while not self._stopping.is_set():
                 try:
-                    async with asynchronous.leading(self._acquisition()) as leadership:
-                        self._state._leadership, self._state._error = leadership, None
-                        if leadership:
-                            await action()
+                    # An action may leave a cancellation on its task, so each try has its own.
+                    if exited := await asyncio.create_task(self._try_async(action)):
+                        raise exited
                 except (Exception, SystemExit, asyncio.CancelledError) as error:
-                    # An action may also await something else that was cancelled.
                     if isinstance(error, asyncio.CancelledError) and task.cancelling():
                         raise
                     self._note_failure(error)
@@ -143,6 +141,17 @@ class CampaignRunner:
         finally:
             if self._candidacy:
                 await asynchronous.finish_in_thread(self._candidacy.try_withdraw)
+
+    async def _try_async(self, action: Callable[[], Awaitable[object]]) -> SystemExit | None:
+        """Compete once. A SystemExit is returned, since one that leaves a task stops the loop."""
+        try:
+            async with asynchronous.leading(self._acquisition()) as leadership:
+                self._state._leadership, self._state._error = leadership, None
+                if leadership:
+                    await action()
+        except SystemExit as error:
+            return error
+        return None
 
     def _note_failure(self, error: BaseException) -> None:
         """Log the error. An action that keeps failing waits longer, so that other nodes win."""

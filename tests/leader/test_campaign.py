@@ -127,6 +127,20 @@ def test_an_action_that_raises_is_logged_and_run_again(campaigning, name, caplog
     assert [record.exc_info[1] for record in caplog.records if record.exc_info] == [error, error]
 
 
+def test_an_action_that_leaves_its_task_cancelled_does_not_end_the_campaign(name):
+    """Before Python 3.13, a TaskGroup whose child fails also leaves a cancellation behind."""
+    terms = []
+
+    def begin():
+        terms.append(current_lease().fencing_number)
+        if len(terms) == 1:
+            asyncio.current_task().cancel()
+
+    election = Election(MemoryLeases(), name, lease_time=600, retry_interval=0.005)
+    with on_a_loop(election, begin, int) as campaign:
+        wait_for(lambda: terms == [1, 2] and campaign.leading)
+
+
 def test_a_waiting_node_leaves_at_once_and_withdraws_its_candidacy(campaigning, name):
     backend = MemoryLeases()
     backend.register(name, node="older", candidate_time=600)
