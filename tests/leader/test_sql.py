@@ -78,6 +78,8 @@ def test_the_stored_form_and_a_locked_sqlite_file(sqlite_server):
     [
         ("sqlite://", "name a file"),
         ("sqlite:///:memory:", "name a file"),
+        ("sqlite:///file::memory:?uri=true", "name a file"),
+        ("sqlite:///file:leases?mode=memory&cache=shared&uri=true", "name a file"),
         ("oracle://user:secret@127.0.0.1/shop", "postgresql, mysql"),
         ("postgresql+asyncpg://user:secret@127.0.0.1/shop", "blocking"),
         ("postgresql://user:secret@127.0.0.1:port/shop", "URL"),

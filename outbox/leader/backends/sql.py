@@ -158,7 +158,8 @@ def _check_database(url: "URL") -> None:
             f"SqlLeases does not know the database {kind!r}: "
             f"use one of {', '.join(_NOW_IN_MILLISECONDS)}"
         )
-    if kind == "sqlite" and (url.database or ":memory:") == ":memory:":
+    file = (url.database or "").removeprefix("file:")
+    if kind == "sqlite" and (file in ("", ":memory:") or url.query.get("mode") == "memory"):
         raise InvalidInput(
             "each connection to SQLite in memory has a database of its own, so all would lead: "
             "name a file, or use MemoryLeases()"
