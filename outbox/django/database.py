@@ -31,8 +31,8 @@ def mongo_url() -> str | None:
     address, _, query = rest.partition("?")
     authority, _, path = address.partition("/")
     login, _, hosts = authority.rpartition("@")
-    if port and ":" not in hosts:
-        hosts += f":{port}"
+    if port and scheme == "mongodb":
+        hosts = ",".join(_with_port(each, port) for each in hosts.split(","))
     if "username" in options:
         parts = (options.pop("username"), options.pop("password", ""))
         login = ":".join(quote(part, safe="") for part in parts)
@@ -46,6 +46,10 @@ def mongo_url() -> str | None:
     name = quote(connection.settings_dict["NAME"], safe="")
     url = f"{scheme}://{login}{'@' if login else ''}{hosts}/{name}"
     return f"{url}?{urlencode(pairs)}" if pairs else url
+
+
+def _with_port(host: str, port: int) -> str:
+    return host if ":" in host.rpartition("]")[2] else f"{host}:{port}"
 
 
 def _lowered(pairs: dict[str, str]) -> set[str]:

@@ -91,6 +91,8 @@ with pytest.raises(ConfigurationError, match="'sql' is sqlite"):
 
 for given, url in [
     ({"HOST": "", "PORT": 27018}, "mongodb://localhost:27018/shop"),
+    ({"HOST": "a,b:1,[::1]", "PORT": 2}, "mongodb://a:2,b:1,[::1]:2/shop"),
+    ({"HOST": "mongodb+srv://a.example", "PORT": 2}, "mongodb+srv://a.example/shop"),
     (
         {"HOST": "a,b", "USER": "ada", "PASSWORD": "p@ss", "OPTIONS": {"tls": True}},
         "mongodb://ada:p%40ss@a,b/shop?tls=true&authSource=admin",
