@@ -43,8 +43,15 @@ class OutboxApp(Celery):  # type: ignore[misc]
     connection_for_read = connection_for_write
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        """Refuse to put another task in one of our queues, where a worker would discard it."""
+        """Refuse to put another task where a worker would discard it, or none would look.
+
+        A handler's `shared_task` ends up here if the worker lacks the application's app. Only the
+        deployment's own routes can say that the application reads this broker too.
+        """
         if name not in (DELIVER_TASK, POLL_TASK, RECOVER_TASK):
+            has_routes = celery_overrides().keys() & {"task_queues", "task_routes"}
+            if NodeStep.node and name in self.tasks and not has_routes:
+                raise no_app_for(name)
             queue = self.amqp.router.route(dict(options), name, args, kwargs).get("queue")
             if queue is not None and queue.name in {q.name for q in _queues(self.settings)}:
                 raise no_app_for(name)

@@ -84,6 +84,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
     _checks: Any = None
     _closing = False
     _crashes = 0  # in a row
+    _restart_at = 0.0
 
     def create(self, worker: Any) -> None:
         log.disabled = False  # the application's dictConfig may have disabled it in passing
@@ -155,15 +156,23 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._closing or state.should_stop is not None:
             return
         if self._process is None:
-            if now >= self._restart_at:
-                self._spawn()
+            try:
+                if now >= self._restart_at:
+                    self._spawn()
+            except OSError as error:  # Celery would drop its broker connection, or stop.
+                self._restart_later(f"could not be started ({error})")
         elif (code := self._process.poll()) is not None:
-            self._process = None
-            self._pipe.close()
-            self._crashes = 1 if now - self._started_at > _STEADY_AFTER else self._crashes + 1
-            wait = backoff(self._crashes, *_RESTART_WAIT)
-            self._restart_at: float = now + wait
-            log.error("the outbox's process ended with code %d, and restarts in %.1fs", code, wait)
+            if now - self._started_at > _STEADY_AFTER:
+                self._crashes = 0
+            self._restart_later(f"ended with code {code}")
+
+    def _restart_later(self, reason: str) -> None:
+        self._process = None
+        self._pipe.close()
+        self._crashes += 1
+        wait = backoff(self._crashes, *_RESTART_WAIT)
+        self._restart_at = time.monotonic() + wait
+        log.error("the outbox's process %s, and restarts in %.1fs", reason, wait)
 
     def _deliveries(self) -> list[dict[str, Any]]:
         """Ask the child what it is delivering. One that is busy or gone shows nothing."""

@@ -1,8 +1,10 @@
 """`install(app)` on real workers, and handlers that use the application's tasks."""
 
+import errno
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,8 +13,9 @@ import requests
 from celery import Celery
 
 from outbox import ConfigurationError
-from outbox.celery import install
+from outbox.celery import install, installing
 from outbox.celery.installing import settings_for
+from outbox.endpoints.handler import celery_app
 from outbox.local.ports import free_port, is_listening
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.support.dispatching import count
@@ -153,12 +156,13 @@ def test_an_app_on_rabbitmq(db, outbox, app, project, rabbitmq_server):
     wait_until_gone(processes)
 
 
-def test_a_handler_on_a_standalone_worker_never_loses_a_task(db, outbox, stack, start):
+@pytest.mark.parametrize("options", ["", "(queue='mail')"])
+def test_a_handler_on_a_standalone_worker_never_loses_a_task(db, outbox, stack, start, options):
     """The application's own `tasks` is not on the path until the handlers load."""
     folder = stack.folder / "application"
     folder.mkdir()
     (folder / "tasks.py").write_text(
-        "from celery import shared_task\n@shared_task\ndef mail(): pass\n"
+        f"from celery import shared_task\n@shared_task{options}\ndef mail(): pass\n"
     )
     (folder / "hooks.py").write_text(
         "from outbox import handler\nfrom tasks import mail\n"
@@ -170,6 +174,28 @@ def test_a_handler_on_a_standalone_worker_never_loses_a_task(db, outbox, stack, 
     event = wait_for(lambda: db.outbox_events.find_one({"status": "FAILED"}))
     assert "tasks.mail cannot be sent, because this worker does not have your" in event["lastError"]
     worker.wait_for_log("'a' of the tenant 'acme' ended UNROUTED")
+
+
+def test_a_restart_that_fails_is_tried_again_and_never_reaches_the_workers_loop(monkeypatch):
+    """Celery takes an OSError from a timer for a lost broker, or for a reason to stop."""
+    crashed, running = Mock(**{"poll.return_value": -9}), Mock(**{"poll.return_value": None})
+    popen = Mock(side_effect=[crashed, OSError(errno.ENOMEM, "out of memory"), running])
+    monkeypatch.setattr(installing, "subprocess", Mock(Popen=popen))
+    monkeypatch.setattr(installing, "_RESTART_WAIT", (0.001, 0.001))
+    step = installing.OutboxProcess(None)
+    step._launch = None
+    step._spawn()
+    wait_for(lambda: step._restart_if_ended() or step._process is running)
+    step._pipe.close()
+
+
+def test_a_hand_over_waits_for_the_brokers_word_on_a_pool_that_was_opened_earlier(app):
+    install(app)
+    app.conf.broker_transport_options = {}
+    app.send_task("sent while a module is imported")
+    celery_app.prepare_process(settings_for(app)[0])
+    with app.producer_or_acquire() as producer:
+        assert producer.connection.transport_options["confirm_publish"]
 
 
 def test_install_changes_no_setting_and_names_mistakes(monkeypatch):

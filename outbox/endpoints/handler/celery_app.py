@@ -96,17 +96,23 @@ def prepare_process(settings: Settings) -> dict[str, handlers.Handler]:
     if installed:
         if location is None:  # a handler's module has imported the app, but maybe not its tasks
             installed.loader.import_default_modules()
-        # A hand-over must wait for the broker's word, and must not wait for ever.
-        options = installed.conf.broker_transport_options
-        options["confirm_publish"] = True
-        for name in ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"):
-            options.setdefault(name, settings.broker_timeout)
+        _confirm_hand_overs(installed, settings.broker_timeout)
     (installed or current_app).set_default()
     # Django's LOGGING, like any dictConfig, by default disables the loggers that exist already.
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("outbox."):
             logging.getLogger(name).disabled = False
     return dict(handlers.declared)
+
+
+def _confirm_hand_overs(app: Any, timeout: float) -> None:
+    """A hand-over must wait for the broker's word, and must not wait for ever."""
+    options = app.conf.broker_transport_options
+    options["confirm_publish"] = True
+    for name in ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"):
+        options.setdefault(name, timeout)
+    # A task that was sent during the imports has opened pools with the options of that time.
+    app._pool = app.amqp._producer_pool = None
 
 
 def no_app_for(task: str) -> ConfigurationError:
