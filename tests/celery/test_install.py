@@ -99,7 +99,10 @@ def test_a_prefork_worker_runs_the_outbox_beside_its_own_tasks(db, outbox, app, 
     assert "outbox.worker] stopped" in worker.log
 
 
-@pytest.mark.parametrize("pool", ["solo", pytest.param("threads", marks=pytest.mark.compat)])
+@pytest.mark.parametrize(
+    "pool",
+    ["solo", *(pytest.param(pool, marks=pytest.mark.compat) for pool in ("threads", "prefork"))],
+)
 def test_tasks_wait_for_a_worker_with_the_app_which_leaves_no_orphan(
     db, outbox, app, start, project, pool
 ):
@@ -108,11 +111,12 @@ def test_tasks_wait_for_a_worker_with_the_app_which_leaves_no_orphan(
     wait_for(lambda: db.outbox_deliveries.count_documents({}) == 20)
     assert count(db.outbox_events, "UNROUTED") == count(db.outbox_events, "DONE") == 0
 
-    worker = project("--pool", pool)
+    worker = project("--pool", pool, "-c", "1")
     wait_for(lambda: sorted(db.notes.distinct("id")) == sorted(task_ids))
     assert db.outbox_deliveries.count_documents({"failures": {"$gt": 0}}) == 0
     assert "WARNING" not in standalone.log
-    (child,) = descendants(worker.pid)
+    children = descendants(worker.pid)
+    (child,) = [each for each in children if "outbox.celery.embedded" in each.cmdline()]
     worker.signal(signal.SIGKILL)
     wait_until_gone([child])
 
