@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tomllib
 
 import pytest
 import requests
@@ -67,6 +68,12 @@ def test_selectors_users_and_the_grace_period_fit(objects, pods):
                 name for name, pod in pods.items() if wanted <= pod["metadata"]["labels"].items()
             ]
             assert matched == [each["metadata"]["name"]]
+
+
+def test_the_image_is_this_version(pods):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    images = {each["image"] for pod in pods.values() for each in pod["spec"]["containers"]}
+    assert images == {f"celery-mongo-outbox:{version}"}
 
 
 def test_the_commands_deliver_and_the_probes_tell(pods, stack, db, receiver):
