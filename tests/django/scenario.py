@@ -77,6 +77,24 @@ assert drain(db, retry_now=True).failed == ()
 assert (Account.objects.get().cents, committed) == (5, [(2, 5)])
 assert_published(db, "order.booked")
 
+tries = []
+
+
+@handler("contended", keys="fee", transactional=True)
+def charge(event):
+    mine = Account.objects.get()
+    tries.append(event.attempt)
+    transaction.on_commit(lambda: tries.append("committed"))
+    if len(tries) == 1:
+        db.shop_account.update_one({}, {"$inc": {"cents": 100}})  # It has no session.
+    mine.cents += 1
+    mine.save()
+
+
+publish("fee")
+assert drain(db).failed == ()
+assert (Account.objects.get().cents, tries) == (106, [1, 1, "committed"])
+
 
 async def awaiting(event):
     pass
