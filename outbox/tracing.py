@@ -85,7 +85,8 @@ def _continue_trace(
         record_exception=False,
         set_status_on_exception=False,
     ) as span:
-        if span.get_span_context() == get_current_span(parent).get_span_context():  # no SDK
+        ours = span.get_span_context()
+        if not ours.is_valid or ours == get_current_span(parent).get_span_context():  # no SDK
             yield event
             return
         headers = {

@@ -14,6 +14,7 @@ def test_a_database_of_the_first_release_is_upgraded(guide, stack, db, receiver)
     page.start("beat")
     worker.wait_for_log(READY)
     wait_for(lambda: not db.outbox_deliveries.find_one({"status": {"$in": ["PENDING", "CLAIMED"]}}))
+    wait_for(lambda: db.outbox_pulses.count_documents({}) == 3)  # A tick, a poll and a recovery.
     page.run("outbox doctor")
     page.finish()
     assert len(receiver.requests) == 6

@@ -1,6 +1,7 @@
 """MongoDB's calls and writes for each event. Unlike a time, these do not depend on the machine."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from pymongo import MongoClient
@@ -77,10 +78,10 @@ def test_a_lone_event(db, store, settings, outbox, add_endpoint, poller, costs):
     announced = store.event_queries.pending_except([], Skip([], []), 1)
     costs.total.clear()
     context = Context(poller.store, poller.outlet, store.clock, settings, poller.state, max_age=600)
-    route_pending(context, announced)
+    route_pending(replace(context, is_shared=True), announced)
     work(poller)
     assert count(db.outbox_events, "DONE") == 2
-    assert costs.total == {"calls": 11, "inserts": 2, "updates": 5}
+    assert costs.total == {"calls": 10, "inserts": 2, "updates": 4}
 
 
 def test_a_backlog_over_ten_endpoints(db, outbox, add_endpoint, poller, costs):

@@ -25,6 +25,11 @@ class Channel(base.Channel):  # type: ignore[misc]
             self._in_poll.disconnect()
             raise redis.TimeoutError("Redis has gone silent")
 
+    def maybe_refresh_binding_expiry(self) -> None:
+        """Kombu 5.7 calls this on a timer, and would log a traceback each time that it fails."""
+        with suppress(redis.ResponseError):  # Redis is full or read-only, which a publish reports.
+            super().maybe_refresh_binding_expiry()
+
     def _connparams(self, asynchronous: bool = False) -> Any:
         # After a lost connection kombu restores unacked messages through the collected one. The
         # AttributeError that this raises would end the worker; a connection error does not.
