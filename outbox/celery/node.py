@@ -116,6 +116,8 @@ class Node:
         for claim in claims:
             if claim.delivery_id in unsent:
                 self.engine.submit(claim)
+        if unsent:
+            self.engine.wake()
 
     def stop(self, timeout: float) -> None:
         if self._stopping.is_set():

@@ -23,6 +23,8 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
     monitor.follow(consumer)
     held: deque[Any] = deque()
     cancelled: dict[str, Any] = {}
+    has_news = False
+    engine.wake()  # The last connection may have ended before it could.
 
     def acknowledge_those_with_a_slot() -> None:
         for _ in range(len(held) - engine.excess()):
@@ -45,12 +47,21 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
             queues.consume()
         node.return_messages(all_waiting=bool(refused))
 
+    def wake_the_engine() -> None:
+        nonlocal has_news
+        has_news = False
+        engine.wake()
+
     def on_message(message: Any, *_: Any) -> None:
+        nonlocal has_news
         claim = _read(message)
         monitor.received(claim)
         state.total_count[task.name] += 1
         state.all_total_count[0] += 1
         engine.submit(claim)
+        if not has_news:  # The call comes after the messages that were fetched with this one.
+            has_news = True
+            consumer.call_soon(wake_the_engine)
         # MongoDB, not the broker, remembers the claim, so the ack need not wait for the outcome.
         # It waits only for a slot: then the prefetch limit leaves the rest to other workers.
         if not held and not engine.excess():

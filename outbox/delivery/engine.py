@@ -1,7 +1,8 @@
 """Carries claims through start, send and record, thousands at a time, on one event loop.
 
 Starts and records are each written by one call at a time, which takes all that has gathered
-during the last. So a lone claim never waits, and a crowd shares its writes.
+during the last. Jobs that were started together wait a moment to be recorded together. So a lone
+claim never waits, and a crowd shares its writes.
 """
 
 import asyncio
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MAX_WRITE = 500
+_GATHER_FOR = 0.025
 _RETRY_WAIT = (0.1, 2.0)
 # After this long without a slot, or without an answer to a start, claims are better off elsewhere.
 _FULL_FOR = 0.25
@@ -79,17 +81,19 @@ class Engine:
         self._ended: list[Job] = []
         self._can_start, self._can_record = asyncio.Event(), asyncio.Event()
         self._drained = asyncio.Event()
-        self._signalled = self._stopping = False
+        self._gathering: asyncio.TimerHandle | None = None
+        self._stopping = False
         self._outage = Outage(log, "store the progress of deliveries")
         self._threads = DaemonThreads("outbox-store")
         self._thread = LoopThread("outbox-deliver")
         self._thread.submit(self._open(handlers)).result()
 
     def submit(self, claim: Claim) -> None:
+        """Call `wake` after the last of the claims that came together."""
         self._waiting.append(claim)
-        if not self._signalled:
-            self._signalled = True
-            self._thread.loop.call_soon_threadsafe(self._can_start.set)
+
+    def wake(self) -> None:
+        self._thread.loop.call_soon_threadsafe(self._can_start.set)
 
     def excess(self) -> int:
         """How many submitted claims have no slot yet."""
@@ -149,7 +153,6 @@ class Engine:
         while True:
             await self._can_start.wait()
             self._can_start.clear()
-            self._signalled = False
             while claims := self._next_claims():
                 self._starting, self._starting_since = claims, time.monotonic()
                 await (self._hand_back(claims) if self._stopping else self._start(claims))
@@ -193,12 +196,14 @@ class Engine:
             self._observer.finished([Report(claim, None, "its claim is over") for claim in over])
 
     def _launch(self, jobs: list[Job]) -> None:
+        together: set[asyncio.Task[None]] = set()
         for job in jobs:
             self._active[job.run.delivery_id] = job
             self._used_slots += job.slots
             send = asyncio.create_task(self._send(job))
             self._sends.add(send)
-            send.add_done_callback(partial(self._sent, job))
+            together.add(send)
+            send.add_done_callback(partial(self._sent, job, together))
 
     async def _hand_back(self, claims: list[Claim]) -> None:
         store = self._store
@@ -219,30 +224,38 @@ class Engine:
             finally:
                 job.duration = time.monotonic() - began
 
-    def _sent(self, job: Job, send: asyncio.Task[None]) -> None:
+    def _sent(self, job: Job, together: set[asyncio.Task[None]], send: asyncio.Task[None]) -> None:
         self._sends.discard(send)
+        together.discard(send)
         if job.reply and job.endpoint:
             job.decision = decide(job.run, job.reply, self._settings, job.endpoint.retry_schedule)
         self._ended.append(job)
-        self._can_record.set()
+        if not together:
+            self._can_record.set()
+        elif self._gathering is None:
+            self._gathering = self._thread.loop.call_later(_GATHER_FOR, self._can_record.set)
 
     async def _record_outcomes(self) -> None:
         while True:
             await self._can_record.wait()
             self._can_record.clear()
-            while self._ended:
-                jobs, self._ended = self._ended[:_MAX_WRITE], self._ended[_MAX_WRITE:]
-                work = partial(record, self._store, self._settings, jobs, self._worker)
-                successors = await self._persist(partial(work, go_on=not self._stopping))
-                for job in jobs:
-                    self._active.pop(job.run.delivery_id, None)
-                    self._used_slots -= job.slots
-                    self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
-                for job in successors:
-                    self._observer.received(job.claim)
-                self._launch(successors)
-                self._observer.finished([report(job) for job in jobs])
-                self._can_start.set()
+            if self._gathering:
+                self._gathering.cancel()
+                self._gathering = None
+            jobs, self._ended = self._ended[:_MAX_WRITE], self._ended[_MAX_WRITE:]
+            if self._ended:
+                self._can_record.set()
+            work = partial(record, self._store, self._settings, jobs, self._worker)
+            successors = await self._persist(partial(work, go_on=not self._stopping))
+            for job in jobs:
+                self._active.pop(job.run.delivery_id, None)
+                self._used_slots -= job.slots
+                self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
+            for job in successors:
+                self._observer.received(job.claim)
+            self._launch(successors)
+            self._observer.finished([report(job) for job in jobs])
+            self._can_start.set()
 
     async def _keep_alive(self) -> None:
         timeout = self._settings.claim_timeout

@@ -27,6 +27,19 @@ MAX_EXCUSED = 1000
 _DOWN = (502, 503, 504)
 
 
+def bears_on_health(jobs: Iterable[Job]) -> bool:
+    """False if every reply is a first success at an endpoint that was well a moment ago."""
+    just_now = time.monotonic() - _JUST_READ
+    return any(
+        job.reply.outcome is not Outcome.SUCCEEDED
+        or job.endpoint.last_error
+        or job.read_at < just_now
+        or job.run.attempt > 1
+        for job in jobs
+        if job.endpoint and job.reply
+    )
+
+
 def note_health(store: Store, settings: Settings, jobs: Iterable[Job], now: datetime) -> None:
     """`jobs` come in the order in which they ended."""
     by_endpoint: dict[str, list[_Attempt]] = defaultdict(list)
@@ -53,16 +66,8 @@ class _Attempt(NamedTuple):
 
 
 def _may_clear_failures(attempts: list[_Attempt]) -> bool:
-    successes = [attempt for attempt in attempts if attempt.reply.outcome is Outcome.SUCCEEDED]
-    return bool(successes) and (
-        len(successes) < len(attempts)
-        or any(
-            endpoint.last_error
-            or time.monotonic() - job.read_at > _JUST_READ
-            or job.run.attempt > 1
-            for job, endpoint, _ in successes
-        )
-    )
+    has_succeeded = any(attempt.reply.outcome is Outcome.SUCCEEDED for attempt in attempts)
+    return has_succeeded and bears_on_health(attempt.job for attempt in attempts)
 
 
 def _hold_asked_by(reply: Reply) -> float:

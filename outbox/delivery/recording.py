@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from outbox.delivery.health import note_health
-from outbox.delivery.succession import may_go_on, plan_successors, start_successors
+from outbox.delivery.health import bears_on_health, note_health
+from outbox.delivery.succession import has_read_ahead, may_go_on, plan_successors, start_successors
 from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run, id_bytes
 from outbox.model.job import Job, Report
 from outbox.model.names import Status
@@ -36,19 +36,19 @@ def record(
     go_on = go_on and not any(job.successor for job in jobs)
     heads = [job for job in open_jobs if go_on and may_go_on(job, settings)]
 
-    def record_attempts() -> None:
-        if attempts := [
-            attempt_document(job.run, job.reply, job.duration, worker)
-            for job in open_jobs
-            if job.reply and _is_recorded(job.run, job.reply)
-        ]:
-            store.attempts.record(attempts)
-        # This comes before the claims end. That frees room, which a held endpoint must not get.
-        note_health(store, settings, jobs, now)
-
-    # The event ends before its delivery, so a crash in between leaves a claim for recovery.
-    _, finished, _ = store.overlap(
-        record_attempts,
+    attempts = [
+        attempt_document(job.run, job.reply, job.duration, worker)
+        for job in open_jobs
+        if job.reply and _is_recorded(job.run, job.reply)
+    ]
+    if heads and has_read_ahead(heads):
+        plan_successors(store, settings, heads)
+        heads = []
+    # All this comes before the claims end. A held endpoint must not get the room that they free,
+    # and a crash after an event has ended must leave a claim for recovery.
+    _, _, finished, _ = store.overlap(
+        lambda: store.attempts.record(attempts) if attempts else None,
+        (lambda: note_health(store, settings, jobs, now)) if bears_on_health(jobs) else None,
         (lambda: finish_sole_events(store, sole, now)) if sole else None,
         (lambda: plan_successors(store, settings, heads)) if heads else None,
     )

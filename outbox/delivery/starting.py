@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import (
@@ -22,7 +22,7 @@ from outbox.model.delivery import (
 )
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event, parse_event
-from outbox.model.job import Job
+from outbox.model.job import Events, Job
 from outbox.model.names import Status
 from outbox.model.reply import storable
 from outbox.settings import Settings
@@ -33,8 +33,6 @@ from outbox.store.deliveries.rows import DeliveryRow, to_run
 LINE_TURN = 2.0
 # The poller applied OUTBOX_MAX_PAYLOAD. Lowering it later must not fail what was accepted.
 _ANY_SIZE = 1 << 30
-
-Events = dict[tuple[str, bytes], Event | str]
 
 
 class Started(NamedTuple):
@@ -85,15 +83,14 @@ def start(
     until = now + timedelta(seconds=settings.claim_timeout)
     ours, events = store.overlap(
         lambda: store.deliveries.start_if_claimed([job.run for job in jobs], worker, until),
-        lambda: load_events(store, jobs),
+        lambda: load_events(store, [job.run.event_document_id for job in jobs]),
     )
     return result._replace(jobs=ready_to_send(jobs, ours, events or {}, now))
 
 
-def load_events(store: Store, jobs: Sequence[Job]) -> Events:
-    """Key each event by its origin and `_id`. One that has become malformed gives its error."""
+def load_events(store: Store, document_ids: Sequence[Any]) -> Events:
     events: Events = {}
-    for document in store.event_queries.load([job.run.event_document_id for job in jobs]):
+    for document in store.event_queries.load(document_ids):
         key = (document["outbox"]["origin"], id_bytes(document["_id"]))
         try:
             events[key] = parse_event(document, max_payload=_ANY_SIZE)

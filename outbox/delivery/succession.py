@@ -7,13 +7,19 @@ fenced start and its own attempt, and takes over its predecessor's slots and pla
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
+from itertools import accumulate
 
 from outbox.delivery.starting import load_events, ready_to_send
 from outbox.model.delivery import DONE, Claim, new_token, slots_for
 from outbox.model.job import Job
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.deliveries.rows import to_run
+from outbox.store.deliveries.rows import DeliveryRow, to_run
+
+# A lone line with a quick endpoint is read this far ahead, and that is good for this many seconds.
+_READ_AHEAD = 10
+READ_AHEAD_FOR = 0.04
 
 
 def may_go_on(job: Job, settings: Settings) -> bool:
@@ -30,19 +36,41 @@ def may_go_on(job: Job, settings: Settings) -> bool:
     )
 
 
+def has_read_ahead(heads: Sequence[Job]) -> bool:
+    """Whether `plan_successors` can do without MongoDB."""
+    is_fresh = time.monotonic() - heads[0].read_at < READ_AHEAD_FOR
+    return len(heads) == 1 and bool(heads[0].behind) and is_fresh
+
+
 def plan_successors(store: Store, settings: Settings, heads: Sequence[Job]) -> None:
     """Set `successor` on each head whose next delivery is due and no larger."""
-    read_at, now = time.monotonic(), store.clock.now()
-    by_line = {job.run.line: job for job in heads if job.run.line}
-    token = new_token(now)
-    for row in store.delivery_queries.next_in_lines(by_line):
-        head = by_line[row["line"]]
+    queries, head = store.delivery_queries, heads[0]
+    began, token = time.monotonic(), new_token(store.clock.now())
+
+    def plan(head: Job, rows: Sequence[DeliveryRow]) -> Job | None:
+        row, now = rows[0], store.clock.estimate()
         slots = slots_for(row.get("size", 0), settings.worker_bytes, settings.worker_slots)
-        if row["dueAt"] <= now and slots <= head.slots:
-            run = to_run(row, token, token, row["attempts"] + 1, now)
-            claim = Claim(row["eventId"], row["_id"], token)
-            head.successor = job = Job(claim, run, read_at + settings.claim_timeout, slots=slots)
-            job.read_at, job.turn_ends = read_at, head.turn_ends
+        if row["dueAt"] > now or slots > head.slots:
+            return None
+        run = to_run(row, token, token, row["attempts"] + 1, now)
+        claim = Claim(row["eventId"], row["_id"], token)
+        head.successor = job = Job(claim, run, began + settings.claim_timeout, slots=slots)
+        job.read_at, job.turn_ends = began, head.turn_ends
+        room = slots * settings.worker_bytes / settings.worker_slots
+        sizes = accumulate(one.get("size", room) for one in rows)
+        job.behind = rows[1 : sum(size <= room for size in sizes)]
+        return job
+
+    if has_read_ahead(heads):
+        if job := plan(head, head.behind):
+            job.read_at, job.endpoint, job.events = head.read_at, head.endpoint, head.events
+    elif len(heads) == 1 and head.run.line and head.duration < READ_AHEAD_FOR:
+        if rows := queries.first_in_line(head.run.line, _READ_AHEAD):
+            plan(head, rows)
+    else:
+        by_line = {job.run.line: job for job in heads if job.run.line}
+        for row in queries.next_in_lines(by_line):
+            plan(by_line[row["line"]], [row])
 
 
 def start_successors(
@@ -54,13 +82,18 @@ def start_successors(
         return []
     done, runs = [head.run for head in heads], [job.run for job in jobs]
     until = runs[0].started_at + timedelta(seconds=settings.claim_timeout)
+    pass_on = partial(store.deliveries.pass_on_if_running, done, runs, worker, until)
+    if jobs[0].events is not None:
+        return ready_to_send(jobs, pass_on(), jobs[0].events, store.clock.estimate())
+    event_ids = [run.event_document_id for run in runs] + [row["event"] for row in jobs[0].behind]
     ours, events, endpoints = store.overlap(
-        lambda: store.deliveries.pass_on_if_running(done, runs, worker, until),
-        lambda: load_events(store, jobs),
+        pass_on,
+        lambda: load_events(store, event_ids),
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )
     for head, job in zip(heads, jobs, strict=True):
         job.endpoint = (endpoints or {}).get(job.run.endpoint_id)
+        job.events = events if job.behind else None
         if job.endpoint and head.endpoint and job.endpoint.revision != head.endpoint.revision:
             job.turn_ends = 0  # Its cap may be lower now, which only the poller can apply.
     return ready_to_send(jobs, ours, events or {}, store.clock.estimate())

@@ -87,6 +87,8 @@ def _choose(
             state.endpoint_turns.remove(endpoint.tenant, id_, read_at)
         elif len(chosen) > before:
             state.endpoint_turns.to_back(endpoint)
+            if context.is_shared and not endpoint.rate_limit:
+                state.endpoint_turns.gather(id_)
     return chosen
 
 

@@ -12,6 +12,7 @@ from outbox.model.endpoint import Endpoint
 # One pass asks for the deliveries of at most this many endpoints, and at least this many of each.
 MAX_ENDPOINTS = 100
 _SHORTEST_TURN = 10
+_GATHER_FOR = 0.06
 
 Load = Callable[[Iterable[str]], Mapping[str, Endpoint | None]]
 
@@ -25,6 +26,8 @@ class EndpointTurns:
         self._tenants: dict[str, dict[str, float]] = {}
         # These endpoints wait for time alone, and are not worth a look before a monotonic time.
         self.resting: dict[str, float] = {}
+        # Until a monotonic time, these endpoints get more only once half of their cap is free.
+        self._gathering: dict[str, float] = {}
 
     def __contains__(self, endpoint: Endpoint) -> bool:
         return endpoint.id in self._tenants.get(endpoint.tenant, ())
@@ -52,6 +55,10 @@ class EndpointTurns:
                 own[endpoint.id] = own.pop(endpoint.id)
                 self._tenants[endpoint.tenant] = self._tenants.pop(endpoint.tenant)
 
+    def gather(self, endpoint_id: str) -> None:
+        """Each pass costs a dozen calls down the line, so let room collect before the next."""
+        self._gathering[endpoint_id] = time.monotonic() + _GATHER_FOR
+
     def _rest(self, endpoint: Endpoint, seconds: float) -> None:
         """It also gives up its place, or thousands that are closed would hide those behind them."""
         if seconds > 0:
@@ -65,6 +72,7 @@ class EndpointTurns:
     ) -> dict[str, int]:
         """Return how many deliveries to read for each endpoint, in the order of their turns."""
         self.resting = {id_: at for id_, at in self.resting.items() if at > time.monotonic()}
+        self._gathering = {id_: at for id_, at in self._gathering.items() if at > time.monotonic()}
         awake = self._awake(budget)
         endpoints = load(id_ for own in awake.values() for id_ in own)
         open_ones: list[list[tuple[Endpoint, int]]] = []
@@ -74,7 +82,8 @@ class EndpointTurns:
                 if (endpoint := endpoints[id_]) is None:
                     self.remove(tenant, id_, float("inf"))
                 elif room := budget.room_at(endpoint, now):
-                    rooms.append((endpoint, room))
+                    if id_ not in self._gathering or 2 * room >= endpoint.max_concurrency:
+                        rooms.append((endpoint, room))
                 elif budget.is_closed(endpoint, now):
                     self._rest(endpoint, tick)
                 else:

@@ -58,6 +58,7 @@ class _Worker:
         self._submitted += len(claims)
         for claim in claims:
             self.engine.submit(claim)
+        self.engine.wake()
         return {}
 
     def received(self, claim: Claim) -> None:

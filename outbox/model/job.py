@@ -1,12 +1,16 @@
 """A started claim, as it passes through a worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outbox.model.delivery import Claim, Decision, Run
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
 from outbox.model.reply import Reply
+
+# Each event is keyed by its origin and its `_id`. One that has become malformed gives its error.
+Events = dict[tuple[str, bytes], Event | str]
 
 
 @dataclass(slots=True)
@@ -30,6 +34,9 @@ class Job:
     turn_ends: float = 0.0
     # The next delivery of the line. It is planned once, since recording may be repeated.
     successor: "Job | None" = None
+    # The deliveries behind this one that were read along with it, and their events once loaded.
+    behind: Sequence[Any] = ()
+    events: Events | None = None
 
 
 class Report(NamedTuple):

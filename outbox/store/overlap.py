@@ -9,6 +9,7 @@ from outbox.threads import DaemonThreads
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
+D = TypeVar("D")
 
 
 class Overlap:
@@ -26,6 +27,16 @@ class Overlap:
         c: Callable[[], C] | None,
         /,
     ) -> tuple[A, B | None, C | None]: ...
+
+    @overload
+    def __call__(
+        self,
+        a: Callable[[], A],
+        b: Callable[[], B] | None,
+        c: Callable[[], C] | None,
+        d: Callable[[], D] | None,
+        /,
+    ) -> tuple[A, B | None, C | None, D | None]: ...
 
     def __call__(self, first: Callable[[], Any], /, *others: Any) -> tuple[Any, ...]:
         """Return each call's result, or None for a call that is None.

@@ -69,8 +69,9 @@ def test_workers_with_the_wrong_key_or_without_a_handler_hold_up_nothing(site):
     for routing_key, sick in (("order.0", wrong_key), ("handled", no_handler)):
         bystander = Bystander(site, routing_key, ordering_key=KEY)
         deliver(bystander, 40)
+        # One message can carry a whole line, so the sick worker may have got none yet.
+        wait_for(lambda b=bystander, sick=sick: deliver(b, 1) or "WARNING" in sick.log)
         assert list(bystander.arrivals()) == list(bystander.published)
-        sick.wait_for_log("WARNING")
         wait_for(lambda sick=sick: heartbeat(site, sick).get("problem"))
 
     assert not heartbeat(site, site.workers[-1]).get("problem")

@@ -161,6 +161,7 @@ def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatc
     manual = manual.replace("https://shop.example", "http://127.0.0.1:9")
     blocks = re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OUTBOX_PUBLIC_URL", "http://127.0.0.1:9")
     (tmp_path / "events.jsonl").write_text(dict(blocks)["json"])
     (tmp_path / "invoice.pdf").write_bytes(b"%PDF\xff")
     lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]

@@ -127,6 +127,10 @@ class DeliveryQueries:
         found = self._deliveries.aggregate(stages, hint="waiting", batchSize=len(lines) + 1)
         return [row["first"] for row in found]
 
+    def first_in_line(self, line: str, limit: int) -> list[DeliveryRow]:
+        order = [("seq", 1), ("event", 1), ("_id", 1)]
+        return self._rows({"waitingIn": line}, "waiting", None, limit, order)
+
     def startable(self, ids: Collection[str], run_id: str) -> list[DeliveryRow]:
         """Those that are claimed, and that no run but `run_id` has started."""
         query = {"_id": among(ids), "status": Status.CLAIMED, "run": among([None, run_id])}
