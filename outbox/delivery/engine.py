@@ -93,7 +93,8 @@ class Engine:
         self._waiting.append(claim)
 
     def wake(self) -> None:
-        self._thread.loop.call_soon_threadsafe(self._can_start.set)
+        with suppress(RuntimeError):  # The engine has stopped, and has handed back its claims.
+            self._thread.loop.call_soon_threadsafe(self._can_start.set)
 
     def excess(self) -> int:
         """How many submitted claims have no slot yet."""

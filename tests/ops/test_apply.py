@@ -158,11 +158,12 @@ def test_the_tenant_and_secrets_from_a_dot_env(apply, outbox, tmp_path, monkeypa
 
 def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatch):
     manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
-    manual = manual.replace("https://shop.example", "http://127.0.0.1:9")
+    manual = manual.replace("https://shop.example", "http://127.0.0.1:9").replace("\\\n", " ")
     blocks = re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OUTBOX_PUBLIC_URL", "http://127.0.0.1:9")
     (tmp_path / "events.jsonl").write_text(dict(blocks)["json"])
+    (tmp_path / "order-paid.json").write_text('{"required": ["total"]}')
     (tmp_path / "invoice.pdf").write_bytes(b"%PDF\xff")
     lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]
     need_a_worker = ("outbox tail", "outbox endpoint test", "outbox discard")

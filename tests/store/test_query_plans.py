@@ -41,14 +41,17 @@ def whole_round(db, store, settings, leader):
 
 
 def make_deliveries(db, *kinds):
-    """Each kind is (how many, their fields). Indexes are built afterwards, which is quicker."""
+    """Each kind is (how many, their fields). Indexes are built afterwards, which is quicker.
+
+    An id starts with its time, and none of these is old enough for retention to look at it.
+    """
     text = {"$toString": {"$add": [{"$multiply": ["$block", 1000]}, "$n", 10**7]}}
     first, *others = (
         [
             {"$documents": [{"block": block} for block in range(number // 1000)]},
             {"$set": {"n": {"$range": [0, 1000]}}},
             {"$unwind": "$n"},
-            {"$replaceWith": {"_id": {"$concat": [str(kind), text]}, "eventId": text, **fields}},
+            {"$replaceWith": {"_id": {"$concat": [f"f{kind}", text]}, "eventId": text, **fields}},
         ]
         for kind, (number, fields) in enumerate(kinds)
     )

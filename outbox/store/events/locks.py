@@ -26,6 +26,8 @@ _PATIENCE = 0.4
 _PATIENCE_FOR_EACH = 0.001
 # For this long after a lock was found, probes come first, and no write waits even once.
 _WARY_FOR = 15.0
+# For as long after a write was merely slow, writes get more time, since probes only add load.
+_SLOW_FACTOR = 4
 # With more held events than this in one write, all of that tenant's events in it wait.
 _MAX_NAMED = 8
 _LOG_EVERY = 60.0
@@ -41,7 +43,7 @@ class EventRef(NamedTuple):
 class EventLocks:
     def __init__(self, collections: Collections) -> None:
         self._events = collections.events
-        self._wary_until = 0.0
+        self._wary_until = self._slow_until = 0.0
         self._logged_at: dict[bytes, float] = {}
 
     def write_around(
@@ -54,9 +56,13 @@ class EventLocks:
         ids = [event.document_id for event in events]
         if not events or not self._has_transactions:
             return write(ids), []
-        if time.monotonic() >= self._wary_until:
+        is_wary = time.monotonic() < self._wary_until
+        if not is_wary:
+            patience = _PATIENCE + _PATIENCE_FOR_EACH * len(ids)
+            if time.monotonic() < self._slow_until:
+                patience *= _SLOW_FACTOR
             try:
-                with pymongo.timeout(_PATIENCE + _PATIENCE_FOR_EACH * len(ids)):
+                with pymongo.timeout(patience):
                     return write(ids), []
             except PyMongoError as error:
                 if not error.timeout:
@@ -65,6 +71,8 @@ class EventLocks:
         for event in events:
             by_tenant[event.tenant].append(event)
         held = self._held_among_tenants(list(by_tenant.values()))
+        if not held and not is_wary:
+            self._slow_until = time.monotonic() + _WARY_FOR
         skipped = {id_bytes(event.document_id) for event in held}
         return write([id_ for id_ in ids if id_bytes(id_) not in skipped]), held
 
