@@ -73,6 +73,35 @@ def test_a_pause_holds_the_successor(admin, head, go_on):
     assert [job.decision for job in go_on(first)] == [HAND_BACK]
 
 
+@pytest.fixture
+def has_read_ahead(head, go_on, monkeypatch):
+    """Returns the second delivery as a success. Its worker has read the third already."""
+    monkeypatch.setattr("outbox.delivery.succession.READ_AHEAD_FOR", 600)
+    (second,) = go_on(head())
+    second.reply, second.decision = Reply(Outcome.SUCCEEDED), DONE
+    return second
+
+
+def test_a_quick_line_goes_on_without_a_read(store, has_read_ahead, go_on, monkeypatch):
+    for part in ("delivery_queries", "event_queries", "endpoints"):
+        monkeypatch.setattr(store, part, None)
+    assert [(job.event.event_id, job.decision) for job in go_on(has_read_ahead)] == [("2", None)]
+
+
+def test_what_was_read_ahead_is_not_used_for_long(admin, has_read_ahead, go_on):
+    admin.endpoints.pause("hook")
+    has_read_ahead.read_at -= 601
+    assert [job.decision for job in go_on(has_read_ahead)] == [HAND_BACK]
+
+
+def test_a_payload_that_was_read_ahead_and_then_erased_is_not_sent(
+    db, admin, has_read_ahead, go_on
+):
+    admin.events.erase_payload("2")
+    assert go_on(has_read_ahead) == []
+    assert (delivery(db, "1")["status"], delivery(db, "2")["status"]) == ("DONE", "FAILED")
+
+
 def test_a_worker_that_lost_its_claim_starts_no_successor(db, settings, leader, head, go_on):
     first = head()
     db.outbox_deliveries.update_one({"eventId": "0"}, {"$set": {"claimExpiresAt": ago(1)}})

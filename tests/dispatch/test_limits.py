@@ -3,7 +3,11 @@
 import threading
 from collections import Counter
 
+import pytest
+
 from outbox import NewEvent
+from outbox.dispatch.context import Context
+from outbox.dispatch.dispatch import dispatch
 from outbox.store.monitoring.workers import Capacity
 from tests.support.dispatching import count, start_claims
 from tests.support.waiting import wait_for
@@ -36,6 +40,22 @@ def test_a_hanging_endpoint_keeps_its_cap_and_delays_no_other(
     assert (receiver.peak["/hangs"], len(receiver.requests)) == (50, 1050)
 
 
+def test_a_delivery_is_recorded_while_one_that_started_with_it_hangs(
+    db, outbox, receiver, add_endpoint, start
+):
+    add_endpoint("hangs")
+    add_endpoint("healthy")
+    release = threading.Event()
+    receiver.respond = lambda request: (request.path == "/healthy" or release.wait(200)) and 200
+    outbox.publish("a")
+    start(OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
+    try:
+        wait_for(lambda: count(db.outbox_deliveries, "DONE") == 1)
+        assert count(db.outbox_deliveries, "CLAIMED") == 1
+    finally:
+        release.set()
+
+
 def test_one_worker_keeps_a_thousand_requests_in_flight(db, outbox, receiver, add_endpoint, start):
     add_endpoint(max_concurrency=2000)
     release = threading.Event()
@@ -62,6 +82,25 @@ def test_claims_stop_at_each_cap(outbox, leader, add_endpoint):
     for _ in range(3):
         leader.run()
     assert claimed_by_key(leader) == {"a": 3, "b": 50}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ended", "claimed"), [(600, 4, 0), (600, 5, 5), (0, 4, 4)], ids=str
+)
+def test_a_busy_endpoint_gets_more_once_half_its_cap_is_free_or_a_moment_has_passed(
+    db, store, settings, outbox, leader, add_endpoint, monkeypatch, seconds, ended, claimed
+):
+    monkeypatch.setattr("outbox.dispatch.endpoint_turns._GATHER_FOR", seconds)
+    add_endpoint(max_concurrency=10)
+    leader.state.budget.capacity = Capacity()
+    publish(outbox, "a", 30)
+    leader.run()
+    leader.state.budget.capacity = Capacity(1000)
+    context = Context(store, leader.outlet, store.clock, settings, leader.state, is_shared=True)
+    assert dispatch(context).claimed == 10
+    ids = [claim.delivery_id for claim in leader.outlet.sent[:ended]]
+    db.outbox_deliveries.delete_many({"_id": {"$in": ids}})
+    assert dispatch(context).claimed == claimed
 
 
 def test_nothing_is_claimed_while_no_worker_lives(db, outbox, leader, add_endpoint):

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -10,6 +11,8 @@ from tests.invariants.rig import Rig
 @pytest.fixture
 def make_rig(settings, monkeypatch):
     intercept(monkeypatch)
+    # The real clock must not decide whether a worker uses what it has read ahead.
+    monkeypatch.setattr("outbox.delivery.succession.READ_AHEAD_FOR", math.inf)
     rigs = []
 
     def make(**overrides):

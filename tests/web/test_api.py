@@ -98,6 +98,7 @@ def test_a_problem_says_exactly_what_was_wrong(api):
     problem(api.get("/nowhere/at/all"), 404)
     problem(api.get("/docs"), 404)
     assert problem(api.put("bindings"), 405) == "this path takes GET, POST, DELETE"
+    assert problem(api.put("events/e/payload"), 405) == "this path takes GET, DELETE"
     assert ok(api.get("events"))["items"] == []
 
 

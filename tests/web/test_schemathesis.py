@@ -10,6 +10,9 @@ from tests.web.server import ADMIN_TOKEN, ok
 
 # Real ids among the generated ones, so that the answers with content are checked too.
 CONFIG = """
+# All other checks are on. A schema cannot say that `until` must follow `since`, or what a URL is.
+[checks.positive_data_acceptance]
+enabled = false
 [checks.negative_data_rejection]
 expected-statuses = [400, 404, 409, 413]
 [dictionaries.names]
@@ -30,6 +33,7 @@ values = ["http://127.0.0.1:9/hook"]
 [[operations]]
 include-path = "/api/v1/events/{{eventId}}/payload"
 checks.allow_header_conformance.enabled = false
+checks.unsupported_method.enabled = false
 """
 
 
@@ -48,9 +52,7 @@ def test_generated_requests_find_no_500_and_no_mismatch(
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/api/v1/openapi.json"),
         *("--header", f"Authorization: Bearer {ADMIN_TOKEN}", "--seed=1", "--max-examples=10"),
         *("--phases=coverage,fuzzing", "--generation-database=none", "--no-color"),
-        *("--suppress-health-check=all", "--request-timeout=60", "--checks=all"),
-        # A schema cannot say that a URL must be one, or that `until` must follow `since`.
-        "--exclude-checks=positive_data_acceptance",
+        *("--suppress-health-check=all", "--request-timeout=60"),
     ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
