@@ -8,7 +8,7 @@ from tests.dashboard.visitor import Visitor
 def test_a_reader_embeds_the_portal_and_a_customer_gets_an_event(guide, stack, receiver, drain):
     server, app = free_port(), free_port()
     # The test has its own servers and drains by itself, so it needs only `serve` of `outbox dev`.
-    replace = {"outbox dev": f"outbox serve --port {server}"}
+    replace = {"outbox dev": "outbox serve"}
     reader = guide("portal", replace=replace | {"8000": server, "5001": app})
     reader.start("outbox dev", until="serving on")
     reader.run("python catalogue.py")
