@@ -56,6 +56,14 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
                 _drain(lambda: _open_events(cluster), options.patience, down_to=backlog)
                 producers.eased = False
 
+        def commit_up_to(events: int) -> None:
+            wait_for(cluster.is_whole, "every process to be up")
+            while (missing := events - len(producers.committed)) > 0:
+                catch_up()
+                progress("no fault")
+                time.sleep(min(5, max(0.2, missing / rate)))
+                producers.check()
+
         lose_messages(cluster, producers, options.stale)
         cluster.start_beats(stack)
         wait_for(lambda: len(cluster.leases()) == options.first_pollers, "every poller")
@@ -63,9 +71,11 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
             progress(f"{len(stale):,} claims have lost their messages")
             _drain(lambda: _open_events(cluster), options.patience)
         with producers:
-            for episode in with_rolls(episodes, options):
+            steps = with_rolls(episodes, options)
+            for place, episode in enumerate(steps):
                 calm_until = time.monotonic() + _LEAST_CALM
-                wait_for(cluster.is_whole, "every process to be up")
+                # The faults are spread over all the events, whatever the rate.
+                commit_up_to(options.events * place // len(steps))
                 catch_up()
                 time.sleep(max(0, calm_until - time.monotonic()))
                 if isinstance(episode, Roll):
@@ -80,12 +90,7 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
                     progress(f"fault {number} of {options.faults}: {kinds}")
                     strikes += _play(episode, cluster, producers, rng)
                 producers.check()
-            wait_for(cluster.is_whole, "every process to be up")
-            while (missing := options.events - len(producers.committed)) > 0:
-                catch_up()
-                progress("no more faults")
-                time.sleep(min(5, max(0.2, missing / rate)))
-                producers.check()
+            commit_up_to(options.events)
         progress("draining")
         # An event may be DONE while a crash has left its only delivery for recovery to close.
         _drain(lambda: _open_events(cluster) + _open_claims(cluster), options.patience)

@@ -25,6 +25,8 @@ SHARED_BYTES = 4 * TURN_BYTES
 # The search steps over a tenant of another partition for this long, once it has filled a batch.
 _FOREIGN_FOR = 60.0
 _MAX_SEARCHES = 10
+# A tenant with more than this share of a full batch has a backlog.
+_FEW_SHARE = 10
 _SCALARS = (str, int, float, bytes, ObjectId, type(None))
 
 
@@ -58,11 +60,13 @@ class TenantTurns:
         tenant = next(iter(self.backlog), "")
         turn = min(self.backlog.get(tenant, 0), batch)
         limit = max(1, batch // 2) if tenant else batch
-        others, oldest = store.overlap(
-            lambda: self._search_others(store, skip, limit),
+        searched, oldest = store.overlap(
+            lambda: self._search_others(store, skip, limit, batch),
             (lambda: store.event_queries.pending_of(tenant, skip, turn)) if tenant else None,
         )
-        chosen = self.within_bytes(one for one in others if self._partition.owns(one.tenant))
+        others, of_new_backlogs = searched
+        own = [one for one in others if self._partition.owns(one.tenant)]
+        chosen = self.within_bytes([*own, *of_new_backlogs][:limit])
         if oldest is not None:
             taken = oldest[: batch - len(chosen)]
             del self.backlog[tenant]
@@ -82,15 +86,29 @@ class TenantTurns:
         self.backlog.pop(tenant, None)
         self.resting[tenant] = is_over
 
-    def _search_others(self, store: Store, skip: Skip, limit: int) -> list[Candidate]:
-        """Search past the backlogs of this partition, and past those of the other partitions."""
-        own = [*chain(*map(tenant_spellings, [*self.backlog, *self.resting])), *self._served]
-        for _ in range(_MAX_SEARCHES):
-            found = store.event_queries.pending_except([*own, *self._foreign], skip, limit)
-            if len(found) < limit or any(self._partition.owns(one.tenant) for one in found):
+    def _search_others(
+        self, store: Store, skip: Skip, limit: int, batch: int
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """Search past this partition's backlogs, past new ones, and past the other partitions.
+
+        Returns what the last search found, and the events that were seen of the new backlogs.
+        """
+        of_new_backlogs: list[Candidate] = []
+        for searches_left in reversed(range(_MAX_SEARCHES)):
+            own = chain(*map(tenant_spellings, [*self.backlog, *self.resting]))
+            passed = [*own, *self._served, *self._foreign]
+            found = store.event_queries.pending_except(passed, skip, limit)
+            if len(found) < limit or not searches_left:
                 break
-            self._step_over(found, limit)
-        return found
+            counts = Counter(one.tenant for one in found if self._partition.owns(one.tenant))
+            busy = [name for name, count in counts.items() if name and count > limit // _FEW_SHARE]
+            self.backlog |= dict.fromkeys(busy, batch)
+            if not self._step_over_foreign(found) and not busy:
+                break
+            of_new_backlogs += [one for one in found if one.tenant in busy]
+        # A stored tenant that no query can name was found again, and must not be taken twice.
+        again = {one.tenant for one in found}
+        return found, [one for one in of_new_backlogs if one.tenant not in again]
 
     def within_bytes(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         taken: list[Candidate] = []
@@ -113,18 +131,26 @@ class TenantTurns:
 
     def _step_over(self, full_batch: list[Candidate], batch: int) -> bool:
         """Let the next search get past these tenants. False if it would find the same again."""
-        named = {one.stored_tenant: one for one in full_batch if _is_scalar(one.stored_tenant)}
-        for stored, candidate in named.items():
-            if not can_address(stored):
-                continue
-            if self._partition.owns(candidate.tenant):
-                self._served.add(stored)
-            else:
-                self._foreign[stored] = time.monotonic() + _FOREIGN_FOR
+        self._step_over_foreign(full_batch)
+        self._served |= _stored_tenants(
+            one for one in full_batch if self._partition.owns(one.tenant)
+        )
         last = full_batch[-1]
         if last.tenant and self._partition.owns(last.tenant):
             self.backlog.setdefault(last.tenant, batch)
         return any(can_address(one.document_id) for one in full_batch)
+
+    def _step_over_foreign(self, full_batch: list[Candidate]) -> bool:
+        """Returns whether the batch named any tenant of another partition."""
+        foreign = _stored_tenants(one for one in full_batch if not self._partition.owns(one.tenant))
+        self._foreign |= dict.fromkeys(foreign, time.monotonic() + _FOREIGN_FOR)
+        return bool(foreign)
+
+
+def _stored_tenants(candidates: Iterable[Candidate]) -> set[Any]:
+    """The stored values of `tenant` that a query can step over."""
+    stored = {one.stored_tenant for one in candidates if _is_scalar(one.stored_tenant)}
+    return set(filter(can_address, stored))
 
 
 def _is_scalar(value: Any) -> bool:

@@ -50,6 +50,16 @@ def test_a_tenant_with_few_events_is_routed_in_the_next_pass(db, add, leader, ou
         }
 
 
+@pytest.mark.parametrize("quiet", ["a", "m", "z"])
+def test_backlogs_that_come_and_go_cost_a_quiet_tenant_no_pass(db, leader, quiet):
+    for number in range(1, 7):
+        for busy in ("b", "y"):
+            insert(db, busy, 60)
+        insert(db, quiet, 1)
+        leader.run(batch_size=100)
+        assert by_tenant(db.outbox_events, "UNROUTED")[quiet] == number
+
+
 def test_tenants_with_backlogs_are_routed_in_turn(db, add, leader):
     for tenant in "abc":
         add(tenant)
