@@ -30,6 +30,8 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         # Celery's pool of producers would stay with the broker that it first met.
         self.app.control.mailbox.producer_pool = None
+        for name in ("celery.worker.loops", "celery.worker.request"):
+            logging.getLogger(name).addFilter(shorten_lost_connection)
 
     def connection_for_read(self, heartbeat: float | None = None, **_: Any) -> Any:
         """Each try chooses the broker anew."""
@@ -80,3 +82,10 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
         self._outage.failed(error)
         time.sleep(backoff(self._outage.failures, *_RETRY_WAIT))
         maybe_shutdown()
+
+
+def shorten_lost_connection(record: logging.LogRecord) -> bool:
+    """Celery logs a traceback when an acknowledgement meets a dead connection. A line says it."""
+    if record.exc_info and isinstance(record.exc_info[1], OSError):
+        record.exc_info = None
+    return True
