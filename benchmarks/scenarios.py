@@ -29,7 +29,9 @@ class Size:
     limit: int = _option(30, "seconds after which a backlog's run is cut")
     seconds: int = _option(20, "length of each measurement that has no backlog")
     backlog: int = _option(200_000, "events in the backlog at scale")
-    scale_limit: int = _option(300, "seconds after which the run at scale is cut")
+    scale_limit: int = _option(
+        300, "seconds after which the run at scale, or the baseline's, is cut"
+    )
     history: int = _option(1_000_000, "finished events at scale")
     endpoints: int = _option(10_000, "endpoints at scale")
     noise: int = _option(100, "a noisy tenant's size, in percent of the full one")
@@ -68,8 +70,9 @@ def _with_storage(site, size):
 
 
 def _baseline(site, size):
+    """The plain build enqueues everything before it delivers, so a cut run would understate it."""
     site.start_baseline()
-    return measures.throughput(site, data.events(size.events, 10), size.limit)
+    return measures.throughput(site, data.events(size.events, 10), size.scale_limit)
 
 
 def _one_key(site, size, **deployment):
