@@ -255,3 +255,32 @@ def test_a_cancelled_queue_keeps_its_messages_in_order(settings, redis_url, monk
         consumer.consume()
         drain_until(lambda: len(received) == 5)
     assert received == list("01234")
+
+
+def test_a_message_that_reaches_redis_together_with_a_cancel_is_kept(
+    settings, redis_server, redis_url, monkeypatch
+):
+    deliver = task_queue(settings, "deliver")
+    with connect(settings) as connection, redis.Redis.from_url(redis_url) as client:
+        consumer = kombu.Consumer(connection, [deliver], on_message=print, no_ack=True)
+        consumer.consume()
+        with suppress(TimeoutError):
+            connection.drain_events(timeout=0.05)  # This leaves a BRPOP open.
+        fetch, sender = consumer.channel._in_poll, client.connection_pool.make_connection()
+        sender.connect()
+        read = fetch.read_response
+
+        def resume_and_read():
+            redis_server.signal(signal.SIGCONT)
+            return read()
+
+        monkeypatch.setattr(fetch, "read_response", resume_and_read)
+        redis_server.signal(signal.SIGSTOP)
+        try:
+            sender.send_command("LPUSH", deliver.name, "a message")
+            consumer.cancel_by_queue(deliver.name)
+        finally:
+            redis_server.signal(signal.SIGCONT)
+        assert sender.read_response() == 1
+        sender.disconnect()
+        assert client.lrange(deliver.name, 0, -1) == [b"a message"]

@@ -1,6 +1,5 @@
 """Kombu's Redis transport, made to outlive restarts, to bound tick queues and to fetch in bulk."""
 
-import socket
 import time
 from contextlib import suppress
 from functools import cached_property
@@ -76,14 +75,14 @@ class Channel(base.Channel):  # type: ignore[misc]
         return result
 
     def _end_fetch(self) -> None:
-        """End the open BRPOP, which would still take a message from the cancelled queue."""
+        """Wait out the open BRPOP, for a second at most, and put back the message that it takes.
+
+        Closing the connection would be quicker, but Redis would then drop an unsent answer.
+        """
         connection, self._in_poll = self._in_poll, None
         try:
-            # Redis ends the command when it reads this, and what it had answered still arrives.
-            if connection._sock is not None:
-                socket.socket.shutdown(connection._sock, socket.SHUT_WR)
-                if taken := connection.read_response():
-                    self._plain_client.rpush(*taken)
+            if connection._sock is not None and (taken := connection.read_response()):
+                self._plain_client.rpush(*taken)
         finally:
             connection.disconnect()
 
