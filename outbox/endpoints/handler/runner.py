@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient
+from pymongo.errors import ConfigurationError as DriverRefusal
 from pymongo.errors import ConnectionFailure, PyMongoError
 
 from outbox.endpoints.handler.transaction import (
@@ -90,6 +91,8 @@ class HandlerRunner:
                 refuse_awaitable(handler.function(job.event))
                 return _RETURNED
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
+            if _lacks_sessions(error):
+                self._client = None
             return _reply_to(error, handler, job)
 
     async def _await(self, handler: Handler, job: Job) -> Reply:
@@ -102,6 +105,8 @@ class HandlerRunner:
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+            if _lacks_sessions(error):
+                self._async_client = None
             return _reply_to(error, handler, job)
 
     def _client_for(self, handler: Handler) -> Any:
@@ -112,9 +117,9 @@ class HandlerRunner:
                 if handler.client not in self._their_clients:
                     self._keep(handler, handler.client, handler.client(), MongoClient)
                 return self._their_clients[handler.client]
-            if handler.transactional and self._client is None:
-                self._client = MongoClient(self._url, appname=self._app_name)
-            return self._client
+            if (client := self._client) is None and handler.transactional:
+                client = self._client = MongoClient(self._url, appname=self._app_name)
+            return client
 
     async def _async_client_for(self, handler: Handler) -> Any:
         if handler.client:
@@ -159,6 +164,14 @@ def _reply_to(error: BaseException, handler: Handler, job: Job) -> Reply:
 
 
 def _is_outage(error: BaseException) -> bool:
-    return isinstance(error, ConnectionFailure) or (
-        isinstance(error, PyMongoError) and any(map(error.has_error_label, _TRANSIENT_LABELS))
-    )
+    if isinstance(error, ConnectionFailure) or _lacks_sessions(error):
+        return True
+    return isinstance(error, PyMongoError) and any(map(error.has_error_label, _TRANSIENT_LABELS))
+
+
+def _lacks_sessions(error: BaseException) -> bool:
+    """PyMongo refuses sessions on a connection that it opened while the member was rolling back.
+
+    That connection stays in its pool, so the next attempt needs a new client.
+    """
+    return isinstance(error, DriverRefusal) and str(error).startswith("Sessions are not supported")

@@ -164,6 +164,30 @@ def test_a_handler_that_keeps_aborting_its_transaction_uses_up_attempts(
         assert "must not catch a write's error" in event(db, "e")["lastError"]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_connection_opened_during_a_rollback_costs_no_attempt(db, outbox, drain, is_async):
+    clients = []
+
+    def plain(event, session):
+        clients.append(session.client)
+        if len(clients) == 2:  # PyMongo marks a connection so if its member is not readable.
+            for server in session.client._topology._servers.values():
+                for connection in server.pool.conns:
+                    connection.supports_sessions = False
+        return add(event, session)
+
+    async def awaiting(event, session):
+        await plain(event, session)
+
+    handler("ledger", keys="#", transactional=True)(awaiting if is_async else plain)
+    outbox.publish_many(NewEvent("a", "5", ordering_key="k") for _ in range(3))
+    drain(finish=True, max_attempts=1)
+    assert (balance(db), count(db.outbox_events, "DONE")) == (15, 3)
+    outcomes = [attempt["outcome"] for attempt in attempts(db)]
+    assert sorted(outcomes) == ["succeeded"] * 3 + ["unavailable"]
+    assert clients[2] is not clients[1]
+
+
 def test_nothing_commits_once_the_claim_is_lost(db, settings, outbox, drain, ledger):
     def lose_the_claim(event):
         if event.attempt == 1:
