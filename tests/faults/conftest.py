@@ -40,6 +40,8 @@ class Site:
 
         total = len(self.published)
         wait_for(lambda: done() == total, 120, lambda: f"{total} events to be DONE ({done()})")
+        # A worker finishes an event just before its only delivery.
+        wait_for(lambda: not self.count(status="CLAIMED"))
 
     def assert_each_arrived_once(self):
         """A warm stop first lets any repeat that is under way arrive."""
