@@ -9,6 +9,7 @@ from outbox.dispatch.endpoint_turns import EndpointTurns
 from outbox.dispatch.intake import Intake
 from outbox.dispatch.marking import LateMarks
 from outbox.dispatch.outlet import Outlet
+from outbox.dispatch.pass_size import PassSize
 from outbox.dispatch.result import Publisher
 from outbox.dispatch.router import Router
 from outbox.dispatch.tenant_turns import Partition, TenantTurns
@@ -26,6 +27,7 @@ class DispatchState:
     ) -> None:
         self.partition = partition or Partition()
         self.tenant_turns = TenantTurns(self.partition)
+        self.pass_size = PassSize()
         self.intake = Intake(store)
         self.router = Router()
         self.late_marks = LateMarks(store)

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import chain
 
 from outbox.dispatch.budget import Grant
 from outbox.dispatch.context import Context
@@ -34,7 +35,8 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     Given the events that the change stream has `announced`, it saves the search for candidates.
     """
     store, settings, state = context.store, context.settings, context.state
-    turns = state.tenant_turns
+    turns, began = state.tenant_turns, time.monotonic()
+    busy = set(turns.backlog)
     if announced and not (turns.backlog or turns.resting) and len(announced) <= settings.batch_size:
         candidates, more = turns.within_bytes(announced), False
     else:
@@ -53,8 +55,13 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     if unexpected := {event.tenant for event in claimed} - tenants:
         state.router.refresh(store, unexpected)
     routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog))
-    outcomes, waiting = _fan_out(context, routes) if routes else ([], False)
+    outcomes, waiting = _fan_out_quiet_first(context, routes)
     _mark(context, claim, claimed, routes, outcomes)
+    if context.is_shared and busy:
+        others = sum(event.tenant not in busy for event in claimed)
+        # Tenants that fill their half of the batch are not quiet, and gain from a large one.
+        has_quiet = 0 < others < _batch(context) // 2
+        state.pass_size.note_pass(began, time.monotonic(), had_quiet_tenant=has_quiet)
     # What was left out is now out of the way, unless no query can name it.
     left_out = len(routes) + malformed < sum(can_address(one.document_id) for one in candidates)
     return DispatchResult(
@@ -65,11 +72,15 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     )
 
 
+def _batch(context: Context) -> int:
+    return context.state.pass_size.of(context.settings.batch_size)
+
+
 def _search(context: Context) -> tuple[list[Candidate], bool]:
     """No index steps over a blocked ordering key, so a tenant with a long one has to rest."""
     turns, skip = context.state.tenant_turns, context.state.intake.to_skip()
     began = time.monotonic()
-    found = turns.choose(context.store, skip, context.settings.batch_size)
+    found = turns.choose(context.store, skip, _batch(context))
     if context.is_shared and (took := time.monotonic() - began) > _SLOW_SEARCH:
         until = time.monotonic() + min(_REST_FOR_SEARCHES * took, context.settings.lease_time)
         for tenant, _ in skip.keys:
@@ -79,7 +90,7 @@ def _search(context: Context) -> tuple[list[Candidate], bool]:
 
 def _route(context: Context, events: list[Routable]) -> list[Route]:
     """Find each event's endpoints, until its tenant's turn or the whole pass has made enough."""
-    state, batch = context.state, context.settings.batch_size
+    state, batch = context.state, _batch(context)
     routes: list[Route] = []
     deliveries: Counter[str] = Counter()
     routed: Counter[str] = Counter()
@@ -102,6 +113,15 @@ def _route(context: Context, events: list[Routable]) -> list[Route]:
         if has_room and not routed[tenant]:
             state.tenant_turns.rest(tenant, state.router.judge_aside(event).done)
     return routes
+
+
+def _fan_out_quiet_first(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome], bool]:
+    """The tenants without a backlog have their tasks sent before a backlog's turn is written."""
+    backlog = context.state.tenant_turns.backlog
+    quiet = [route for route in routes if route.event.tenant not in backlog]
+    busy = [route for route in routes if route.event.tenant in backlog]
+    results = [_fan_out(context, part) for part in (quiet, busy) if part]
+    return list(chain(*(sent for sent, _ in results))), any(waiting for _, waiting in results)
 
 
 def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome], bool]:

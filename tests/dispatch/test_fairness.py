@@ -50,6 +50,24 @@ def test_a_tenant_with_few_events_is_routed_in_the_next_pass(db, add, leader, ou
         }
 
 
+def test_a_quiet_tenants_task_is_sent_before_a_backlogs_turn_is_written(db, add, leader, outbox):
+    add("noisy", max_concurrency=1)
+    add("quiet")
+    insert(db, "noisy", 200)
+    leader.run(batch_size=10)
+    outbox.publish("a", tenant="quiet")
+    publish, stored = leader.outlet.publish, []
+
+    def note_what_is_stored(claims):
+        stored.extend(db.outbox_deliveries.count_documents({"tenant": "noisy"}) for _ in claims)
+        return publish(claims)
+
+    leader.outlet.publish = note_what_is_stored
+    leader.run(batch_size=10)
+    assert stored == [10]
+    assert db.outbox_deliveries.count_documents({"tenant": "noisy"}) == 19
+
+
 @pytest.mark.parametrize("quiet", ["a", "m", "z"])
 def test_backlogs_that_come_and_go_cost_a_quiet_tenant_no_pass(db, leader, quiet):
     for number in range(1, 7):
