@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 Chore = Callable[[Store, Settings, datetime], bool]
 
 _BATCH = 100
+# One thread removes what all pollers route, so its batch must be larger than theirs to keep up.
+_REMOVAL_BATCH = 1000
 _TICKS_BETWEEN_SWEEPS = 5
 
 
@@ -59,9 +61,10 @@ def announce_circuit_changes(store: Store, settings: Settings, now: datetime) ->
 
 def remove_finished(store: Store, settings: Settings, now: datetime) -> bool:
     cutoff = now - timedelta(seconds=settings.retention)
-    events = store.retention.remove_events(cutoff, now, _BATCH)
-    orphans = store.retention.remove_orphans(cutoff, _BATCH)
-    return _BATCH in (events, orphans) or store.retention.remove_without_event(cutoff, _BATCH) > 0
+    limit = _REMOVAL_BATCH
+    events = store.retention.remove_events(cutoff, now, limit)
+    orphans = store.retention.remove_orphans(cutoff, limit)
+    return limit in (events, orphans) or store.retention.remove_without_event(cutoff, limit) > 0
 
 
 def mask_stored_urls(store: Store, settings: Settings, now: datetime) -> bool:

@@ -45,7 +45,7 @@ def test_finished_events_go_with_all_their_records_and_open_ones_stay(
 def test_a_head_that_blocks_its_key_stays_and_holds_up_no_other(
     db, outbox, drain, receiver, add_endpoint, sweep, monkeypatch
 ):
-    monkeypatch.setattr("outbox.dispatch.upkeep._BATCH", 1)
+    monkeypatch.setattr("outbox.dispatch.upkeep._REMOVAL_BATCH", 1)
     add_endpoint(block_on_failure=True)
     receiver.respond = lambda request: 500
     for event_id, key in (("blocks", "k"), ("plain", None)):
