@@ -44,6 +44,18 @@ def throughput(site, events, limit, *, copies=1):
     }
 
 
+def routing(site, events):
+    """Time from the first insert until the last event has its deliveries."""
+    costs, began = _costs(site), time.monotonic()
+    data.insert(site, events)
+    unrouted = {"status": {"$in": ["PENDING", "CLAIMED"]}}
+    site.beat.wait_until(
+        lambda: not site.db.outbox_events.find_one(unrouted, {"_id": 1}), "route all", timeout=120
+    )
+    rate = len(events) / (time.monotonic() - began)
+    return {"routed_per_second": rate} | _spent(site, costs, len(events))
+
+
 def storage(site, count):
     """Report the bytes that each finished event has left behind. The database must be new."""
     client = site.rig.client

@@ -86,6 +86,15 @@ def _one_key(site, size, **deployment):
     return figures
 
 
+def _routing_alone(site, size):
+    """The endpoints are paused, so the poller and MongoDB have the cores to themselves."""
+    data.add_endpoints(site, 10)
+    for number in range(10):
+        site.admin().endpoints.pause(f"endpoint-{number}")
+    site.start()
+    return measures.routing(site, list(data.events(size.events, 10)))
+
+
 def _with_options(site, size, **options):
     data.add_endpoints_with(site.admin(), site, 10, **options)
     site.start()
@@ -115,7 +124,7 @@ def _baseline_latency(site, size):
 def _steady(site, size):
     data.add_endpoints(site, 10)
     site.start()
-    return measures.steady_state(site, size.seconds)
+    return measures.steady_state(site, 5 * size.seconds)  # A slow growth takes that long to show.
 
 
 def _idle(site, size):
@@ -168,6 +177,7 @@ SCENARIOS = {
         _ours("30 tenants, 20 ms away, 1 poller", _tenants),
         _ours("30 tenants, 20 ms away, 3 pollers", _tenants, settings={"pollers": 3}),
     ],
+    "routing": [_ours("routing alone", _routing_alone)],
     "options": [
         _ours("with a filter", partial(_with_options, filter=_FILTER)),
         _ours("with a transform", partial(_with_options, transform=_TRANSFORM)),
