@@ -29,9 +29,7 @@ class Size:
     limit: int = _option(30, "seconds after which a backlog's run is cut")
     seconds: int = _option(20, "length of each measurement that has no backlog")
     backlog: int = _option(200_000, "events in the backlog at scale")
-    scale_limit: int = _option(
-        300, "seconds after which the run at scale, or the baseline's, is cut"
-    )
+    scale_limit: int = _option(300, "--limit for the baseline, the pollers and the run at scale")
     history: int = _option(1_000_000, "finished events at scale")
     endpoints: int = _option(10_000, "endpoints at scale")
     noise: int = _option(100, "a noisy tenant's size, in percent of the full one")
@@ -107,7 +105,8 @@ def _tenants(site, size):
         data.add_endpoints(site, 1, tenant=tenant)
     _start(site, 3, delay=_DELAY)
     pairs = zip(data.events(size.events), itertools.cycle(tenants))
-    return measures.throughput(site, (e | {"tenant": name} for e, name in pairs), size.limit)
+    # More pollers route further ahead of delivery, so a cut run would understate them.
+    return measures.throughput(site, (e | {"tenant": name} for e, name in pairs), size.scale_limit)
 
 
 def _latency(site, size, *, rate=50, **deployment):
