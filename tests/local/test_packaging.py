@@ -86,6 +86,7 @@ def test_the_demo_from_a_wheel_ignores_the_applications_modules(wheel, applicati
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.compat
 def test_the_demo_from_a_git_url_leaves_named_servers_as_they_were(
     repository, application, tmp_path, db, mongo_url, redis_url
 ):

@@ -61,6 +61,7 @@ def make_deliveries(db, *kinds):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.compat
 def test_a_million_finished_and_half_a_million_future_deliveries_cost_a_pass_nothing(
     db, store, settings, leader, add_endpoint
 ):
