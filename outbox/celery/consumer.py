@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.worker import consumer
 from celery.worker.state import maybe_shutdown
+from kombu.exceptions import ConnectionError as AMQPConnectionError
 
 from outbox.celery.transport.connection import connect
 from outbox.logs import Outage
@@ -86,6 +87,6 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
 
 def shorten_lost_connection(record: logging.LogRecord) -> bool:
     """Celery logs a traceback when an acknowledgement meets a dead connection. A line says it."""
-    if record.exc_info and isinstance(record.exc_info[1], OSError):
+    if record.exc_info and isinstance(record.exc_info[1], (OSError, AMQPConnectionError)):
         record.exc_info = None
     return True
