@@ -151,8 +151,9 @@ def _attempts(evidence: Evidence, key: Key) -> list[Attempt]:
 def _cut_short_by(attempt: Attempt, strikes: Iterable[Strike]) -> list[Strike]:
     if not (attempt.interrupted or attempt.outcome == "unavailable"):
         return []
-    # Its claim was open until its outcome was stored, or would have been kept alive.
-    open_until = attempt.began + (attempt.duration or 0) + TIMING["claim_timeout"]
+    # A worker renews the claim while the request runs. A dead one did not record how long.
+    ran_for = TIMING["request_timeout"] if attempt.duration is None else attempt.duration
+    open_until = attempt.began + ran_for + TIMING["claim_timeout"]
     return [
         strike
         for strike in strikes

@@ -85,6 +85,8 @@ def test_a_broken_promise_is_found(evidence, name, field, value):
     [
         (VANISHED, Strike("kill-worker", True, 101, 102, victim=1), 1, True),
         (VANISHED, Strike("kill-mongo", True, 101, 109, hits_every_worker=True), 1, True),
+        (VANISHED, Strike("kill-worker", True, 107, 108, victim=1), 1, True),
+        (VANISHED, Strike("kill-worker", True, 110.1, 111, victim=1), 1, False),
         (VANISHED, Strike("kill-worker", True, 101, 102, victim=1), 2, False),
         (VANISHED, Strike("kill-worker", True, 101, 102, victim=3), 1, False),
         (VANISHED, Strike("pause-worker", True, 80, 90, victim=1), 1, False),
