@@ -122,6 +122,10 @@ class Engine:
     def active_claims(self) -> list[Claim]:
         return [job.claim for job in list(self._active.values())]
 
+    def stop_sending(self) -> None:
+        """Begin no further request or handler. Call `stop` next."""
+        self._stopping = True
+
     def stop(self, timeout: float) -> None:
         """Hand back what was not sent, and give what is in flight `timeout` to finish."""
         self._thread.submit(self._close(timeout)).result()
@@ -134,6 +138,7 @@ class Engine:
 
     async def _close(self, timeout: float) -> None:
         self._stopping = True
+        self._drained.clear()  # Claims may have come since `stop_sending`.
         self._can_start.set()
         await self._wait_until_drained(timeout)
         for send in self._sends:

@@ -9,7 +9,7 @@ LONG = {"claim_timeout": 300, "request_timeout": 200, "shutdown_timeout": 200}
 
 def test_sigterm_finishes_what_is_in_flight_and_hands_back_the_rest(site, stack, receiver):
     """Claims outlast the test, so recovery cannot be what brings the rest."""
-    [first] = site.start(**LONG, worker_slots=5)
+    [first] = site.start(**LONG, worker_slots=5, handlers="tests.faults.slow_handover")
     ours = site.db.outbox_workers.find_one()
     far = ours["expiresAt"].replace(year=ours["expiresAt"].year + 1)
     site.db.outbox_workers.insert_one(ours | {"_id": "absent:1", "slots": 17, "expiresAt": far})
