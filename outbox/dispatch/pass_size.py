@@ -19,17 +19,17 @@ class PassSize:
         self._share = 1.0
         self._short_until = -math.inf
 
-    def of(self, batch: int) -> int:
-        """The part of a full batch that the next pass takes."""
-        return math.ceil(batch * self._share)
+    def of(self, batch: int, began: float) -> int:
+        """The part of a full batch that a pass takes, given when it began."""
+        return math.ceil(batch * self._share_at(began))
 
     def note_pass(self, began: float, ended: float, *, had_quiet_tenant: bool) -> None:
         """Learn from a pass in which a backlog had its turn."""
+        # One pass at most doubles the batch, since it may have been quick by chance.
+        fitting = self._share_at(began) * PASS_SECONDS / max(ended - began, PASS_SECONDS / 2)
+        self._share = min(max(fitting, _LEAST_SHARE), 1.0)
         if had_quiet_tenant:
             self._short_until = ended + QUIET_TENANT_FOR
-        if ended >= self._short_until:
-            self._share = 1.0
-            return
-        # One pass at most doubles the batch, since it may have been quick by chance.
-        fitting = self._share * PASS_SECONDS / max(ended - began, PASS_SECONDS / 2)
-        self._share = min(max(fitting, _LEAST_SHARE), 1.0)
+
+    def _share_at(self, began: float) -> float:
+        return self._share if began < self._short_until else 1.0

@@ -13,6 +13,7 @@ from outbox.dispatch.marking import end_claims
 from outbox.dispatch.result import ClaimOutcome, DispatchResult
 from outbox.dispatch.router import Route
 from outbox.dispatch.settle import promote
+from outbox.dispatch.tenant_turns import are_quiet
 from outbox.endpoints.filters import Budget
 from outbox.model.delivery import IDENTITY_LENGTH, Claim, new_token
 from outbox.model.names import Status
@@ -36,11 +37,12 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     """
     store, settings, state = context.store, context.settings, context.state
     turns, began = state.tenant_turns, time.monotonic()
-    busy = set(turns.backlog)
+    batch = state.pass_size.of(settings.batch_size, began)
+    earlier_backlogs = set(turns.backlog)
     if announced and not (turns.backlog or turns.resting) and len(announced) <= settings.batch_size:
         candidates, more = turns.within_bytes(announced), False
     else:
-        candidates, more = _search(context)
+        candidates, more = _search(context, batch)
     if not candidates:
         return DispatchResult(more=more)
     now = context.clock.now()
@@ -54,13 +56,11 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     claimed, malformed = taken
     if unexpected := {event.tenant for event in claimed} - tenants:
         state.router.refresh(store, unexpected)
-    routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog))
+    routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog), batch)
     outcomes, waiting = _fan_out_quiet_first(context, routes)
     _mark(context, claim, claimed, routes, outcomes)
-    if context.is_shared and busy:
-        others = sum(event.tenant not in busy for event in claimed)
-        # Tenants that fill their half of the batch are not quiet, and gain from a large one.
-        has_quiet = 0 < others < _batch(context) // 2
+    if context.is_shared and earlier_backlogs:
+        has_quiet = are_quiet(sum(one.tenant not in earlier_backlogs for one in claimed), batch)
         state.pass_size.note_pass(began, time.monotonic(), had_quiet_tenant=has_quiet)
     # What was left out is now out of the way, unless no query can name it.
     left_out = len(routes) + malformed < sum(can_address(one.document_id) for one in candidates)
@@ -72,15 +72,11 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     )
 
 
-def _batch(context: Context) -> int:
-    return context.state.pass_size.of(context.settings.batch_size)
-
-
-def _search(context: Context) -> tuple[list[Candidate], bool]:
+def _search(context: Context, batch: int) -> tuple[list[Candidate], bool]:
     """No index steps over a blocked ordering key, so a tenant with a long one has to rest."""
     turns, skip = context.state.tenant_turns, context.state.intake.to_skip()
     began = time.monotonic()
-    found = turns.choose(context.store, skip, _batch(context))
+    found = turns.choose(context.store, skip, batch)
     if context.is_shared and (took := time.monotonic() - began) > _SLOW_SEARCH:
         until = time.monotonic() + min(_REST_FOR_SEARCHES * took, context.settings.lease_time)
         for tenant, _ in skip.keys:
@@ -88,9 +84,9 @@ def _search(context: Context) -> tuple[list[Candidate], bool]:
     return found
 
 
-def _route(context: Context, events: list[Routable]) -> list[Route]:
+def _route(context: Context, events: list[Routable], batch: int) -> list[Route]:
     """Find each event's endpoints, until its tenant's turn or the whole pass has made enough."""
-    state, batch = context.state, _batch(context)
+    state = context.state
     routes: list[Route] = []
     deliveries: Counter[str] = Counter()
     routed: Counter[str] = Counter()
@@ -119,8 +115,8 @@ def _fan_out_quiet_first(context: Context, routes: list[Route]) -> tuple[list[Cl
     """The tenants without a backlog have their tasks sent before a backlog's turn is written."""
     backlog = context.state.tenant_turns.backlog
     quiet = [route for route in routes if route.event.tenant not in backlog]
-    busy = [route for route in routes if route.event.tenant in backlog]
-    results = [_fan_out(context, part) for part in (quiet, busy) if part]
+    behind = [route for route in routes if route.event.tenant in backlog]
+    results = [_fan_out(context, part) for part in (quiet, behind) if part]
     return list(chain(*(sent for sent, _ in results))), any(waiting for _, waiting in results)
 
 

@@ -59,7 +59,7 @@ class TenantTurns:
             self.shorten(tenant, 1)
         tenant = next(iter(self.backlog), "")
         turn = min(self.backlog.get(tenant, 0), batch)
-        limit = max(1, batch // 2) if tenant else batch
+        limit = _room_beside_backlog(batch) if tenant else batch
         searched, oldest = store.overlap(
             lambda: self._search_others(store, skip, limit, batch),
             (lambda: store.event_queries.pending_of(tenant, skip, turn)) if tenant else None,
@@ -145,6 +145,18 @@ class TenantTurns:
         foreign = _stored_tenants(one for one in full_batch if not self._partition.owns(one.tenant))
         self._foreign |= dict.fromkeys(foreign, time.monotonic() + _FOREIGN_FOR)
         return bool(foreign)
+
+
+def are_quiet(events: int, batch: int) -> bool:
+    """Whether the tenants that had this many events beside a backlog's turn are quiet ones.
+
+    Tenants that fill their part of the batch are not, and they gain from a large batch.
+    """
+    return 0 < events < _room_beside_backlog(batch)
+
+
+def _room_beside_backlog(batch: int) -> int:
+    return max(1, batch // 2)
 
 
 def _stored_tenants(candidates: Iterable[Candidate]) -> set[Any]:

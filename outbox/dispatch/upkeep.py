@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Chore = Callable[[Store, Settings, datetime], bool]
 
 _BATCH = 100
-# One thread removes what all pollers route, so its batch must be larger than theirs to keep up.
+# One thread removes what all pollers route. With smaller batches it falls behind a busy outbox.
 _REMOVAL_BATCH = 1000
 _TICKS_BETWEEN_SWEEPS = 5
 

@@ -20,23 +20,28 @@ def after(*seconds, quiet=True):
     [([], 500), ([0.1], 500), ([0.5], 250), ([0.5, 0.25], 250), ([60], 125), ([60, 0], 250)],
 )
 def test_the_batch_follows_the_time_of_a_pass(seconds, batch):
-    assert after(*seconds).of(500) == batch
+    assert after(*seconds).of(500, 0) == batch
 
 
 def test_a_pass_takes_at_least_one_event():
-    assert after(60).of(1) == 1
+    assert after(60).of(1, 60) == 1
 
 
 def test_a_backlog_that_delays_nobody_keeps_full_batches():
-    assert after(60, quiet=False).of(500) == 500
+    assert after(60, quiet=False).of(500, 60) == 500
 
 
 def test_full_batches_return_once_the_quiet_tenant_is_gone():
     size = after(1)
-    size.note_pass(1, QUIET_TENANT_FOR, had_quiet_tenant=False)
-    assert size.of(500) == 125
-    size.note_pass(QUIET_TENANT_FOR, QUIET_TENANT_FOR + 1, had_quiet_tenant=False)
-    assert size.of(500) == 500
+    size.note_pass(1, 2, had_quiet_tenant=False)
+    assert size.of(500, QUIET_TENANT_FOR) == 125
+    assert size.of(500, QUIET_TENANT_FOR + 1) == 500
+
+
+def test_a_later_quiet_tenant_starts_from_the_full_batch_that_was_taken():
+    size = after(1)
+    size.note_pass(100, 100.5, had_quiet_tenant=True)
+    assert size.of(500, 101) == 250
 
 
 @pytest.mark.parametrize(("others", "next_pass"), [(0, 40), (1, 10), (20, 40)])
