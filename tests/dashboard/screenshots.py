@@ -62,6 +62,36 @@ def test_the_dashboard(browser, site, admin, db, store, settings, receiver, drai
             page.screenshot(path=ROOT / f"docs/images/{name}.png", full_page=True)
 
 
+def test_the_portal(browser, serve, admin, receiver, drain):
+    site = serve(portal_name="Paperwork", portal_color="#0f766e").url
+    admin.event_types.put("invoice.paid", "An invoice was paid in full.", {"invoice": "in_1"})
+    admin.event_types.put("invoice.overdue", "An invoice passed its due date.", {"invoice": "in_1"})
+    acme = admin.for_tenant("acme")
+    acme.endpoints.add(
+        "ledger",
+        receiver.url("/hooks/ledger"),
+        keys=["invoice.paid", "invoice.overdue"],
+        description="Books payments in our accounting system",
+    )
+    for event_id, answer in (
+        ("evt_ea7b5bf55eb5", 200),
+        ("evt_035efa259b08", 200),
+        ("evt_97b750923ceb", ANSWERS["/hooks/ledger"]),
+        ("evt_fee294763116", 200),
+        ("evt_6b2eb2a761ab", 200),
+    ):
+        receiver.respond = lambda request, answer=answer: answer
+        acme.events.publish("invoice.paid", {"invoice": "in_1"}, event_id=event_id)
+        drain()
+
+    with _window(browser) as window:
+        page = window.new_page()
+        page.goto(acme.tokens.create_portal_link(base_url=site).url)
+        page.get_by_role("link", name="ledger").first.click()
+        page.get_by_text("Latest deliveries").wait_for()
+        page.screenshot(path=ROOT / "docs/images/portal.png", full_page=True)
+
+
 def _window(browser):
     return browser.new_context(viewport={"width": 1280, "height": 600}, device_scale_factor=1.5)
 
