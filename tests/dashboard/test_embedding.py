@@ -89,6 +89,8 @@ def test_a_customer_subscribes_receives_finds_a_failure_and_replays_it(
     drain()
     expect(portal.get_by_role("row", name="evt_1")).to_contain_text("Delivered")
     portal.get_by_role("link", name="See why").click()
+    # In a frame a click does not wait for the next page, and this page has two such links.
+    expect(portal.get_by_role("row", name="evt_1")).to_have_count(0)
     portal.get_by_role("link", name="order.paid").click()
     expect(portal.locator(".timeline pre")).to_have_text("locked")
     receiver.respond = lambda request: 200

@@ -11,7 +11,8 @@ def test_the_overview_names_sick_and_silent_workers_and_each_poller(operator, st
     for name, problem, until in (
         ("well:1", None, now + hour),
         ("sick:1", "it has <another> secret key", now + hour),
-        ("cut-off:1", None, now),
+        # The server has its own reading of the database's clock, which may be behind ours.
+        ("cut-off:1", None, now - timedelta(minutes=1)),
     ):
         row = WorkerRow(name=name, slots=5, seen_at=now, problem=problem, pollers=3)
         store.workers.heartbeat(row, until)

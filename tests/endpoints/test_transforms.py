@@ -97,7 +97,8 @@ def test_slow_and_huge_templates_fail_at_their_limits_while_another_tenant_goes_
                 ended.append(source)
 
         renderers = Renderers()
-        await apply("b", "warm")
+        # Each tenant needs a child. Starting one takes nearly as long as the slow template does.
+        await asyncio.gather(apply("a", "warm"), apply("b", "warm"))
         bad = [asyncio.create_task(apply("a", source)) for source in sources.values()]
         await asyncio.wait(bad[:-1])
         assert await asyncio.gather(*(apply("b", "fine") for _ in range(200))) == [b"fine"] * 200

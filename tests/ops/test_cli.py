@@ -59,12 +59,13 @@ def test_from_a_failing_receiver_to_a_replayed_event(outbox, stack, receiver):
     becomes("e2", "DONE")
 
     outbox("endpoint", "pause", "shop")
+    # This comes first, since for 1.5 poll intervals the poller may still claim for the endpoint.
+    assert "is held" in outbox("endpoint", "test", "shop", "--wait", "0.3", code=1).stderr
     outbox("exchange", "bind", "events", "--key", "refund.*", "--endpoint", "shop")
     rerouted = outbox("replay", "--status", "UNROUTED", "--key", "refund.made")
     assert rerouted.stdout == "Replayed 1 event.\n"
     becomes("e3", "ROUTED")
     assert "held" in outbox("show", "e3").stdout
-    assert "is held" in outbox("endpoint", "test", "shop", "--wait", "0.2", code=1).stderr
     assert outbox.json("cancel", "e3") == {"cancelled": 1, "missed": 0}
     assert "no waiting delivery" in outbox("cancel", "e3", code=1).stderr
     outbox("endpoint", "resume", "shop")

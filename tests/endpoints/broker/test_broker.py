@@ -11,6 +11,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 import redis
 from kombu import Connection, Exchange, Queue
@@ -22,6 +23,7 @@ from outbox.local.ports import free_port
 from outbox.local.process import Process
 from outbox.model.endpoint import Kind
 from outbox.model.reply import Outcome
+from tests.support.processes import descendants
 from tests.support.waiting import wait_for
 from tests.support.wire import local_tls, raw_server
 
@@ -56,8 +58,18 @@ def bound_queue(url, name, key):
 
 @contextmanager
 def frozen(server):
+    def has_stopped(process):
+        try:
+            is_signalled = os.getpgid(process.pid) == server.pid
+            return not is_signalled or process.status() in ("stopped", "zombie")
+        except (ProcessLookupError, psutil.NoSuchProcess):
+            return True
+
+    family = [psutil.Process(server.pid), *descendants(server.pid)]
     server.signal(signal.SIGSTOP, group=True)
     try:
+        # Until one thread gets the processor and takes the signal, the others go on answering.
+        wait_for(lambda: all(map(has_stopped, family)), interval=0.001)
         yield
     finally:
         server.signal(signal.SIGCONT, group=True)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -213,7 +214,12 @@ def test_a_transaction_that_outlasts_the_claim_timeout_commits(db, outbox, drain
         add(event, session)
         tries.append(expiry := delivery(db, "e")["claimExpiresAt"])
         if len(tries) == 1:
-            wait_for(lambda: delivery(db, "e")["claimExpiresAt"] > expiry)
+            # A try counts as long after a quarter of the claim timeout. If it began late, the
+            # claim is kept alive sooner than that.
+            long_at = time.monotonic() + 0.6
+            wait_for(
+                lambda: delivery(db, "e")["claimExpiresAt"] > expiry and time.monotonic() > long_at
+            )
 
     outbox.publish("a", "5", event_id="e")
     assert drain(claim_timeout=2, request_timeout=1).succeeded == ("e",)

@@ -56,8 +56,9 @@ def test_a_message_over_the_limit_fails_for_good_until_the_limit_is_raised(rig, 
     assert rig.send(rig.endpoint(raised, "kafka"), body=body).outcome is Outcome.SUCCEEDED
 
 
-def test_a_failure_names_its_cause(make_rig, kafka_topic):
-    rig = make_rig(KafkaSender, request_timeout=4)
+def test_a_failure_names_its_cause(rig, make_rig, kafka_topic):
+    # Only a refused connection is tried until the time is up. The others end with their answer.
+    rigs = [make_rig(KafkaSender, request_timeout=4), rig, rig]
     causes = {
         "Connection refused": {"bootstrap_servers": f"127.0.0.1:{free_port()}"},
         "Unknown topic": {"topic": "misspelt"},
@@ -66,7 +67,8 @@ def test_a_failure_names_its_cause(make_rig, kafka_topic):
 
     async def send_all():
         targets = [kafka_target(**kafka_topic.fields | changed) for changed in causes.values()]
-        return await asyncio.gather(*(rig.sending(rig.endpoint(t, "kafka")) for t in targets))
+        sends = (r.sending(r.endpoint(t, "kafka")) for r, t in zip(rigs, targets, strict=True))
+        return await asyncio.gather(*sends)
 
     for cause, reply in zip(causes, rig.run(send_all()), strict=True):
         assert (reply.outcome, cause in reply.error) == (Outcome.FAILED, True), reply
