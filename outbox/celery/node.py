@@ -123,7 +123,6 @@ class Node:
         if self._stopping.is_set():
             return
         self._stopping.set()
-        self.engine.stop_sending()  # Handing the lease over can take seconds.
         if self.poller.stop():
             with suppress(PyMongoError):
                 self._report()  # It offers no slots now, so the next poller does not count on any.

@@ -53,6 +53,11 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
         NodeStep._hostname = worker.hostname
         show_as_active(NodeStep.deliveries)
 
+    def close(self, worker: Any) -> None:
+        """Celery calls this first. Leaving the broker and the lease can then take seconds."""
+        if NodeStep.node is not None:
+            NodeStep.node.engine.stop_sending()
+
     def stop(self, worker: Any) -> None:
         self._stop(worker.app.settings.shutdown_timeout)
 
