@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from itertools import chain
 
 from outbox.dispatch.budget import Grant
 from outbox.dispatch.context import Context
@@ -57,7 +56,7 @@ def route_pending(context: Context, announced: Sequence[Candidate] = ()) -> Disp
     if unexpected := {event.tenant for event in claimed} - tenants:
         state.router.refresh(store, unexpected)
     routes = _route(context, state.intake.in_turn(settings, claim, claimed, turns.backlog), batch)
-    outcomes, waiting = _fan_out_quiet_first(context, routes)
+    outcomes, waiting = _fan_out_quiet_first(context, routes, {*earlier_backlogs, *turns.backlog})
     _mark(context, claim, claimed, routes, outcomes)
     if context.is_shared and earlier_backlogs:
         has_quiet = are_quiet(sum(one.tenant not in earlier_backlogs for one in claimed), batch)
@@ -111,16 +110,22 @@ def _route(context: Context, events: list[Routable], batch: int) -> list[Route]:
     return routes
 
 
-def _fan_out_quiet_first(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome], bool]:
+def _fan_out_quiet_first(
+    context: Context, routes: list[Route], backlogs: set[str]
+) -> tuple[list[ClaimOutcome], bool]:
     """The tenants without a backlog have their tasks sent before a backlog's turn is written."""
-    backlog = context.state.tenant_turns.backlog
-    quiet = [route for route in routes if route.event.tenant not in backlog]
-    behind = [route for route in routes if route.event.tenant in backlog]
-    results = [_fan_out(context, part) for part in (quiet, behind) if part]
-    return list(chain(*(sent for sent, _ in results))), any(waiting for _, waiting in results)
+    quiet = [route for route in routes if route.event.tenant not in backlogs]
+    behind = [route for route in routes if route.event.tenant in backlogs]
+    outcomes: list[ClaimOutcome] = []
+    any_waiting = False
+    for part in filter(None, (quiet, behind)):
+        sent, waiting = _fan_out(context, part, context.settings.batch_size - len(outcomes))
+        outcomes += sent
+        any_waiting |= waiting
+    return outcomes, any_waiting
 
 
-def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome], bool]:
+def _fan_out(context: Context, routes: list[Route], limit: int) -> tuple[list[ClaimOutcome], bool]:
     """Returns the claims that were published, and whether deliveries wait for a claiming pass."""
     store, state, now = context.store, context.state, context.clock.now()
     rows = [
@@ -132,7 +137,7 @@ def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome],
     for row in firsts.values():  # Should we stop before `promote`, settling does it.
         row["settleAt"] = now
     with state.budget.granting() as grant:
-        claims = _claim_new(context, grant, rows)
+        claims = _claim_new(context, grant, rows, limit)
         existing = store.deliveries.insert_if_new(rows)
     if existing:
         _follow_up(context, routes, existing, now)
@@ -147,7 +152,7 @@ def _fan_out(context: Context, routes: list[Route]) -> tuple[list[ClaimOutcome],
     return outcomes, bool(waiting)
 
 
-def _claim_new(context: Context, grant: Grant, rows: list[DeliveryRow]) -> list[Claim]:
+def _claim_new(context: Context, grant: Grant, rows: list[DeliveryRow], limit: int) -> list[Claim]:
     """Claim at birth the deliveries whose endpoint has room and nothing older waiting."""
     settings, state = context.settings, context.state
     ready = [row for row in rows if is_ready(row) and state.budget.room_for(row["tenant"])]
@@ -166,7 +171,7 @@ def _claim_new(context: Context, grant: Grant, rows: list[DeliveryRow]) -> list[
     }
     claims: list[Claim] = []
     for row in ready:
-        if len(claims) < settings.batch_size and (endpoint := open_ones.get(row["endpoint"])):
+        if len(claims) < limit and (endpoint := open_ones.get(row["endpoint"])):
             if state.budget.take(grant, settings, endpoint, row["size"], now):
                 claims.append(claim_new(row, token, until))
             else:

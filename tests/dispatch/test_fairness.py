@@ -50,10 +50,13 @@ def test_a_tenant_with_few_events_is_routed_in_the_next_pass(db, add, leader, ou
         }
 
 
-def test_a_quiet_tenants_task_is_sent_before_a_backlogs_turn_is_written(db, add, leader, outbox):
+@pytest.mark.parametrize("backlog", [200, 19], ids=["a full turn", "the last turn"])
+def test_a_quiet_tenants_task_is_sent_before_a_backlogs_turn_is_written(
+    db, add, leader, outbox, backlog
+):
     add("noisy", max_concurrency=1)
     add("quiet")
-    insert(db, "noisy", 200)
+    insert(db, "noisy", backlog)
     leader.run(batch_size=10)
     outbox.publish("a", tenant="quiet")
     publish, stored = leader.outlet.publish, []
@@ -66,6 +69,21 @@ def test_a_quiet_tenants_task_is_sent_before_a_backlogs_turn_is_written(db, add,
     leader.run(batch_size=10)
     assert stored == [10]
     assert db.outbox_deliveries.count_documents({"tenant": "noisy"}) == 19
+
+
+def test_quiet_tenants_and_a_backlog_share_one_batch_of_claims(db, add, leader, store):
+    for name in "abc":
+        add("noisy", name)
+        add("quiet", name)
+    leader.run()
+    insert(db, "noisy", 200)
+    insert(db, "quiet", 2)
+    leader.state.tenant_turns.shorten("noisy", 10)
+
+    settings = leader.settings.changed(batch_size=10)
+    route_pass.route_pending(Context(store, leader.outlet, store.clock, settings, leader.state))
+
+    assert by_tenant(db.outbox_deliveries, "CLAIMED") == {"quiet": 6, "noisy": 4}
 
 
 @pytest.mark.parametrize("quiet", ["a", "m", "z"])
