@@ -18,7 +18,7 @@ def start_backfill(
     scope: Scope, name: str, since: datetime | None, until: datetime | None
 ) -> BackfillInfo:
     """A backfill that is running is widened to cover both periods."""
-    latest = scope.now() + timedelta(milliseconds=1)
+    latest = scope.store.clock.ask() + timedelta(milliseconds=1)
     since, until = _moment("since", since, _EPOCH), min(_moment("until", until, latest), latest)
     if since >= until:
         raise InvalidInput("since must be before until, and in the past")

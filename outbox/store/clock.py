@@ -31,6 +31,10 @@ class ServerClock:
             self._read()
         return self.estimate()
 
+    def ask(self) -> datetime:
+        """Like `now`, but it always asks the server, so it is never before the call began."""
+        return self._read()[0]
+
     def estimate(self) -> datetime:
         """Like `now`, but it never waits for the server once that has answered."""
         server_time, read_at = self._reading or self._read()

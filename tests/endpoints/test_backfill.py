@@ -6,6 +6,7 @@ import pytest
 
 from outbox import InvalidInput
 from outbox.dispatch import backfill as backfilling
+from outbox.store.clock import ServerClock
 from tests.support.dispatching import ago
 from tests.support.waiting import wait_for
 
@@ -54,6 +55,20 @@ def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
     assert created == [(False, 20, len(wanted)), (False, 20, 0)]
     assert sum(one.path == "/first" for one in receiver.requests) == 7
     assert {one.status for one in admin.events.list(routing_key="order.unrouted")} == {"DONE"}
+
+
+def test_it_covers_the_latest_event_though_the_callers_reading_of_the_clock_lags(
+    admin, add_endpoint, drain, advance, monkeypatch
+):
+    admin.events.publish("order.paid")
+    drain()
+    add_endpoint("late", keys=["#"])
+    with monkeypatch.context() as lagging:
+        lagging.setattr(ServerClock, "estimate", lambda clock: ago(60))
+        admin.endpoints.backfill("late")
+    while advance():
+        pass
+    assert admin.endpoints.get("late").backfill.created == 1
 
 
 def test_it_keeps_to_its_period_and_to_the_endpoints_pace(
