@@ -110,6 +110,7 @@ class _Server(ThreadingTCPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    wbufsize = -1  # The head and the body go out together, since a late body is not waited for.
 
     def handle(self):
         self.server.connections.add(self.connection)
