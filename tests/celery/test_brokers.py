@@ -95,7 +95,7 @@ def test_a_list_fails_over_when_a_broker_goes_silent_and_comes_back(
     delivers()
     first.signal(signal.SIGSTOP)
     delivers()
-    assert is_read(urls[1])
+    wait_for(lambda: is_read(urls[1]))  # Between two fetches the worker is not blocked.
     assert "hush" not in "".join(process.log for process in stack.processes)
 
 
@@ -128,8 +128,14 @@ def test_sentinel_through_a_failover(db, stack, start, new_redis, delivers, tmp_
     (tmp_path / "sentinel.conf").write_text(
         f"bind 127.0.0.1\nport {port}\nrequirepass hush\ndir {tmp_path}\n"
         f"sentinel monitor shop 127.0.0.1 {primary.port} 1\n"
-        "sentinel down-after-milliseconds shop 1000\nsentinel failover-timeout shop 3000\n"
+        "sentinel down-after-milliseconds shop 60000\nsentinel failover-timeout shop 3000\n"
     )
+
+    def take_for_dead_after(milliseconds):
+        """The time is short only for the failover, so that a stall does not pass for a death."""
+        with redis.Redis("127.0.0.1", port, password="hush") as client:
+            client.execute_command("SENTINEL SET shop down-after-milliseconds", milliseconds)
+
     argv = [locate(REDIS_SERVER), tmp_path / "sentinel.conf", "--sentinel"]
     with Process("sentinel", argv, log_path=tmp_path / "sentinel.log") as sentinel:
         sentinel.wait_for_log("+slave")
@@ -142,7 +148,9 @@ def test_sentinel_through_a_failover(db, stack, start, new_redis, delivers, tmp_
         (worker,) = start(OUTBOX_BROKER_URL=urls, **QUICK)
         delivers()
         primary.kill()
+        take_for_dead_after(1000)
         sentinel.wait_for_log("+switch-master")
+        take_for_dead_after(60_000)
         delivers()
         assert problem(urls) is None
         assert "hush" not in worker_secrets(stack, worker, db)
@@ -264,9 +272,13 @@ def test_a_message_that_reaches_redis_together_with_a_cancel_is_kept(
     with connect(settings) as connection, redis.Redis.from_url(redis_url) as client:
         consumer = kombu.Consumer(connection, [deliver], on_message=print, no_ack=True)
         consumer.consume()
-        with suppress(TimeoutError):
-            connection.drain_events(timeout=0.05)  # This leaves a BRPOP open.
-        fetch, sender = consumer.channel._in_poll, client.connection_pool.make_connection()
+
+        def open_fetch():
+            with suppress(TimeoutError):
+                connection.drain_events(timeout=0.05)
+            return consumer.channel._in_poll
+
+        fetch, sender = wait_for(open_fetch), client.connection_pool.make_connection()
         sender.connect()
         read = fetch.read_response
 

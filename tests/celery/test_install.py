@@ -106,7 +106,7 @@ def test_a_prefork_worker_runs_the_outbox_beside_its_own_tasks(db, outbox, app, 
 def test_tasks_wait_for_a_worker_with_the_app_which_leaves_no_orphan(
     db, outbox, app, start, project, pool
 ):
-    (standalone,) = start()
+    (standalone,) = start(OUTBOX_LEASE_TIME=300)  # A lease that a stall ends is a warning too.
     task_ids = [outbox.enqueue(app.signature("routed", (n,))) for n in range(20)]
     wait_for(lambda: db.outbox_deliveries.count_documents({}) == 20)
     assert count(db.outbox_events, "UNROUTED") == count(db.outbox_events, "DONE") == 0

@@ -43,6 +43,10 @@ def test_an_insert_wakes_the_leader_between_ticks(
     worker = stack.worker(OUTBOX_POLL_INTERVAL="1h", OUTBOX_LEASE_TIME="2h")
     KombuPublisher(settings).tick()
     worker.wait_for_log("elected")
+    # Only the next poll is sure to find an event that is inserted while the stream opens.
+    stream = {"ns": db.outbox_events.full_name, "cursor.tailable": True}
+    stages = [{"$currentOp": {"idleCursors": True}}, {"$match": stream}]
+    wait_for(lambda: list(db.client.admin.aggregate(stages)), message="the change stream")
     for number in (1, 2, 3):
         event_id = outbox.publish("a")
         assert receiver.wait_for(number)[-1].webhook_id == event_id

@@ -1,5 +1,6 @@
 """Retry-After, 410, the circuit breaker and pausing."""
 
+import time
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -120,14 +121,14 @@ def test_a_paused_endpoint_holds_its_events_then_gets_them_at_its_pace(
     assert [item.waiting for item in listed] == ["held"] * 100
     assert receiver.requests == []
 
-    resumed = datetime.now(UTC).replace(tzinfo=None)
+    resumed = time.monotonic()
     admin.endpoints.resume("hook")
     wait_for(lambda: count(db.outbox_events, "DONE") == 100)
     assert sorted(request.webhook_id for request in receiver.requests) == sorted(ids)
     assert receiver.peak["/hook"] <= 5
     # A slow machine can only make these later. The first six are the burst of a tenth of a second.
-    starts = sorted(attempt["startedAt"] for attempt in db.outbox_attempts.find())
-    assert all((at - resumed).total_seconds() >= (n - 6) / 50 for n, at in enumerate(starts))
+    arrivals = sorted(request.arrived for request in receiver.requests)
+    assert all(at - resumed >= (n - 6) / 50 for n, at in enumerate(arrivals))
 
 
 def test_an_outcome_that_is_stored_on_a_later_try_counts_once(

@@ -101,7 +101,7 @@ def test_an_event_held_by_a_transaction_does_not_stop_the_others(
     db, settings, outbox, mongo_client
 ):
     publish(outbox, "abc")
-    store = Store.connect(settings.changed(mongo_timeout=2))
+    store = Store.connect(settings)
     with mongo_client.start_session() as session, session.start_transaction():
         db.outbox_events.update_one({"eventId": "a"}, {"$set": {"note": 1}}, session=session)
         assert Leader(store, settings).run().published == ("b", "c")

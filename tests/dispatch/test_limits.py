@@ -60,8 +60,12 @@ def test_one_worker_keeps_a_thousand_requests_in_flight(db, outbox, receiver, ad
     add_endpoint(max_concurrency=2000)
     release = threading.Event()
     receiver.respond = lambda request: release.wait(200) and 200
-    # A tenth of the slots stays in reserve for other tenants.
-    start(OUTBOX_WORKER_SLOTS="1111", OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
+    start(
+        OUTBOX_WORKER_SLOTS="1111",  # A tenth of the slots stays in reserve for other tenants.
+        OUTBOX_REQUEST_TIMEOUT="200",
+        OUTBOX_CLAIM_TIMEOUT="201",
+        OUTBOX_LEASE_TIME="200",  # A poller that lost its lease would leave events CLAIMED.
+    )
     try:
         publish(outbox, "a", 1000)
         publish(outbox, "b", 100)

@@ -38,7 +38,7 @@ def test_workers_outlive_a_database_that_is_away_for_longer_than_every_lease(
 
 
 def test_a_change_stream_that_fails_or_ends_is_reopened_without_spinning(site, own_mongo):
-    [worker] = site.start()
+    [worker] = site.start(lease_time=300)  # Each new term would log the failure again.
     with MongoClient(own_mongo.url) as client:
 
         def is_watching():

@@ -56,7 +56,9 @@ def test_ticks_do_not_pile_up_while_no_worker_runs(site, stack, own_redis):
     assert site.depth("poll") <= MAX_WAITING_TICKS + 1
     assert site.depth("recover") <= MAX_WAITING_TICKS + 1
 
-    stack.worker(OUTBOX_POLL_INTERVAL=0.2)
+    # With beat gone, nothing would bring back a lease that a stall had cost the worker.
+    stack.worker(OUTBOX_POLL_INTERVAL=0.2, OUTBOX_LEASE_TIME=300)
 
+    wait_for(lambda: site.depth("poll") == 0)
     site.assert_each_arrived_once()
     assert site.depth("poll") <= 3  # those of the hand-over

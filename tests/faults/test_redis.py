@@ -36,7 +36,8 @@ def test_two_restarts_under_load_leave_the_same_worker_delivering(site, own_redi
 
 
 def test_workers_wait_out_each_kind_of_outage_and_charge_nothing(site, own_redis):
-    [worker] = site.start(**QUICK, max_attempts=1)
+    """A leader steps down after half a lease of failures, and no tick could then elect another."""
+    [worker] = site.start(**QUICK, max_attempts=1, lease_time=300)
     client = redis.Redis.from_url(own_redis.url)
 
     @contextmanager

@@ -4,7 +4,7 @@ from recovery import MongoRecoveryStore, recover
 
 
 def test_a_claim_that_is_reset_goes_before_its_endpoints_backlog(
-    db, settings, add_endpoint, leader
+    db, store, settings, add_endpoint, leader
 ):
     add_endpoint(max_concurrency=1)
     for event_id in ("first", "second", "third"):
@@ -13,7 +13,8 @@ def test_a_claim_that_is_reset_goes_before_its_endpoints_backlog(
     expired = {"$set": {"claimExpiresAt": datetime.fromisoformat("2020-01-01T00:00Z")}}
     db.outbox_deliveries.update_one({"status": "CLAIMED"}, expired)
 
-    assert recover(MongoRecoveryStore(db, settings)).reset == 1
+    # They share a clock. One of its own may be ahead, and the delivery would not be due yet.
+    assert recover(MongoRecoveryStore(store, settings)).reset == 1
     leader.run()
 
     assert [claim.event_id for claim in leader.outlet.sent] == ["first", "first"]

@@ -34,6 +34,7 @@ def test_sigterm_finishes_what_is_in_flight_and_hands_back_the_rest(site, stack,
 def test_a_clean_stop_passes_the_lease_on_with_no_tick_from_beat(site, receiver):
     site.start(workers=2, **LONG, lease_time=300)
     leader = site.leader()
+    leader.wait_for_log("elected")  # The lease is stored before its holder begins to poll.
     site.beat.kill()
     wait_for(lambda: site.depth("poll") == 0)
     before = site.lease()
@@ -47,7 +48,7 @@ def test_a_clean_stop_passes_the_lease_on_with_no_tick_from_beat(site, receiver)
 
 
 def test_a_draining_worker_takes_no_more_messages(site, receiver):
-    [worker] = site.start(**LONG)
+    [worker] = site.start(**LONG, lease_time=300)
     with holding(receiver):
         site.publish(1)
         receiver.wait_for(1)
@@ -103,7 +104,9 @@ def test_a_request_that_times_out_in_a_paused_worker_is_not_the_endpoints_failur
         site.publish(1)
         [request] = receiver.wait_for(1)
         with paused(worker):
-            wait_for(lambda: time.monotonic() > request.arrived + 3.5)
+            # However late the pause begins, it must be long enough to count as a stall.
+            until = max(request.arrived + 3.5, time.monotonic() + 2)
+            wait_for(lambda: time.monotonic() > until)
         attempt = wait_for(site.db.outbox_attempts.find_one)
 
     assert attempt["outcome"] == "unavailable"

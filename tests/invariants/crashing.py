@@ -4,12 +4,12 @@ import os
 import signal
 
 from outbox.celery.transport.publisher import KombuPublisher
-from outbox.store.deliveries.attempts import Attempts
+from outbox.delivery import engine
 from outbox.store.deliveries.states import DeliveryStates
 from outbox.store.events.claiming import EventClaimer
 
 
-def _die(*_):
+def _die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
     signal.pause()
 
@@ -19,12 +19,12 @@ def _before(owner, name):
     setattr(owner, name, _die)
 
 
-def _after(owner, name, did_something=lambda result: True):
+def _after(owner, name, did_something=lambda args, result: True):
     method = getattr(owner, name)
 
     def wrapper(*args, **kwargs):
         result = method(*args, **kwargs)
-        return _die() if did_something(result) else result
+        return _die() if did_something(args, result) else result
 
     setattr(owner, name, wrapper)
 
@@ -32,8 +32,10 @@ def _after(owner, name, did_something=lambda result: True):
 {
     "claim": lambda: _after(EventClaimer, "claim"),
     "fan-out": lambda: _after(DeliveryStates, "insert_if_new"),
-    "publish": lambda: _after(KombuPublisher, "publish"),
-    "start": lambda: _after(DeliveryStates, "start_if_claimed", bool),
-    "post": lambda: _before(Attempts, "record"),
+    # A worker whose heartbeat is late returns its messages, even if it has none.
+    "publish": lambda: _after(KombuPublisher, "publish", lambda args, errors: args[1]),
+    "start": lambda: _after(DeliveryStates, "start_if_claimed", lambda args, started: started),
+    # The writes of `record` overlap, so a death in one of them would race with the others.
+    "post": lambda: _before(engine, "record"),
     "republish": lambda: _before(DeliveryStates, "refresh_if_reserved"),
 }[os.environ["CRASH_AT"]]()

@@ -7,7 +7,7 @@ from tests.invariants.rig import event
 
 @pytest.fixture
 def rig(make_rig):
-    rig = make_rig(batch_size=3, mongo_timeout=3)
+    rig = make_rig(batch_size=3)
     rig.add_endpoint("all")
     return rig
 

@@ -9,6 +9,7 @@ from tests.support.waiting import wait_for
 
 # No claim expires and no retry falls due during a test, so neither can make up for a sick worker.
 SETTINGS = {"claim_timeout": 600, "retry_initial": 600, "poll_interval": 0.2, "lease_time": 5}
+UNFIT = "WARNING/outbox.delivery.fitness"
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_workers_with_the_wrong_key_or_without_a_handler_hold_up_nothing(site):
         bystander = Bystander(site, routing_key, ordering_key=KEY)
         deliver(bystander, 40)
         # One message can carry a whole line, so the sick worker may have got none yet.
-        wait_for(lambda b=bystander, sick=sick: deliver(b, 1) or "WARNING" in sick.log)
+        wait_for(lambda b=bystander, sick=sick: deliver(b, 1) or UNFIT in sick.log)
         assert list(bystander.arrivals()) == list(bystander.published)
         wait_for(lambda sick=sick: heartbeat(site, sick).get("problem"))
 

@@ -155,7 +155,7 @@ def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, 
         "abandoned": 1,
     }
     assert [message.event_id for message in outlet.sent] == ["b"]
-    settle(store, store.clock.now(), 10)
+    settle(store, ago(0), 10)  # The store's clock may lag behind the one that recovery has read.
     assert (event(db, "a")["status"], event(db, "a")["lastError"]) == (
         "FAILED",
         "the endpoint was deleted",
