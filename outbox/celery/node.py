@@ -72,6 +72,7 @@ class Node:
         self.engine = Engine(
             store, settings, name, self._handlers, self.monitor, self._fitness.passes_on
         )
+        self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
         self._heart.start()
         gc.freeze()  # What is loaded by now stays, and need not be scanned again.
