@@ -1,6 +1,7 @@
 """The outbox's own broker as people run it: in lists, behind Sentinel, with TLS and a prefix."""
 
 import json
+import select
 import signal
 import socket
 import time
@@ -265,6 +266,17 @@ def test_a_cancelled_queue_keeps_its_messages_in_order(settings, redis_url, monk
     assert received == list("01234")
 
 
+def open_fetch(consumer):
+    """Leave a BRPOP open, and return its connection."""
+
+    def fetch():
+        with suppress(TimeoutError):
+            consumer.connection.drain_events(timeout=0.05)
+        return consumer.channel._in_poll
+
+    return wait_for(fetch)
+
+
 def test_a_message_that_reaches_redis_together_with_a_cancel_is_kept(
     settings, redis_server, redis_url, monkeypatch
 ):
@@ -272,13 +284,7 @@ def test_a_message_that_reaches_redis_together_with_a_cancel_is_kept(
     with connect(settings) as connection, redis.Redis.from_url(redis_url) as client:
         consumer = kombu.Consumer(connection, [deliver], on_message=print, no_ack=True)
         consumer.consume()
-
-        def open_fetch():
-            with suppress(TimeoutError):
-                connection.drain_events(timeout=0.05)
-            return consumer.channel._in_poll
-
-        fetch, sender = wait_for(open_fetch), client.connection_pool.make_connection()
+        fetch, sender = open_fetch(consumer), client.connection_pool.make_connection()
         sender.connect()
         read = fetch.read_response
 
@@ -296,3 +302,18 @@ def test_a_message_that_reaches_redis_together_with_a_cancel_is_kept(
         assert sender.read_response() == 1
         sender.disconnect()
         assert client.lrange(deliver.name, 0, -1) == [b"a message"]
+
+
+def test_a_check_for_silence_leaves_a_late_answer_for_the_worker_to_read(settings, redis_url):
+    deliver = task_queue(settings, "deliver")
+    with connect(settings) as connection:
+        consumer = kombu.Consumer(connection, [deliver], on_message=print, no_ack=True)
+        consumer.consume()
+        channel, answers = consumer.channel, select.poll()
+        answers.register(open_fetch(consumer)._sock, select.POLLIN)
+        assert answers.poll(60_000)  # Redis answers within a second that the queue is empty.
+        channel._fetch_began -= 3600
+
+        channel.check_alive()
+
+        assert answers.poll(0)

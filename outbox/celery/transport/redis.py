@@ -1,5 +1,7 @@
 """Kombu's Redis transport, made to outlive restarts, to bound tick queues and to fetch in bulk."""
 
+import selectors
+import socket
 import time
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +22,7 @@ class Channel(base.Channel):  # type: ignore[misc]
     def check_alive(self) -> None:
         """Raise if the open BRPOP is overdue. Redis answers each one within a second."""
         overdue = time.monotonic() - self._fetch_began > 1 + (self.socket_timeout or 0)
-        if self._in_poll and overdue and not self._in_poll.can_read(0):
+        if self._in_poll and overdue and not _has_answer(self._in_poll._sock):
             self._in_poll.disconnect()
             raise redis.TimeoutError("Redis has gone silent")
 
@@ -102,3 +104,12 @@ class Transport(base.Transport):  # type: ignore[misc]
 
 class SentinelTransport(base.SentinelTransport):  # type: ignore[misc]
     Channel = SentinelChannel
+
+
+def _has_answer(connection: socket.socket | None) -> bool:
+    """redis-py's `can_read` would buffer the answer, and Celery's loop would never wake for it."""
+    if connection is None:
+        return False
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        return bool(selector.select(0))
