@@ -216,7 +216,7 @@ class Engine:
         await self._persist(
             lambda: store.deliveries.release_if_unstarted(claims, store.clock.now())
         )
-        self._observer.finished([Report(claim, None, "handed back") for claim in claims])
+        self._observer.finished([Report(one, None, "handed back", due_in=0) for one in claims])
 
     async def _send(self, job: Job) -> None:
         began = time.monotonic()
@@ -260,7 +260,8 @@ class Engine:
             for job in successors:
                 self._observer.received(job.claim)
             self._launch(successors)
-            self._observer.finished([report(job) for job in jobs])
+            started = {job.run.delivery_id for job in successors}
+            self._observer.finished([report(job, started) for job in jobs])
             self._can_start.set()
 
     async def _keep_alive(self) -> None:

@@ -52,7 +52,9 @@ def record(
         (lambda: finish_sole_events(store, sole, now)) if sole else None,
         (lambda: plan_successors(store, settings, heads)) if heads else None,
     )
-    _finish(store, [job for job in open_jobs if not job.successor], sole if finished else (), now)
+    for job in open_jobs:
+        job.settled = bool(finished) and job.run.delivery_id in sole
+    _finish(store, [job for job in open_jobs if not job.successor], now)
     successors = start_successors(store, settings, [j for j in open_jobs if j.successor], worker)
     for job in jobs:
         _count(store, job, now)
@@ -72,12 +74,12 @@ def finish_sole_events(store: Store, events: Mapping[str, EventRef], now: dateti
     return store.event_locks.write_around(list(events.values()), finish)[0] == len(events)
 
 
-def _finish(store: Store, jobs: list[Job], settled: Container[str], now: datetime) -> None:
+def _finish(store: Store, jobs: list[Job], now: datetime) -> None:
     groups: dict[Decision, list[Run]] = defaultdict(list)
     for job in jobs:
-        if job.run.delivery_id not in settled:
+        if not job.settled:
             groups[job.decision or HAND_BACK].append(job.run)
-    quiet = [job.run for job in jobs if job.run.delivery_id in settled]
+    quiet = [job.run for job in jobs if job.settled]
     if lost := len(jobs) - store.deliveries.finish_if_running(groups, now, quiet):
         log.warning(
             "%d claims had ended before their outcome was stored, so those events may arrive twice",
@@ -98,13 +100,25 @@ def _is_recorded(run: Run, reply: Reply) -> bool:
     return reply.outcome is not Outcome.UNAVAILABLE or run.own_faults < MAX_RECORDED_OWN_FAULTS
 
 
-def report(job: Job) -> Report:
+def report(job: Job, started: Container[str]) -> Report:
+    """`started` holds the ids of the successors that recording started."""
+    decision, heir = job.decision or HAND_BACK, job.successor and job.successor.run.delivery_id
+    succeeded: bool | None
     if job.reply is not None:
-        succeeded = job.reply.outcome is Outcome.SUCCEEDED
-        return Report(job.claim, succeeded, job.reply.summary, job.duration)
-    if job.decision and job.decision.reason:
-        return Report(job.claim, False, job.decision.reason)
-    return Report(job.claim, None, "handed back")
+        succeeded, summary = job.reply.outcome is Outcome.SUCCEEDED, job.reply.summary
+    else:
+        succeeded, summary = (False, decision.reason) if decision.reason else (None, "handed back")
+    waits = decision.status is Status.PENDING
+    return Report(
+        job.claim,
+        succeeded,
+        summary,
+        job.duration,
+        job.run.tenant,
+        due_in=decision.wait if waits else None,
+        successor=heir if heir in started else None,
+        unsettled=not (waits or job.settled),
+    )
 
 
 def _count(store: Store, job: Job, now: datetime) -> None:

@@ -28,6 +28,8 @@ class Job:
     lost: bool = False
     # Recording may be repeated, and must count it toward its endpoint's health at most once.
     counted: bool = False
+    # Recording finished its event too, so nothing has to follow.
+    settled: bool = False
     slots: int = 1
     # These are on the monotonic clock. `turn_ends` limits how long the worker stays on one line.
     read_at: float = 0.0
@@ -46,3 +48,7 @@ class Report(NamedTuple):
     succeeded: bool | None  # None if nothing was sent
     summary: str
     duration: float = 0.0
+    tenant: str = ""  # This is empty if the worker did not start the claim.
+    due_in: float | None = None  # The delivery waits again, and is due after this many seconds.
+    successor: str | None = None  # This delivery took over its place at the head of the line.
+    unsettled: bool = False  # Its event's status, or its line's next head, has yet to follow.
