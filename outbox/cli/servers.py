@@ -21,16 +21,11 @@ def dev(port: int | None, flower_port: int | None) -> None:
 
 @click.command()
 @click.option("--port", type=_PORT, default=8000, show_default=True)
-@click.option(
-    "--host",
-    default="127.0.0.1",
-    show_default=True,
-    help="The address to listen on. Any but loopback needs OUTBOX_API_TOKEN.",
-)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 def serve(port: int, host: str) -> None:
     """Run the HTTP API and the dashboard.
 
-    It keeps no state, so any number can run. Workers and beat do the delivering.
+    It needs OUTBOX_API_TOKEN. It keeps no state, so any number can run. Workers deliver.
     """
     from outbox.settings import load_settings
     from outbox.web import server

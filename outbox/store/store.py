@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import pymongo
 from pymongo import MongoClient
 from pymongo.database import Database
 from pymongo.errors import ConfigurationError as InvalidMongoOptions
@@ -39,6 +40,8 @@ from outbox.store.monitoring.stats import Stats
 from outbox.store.monitoring.workers import Workers
 from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
+
+_CLOSE_TIMEOUT = 1.0
 
 
 class Store:
@@ -100,4 +103,6 @@ class Store:
 
     def close(self) -> None:
         """Close the client that `connect` made."""
-        self.collections.db.client.close()
+        # The client tries to end its sessions, and would wait 30 s for a server that is away.
+        with pymongo.timeout(_CLOSE_TIMEOUT):
+            self.collections.db.client.close()

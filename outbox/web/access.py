@@ -3,7 +3,7 @@
 import hmac
 from typing import TypeGuard
 
-from outbox.errors import OutboxError
+from outbox.errors import ConfigurationError, OutboxError
 from outbox.manage import Admin
 from outbox.manage.rights import Interface
 from outbox.manage.tokens import TOKEN_PREFIX
@@ -20,13 +20,13 @@ class Unauthorized(OutboxError):
 class Access:
     def __init__(self, admin: Admin, settings: Settings, slots: RequestSlots) -> None:
         self._admin = admin
-        self._token = settings.api_token.get_secret_value().strip() if settings.api_token else None
+        self._token = settings.api_token.get_secret_value().strip() if settings.api_token else ""
+        if not self._token:
+            raise ConfigurationError(
+                "the server needs the administrator's token: set OUTBOX_API_TOKEN to the output "
+                "of `openssl rand -hex 32`"
+            )
         self._lookups = Batcher(admin.tokens.verify_many, slots)
-
-    @property
-    def is_open(self) -> bool:
-        """No token is set, so `RequestChecks` lets in this machine alone."""
-        return self._token is None
 
     def admin_for(self, token: str | None, interface: Interface = "dashboard") -> Admin:
         """The administrator starts in the default tenant, and any other token in its own."""
@@ -38,11 +38,7 @@ class Access:
         return self._admit(token, stored, "api")
 
     def _admit(self, token: str | None, stored: TokenInfo | None, interface: Interface) -> Admin:
-        if (
-            stored
-            or self._is_administrators(token)
-            or (self.is_open and not self._is_stored(token))
-        ):
+        if stored or self._is_administrators(token):
             return self._admin.acting_for(stored, interface)
         if token:
             raise Unauthorized(
@@ -51,9 +47,7 @@ class Access:
         raise Unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
 
     def _is_administrators(self, token: str | None) -> bool:
-        return bool(
-            token and self._token and hmac.compare_digest(_bytes(token), _bytes(self._token))
-        )
+        return hmac.compare_digest(_bytes(token or ""), _bytes(self._token))
 
     def _is_stored(self, token: str | None) -> TypeGuard[str]:
         return (

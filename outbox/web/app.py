@@ -18,7 +18,7 @@ from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
     """Return the API, the dashboard and the portal as an ASGI app, to run or to mount.
 
-    Keywords are settings, such as `api_token`, and win over the environment. The app starts
+    Keywords are settings, and win over the environment. `api_token` is required. The app starts
     whether or not MongoDB is there, and answers 503 while it is not.
     """
     settings = settings.changed(**changes) if settings else load_settings(**changes)

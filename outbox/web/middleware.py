@@ -1,14 +1,11 @@
 """What every request must pass, whatever its route."""
 
 import re
-from contextlib import suppress
-from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outbox.errors import Forbidden, InvalidInput, OutboxError
+from outbox.errors import InvalidInput, OutboxError
 from outbox.settings import Settings
 from outbox.web.problems import problem_for
 
@@ -17,9 +14,6 @@ MAX_HEADERS = 128
 MAX_TARGET = 8 * 1024
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
-_UNTIL_TOKEN = "while OUTBOX_API_TOKEN is not set: set it to serve others"
-_PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-forwarded-")
-_PROBES = ("/livez", "/healthz")
 _RESPONSE_HEADERS = (
     (b"cache-control", b"no-store"),
     (b"x-content-type-options", b"nosniff"),
@@ -28,11 +22,10 @@ _RESPONSE_HEADERS = (
 
 
 class RequestChecks:
-    """Checks a request's size and origin, applies the path prefix, and adds security headers."""
+    """Checks a request's size, applies the path prefix, and adds security headers."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._is_open = settings.api_token is None
         self._prefix = unquote(urlsplit(settings.public_url or "").path).rstrip("/")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,8 +44,6 @@ class RequestChecks:
         app = self._app
         try:
             _check_size(scope)
-            if self._is_open:
-                _check_local(scope)
         except OutboxError as error:
             app = problem_for(error)
         return await app(scope, receive, send_with_headers)
@@ -71,13 +62,6 @@ def host_name(host: str) -> str:
     return match[1] or match[2] if match else ""
 
 
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        address = ip_address(host)
-        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-    return host == "localhost"
-
-
 def _check_size(scope: Scope) -> None:
     headers = scope["headers"]
     if len(headers) > MAX_HEADERS:
@@ -86,26 +70,3 @@ def _check_size(scope: Scope) -> None:
         raise InvalidInput(f"the headers have {size:,} bytes: the limit is {MAX_HEADER_BYTES:,}")
     if (size := len(scope["path"]) + len(scope["query_string"])) > MAX_TARGET:
         raise InvalidInput(f"the path and query have {size:,} bytes: the limit is {MAX_TARGET:,}")
-
-
-def _check_local(scope: Scope) -> None:
-    """With no token to stop them, any web page could make a browser here send us requests."""
-    headers = Headers(scope=scope)
-    host = headers.get("host", "").lower()
-    name = host_name(host)
-    if scope.get("client") and not is_loopback(scope["client"][0]):
-        raise Forbidden(f"only this machine is served {_UNTIL_TOKEN}")
-    if any(header.startswith(_PROXY_HEADERS) for header in headers):
-        raise Forbidden(f"a request that came through a proxy is refused {_UNTIL_TOKEN}")
-    # A bare `proxy_pass` in nginx adds no header, but older versions speak HTTP/1.0.
-    if (
-        scope["http_version"] == "1.0"
-        and scope["path"].removeprefix(scope.get("root_path", "")) not in _PROBES
-    ):
-        raise Forbidden(f"HTTP/1.0, which proxies speak, is refused {_UNTIL_TOKEN}")
-    if not is_loopback(name) and not name.endswith(".localhost"):
-        raise Forbidden(f"the Host header must name localhost or a loopback address {_UNTIL_TOKEN}")
-    if any(
-        o.lower() not in (f"http://{host}", f"https://{host}") for o in headers.getlist("origin")
-    ):
-        raise Forbidden(f"a request from another Origin is refused {_UNTIL_TOKEN}")

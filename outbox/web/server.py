@@ -12,7 +12,6 @@ from outbox.errors import ConfigurationError
 from outbox.ops.doctor.configuration import check_api_token
 from outbox.settings import Settings
 from outbox.web.app import create_app
-from outbox.web.middleware import is_loopback
 from outbox.web.protocol import BoundedProtocol
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,6 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM, after which the requests under way may finish."""
-    check_address(settings, host)
     logs.configure(settings.log_level, settings.log_format)
     if finding := check_api_token(settings):
         log.warning("%s %s", finding.message, finding.fix)
@@ -44,14 +42,6 @@ def make_server(settings: Settings) -> uvicorn.Server:
         http=BoundedProtocol,
     )
     return uvicorn.Server(config)
-
-
-def check_address(settings: Settings, host: str) -> None:
-    if settings.api_token is None and not is_loopback(host):
-        raise ConfigurationError(
-            f"anyone who reaches {host!r} would be the administrator: set OUTBOX_API_TOKEN, "
-            "as from `openssl rand -hex 32`, or listen on 127.0.0.1"
-        )
 
 
 def _listen(host: str, port: int) -> socket.socket:

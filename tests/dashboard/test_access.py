@@ -1,7 +1,6 @@
 import time
 from functools import partialmethod
 
-import pytest
 from cryptography.fernet import Fernet
 
 from outbox import handler
@@ -76,21 +75,10 @@ def test_a_session_holds_on_any_server_until_its_token_or_its_time_ends(serve, a
     assert is_signed_out(operator)
 
 
-def test_without_a_token_there_is_no_sign_in_and_only_loopback_is_served(serve):
-    visitor = Visitor(serve(api_token=None).url)
-    page = visitor.open("/ui/sign-in")
-    assert (page.path, page.texts("h1")) == ("/", ["Overview"])
-    assert "Sign out" not in page.response.text
-    visitor.http.headers["Host"] = "rebound.invalid"
-    visitor.open("/", 403)
-
-
-@pytest.mark.parametrize("api_token", [ADMIN_TOKEN, None])
-def test_a_form_from_elsewhere_changes_nothing(serve, admin, api_token):
+def test_a_form_from_elsewhere_changes_nothing(serve, admin):
     admin.endpoints.add("billing", URL)
-    url = serve(api_token=api_token).url
-    tokens = (api_token, admin.tokens.create().token)
-    visitor, other = (Visitor(url).sign_in(one) if api_token else Visitor(url) for one in tokens)
+    url = serve().url
+    visitor, other = (Visitor(url).sign_in(t) for t in (ADMIN_TOKEN, admin.tokens.create().token))
     action, fields = visitor.open("/ui/endpoints/default/billing").form("Pause")
     _, others = other.open("/ui/endpoints/default/billing").form("Pause")
 
@@ -100,9 +88,8 @@ def test_a_form_from_elsewhere_changes_nothing(serve, admin, api_token):
         visitor.post(action, {"csrf": csrf}, 403)
     for source in ("cross-site", "same-site"):
         visitor.post(action, fields, 403, headers={"Sec-Fetch-Site": source})
-    if api_token:
-        planted = {**visitor.http.cookies, "outbox_form": other.http.cookies["outbox_form"]}
-        Visitor(url).post(action, others, 403, cookies=planted)
+    planted = {**visitor.http.cookies, "outbox_form": other.http.cookies["outbox_form"]}
+    Visitor(url).post(action, others, 403, cookies=planted)
     visitor.open(action, 404)
     visitor.post(action, fields | {"filler": "x" * 300_000}, 413)
     visitor.post(action, b"\xff=1", 400)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from html import escape
 
 import pytest
-import requests
 from playwright.sync_api import expect
 from standardwebhooks import Webhook
 
@@ -14,7 +13,6 @@ from outbox.local.binaries import Program, locate
 from outbox.local.ports import free_port, is_listening
 from tests.support.stack import ROOT
 from tests.support.wire import local_tls
-from tests.web.server import problem
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
@@ -114,21 +112,3 @@ def test_a_customer_subscribes_receives_finds_a_failure_and_replays_it(
     with page.expect_console_message(lambda line: "frame-ancestors" in line.text):
         page.goto(f"https://stranger.test:{port}/")
     assert portal.get_by_role("heading", name="Endpoints").count() == 0
-
-
-@pytest.mark.filterwarnings("ignore:Unverified HTTPS request")
-@pytest.mark.parametrize(
-    "directive",
-    [
-        "proxy_http_version 1.0;",
-        "proxy_http_version 1.1; proxy_set_header Host $host;",
-        "proxy_http_version 1.1; proxy_set_header X-Forwarded-For $remote_addr;",
-    ],
-)
-def test_without_an_api_token_a_request_that_shows_its_proxy_is_refused(serve, proxy, directive):
-    port, api = free_port(), serve(api_token=None)
-    proxy(port, api.url, f"location / {{ proxy_pass {api.url}; {directive} }}")
-    with requests.Session() as http:
-        http.trust_env, http.verify = False, False
-        url, host = f"https://127.0.0.1:{port}/api/v1/tokens", {"Host": "hooks.vendor.test"}
-        assert "OUTBOX_API_TOKEN" in problem(http.get(url, headers=host, timeout=60), 403)

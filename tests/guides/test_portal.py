@@ -3,11 +3,13 @@ from bs4 import BeautifulSoup
 
 from outbox.local.ports import free_port, is_listening
 from tests.dashboard.visitor import Visitor
+from tests.web.server import ADMIN_TOKEN
 
 
 def test_a_reader_embeds_the_portal_and_a_customer_gets_an_event(guide, stack, receiver, drain):
     server, app = free_port(), free_port()
     # The test has its own servers and drains by itself, so it needs only `serve` of `outbox dev`.
+    stack.env["OUTBOX_API_TOKEN"] = ADMIN_TOKEN
     replace = {"outbox dev": "outbox serve"}
     reader = guide("portal", replace=replace | {"8000": server, "5001": app})
     reader.start("outbox dev", until="serving on")

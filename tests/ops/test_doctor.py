@@ -16,7 +16,7 @@ from outbox.ops.doctor.database import check_server
 from outbox.ops.health import check_health
 from outbox.settings import Settings
 from tests.support.waiting import wait_for
-from tests.web.server import Server
+from tests.web.server import ADMIN_TOKEN, Server
 
 ORDER = ["mongodb", "schema", "broker", "lease", "workers", "beat", "poll", "recovery"]
 
@@ -46,7 +46,7 @@ def test_it_follows_a_deployment_as_its_processes_come_and_go(
     doctor, outbox, outbox_env, stack, settings, redis_server
 ):
     outbox_env["OUTBOX_LEASE_TIME"] = stack.env["OUTBOX_LEASE_TIME"] = "2"
-    server = Server(settings.changed(lease_time=2))
+    server = Server(settings.changed(lease_time=2, api_token=ADMIN_TOKEN))
     client = server.client(None)
 
     def expect(*causes, **env):
@@ -237,7 +237,6 @@ def test_settings_that_contradict_each_other(doctor):
     refused = doctor(OUTBOX_CLAIM_TIMEOUT="5", OUTBOX_REQUEST_TIMEOUT="10")
     assert "OUTBOX_CLAIM_TIMEOUT (5s)" in about(refused, "invalid_settings")
     assert doctor(OUTBOX_LEASE_TIME="30", OUTBOX_API_TOKEN="t" * 32)[-1]["level"] == "ok"
-    assert "Behind a proxy" in about(doctor(), "no_api_token")
     assert "guess" in about(doctor(OUTBOX_API_TOKEN="short"), "weak_token")
     doubtful = doctor(OUTBOX_LEASE_TIME="30", OUTBOX_SHUTDOWN_TIMEOUT="1")
     assert "raise OUTBOX_SHUTDOWN_TIMEOUT" in about(doubtful, "contradiction")

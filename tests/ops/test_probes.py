@@ -21,13 +21,7 @@ def serve(settings):
     servers = []
 
     def start(**changes):
-        servers.append(
-            Server(
-                type(settings)(
-                    **settings.given | changes,
-                )
-            )
-        )
+        servers.append(Server(settings.changed(api_token=ADMIN_TOKEN, **changes)))
         return servers[-1]
 
     yield start
@@ -46,7 +40,7 @@ def by_name(samples):
 
 
 def test_metrics_hold_the_totals_of_all_processes_and_the_backlog(serve, store, seed):
-    series_at_first = by_name(scrape(client := serve().client(None))).keys()
+    series_at_first = by_name(scrape(client := serve().client(ADMIN_TOKEN))).keys()
     for stats in (Stats(store.collections), Stats(store.collections)):
         stats.attempt("shop", "succeeded", 0.1, 2)
         stats.attempt("shop", "failed", 99, None)
@@ -80,7 +74,7 @@ def test_metrics_hold_the_totals_of_all_processes_and_the_backlog(serve, store, 
 
 
 def test_metrics_are_for_the_administrator_and_the_probes_for_anyone(serve, settings):
-    server = serve(api_token=ADMIN_TOKEN)
+    server = serve()
     with Admin.connect(settings) as admin:
         tenants = admin.tokens.create().token
     for token, status in {None: 401, "wrong": 401, tenants: 403, ADMIN_TOKEN: 200}.items():
@@ -92,7 +86,9 @@ def test_metrics_are_for_the_administrator_and_the_probes_for_anyone(serve, sett
 
 
 def test_with_mongodb_away_the_server_lives_and_says_so(serve):
-    client = serve(mongo_url=f"mongodb://127.0.0.1:{free_port()}", mongo_timeout=0.2).client(None)
+    client = serve(mongo_url=f"mongodb://127.0.0.1:{free_port()}", mongo_timeout=0.2).client(
+        ADMIN_TOKEN
+    )
     assert client.get("/livez").status_code == 200
     assert client.get("/healthz").status_code == 503
     found = by_name(scrape(client))
@@ -112,7 +108,7 @@ def test_each_fault_alone_makes_it_unhealthy(store, settings, fault):
 
 
 def test_alerts_dashboard_and_manual_name_only_what_is_exported(serve):
-    samples = scrape(serve().client(None))
+    samples = scrape(serve().client(ADMIN_TOKEN))
     [group] = yaml.safe_load((DOCS / "monitoring/alerts.yml").read_text())["groups"]
     panels = json.loads((DOCS / "monitoring/grafana.json").read_text())["panels"]
     queries = [rule["expr"] for rule in group["rules"]]

@@ -9,7 +9,7 @@ from fastapi.routing import iter_route_contexts
 from outbox.web import create_app
 from tests.manage.helpers import URL
 from tests.web.rights import ADMINISTRATOR, INVALID, MANAGE, PORTALS, PUBLISH, READ, Tenant
-from tests.web.server import problem
+from tests.web.server import ADMIN_TOKEN, problem
 
 TO_QUEUE = {
     "headers": {"x-wq-rkey": "#", "x-wq-queue": "theirs", "x-wq-link": f'<{URL}>; rel="wq"'}
@@ -178,7 +178,7 @@ OPEN = {
 def test_the_tables_list_every_route(settings):
     served = {
         f"{method} {route.path.replace(':path', '')}"
-        for route in iter_route_contexts(create_app(settings).routes)
+        for route in iter_route_contexts(create_app(settings, api_token=ADMIN_TOKEN).routes)
         for method in route.methods - {"HEAD"}
     }
     assert served == {*API, *PAGES, *OPEN}

@@ -127,15 +127,7 @@ def check_settings(settings: Settings) -> list[Finding]:
 
 
 def check_api_token(settings: Settings) -> Finding | None:
-    if settings.api_token is None:
-        return warning(
-            "settings",
-            "no_api_token",
-            "OUTBOX_API_TOKEN is not set, so whoever reaches `outbox serve` from its own machine "
-            "is the administrator. Behind a proxy, that can be every caller.",
-            "Set it to a token from `openssl rand -hex 32`.",
-        )
-    if len(settings.api_token.get_secret_value()) < _SHORTEST_TOKEN:
+    if settings.api_token and len(settings.api_token.get_secret_value()) < _SHORTEST_TOKEN:
         message = "OUTBOX_API_TOKEN is short enough to guess."
         return warning("settings", "weak_token", message, "Use one from `openssl rand -hex 32`.")
     return None

@@ -38,11 +38,7 @@ class Sessions:
         self._interface = interface
         self._secrets = (settings.api_token, settings.secret_key)
 
-    @property
-    def required(self) -> bool:
-        return self._interface == "portal" or not self._access.is_open
-
-    def verify(self, token: str | None) -> Session | None:
+    def verify(self, token: str) -> Session | None:
         try:
             admin = self._access.admin_for(token, interface=self._interface)
         except Unauthorized:
@@ -59,8 +55,6 @@ class Sessions:
         return self._cipher.encrypt(_as_bytes(token)).decode().rstrip("=")
 
     def resume(self, cookie: str) -> Session | None:
-        if not self.required:
-            return self.verify(None)
         padded = cookie + "=" * (-len(cookie) % 4)
         try:
             token = self._cipher.decrypt(_as_bytes(padded), ttl=SESSION_SECONDS)

@@ -7,8 +7,6 @@ from outbox.web.dashboard.sessions import SESSION_SECONDS
 
 
 def show(request: PageRequest) -> Response:
-    if not request.sessions.required:
-        return request.redirect(request.links.to())
     return request.offline_page("sign_in", back=request.links.own(request.query("next")))
 
 
