@@ -13,6 +13,10 @@ class FormatError(ConfigurationError):
     """The database was written by a newer release."""
 
 
+class NotMigrated(ConfigurationError):
+    """The database still has the format of an older release."""
+
+
 class InvalidInput(OutboxError, ValueError):
     """An argument is not acceptable. Nothing was written."""
 

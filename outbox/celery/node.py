@@ -23,6 +23,7 @@ from outbox.endpoints.handler.declaring import declare_handlers
 from outbox.handlers import load_handlers
 from outbox.leader import Elected, Failed
 from outbox.logs import Outage
+from outbox.migration import convert_history, migrate
 from outbox.model.backoff import backoff
 from outbox.recovery.job import RecoveryJob
 from outbox.settings import Settings
@@ -75,6 +76,7 @@ class Node:
         self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
         self._heart.start()
+        threading.Thread(target=self._convert_history, name="outbox-migrate", daemon=True).start()
         gc.freeze()  # What is loaded by now stays, and need not be scanned again.
         log.info(
             "ready to deliver as %s, with %d slots and the handlers %s; the lease is %s",
@@ -138,7 +140,7 @@ class Node:
         outage = Outage(log, "prepare the database at OUTBOX_MONGO_URL")
         while True:
             try:
-                self._store.prepare()
+                migrate(self._store, self._settings, exit_if_asked=exit_if_asked)
                 declare_handlers(self._store, self._handlers.values())
                 self._report()
             except PyMongoError as error:
@@ -148,6 +150,16 @@ class Node:
             else:
                 outage.ended()
                 return
+
+    def _convert_history(self) -> None:
+        outage = Outage(log, "migrate finished work")
+        while not self._stopping.is_set():
+            try:
+                convert_history(self._store, self._settings)
+                return
+            except PyMongoError as error:
+                outage.failed(error)
+                self._stopping.wait(backoff(outage.failures, *_RETRY_WAIT))
 
     def _beat(self) -> None:
         outage = Outage(log, "send its heartbeat to MongoDB")

@@ -24,17 +24,23 @@ _CHART_MINUTES = 30
 @click.command()
 @json_option
 def init(as_json: bool) -> None:
-    """Create the collections and indexes. It is safe to repeat."""
+    """Create the collections and indexes, or migrate an older format. It is safe to repeat."""
+    from outbox.migration import convert_history, migrate
+
     with connected() as (store, settings):
-        store.schema.check_format()
-        store.schema.check_collections()
+        migrates = bool(store.schema.unconverted())
+        if not migrates:
+            store.schema.check_collections()
         created = sum(map(len, store.schema.missing_indexes().values()))
-        with output.progress("Building indexes"):
-            store.prepare()
+        with output.progress("Migrating" if migrates else "Building indexes"):
+            migrate(store, settings, output.note)
+            convert_history(store, settings, output.note)
     if as_json:
-        output.emit({"database": settings.database_name, "indexesCreated": created})
+        found = {"indexesCreated": created, "migrated": migrates}
+        output.emit({"database": settings.database_name} | found)
     else:
         done = f"Indexes created: {created}." if created else "Nothing was missing."
+        done = "It was migrated." if migrates else done
         output.say(f"The database {settings.database_name} is ready. {done}")
 
 
@@ -43,7 +49,7 @@ def init(as_json: bool) -> None:
 def status(tenant: str, as_json: bool) -> None:
     """Show the backlog, the throughput, the workers and their troubles."""
     with managing_with_store(tenant) as (admin, store, _):
-        store.schema.check_format()
+        store.schema.check_migrated()
         found = admin.status.overview(minutes=_CHART_MINUTES)
     if as_json:
         output.emit(found)

@@ -12,6 +12,7 @@ from outbox.local.nodes import Nodes
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
 from outbox.local.workspace import Workspace, open_workspace
+from outbox.migration import migrate
 from outbox.settings import DEFAULTS, DEV_ENV_FILE, Settings, load_settings
 from outbox.store import Store
 
@@ -67,7 +68,7 @@ def run(*, api_port: int | None, flower_port: int | None) -> None:
             server.start()
         check_broker(settings)
         with closing(Store.connect(settings)) as store:
-            store.prepare()
+            migrate(store, settings)
 
         nodes = Nodes(workspace.folder, settings)
         running.callback(nodes.kill)

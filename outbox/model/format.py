@@ -7,7 +7,7 @@ from pymongo import IndexModel
 
 from outbox.errors import ConfigurationError, FormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The index is partial, so that any number of events may leave the eventId out or set it to null.
 EVENT_ID_INDEX = IndexModel(

@@ -1,16 +1,25 @@
-"""Checking the format version, and creating the indexes."""
+"""The format's version, how far its migration is, and creating the indexes."""
+
+from datetime import datetime
+from typing import Literal
 
 import pymongo
 from pymongo import IndexModel
 from pymongo.errors import DuplicateKeyError, OperationFailure
 
+from outbox.errors import NotMigrated
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
 from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
 from outbox.store.events.states import DUPLICATE
 from outbox.store.indexes import INDEXES
-from outbox.store.schema_faults import BLOCKING, find_schema_faults
+from outbox.store.schema_faults import BLOCKING, IndexFields, find_schema_faults
 
+# A migration converts these in turn: what delivery needs, and then finished work.
+Part = Literal["open", "history"]
+_PARTS: list[Part] = ["open", "history"]
+
+_FORMAT = {"_id": "format"}
 _BUILD_TIMEOUT = 3600
 _INDEX_CONFLICTS = (85, 86)
 
@@ -20,17 +29,48 @@ class Schema:
         self._collections = collections
 
     def check_format(self) -> None:
-        check_format(self._collections.meta.find_one({"_id": "format"}))
+        check_format(self._collections.meta.find_one(_FORMAT))
+
+    def unconverted(self) -> list[Part]:
+        """What a migration has yet to convert. A newer format is refused."""
+        document = self._collections.meta.find_one(_FORMAT)
+        check_format(document)
+        if document is None:
+            return []
+        return _PARTS if document["version"] < FORMAT_VERSION else document.get("unconverted", [])
+
+    def check_migrated(self) -> None:
+        if "open" in self.unconverted():
+            raise NotMigrated(
+                f"the database is not yet migrated to format {FORMAT_VERSION}: stop the workers of "
+                "the old release, then start a new worker or run `outbox init`"
+            )
+
+    def raise_version(self) -> None:
+        self._collections.meta.update_one(
+            _FORMAT | {"version": {"$lt": FORMAT_VERSION}},
+            {"$set": {"version": FORMAT_VERSION, "unconverted": _PARTS}},
+        )
+
+    def mark_converted(self, part: Part) -> None:
+        self._collections.meta.update_one(
+            _FORMAT | {"version": FORMAT_VERSION}, {"$pull": {"unconverted": part}}
+        )
+
+    def old_workers(self, now: datetime) -> list[str]:
+        """The live workers of an older format, in any environment."""
+        query = {"format": {"$not": {"$gte": FORMAT_VERSION}}, "expiresAt": {"$gt": now}}
+        return sorted(self._collections.workers.distinct("_id", query))
 
     def is_standalone(self) -> bool:
         return is_standalone(self._collections.db)
 
     def prepare(self) -> None:
         """Create whatever is missing. Any number of processes may do so at once."""
-        self.check_format()
         self._collections.meta.update_one(
-            {"_id": "format"}, {"$setOnInsert": {"version": FORMAT_VERSION}}, upsert=True
+            _FORMAT, {"$setOnInsert": {"version": FORMAT_VERSION}}, upsert=True
         )
+        self.check_migrated()
         try:
             self.create_indexes()
         except OperationFailure as error:
@@ -38,9 +78,9 @@ class Schema:
                 self.check_collections()
             raise
 
-    def check_collections(self) -> None:
+    def check_collections(self, outdated: IndexFields | None = None) -> None:
         """Refuse a collation or an index of somebody else's under which the outbox cannot work."""
-        for fault in find_schema_faults(self._collections):
+        for fault in find_schema_faults(self._collections, outdated):
             if fault.cause in BLOCKING:
                 raise fault.as_error()
 

@@ -10,6 +10,8 @@ from outbox.store.collections import Collections
 from outbox.store.indexes import INDEXES
 
 Index = Mapping[str, Any]
+# By collection and name, the fields of indexes with spaces between them.
+IndexFields = Mapping[str, Mapping[str, str]]
 
 # The outbox cannot work at all with one of these faults.
 BLOCKING = ("loose_collation", "index_conflict")
@@ -28,7 +30,10 @@ class SchemaFault(NamedTuple):
         return ConfigurationError(f"{self.message} {self.fix}".removesuffix("."))
 
 
-def find_schema_faults(collections: Collections) -> Iterator[SchemaFault]:
+def find_schema_faults(
+    collections: Collections, outdated: IndexFields | None = None
+) -> Iterator[SchemaFault]:
+    """`outdated` has the indexes that a migration is about to replace."""
     for name, models in INDEXES.items():
         collection = collections.named(name)
         present = list(collection.list_indexes())
@@ -39,6 +44,8 @@ def find_schema_faults(collections: Collections) -> Iterator[SchemaFault]:
             found, _, fix = str(error).rpartition(": ")
             yield SchemaFault("loose_collation", f"In this database, {found}.", f"First {fix}.")
         for index in present:
+            if outdated and is_among(index, outdated.get(name, {})):
+                continue
             where = f"The index {index['name']} on {collection.name}"
             drop = f"Drop it with db.{collection.name}.dropIndex({json.dumps(index['name'])})"
             if conflict := _conflict(index, ours):
@@ -54,13 +61,21 @@ def _conflict(index: Index, ours: Mapping[str, Index]) -> str | None:
             None if _same_keys(index, namesake) else "has the name of one of ours, on other fields"
         )
     for name, wanted in ours.items():
-        # MongoDB keeps two indexes on the same fields only if one of these options differs.
-        options = ("unique", "sparse", "partialFilterExpression", "collation")
-        if _same_keys(index, wanted) and all(
-            (index.get(option) or None) == (wanted.get(option) or None) for option in options
-        ):
+        if is_twin(index, wanted) and not index.get("collation"):
             return f"is our index {name} under another name, and queries ask for it by name"
     return None
+
+
+def is_twin(one: Index, other: Index) -> bool:
+    """MongoDB keeps two indexes on the same fields only if one of these options differs."""
+    options = ("unique", "sparse", "partialFilterExpression")
+    return _same_keys(one, other) and all(
+        (one.get(option) or None) == (other.get(option) or None) for option in options
+    )
+
+
+def is_among(index: Index, fields_by_name: Mapping[str, str]) -> bool:
+    return fields_by_name.get(index["name"]) == " ".join(index["key"])
 
 
 def _same_keys(one: Index, other: Index) -> bool:

@@ -69,10 +69,10 @@ def test_a_worker_that_cannot_work_says_why_and_exits(stack, arguments, env, nam
 
 
 def test_a_newer_format_is_refused_and_left_alone(db, stack):
-    db.outbox_meta.insert_one({"_id": "format", "version": 2})
+    db.outbox_meta.insert_one({"_id": "format", "version": 99})
     worker = stack.worker()
     assert worker.wait() == 2
-    assert "format version 2" in worker.log
+    assert "format version 99" in worker.log
     assert db.list_collection_names() == ["outbox_meta"]
 
 

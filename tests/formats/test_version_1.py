@@ -3,6 +3,7 @@
 from standardwebhooks import Webhook
 
 from outbox import Admin
+from outbox.migration import migrate
 from outbox.store import Store
 from outbox.testing import drain
 from recovery import MongoRecoveryStore, recover
@@ -15,6 +16,7 @@ TOKEN = "obx_cadc1bdb72666250_5f3ba4f48d8afbca2083ce60d328c3698550e42dc76688c564
 def test_all_that_was_stored_is_read_and_all_that_was_open_is_delivered(db, settings, receiver):
     load_version_1(db)
     settings = settings.changed(secret_key=KEY)
+    migrate(Store(db, settings), settings)
     admin = Admin.from_store(Store(db, settings), settings)
 
     assert admin.tokens.verify(TOKEN).tenant == "acme"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from outbox.model.format import FORMAT_VERSION
 from outbox.store.collections import Collections, Document, among
 
 Pulse = Literal["tick", "poll", "recover"]
@@ -59,6 +60,7 @@ class Workers:
     def heartbeat(self, worker: WorkerRow, until: datetime) -> None:
         fields = {
             "environment": self._environment,
+            "format": FORMAT_VERSION,
             "slots": worker.slots,
             "handlers": sorted(worker.handlers),
             "broker": worker.broker,

@@ -1,0 +1,19 @@
+"""The conversions from format 1 to format 2, each under the words that report its progress.
+
+A step may be killed at any point and is then run again from its start. A migrator that was paused
+may even resume it while workers deliver. So each write must be conditional on the old spelling.
+A step names no index, since the indexes change around it.
+"""
+
+from collections.abc import Callable
+
+from outbox.settings import Settings
+from outbox.store import Store
+
+Step = Callable[[Store, Settings], None]
+
+# These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
+STEPS: dict[str, Step] = {}
+
+# These run beside delivery, so they may read all of the finished history.
+HISTORY_STEPS: dict[str, Step] = {}
