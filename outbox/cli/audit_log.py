@@ -28,7 +28,7 @@ def audit_log(limit: int, cursor: str | None, tenant: str, as_json: bool, **want
             one.at,
             one.actor,
             one.interface,
-            one.action,
+            one.action if one.confirmed else f"{one.action} (unconfirmed)",
             one.subject,
             json.dumps(one.details, ensure_ascii=False, default=str) if one.details else None,
         ],

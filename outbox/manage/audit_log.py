@@ -9,7 +9,7 @@ from outbox.model.fields import read_text
 
 
 class AuditLog:
-    """`Scope.record` writes the entries."""
+    """`Scope.audited` and `Scope.record` write the entries."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -40,6 +40,7 @@ class AuditLog:
                 action=row["action"],
                 subject=row["subject"],
                 details=row["details"],
+                confirmed="unconfirmed" not in row,
             )
             for row in found.rows
         )

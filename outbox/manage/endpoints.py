@@ -195,10 +195,10 @@ class Endpoints:
                 widening.check_catalogued(scope, old, "change the filter of")
             return new
 
-        changed = lifecycle.change(scope, endpoint, edit, revision)
-        # The change is stored, so it is recorded even if the keys are then refused.
         names = [*fields, *more, *(() if keys is None else ["keys"])]
-        scope.record("endpoint.updated", name, fields=names)
+        # Once the change is stored, its entry must stay even if the keys are then refused.
+        with scope.audited("endpoint.updated", name, fields=names):
+            changed = lifecycle.change(scope, endpoint, edit, revision)
         if "filter" in more:
             scope.routes_changed()  # routing reads the filters with the routes
         if source is not None:
@@ -211,22 +211,20 @@ class Endpoints:
         """Delete the endpoint with its bindings. Its pending deliveries end as FAILED."""
         endpoint = self._scope.own_endpoint(name, "delete")
         lifecycle.check_revision(endpoint, revision)
-        lifecycle.remove(self._scope, endpoint)
-        self._scope.record("endpoint.deleted", name)
+        with self._scope.audited("endpoint.deleted", name):
+            lifecycle.remove(self._scope, endpoint)
 
     def pause(self, name: str) -> EndpointInfo:
         """Hold its deliveries. Those that are being sent finish."""
         endpoint = self._scope.own_endpoint(name, "pause")
-        paused = self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
-        self._scope.record("endpoint.paused", name)
-        return paused
+        with self._scope.audited("endpoint.paused", name):
+            return self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
 
     def resume(self, name: str) -> EndpointInfo:
         """Send again, whether it was paused, disabled, asked to wait or found dead."""
         endpoint = self._scope.own_endpoint(name, "resume")
-        resumed = self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
-        self._scope.record("endpoint.resumed", name)
-        return resumed
+        with self._scope.audited("endpoint.resumed", name):
+            return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
 
     def secret(self, name: str) -> str:
         """What the receiver verifies with: the `whsec_` secret, or the `whpk_` public key."""
@@ -250,8 +248,9 @@ class Endpoints:
             rotated = rotate(target, secret=secret, overlap_until=until)
             return configured(scope, old, replace(rotated, options=target.options), {})
 
-        changed = lifecycle.change(scope, self._webhook(name), edit)
-        scope.record("endpoint.secret_rotated", name)
+        endpoint = self._webhook(name)
+        with scope.audited("endpoint.secret_rotated", name):
+            changed = lifecycle.change(scope, endpoint, edit)
         return verification_key(self._open(changed))
 
     def send_test(self, name: str, event_type: str | None = None) -> Published:
@@ -268,14 +267,14 @@ class Endpoints:
             if (example := EventTypes(scope).get(event_type).example) is None:
                 raise Conflict(f"the event type {event_type!r} has no example: give it one")
             payload = to_json(example, "the example")
-        event_id = scope.connection.outbox.publish(
-            TEST_KEY_PREFIX + endpoint.id,
-            payload,
-            exchange=SYSTEM_EXCHANGE,
-            tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
-            headers=None if event_type is None else {EXAMPLE_HEADER: event_type},
-        )
-        scope.record("endpoint.tested", name)
+        with scope.audited("endpoint.tested", name):
+            event_id = scope.connection.outbox.publish(
+                TEST_KEY_PREFIX + endpoint.id,
+                payload,
+                exchange=SYSTEM_EXCHANGE,
+                tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
+                headers=None if event_type is None else {EXAMPLE_HEADER: event_type},
+            )
         return Published(event_id, duplicate=False)
 
     def backfill(

@@ -52,6 +52,7 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
         scope.store.erasure.remove_deliveries(tenant, count("deliveries"))
         return total == before and not scope.store.erasure.has_deliveries(tenant)
 
+    scope.record("tenant.erasure_begun")
     scope.store.tenants.begin_erasure(tenant, scope.now())
     scope.store.erasure.remove_tokens(tenant)
     for endpoint_id in store.endpoint_catalog.ids(tenant):

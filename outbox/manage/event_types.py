@@ -52,9 +52,9 @@ class EventTypes:
                 f"the catalogue has a limit of {MAX_EVENT_TYPES:,} types: delete some"
             )
         if old != row:
-            catalog.put(row)
-            scope.routes_changed()
-            scope.record("event_type.updated" if old else "event_type.created", routing_key)
+            with scope.audited("event_type.updated" if old else "event_type.created", routing_key):
+                catalog.put(row)
+                scope.routes_changed()
         return new
 
     def get(self, routing_key: str) -> EventTypeInfo:
@@ -73,11 +73,11 @@ class EventTypes:
     def delete(self, routing_key: str) -> None:
         """Bindings that a portal made stop passing this type at once."""
         scope = self._for_change()
-        existed = scope.store.event_types.delete(read_text("the routing key", routing_key))
-        scope.routes_changed()
-        if not existed:
-            raise _missing(routing_key)
-        scope.record("event_type.deleted", routing_key)
+        with scope.audited("event_type.deleted", read_text("the routing key", routing_key)):
+            existed = scope.store.event_types.delete(routing_key)
+            scope.routes_changed()
+            if not existed:
+                raise _missing(routing_key)
 
     def check(self, routing_key: str, body: bytes) -> None:
         """Raise InvalidEvent if the type has a schema and the body does not fit it."""

@@ -24,16 +24,18 @@ class Exchanges:
         if type not in tuple(ExchangeType):
             raise InvalidInput(f"exchange type {type!r:.40} is not one of direct, topic and fanout")
         store = scope.store
-        is_new = name not in BUILT_IN_EXCHANGES and not store.exchanges.types(tenant, [name])
-        if is_new:
-            check_room("exchanges", store.exchanges.count(tenant) + 1, MAX_EXCHANGES)
-            if scope.restricted:
-                Protected(scope).check_exchange(name, "add")
-            is_new = store.exchanges.insert(tenant, name, ExchangeType(type))
-        scope.routes_changed()
-        if not is_new:
-            raise Conflict(f"the exchange {name!r} exists already: use it, or choose another name")
-        scope.record("exchange.created", name, type=type)
+        with scope.audited("exchange.created", name, type=type):
+            is_new = name not in BUILT_IN_EXCHANGES and not store.exchanges.types(tenant, [name])
+            if is_new:
+                check_room("exchanges", store.exchanges.count(tenant) + 1, MAX_EXCHANGES)
+                if scope.restricted:
+                    Protected(scope).check_exchange(name, "add")
+                is_new = store.exchanges.insert(tenant, name, ExchangeType(type))
+            scope.routes_changed()
+            if not is_new:
+                raise Conflict(
+                    f"the exchange {name!r} exists already: use it, or choose another name"
+                )
         return ExchangeInfo(tenant, name, ExchangeType(type), built_in=False)
 
     def get(self, name: str) -> ExchangeInfo:
@@ -69,16 +71,16 @@ class Exchanges:
             raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
         store = scope.store
         existed = scope.tenant != EVERY_TENANT and bool(store.exchanges.types(scope.tenant, [name]))
-        if existed:
-            if scope.restricted:
-                Protected(scope).check_exchange(name, "delete")
-            store.bindings.remove_around_exchange(scope.tenant, name)
-            existed = store.exchanges.delete(scope.tenant, name)
-            store.bindings.remove_around_exchange(scope.tenant, name)  # A bind may have raced.
-        scope.routes_changed()
-        if not existed:
-            raise scope.missing("exchange", name)
-        scope.record("exchange.deleted", name)
+        with scope.audited("exchange.deleted", name):
+            if existed:
+                if scope.restricted:
+                    Protected(scope).check_exchange(name, "delete")
+                store.bindings.remove_around_exchange(scope.tenant, name)
+                existed = store.exchanges.delete(scope.tenant, name)
+                store.bindings.remove_around_exchange(scope.tenant, name)  # A bind may have raced.
+            scope.routes_changed()
+            if not existed:
+                raise scope.missing("exchange", name)
 
     def _check_change(self, name: str, action: str) -> None:
         self._scope.require("manage")

@@ -34,20 +34,20 @@ def create(
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
     endpoint = replace(endpoint, created_at=scope.now())
-    if not store.endpoint_catalog.insert(endpoint, queue):
-        scope.routes_changed()  # an earlier try may have died just before that
-        raise Conflict(
-            f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
-        )
-    if endpoint.filter:
-        scope.routes_changed()  # routing reads the filters with the routes
-    if keys:
-        try:
-            bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in keys])
-        except OutboxError:
-            remove(scope, endpoint)
-            raise
-    scope.record("endpoint.created", endpoint.name, kind=str(endpoint.kind))
+    with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
+        if not store.endpoint_catalog.insert(endpoint, queue):
+            scope.routes_changed()  # an earlier try may have died just before that
+            raise Conflict(
+                f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
+            )
+        if endpoint.filter:
+            scope.routes_changed()  # routing reads the filters with the routes
+        if keys:
+            try:
+                bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in keys])
+            except OutboxError:
+                remove(scope, endpoint)
+                raise
     return endpoint
 
 

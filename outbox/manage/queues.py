@@ -29,20 +29,18 @@ class Queues:
         tenant = scope.one_tenant("add a queue")
         check_name("the queue", name)
         check_room("queues", scope.store.queues.count(tenant) + 1, MAX_QUEUES)
-        if not scope.store.queues.insert(tenant, name, scope.now()):
-            raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
-        scope.record("queue.created", name)
+        with scope.audited("queue.created", name):
+            if not scope.store.queues.insert(tenant, name, scope.now()):
+                raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")
 
     def delete(self, name: str) -> None:
         """Delete the queue with its endpoints."""
         scope = self._scope
         self._require(name)
-        self._remove_endpoints(name)
-        existed = scope.store.queues.delete(scope.tenant, name)
-        self._remove_endpoints(name)  # any that raced with us
-        if not existed:
-            raise scope.missing("queue", name)
-        scope.record("queue.deleted", name)
+        with scope.audited("queue.deleted", name):
+            self._remove_endpoints(name)
+            scope.store.queues.delete(scope.tenant, name)
+            self._remove_endpoints(name)  # any that raced with us
 
     def bind(self, name: str, url: str, *, source: str, key: str, method: str) -> BindingInfo:
         """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""

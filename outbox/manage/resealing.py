@@ -20,16 +20,17 @@ def reseal(scope: Scope) -> int:
 
     scope.require_administrator("reseal secrets")
     count, problems = 0, []
-    for endpoint in _under_old_keys(scope):
-        try:
-            lifecycle.change(scope, endpoint, sealed_anew)
-            count += 1
-        except NotFound:
-            continue
-        except (ConfigurationError, Conflict) as error:
-            problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
-    mask_stored_urls(scope.store, scope.connection.settings, scope.now())
-    scope.record("secrets.resealed", count=count)
+    with scope.audited("secrets.resealed") as details:
+        for endpoint in _under_old_keys(scope):
+            try:
+                lifecycle.change(scope, endpoint, sealed_anew)
+                count += 1
+            except NotFound:
+                continue
+            except (ConfigurationError, Conflict) as error:
+                problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
+        mask_stored_urls(scope.store, scope.connection.settings, scope.now())
+        details["count"] = count
     if problems:
         raise ConfigurationError(
             f"resealed {count:,} endpoints, but not {len(problems):,}, such as {problems[0]}"

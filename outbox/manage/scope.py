@@ -1,10 +1,12 @@
 """Who acts, for which tenant, on which database, and the checks that follow from that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, OutboxError
 from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import EVERY_TENANT, check_name
@@ -16,6 +18,8 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.catalog.audit_log import AuditRow
 from outbox.store.deliveries.browse import EndpointChoice
+
+Details = dict[str, object]
 
 # The administrator may do no more than this to the endpoint that hands over enqueued tasks.
 _ALLOWED_ON_TASKS = ("pause", "resume")
@@ -74,9 +78,32 @@ class Scope:
         self.store.routes.changed(self.tenant)
 
     def record(self, action: str, subject: str = "", /, **details: object) -> None:
-        """Add an entry to the audit log. Give it names and counts, never a value or a URL."""
+        """Add an entry to the audit log, before a secret is read or a long job begins.
+
+        Give it names and counts, never a value or a URL.
+        """
+        self.store.audit_log.insert(self._entry(action, subject, details))
+
+    @contextmanager
+    def audited(self, action: str, subject: str = "", /, **details: object) -> Iterator[Details]:
+        """Record the change that the block makes. The block may add to the details that it gets.
+
+        The entry is written first and confirmed afterwards, so a crash leaves no change without
+        one. A refusal takes the entry back: the block must raise it before it changes anything.
+        """
+        log, entry = self.store.audit_log, self._entry(action, subject, details)
+        entry["unconfirmed"] = True
+        entry_id = log.insert(entry)
+        try:
+            yield entry["details"]
+        except OutboxError:
+            log.withdraw(entry_id)
+            raise
+        log.confirm(entry_id, entry["details"])
+
+    def _entry(self, action: str, subject: str, details: Details) -> AuditRow:
         now, kept = self.now(), timedelta(seconds=self.connection.settings.audit_retention)
-        entry = AuditRow(
+        return AuditRow(
             at=now,
             tenant=self.tenant,
             actor=self.rights.actor,
@@ -86,7 +113,6 @@ class Scope:
             details={name: value for name, value in details.items() if value is not None},
             expiresAt=now + kept,
         )
-        self.store.audit_log.insert(entry)
 
     def for_tenant(self, tenant: str) -> "Scope":
         if tenant != self.tenant and not self.rights.may_choose_tenant:

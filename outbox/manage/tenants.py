@@ -47,8 +47,10 @@ class Tenants:
         scope = self._as_administrator(name, "set a tenant's limits")
         _check_range("max_concurrency", max_concurrency, (int,), 1, MAX_CONCURRENCY)
         _check_range("publish_rate", publish_rate, (int, float), MIN_PUBLISH_RATE, MAX_PUBLISH_RATE)
-        scope.store.tenants.set_limits(name, Limits(max_concurrency, publish_rate))
-        scope.record("tenant.limits_set", maxConcurrency=max_concurrency, publishRate=publish_rate)
+        with scope.audited(
+            "tenant.limits_set", maxConcurrency=max_concurrency, publishRate=publish_rate
+        ):
+            scope.store.tenants.set_limits(name, Limits(max_concurrency, publish_rate))
         return self.limits(name)
 
     def erase(self, name: str, *, progress: erasure.Progress | None = None) -> Erased:

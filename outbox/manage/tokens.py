@@ -92,9 +92,11 @@ class Tokens:
         scope.require_administrator("revoke tokens")
         if whole := _TOKEN.fullmatch(read_text("the token's id", token_id)):
             token_id = whole[1]
-        if not (revoked := scope.store.tokens.delete(scope.tenant, token_id)):
+        row = scope.store.tokens.find([token_id]).get(token_id)
+        if row is None or scope.tenant not in (row["tenant"], EVERY_TENANT):
             raise scope.missing("token", token_id)
-        scope.for_tenant(revoked["tenant"]).record("token.revoked", token_id)
+        with scope.for_tenant(row["tenant"]).audited("token.revoked", token_id):
+            scope.store.tokens.delete(token_id)
 
     def verify(self, token: str) -> TokenInfo | None:
         """Look a token up by its text. Returns None if it is unknown, revoked or expired."""
@@ -130,9 +132,9 @@ class Tokens:
         if portal:
             row["portal"] = True
         row["hash"] = _digest(token, row)
-        scope.store.tokens.insert(row)
         action = "portal_link.created" if portal else "token.created"
-        scope.record(action, token_id, scopes=scopes, expiresAt=row.get("expiresAt"))
+        with scope.audited(action, token_id, scopes=scopes, expiresAt=row.get("expiresAt")):
+            scope.store.tokens.insert(row)
         return NewToken(**vars(_view(row)), token=token)
 
 

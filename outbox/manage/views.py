@@ -279,6 +279,7 @@ class AuditEntry(View):
     action: str
     subject: str
     details: dict[str, Any]
+    confirmed: bool  # false if the change is under way, or was cut short and may be missing
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,10 @@
 
 from datetime import timedelta
 
-from outbox import Admin
+import pytest
+
+from outbox import Admin, Conflict
+from outbox.store.catalog.routes import Routes
 from tests.manage.helpers import everything
 
 
@@ -38,3 +41,15 @@ def test_tenants_are_listed_by_prefix(admin, receiver):
             admin.for_tenant(tenant).endpoints.add(name, receiver.url())
     assert [one.name for one in everything(admin.tenants.list, limit=1)] == ["aa", "ab", "ac", "b"]
     assert [one.name for one in admin.tenants.list(prefix="a")] == ["aa", "ab", "ac"]
+
+
+def test_a_crash_leaves_an_unconfirmed_entry_and_a_refusal_leaves_none(admin, monkeypatch):
+    admin.exchanges.add("whole")
+    with pytest.raises(Conflict):
+        admin.exchanges.add("whole")
+    monkeypatch.setattr(Routes, "changed", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        admin.exchanges.add("cut-short")
+    assert admin.exchanges.get("cut-short")
+    entries = [(one.subject, one.confirmed) for one in admin.audit_log.list()]
+    assert entries == [("cut-short", False), ("whole", True)]

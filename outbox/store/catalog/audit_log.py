@@ -7,7 +7,7 @@ from bson import ObjectId
 
 from outbox.model.delivery import time_prefix
 from outbox.model.names import EVERY_TENANT
-from outbox.store.collections import BY_ID, Collections, Document
+from outbox.store.collections import BY_ID, Collections, Document, unset
 from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
 
 _AFTER_ANY_ID = "g"
@@ -23,15 +23,25 @@ class AuditRow(TypedDict):
     subject: str
     details: dict[str, Any]
     expiresAt: datetime
+    unconfirmed: NotRequired[bool]
 
 
 class AuditLog:
     def __init__(self, collections: Collections) -> None:
         self._entries = collections.named("audit")
 
-    def insert(self, entry: AuditRow) -> None:
-        """An id starts with the time, so the order of ids is the order of the log."""
-        self._entries.insert_one({"_id": f"{time_prefix(entry['at'])}{ObjectId()}", **entry})
+    def insert(self, entry: AuditRow) -> str:
+        """Return the new id. It starts with the time, so ids are in the order of the log."""
+        entry_id = f"{time_prefix(entry['at'])}{ObjectId()}"
+        self._entries.insert_one({"_id": entry_id, **entry})
+        return entry_id
+
+    def confirm(self, entry_id: str, details: Document) -> None:
+        update = {"$set": {"details": details}, "$unset": unset("unconfirmed")}
+        self._entries.update_one({"_id": entry_id}, update)
+
+    def withdraw(self, entry_id: str) -> None:
+        self._entries.delete_one({"_id": entry_id})
 
     def page(
         self,

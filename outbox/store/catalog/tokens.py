@@ -35,6 +35,5 @@ class Tokens:
         scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
         return walk([scan], {}, None, after, limit)
 
-    def delete(self, tenant: str, token_id: str) -> TokenRow | None:
-        query = {"_id": token_id} | ({} if tenant == EVERY_TENANT else {"tenant": tenant})
-        return cast(TokenRow | None, self._tokens.find_one_and_delete(query))
+    def delete(self, token_id: str) -> None:
+        self._tokens.delete_one({"_id": token_id})
