@@ -18,7 +18,6 @@ from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
 from outbox.delivery.fitness import Fitness
 from outbox.dispatch.poller import Poller
-from outbox.endpoints.features import FEATURES
 from outbox.endpoints.handler.declaring import declare_handlers
 from outbox.handlers import load_handlers
 from outbox.leader import Elected, Failed
@@ -190,7 +189,6 @@ class Node:
             seen_at=now,
             broker=broker_label(settings),
             handlers=frozenset(self._handlers),
-            features=FEATURES,
             key_ids=self._fitness.key_ids,
             problem=self._fitness.problem,
             pollers=settings.pollers,

@@ -55,7 +55,7 @@ class _Turn:
 
     def take(self) -> bool:
         endpoint, backfills = self._endpoint, self._backfills
-        may_go_on = endpoint.understood and not backfills.has_backlog(endpoint.id, MAX_BACKLOG)
+        may_go_on = not backfills.has_backlog(endpoint.id, MAX_BACKLOG)
         got_further = may_go_on and self._walk()
         backfills.save_if_unchanged(endpoint, self._state)
         return got_further

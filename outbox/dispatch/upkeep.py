@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 
 from outbox.dispatch import notices
 from outbox.dispatch.backfill import advance_backfills
-from outbox.endpoints.webhook.spec import mask_again
 from outbox.logs import Outage
 from outbox.model.delivery import new_token
 from outbox.model.event import is_pending
@@ -67,14 +66,6 @@ def remove_finished(store: Store, settings: Settings, now: datetime) -> bool:
     return limit in (events, orphans) or store.retention.remove_without_event(cutoff, limit) > 0
 
 
-def mask_stored_urls(store: Store, settings: Settings, now: datetime) -> bool:
-    """The first release stored a token in a URL's path in the clear. One run is enough."""
-    for endpoint_id, url in store.endpoint_catalog.shown_urls():
-        if (masked := mask_again(url)) != url:
-            store.endpoint_catalog.replace_shown_url(endpoint_id, url, masked)
-    return False
-
-
 CHORES: tuple[Chore, ...] = (
     correct_statuses,
     expire_deliveries,
@@ -96,7 +87,7 @@ class Upkeep:
     def run(self, ended: threading.Event) -> None:
         store, settings = self._store, self._settings
         outage = Outage(log, "do the upkeep")
-        chores: list[Chore] = [mask_stored_urls]
+        chores: list[Chore] = []
         next_tick, ticks, failed = 0.0, 0, False
         while not ended.is_set():
             try:

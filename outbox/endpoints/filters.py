@@ -48,7 +48,7 @@ def passed_over(
     body: bytes, endpoints: Iterable[Endpoint], budget: Budget | None = None
 ) -> list[str]:
     """The ids of the endpoints whose filter does not match the body."""
-    filters = {one.id: one.filter for one in endpoints if one.filter and one.understood}
+    filters = {one.id: one.filter for one in endpoints if one.filter}
     if not filters:
         return []
     budget = budget or Budget(math.inf)

@@ -2,10 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from outbox.endpoints.features import BACKFILL
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage import lifecycle, widening
-from outbox.manage.configuring import require_features
+from outbox.manage import widening
 from outbox.manage.endpoint_info import backfill_info
 from outbox.manage.scope import Scope
 from outbox.manage.views import BackfillInfo
@@ -24,9 +22,7 @@ def start_backfill(
         raise InvalidInput("since must be before until, and in the past")
     for _ in range(_TRIES):
         endpoint = scope.own_endpoint(name, "backfill")
-        lifecycle.check_understood(endpoint)
         widening.check_catalogued(scope, endpoint, "backfill")
-        require_features(scope, frozenset({BACKFILL}))
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
         if (old := endpoint.backfill) and "running" in old:
             restart = state | {"created": old["created"]}

@@ -119,7 +119,6 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
 def _catalogued_only(scope: Scope, bindings: Sequence[Binding]) -> list[Binding]:
     if bindings[0].source != DEFAULT_EXCHANGE:
         scope.refuse_portal(f"bind from any exchange but {DEFAULT_EXCHANGE!r}")
-    scope.require_feature("event_types", "keep a portal's endpoints to the catalogued event types")
     catalogued = scope.store.event_types.keys()
     return [replace(binding, only=catalogued) for binding in bindings]
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from outbox.endpoints.features import needs
 from outbox.model.endpoint import Endpoint
 from outbox.settings import Settings
 from outbox.store import Store
@@ -75,7 +74,7 @@ class Cluster:
 
 
 def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]) -> Cluster:
-    """Each of `endpoints` is checked against what the live workers support."""
+    """Those of `endpoints` that have a problem are reported as unsupported."""
     now, lease = store.clock.now(), settings.lease_name("poll")
     pollers = tuple(
         Leader(
@@ -108,9 +107,9 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         silent_workers=_workers(store.workers.silent(now)),
         disagreements=tuple(_disagreements(alive)),
         unsupported_endpoints=tuple(
-            UnsupportedEndpoint(endpoint.tenant, endpoint.name, reason)
+            UnsupportedEndpoint(endpoint.tenant, endpoint.name, endpoint.problem)
             for endpoint in endpoints
-            if (reason := _why_unsupported(endpoint, alive))
+            if endpoint.problem
         ),
         tick=runs.get("tick"),
         poll=runs.get("poll"),
@@ -132,25 +131,11 @@ def _workers(rows: Iterable[WorkerRow]) -> tuple[Worker, ...]:
     )
 
 
-def _why_unsupported(endpoint: Endpoint, workers: Sequence[WorkerRow]) -> str | None:
-    needed = needs(endpoint)
-    for worker in workers:
-        if lacking := needed - worker.features:
-            names = ", ".join(sorted(lacking))
-            return f"the worker {worker.name} does not support {names:.200}: upgrade that worker"
-    return endpoint.problem
-
-
 def _disagreements(workers: Sequence[WorkerRow]) -> Iterator[Disagreement]:
-    every_feature = frozenset[str]().union(*(row.features for row in workers))
     key_sets = list(dict.fromkeys(row.key_ids for row in workers if row.key_ids is not None))
     groups: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in workers:
         groups["OUTBOX_POLLERS"][str(row.pollers)].append(row.name)
-        groups["their release"]["newer" if row.features == every_feature else "older"].append(
-            row.name
-        )
-        # A worker of release 0.1 reports neither of the following.
         if row.claim_timeout is not None:
             groups["OUTBOX_CLAIM_TIMEOUT"][f"{row.claim_timeout:g}s"].append(row.name)
         if row.key_ids is not None:

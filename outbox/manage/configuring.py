@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from outbox.endpoints.features import needs
 from outbox.endpoints.kinds import Target, open_target, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, Option
 from outbox.endpoints.webhook import credentials
@@ -76,11 +75,5 @@ def configured(
         return new
     credentials.check_one_login(target.secret, secrets)
     secret = target.secret | ({"options": secrets} if secrets else {})
-    sealed = scope.connection.box.seal(new.id, secret, needs_features=bool(needs(new)))
+    sealed = scope.connection.box.seal(new.id, secret)
     return replace(new, target=target.shown, sealed=sealed)
-
-
-def require_features(scope: Scope, features: frozenset[str]) -> None:
-    """Refuse what a live worker would ignore, as one of an earlier release does."""
-    for feature in sorted(features):
-        scope.require_feature(feature, f"honour {feature}")

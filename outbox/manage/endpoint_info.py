@@ -10,7 +10,6 @@ from cryptography import x509
 from outbox.endpoints.kinds import KINDS, spec_of
 from outbox.endpoints.options import ALL_OPTIONS
 from outbox.endpoints.text import to_text
-from outbox.endpoints.webhook.spec import mask_again
 from outbox.manage.views import BackfillInfo
 from outbox.manage.views import EndpointInfo as EndpointInfo
 from outbox.model.endpoint import Endpoint, Kind
@@ -26,11 +25,9 @@ def info_of(endpoint: Endpoint, now: datetime, *, in_control: bool) -> EndpointI
         if one.name not in _OPTION_NAMES
     }
     for one in ALL_OPTIONS:
-        is_shown = one.is_limit or (in_control and endpoint.understood)
+        is_shown = one.is_limit or in_control
         values[one.name] = one.value_in(endpoint) if is_shown else None
     target = dict(endpoint.target)
-    if endpoint.kind is Kind.WEBHOOK and "url" in target:
-        target["url"] = mask_again(target["url"])
     if not in_control and endpoint.kind is not Kind.HANDLER:
         destination = "Managed by the administrator"
     elif endpoint.kind in KINDS and target:

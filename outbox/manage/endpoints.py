@@ -7,8 +7,7 @@ from types import EllipsisType
 from typing import Any, Unpack
 
 from outbox.endpoints import checks
-from outbox.endpoints.features import STORED_OPTIONS
-from outbox.endpoints.kinds import KINDS, Target, changeable_fields, open_target, spec_of
+from outbox.endpoints.kinds import Target, changeable_fields, open_target, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import Conflict, InvalidInput, NotFound
@@ -34,6 +33,7 @@ from outbox.model.names import (
 )
 from outbox.model.payload import to_json
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
+from outbox.store.monitoring.health import UNWELL
 
 DEFAULT_OVERLAP = "24h"
 EXAMPLE_HEADER = "outbox-example-of"
@@ -138,7 +138,7 @@ class Endpoints:
         kind = Kind.WEBHOOK if scope.rights.portal else None
         query = catalog.matching(search=search, kind=kind, shared=not scope.restricted)
         if health not in (None, EndpointHealth.HEALTHY):
-            query |= catalog.perhaps_unwell(KINDS, STORED_OPTIONS)
+            query |= UNWELL
         found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
         wanted = _HEALTHS[health] if health else set(EndpointHealth)
         shown = (one for one in map(to_endpoint, found.rows) if one.health(now) in wanted)
@@ -170,7 +170,6 @@ class Endpoints:
         endpoint = scope.own_endpoint(name, "change")
         if endpoint.kind is Kind.HANDLER:
             raise Conflict(f"{name!r} is a handler: change its @handler, and restart the workers")
-        lifecycle.check_understood(endpoint)
         fields = {"url": url, "headers": headers, "method": method}
         fields |= {one.name: more.pop(one.name) for one in changeable_fields() if one.name in more}
         fields = {field: value for field, value in fields.items() if value is not None}
@@ -305,7 +304,7 @@ class Endpoints:
         scope.require("manage")
         endpoint = Endpoint("", scope.tenant, "", Kind.WEBHOOK)
         if name is not None:
-            lifecycle.check_understood(endpoint := scope.own_endpoint(name, "preview"))
+            endpoint = scope.own_endpoint(name, "preview")
         given = {"transform": transform, "filter": filter}
         options = check_options(endpoint.kind, {k: v for k, v in given.items() if v is not None})
         if (payload is None) == (event_id is None and ref is None):

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from outbox.endpoints.features import needs
 from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, OutboxError
 from outbox.manage.bindings import bind
-from outbox.manage.configuring import require_features
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.model.endpoint import Endpoint
@@ -29,7 +27,6 @@ def create(
 ) -> Endpoint:
     with blaming("name"):
         check_name("the endpoint", endpoint.name)
-    require_features(scope, needs(endpoint))
     store = scope.store
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
@@ -60,20 +57,13 @@ def change(
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
     for _ in range(_TRIES):
         check_revision(endpoint, revision)
-        check_understood(endpoint)
         edited = edit(endpoint)
-        require_features(scope, needs(edited) - needs(endpoint))
         if stored := scope.store.endpoint_catalog.reconfigure(edited):
             return stored
         if not (latest := scope.store.endpoints.load([endpoint.id])):
             raise scope.missing("endpoint", endpoint.name)
         endpoint = latest[endpoint.id]
     raise Conflict(f"the endpoint {endpoint.name!r} keeps being changed by others: try again")
-
-
-def check_understood(endpoint: Endpoint) -> None:
-    if not endpoint.understood:
-        raise Conflict(f"{endpoint.name!r} cannot be changed here: {endpoint.problem}")
 
 
 def check_revision(endpoint: Endpoint, revision: int | None) -> None:

@@ -46,18 +46,17 @@ def check_event(scope: Scope, event: NewEvent) -> Drafts:
 
 def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
     """Store the checked requests of one tenant in order. Each gets its receipts or its refusal."""
-    store = scope.store
+    store = scope.publishing_store
     wanted = [_exchanges_of(drafts) for drafts in requests]
     existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
-    rate = scope.store.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
+    rate = store.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
     refusals: dict[int, OutboxError] = {}
     wait = 0.0
     for index, drafts in enumerate(requests):
         if absent := wanted[index] - existing:
             refusals[index] = scope.missing("exchange", min(absent))
         elif rate and (
-            wait := wait
-            or scope.store.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
+            wait := wait or store.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
         ):
             refusals[index] = RateLimited(
                 f"this tenant is over its limit of {rate:,g} events a second: send fewer", wait

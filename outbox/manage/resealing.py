@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from outbox.dispatch.upkeep import mask_stored_urls
 from outbox.endpoints.kinds import open_target
 from outbox.errors import ConfigurationError, Conflict, NotFound
 from outbox.manage import lifecycle
@@ -29,7 +28,6 @@ def reseal(scope: Scope) -> int:
                 continue
             except (ConfigurationError, Conflict) as error:
                 problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
-        mask_stored_urls(scope.store, scope.connection.settings, scope.now())
         details["count"] = count
     if problems:
         raise ConfigurationError(

@@ -1,12 +1,12 @@
 """Who acts, for which tenant, on which database, and the checks that follow from that."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, OutboxError
+from outbox.errors import Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import EVERY_TENANT, check_name
@@ -70,8 +70,15 @@ class Scope:
         self.connection.prepare()
         return self.connection.store
 
+    @property
+    def publishing_store(self) -> Store:
+        """Publishing and checking a token need no migration, so they go on during an upgrade."""
+        with suppress(NotMigrated):
+            self.connection.prepare()
+        return self.connection.store
+
     def now(self) -> datetime:
-        now = self.store.clock.now()
+        now = self.connection.store.clock.now()
         return now.replace(microsecond=now.microsecond // 1000 * 1000)
 
     def routes_changed(self) -> None:
@@ -147,11 +154,6 @@ class Scope:
     def refuse_portal(self, action: str) -> None:
         if self.rights.portal:
             raise Forbidden(f"a portal's token cannot {action}")
-
-    def require_feature(self, feature: str, action: str) -> None:
-        if lacking := self.store.workers.lacking(feature, self.now()):
-            worker = "a worker" if self.restricted else f"the worker {lacking[0]!r}"
-            raise Conflict(f"{worker} is too old to {action}: it must be upgraded first")
 
     def highest_cap(self) -> int | None:
         """Return the highest `max_concurrency` that the caller may ask for, if it has a limit."""

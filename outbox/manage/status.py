@@ -8,7 +8,6 @@ from typing import Any
 from outbox.errors import InvalidInput
 from outbox.manage.cluster import Cluster, read_cluster
 from outbox.manage.scope import Scope
-from outbox.model.endpoint import Endpoint, State
 from outbox.model.names import EVERY_TENANT
 from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
@@ -18,7 +17,7 @@ __all__ = ["Cluster", "Overview", "StatusReports"]
 
 MAX_MINUTES = KEEP_POINTS // timedelta(minutes=1)
 _SMALLEST_CAP = 100
-_MOST_SUSPECTS = 100
+_MOST_UNSUPPORTED = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,22 +54,25 @@ class StatusReports:
             deliveries = replace(deliveries, **_from_sample(deliveries, sampled))
         else:
             deliveries = stats.backlogs.of_tenant(tenant, now, LIVE_CAP)
-        suspects = self._suspects()
-        unknown = [endpoint.id for endpoint in self._own_unknown(suspects)]
         return Overview(
             now=now,
             tenant=tenant,
             events=events,
             next_event_age=stats.backlogs.next_event_age(now) if tenant is None else None,
             deliveries=deliveries,
-            endpoints=stats.health.counts(tenant, now, unknown),
+            endpoints=stats.health.counts(tenant, now),
             series=stats.series.read(tenant, now, minutes),
-            cluster=self._cluster(suspects),
+            cluster=self.cluster(),
         )
 
     def cluster(self) -> Cluster | None:
         """The cluster names hosts, so a tenant's token gets None."""
-        return None if self._scope.restricted else self._cluster(self._suspects())
+        if self._scope.restricted:
+            return None
+        ids = self._store.stats.health.with_problem(_MOST_UNSUPPORTED)
+        found = self._store.endpoints.load(ids, with_target=False).values()
+        unsupported = sorted(found, key=lambda endpoint: (endpoint.tenant, endpoint.name))
+        return read_cluster(self._store, self._scope.connection.settings, unsupported)
 
     def backlogs(self, endpoint_ids: Collection[str]) -> dict[str, Backlog]:
         """Each endpoint's backlog, keyed by its id. With more endpoints, counts stop sooner."""
@@ -90,34 +92,8 @@ class StatusReports:
     def unwell_endpoints(self, limit: int) -> list[EndpointName]:
         """Endpoints that get nothing come first, then failing or refusing ones, then paused."""
         self._require_overview()
-        unknown = [
-            EndpointName(one.tenant, one.name) for one in self._own_unknown(self._suspects())
-        ]
-        worst = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
-        names = list(dict.fromkeys(unknown + worst))[:limit]
+        names = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
         return [one for one in names if one.tenant != EVERY_TENANT or not self._scope.restricted]
-
-    def _cluster(self, suspects: list[Endpoint]) -> Cluster | None:
-        settings = self._scope.connection.settings
-        return None if self._scope.restricted else read_cluster(self._store, settings, suspects)
-
-    def _suspects(self) -> list[Endpoint]:
-        """Only doctor reads every endpoint. An unsupported one shows here once deliveries wait."""
-        stats = self._store.stats
-        ids = {
-            *stats.health.with_problem(_MOST_SUSPECTS),
-            *stats.backlogs.longest_waiting(_MOST_SUSPECTS),
-        }
-        found = self._store.endpoints.load(ids, with_target=False).values()
-        return sorted(found, key=lambda endpoint: (endpoint.tenant, endpoint.name))
-
-    def _own_unknown(self, endpoints: list[Endpoint]) -> list[Endpoint]:
-        return [
-            one
-            for one in endpoints
-            if not one.understood and one.state is State.ACTIVE
-            if self._tenant in (None, one.tenant)
-        ]
 
     def _require_overview(self) -> None:
         """An overview counts a tenant's internal events and handlers, which a portal hides."""

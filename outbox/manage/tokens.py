@@ -64,7 +64,6 @@ class Tokens:
         scope = self._scope
         scope.require_administrator("create portal links")
         scope.one_tenant("create a portal link")
-        scope.require_feature("event_types", "keep a portal to the catalogued event types")
         if (life := _read_life(expires_in)) > MAX_LINK_LIFE:
             raise InvalidInput(
                 f"a portal link lasts at most {MAX_LINK_LIFE.days} days: ask for less"
@@ -107,12 +106,12 @@ class Tokens:
         scope = self._scope
         scope.require_administrator("verify tokens")
         ids = {token: match[1] for token in set(tokens) if (match := _TOKEN.fullmatch(token))}
-        rows = scope.store.tokens.find(set(ids.values())) if ids else {}
+        rows = scope.publishing_store.tokens.find(set(ids.values())) if ids else {}
         valid = {
             token: _view(row)
             for token, token_id in ids.items()
             if (row := rows.get(token_id))
-            and hmac.compare_digest(row["hash"], _digest(token, row))
+            and _matches(token, row["hash"])
             and ("expiresAt" not in row or row["expiresAt"] > scope.now())
             and row["tenant"] != TASKS_TENANT
         }
@@ -124,14 +123,15 @@ class Tokens:
         scope = self._scope
         token_id, now = secrets.token_hex(8), scope.now()
         token = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(32)}"
-        row = TokenRow(_id=token_id, tenant=scope.tenant, name=name, hash="", createdAt=now)
+        row = TokenRow(
+            _id=token_id, tenant=scope.tenant, name=name, hash=_digest(token), createdAt=now
+        )
         if scopes is not None:
             row["scopes"] = scopes
         if life is not None:
             row["expiresAt"] = now + life
         if portal:
             row["portal"] = True
-        row["hash"] = _digest(token, row)
         action = "portal_link.created" if portal else "token.created"
         with scope.audited(action, token_id, scopes=scopes, expiresAt=row.get("expiresAt")):
             scope.store.tokens.insert(row)
@@ -151,13 +151,14 @@ def _read_life(expires_in: Duration) -> timedelta:
     return timedelta(milliseconds=milliseconds)
 
 
-def _digest(token: str, row: TokenRow) -> str:
-    """256 random bits need no slow hash.
+def _digest(token: str) -> str:
+    """256 random bits need no slow hash."""
+    return hashlib.sha256(token.encode()).hexdigest()
 
-    A limited token is hashed differently, so a server too old to know its limits refuses it.
-    """
-    is_limited = "scopes" in row or "expiresAt" in row
-    return hashlib.sha256((f"limited:{token}" if is_limited else token).encode()).hexdigest()
+
+def _matches(token: str, digest: str) -> bool:
+    """Format 1 hashed some tokens with a prefix. Without their text, they cannot be converted."""
+    return any(hmac.compare_digest(digest, _digest(text)) for text in (token, f"limited:{token}"))
 
 
 def _view(row: TokenRow) -> TokenInfo:

@@ -46,7 +46,6 @@ class EndpointHealth(StrEnum):
 
 
 _KINDS: dict[str, Kind] = {kind.value: kind for kind in Kind}
-_STATES: dict[str, State] = {state.value: state for state in State}
 
 
 def kind_of(name: str) -> str:
@@ -78,11 +77,10 @@ class Endpoint:
     # The other options that are set, as they are stored. Secrets are masked here.
     options: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why workers cannot send to it
-    understood: bool = True  # False if it needs a newer release
     backfill: Mapping[str, Any] | None = None
 
     @classmethod
-    def from_document(cls, document: Mapping[str, Any], not_understood: str | None = None) -> Self:
+    def from_document(cls, document: Mapping[str, Any]) -> Self:
         get = document.get
         return cls(
             id=document["_id"],
@@ -94,7 +92,7 @@ class Endpoint:
             max_concurrency=get("maxConcurrency", DEFAULT_MAX_CONCURRENCY),
             rate_limit=get("rateLimit"),
             block_on_failure=get("blockOnFailure", False),
-            state=_STATES.get(document["state"], State.ACTIVE),
+            state=State(document["state"]),
             disabled_reason=get("disabledReason"),
             revision=get("revision", 1),
             created_at=get("createdAt"),
@@ -105,8 +103,7 @@ class Endpoint:
             probe_at=get("probeAt"),
             refusals=get("refusals", 0),
             options=get("options", {}),
-            problem=not_understood or get("problem"),
-            understood=not_understood is None,
+            problem=get("problem"),
             backfill=get("backfill"),
         )
 
@@ -141,10 +138,8 @@ class Endpoint:
 
     def is_held(self, now: datetime) -> bool:
         """Whether nothing at all may be sent now."""
-        return (
-            self.state is not State.ACTIVE
-            or not self.understood
-            or (self.hold_until is not None and self.hold_until > now)
+        return self.state is not State.ACTIVE or (
+            self.hold_until is not None and self.hold_until > now
         )
 
     def health(self, now: datetime) -> EndpointHealth:

@@ -10,7 +10,6 @@ from outbox.endpoints.options import InvalidOption
 from outbox.endpoints.webhook.spec import verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
-from outbox.manage.lifecycle import check_understood
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.ops.declaration import EndpointTable, EventTypeTable, ExchangeTable, File, Place, Source
@@ -120,7 +119,6 @@ class _Applier:
         if stored.kind != wanted.kind:
             raise Conflict(f"it is of kind {stored.kind}: delete it first, or use another name")
         endpoint = self.store.endpoints.load([stored.id])[stored.id]
-        check_understood(endpoint)
         # What is sealed is compared, since what is shown hides a changed password.
         target = open_target(endpoint, SecretBox.from_settings(self.settings))
         updates = {}

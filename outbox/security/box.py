@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from outbox.settings import Settings
 
 _VERSION = b"\x01"
-# The same format. The first release refuses to open it, and so sends nothing to an endpoint whose
-# options it would ignore.
-_NEEDS_FEATURES = b"\x02"
+# Format 1 also used this byte, for the same layout. The byte is authenticated, so only a holder of
+# the key could change it, and the process that migrates need not be one.
+_HIGHEST_VERSION = b"\x02"
 _SALT = b"celery-mongo-outbox sealed 1"
 _KEY_ID = 8
 _HEADER = len(_VERSION) + _KEY_ID
@@ -53,9 +53,7 @@ class SecretBox:
         """Whether the box holds the key that sealed it. Nothing is decrypted."""
         return _key_id(sealed) in self._ciphers
 
-    def seal(
-        self, endpoint_id: str, secret: Mapping[str, Any], *, needs_features: bool = False
-    ) -> bytes:
+    def seal(self, endpoint_id: str, secret: Mapping[str, Any]) -> bytes:
         if self._current is None:
             raise ConfigurationError(
                 "OUTBOX_SECRET_KEY is not set, and it encrypts endpoint secrets: set it to the "
@@ -64,13 +62,13 @@ class SecretBox:
         nonce = os.urandom(_NONCE)
         text = json.dumps(dict(secret), separators=(",", ":")).encode()
         cipher = self._ciphers[self._current]
-        header = (_NEEDS_FEATURES if needs_features else _VERSION) + self._current
+        header = _VERSION + self._current
         return header + nonce + cipher.encrypt(nonce, text, header + endpoint_id.encode())
 
     def open(self, endpoint_id: str, sealed: bytes) -> dict[str, Any]:
         sealed = bytes(sealed)
         header, nonce = sealed[:_HEADER], sealed[_HEADER : _HEADER + _NONCE]
-        if header[:1] > _NEEDS_FEATURES:
+        if header[:1] > _HIGHEST_VERSION:
             raise FormatError("a newer release sealed this endpoint's secrets: upgrade this node")
         if len(nonce) < _NONCE:
             raise _damaged()

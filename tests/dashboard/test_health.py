@@ -30,14 +30,12 @@ def test_the_overview_names_sick_and_silent_workers_and_each_poller(operator, st
     assert labels == ["Silent", "Cannot work", "Partition", "Partition", "No leader"]
 
 
-def test_an_endpoint_of_an_unknown_kind_is_named(operator, admin, db, receiver, drain):
+def test_an_endpoint_that_workers_cannot_serve_is_named(operator, admin, db, receiver):
     admin.endpoints.add("future", receiver.url(), keys="#")
-    db.outbox_endpoints.update_one({}, {"$set": {"kind": "carrier-pigeon"}})
-    admin.events.publish("order.paid")
-    drain()
+    db.outbox_endpoints.update_one({}, {"$set": {"problem": "a carrier-pigeon is missing"}})
     assert [text for text in operator.open("/").texts("[role=alert]") if "future" in text]
     page = operator.open("/ui/endpoints").follow("future")
-    assert page.texts(".heading .badge") == ["Not understood"]
+    assert page.texts(".heading .badge") == ["Unsupported"]
     assert "carrier-pigeon" in page.texts(".notice.bad")[0]
 
 

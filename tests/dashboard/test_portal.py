@@ -241,12 +241,3 @@ def test_a_form_does_not_drop_an_event_type_that_was_added_since(site, acme, rec
     acme.bindings.add("events", "refund.issued", endpoint="shop")
     assert "have changed" in stale.press("Save", 409, description="Orders").text
     assert [one.key for one in acme.bindings.list()] == ["order.paid", "refund.issued"]
-
-
-def test_an_old_worker_is_not_reported_as_a_name_that_is_taken(site, acme, db, store, receiver):
-    form = enter(site, acme).follow("Add an endpoint")
-    far = store.clock.now().replace(year=2999)
-    released = {"environment": "default", "slots": 1, "handlers": [], "seenAt": far}
-    db.outbox_workers.insert_one({"_id": "old@host", "expiresAt": far} | released)
-    refused = form.press("Add the endpoint", 400, url=receiver.url(), keys="order.paid")
-    assert "worker is too old" in refused.text

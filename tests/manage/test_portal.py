@@ -1,8 +1,6 @@
-import hashlib
-
 import pytest
 
-from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
+from outbox import Forbidden, InvalidInput, NotFound, handler
 from outbox.dispatch.backfill import advance_backfills
 from tests.manage.helpers import everything, only
 
@@ -96,17 +94,6 @@ def test_a_portal_sees_only_what_went_to_its_webhooks(admin, portal, drain, rece
     assert portal.events.replay("paid-0").as_json() == {"replayed": 2, "skipped": 0}
 
 
-def test_a_worker_that_would_ignore_the_catalogue_stops_portals(admin, portal, db, store, receiver):
-    far = store.clock.now().replace(year=2999)
-    released = {"environment": "default", "slots": 1, "handlers": [], "seenAt": far}
-    db.outbox_workers.insert_one({"_id": "old@host", "expiresAt": far} | released)
-    with pytest.raises(Conflict, match="old@host"):
-        admin.tokens.create_portal_link(base_url=BASE)
-    with pytest.raises(Conflict, match="a worker is too old"):
-        portal.endpoints.add("a", receiver.url(), keys="#")
-    assert not admin.endpoints.list().items
-
-
 def test_bad_scopes_and_lifetimes_make_no_token(admin):
     for options in (
         {"scopes": []},
@@ -122,16 +109,6 @@ def test_bad_scopes_and_lifetimes_make_no_token(admin):
     with pytest.raises(InvalidInput, match="30 days"):
         admin.tokens.create_portal_link(expires_in="31d", base_url=BASE)
     assert not admin.for_tenant("*").tokens.list().items
-
-
-def test_a_released_server_would_refuse_a_limited_token(admin, db):
-    def released_server_accepts(new):
-        stored = db.outbox_tokens.find_one({"_id": new.id})["hash"]
-        return stored == hashlib.sha256(new.token.encode()).hexdigest()
-
-    assert released_server_accepts(admin.tokens.create())
-    assert not released_server_accepts(admin.tokens.create(scopes=["read"]))
-    assert not released_server_accepts(admin.tokens.create(expires_in="1h"))
 
 
 def test_a_handler_can_tell_that_a_tenants_token_published(admin, drain):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from outbox import Conflict, Forbidden, InvalidInput
+from outbox import Forbidden, InvalidInput
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
-from tests.manage.helpers import URL, only
+from tests.manage.helpers import URL
 
 ELSEWHERE = "http://127.0.0.1:10/never-called"
 OAUTH2 = {"token_url": URL, "client_id": "shop", "client_secret": "hush"}
@@ -67,17 +67,6 @@ def test_a_portal_gets_no_more_internal_events_by_backfill_or_filter(admin, port
     admin.bindings.remove(source, key, endpoint="a")
     for widen in widenings:
         widen()
-
-
-def test_a_change_is_audited_even_if_its_keys_are_refused(admin, portal, db, store):
-    admin.endpoints.add("a", URL)
-    far = store.clock.now().replace(year=2999)
-    released = {"environment": "default", "slots": 1, "handlers": [], "seenAt": far}
-    db.outbox_workers.insert_one({"_id": "old@host", "expiresAt": far} | released)
-    with pytest.raises(Conflict):
-        portal.endpoints.update("a", url=ELSEWHERE, keys="#")
-    assert admin.endpoints.get("a").destination == ELSEWHERE
-    assert "url" in only(admin.audit_log.list(action="endpoint.updated")).details["fields"]
 
 
 def test_a_test_event_does_not_name_an_endpoint_for_every_tenant(admin):

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outbox.endpoints.features import FEATURES
 from outbox.leader import Election
 from outbox.ops.health import HealthChecks
 from outbox.ops.metrics import render_metrics
@@ -71,7 +70,7 @@ def test_several_pollers_and_a_partition_without_one(look, heartbeat, store, set
 
 
 def test_workers_that_disagree(look, heartbeat):
-    same = {"features": FEATURES, "claim_timeout": 60, "key_ids": frozenset("k"), "pollers": 3}
+    same = {"claim_timeout": 60, "key_ids": frozenset("k"), "pollers": 3}
     heartbeat(name="a:1", **same)
     heartbeat(name="b:1", **same)
     assert look().metrics["worker_disagreements"] == 0
@@ -79,29 +78,21 @@ def test_workers_that_disagree(look, heartbeat):
     heartbeat(name="old:1")
     seen = look()
     both_say(seen, "OUTBOX_POLLERS: 3 on a:1, b:1; 1 on old:1.")
-    both_say(seen, "their release: newer on a:1, b:1; older on old:1.")
     both_say(seen, "OUTBOX_CLAIM_TIMEOUT: 60s on a:1; 90s on b:1.")
     both_say(seen, "their secret keys: set 1 on a:1; set 2 on b:1.")
-    assert (seen.metrics["worker_disagreements"], seen.metrics["partitions"]) == (4, 1)
+    assert (seen.metrics["worker_disagreements"], seen.metrics["partitions"]) == (3, 1)
 
 
 def test_endpoints_that_workers_cannot_serve(look, heartbeat, seed, admin):
     seed.deliveries(seed.endpoint("fine"), "ready")
-    seed.deliveries(seed.endpoint("future", kind="pigeon"), "ready")
-    seed.deliveries(seed.endpoint("picky", options={"filter": "{}"}), "ready")
     seed.endpoint("queue", "bank", problem="boto3 is not installed")
-    heartbeat(name="a:1", features=FEATURES)
+    heartbeat(name="a:1")
     seen = look()
-    both_say(seen, "cannot serve future, since the worker a:1 does not support pigeon")
     both_say(seen, "cannot serve queue (tenant bank), since boto3 is not installed.")
-    assert "2 healthy, 2 unsupported" in seen.status
+    assert "1 healthy, 1 unsupported" in seen.status
     assert seen.levels["endpoint_unsupported"] == "problem"
-    assert seen.metrics["unsupported_endpoints"] == 2
-    assert admin.status.unwell_endpoints(5) == [("default", "future")]
+    assert seen.metrics["unsupported_endpoints"] == 1
     assert admin.for_tenant("bank").status.overview().endpoints["unsupported"] == 1
-
-    heartbeat(name="old:1")
-    both_say(look(), "cannot serve picky, since the worker old:1 does not support filter")
 
 
 def test_the_counts_agree_with_each_endpoints_own_health(look, store, seed, admin):

@@ -56,7 +56,7 @@ def test_nothing_changed_cut_or_moved_opens():
 
 def test_a_box_knows_by_the_keys_id_what_it_can_open():
     old, both = SecretBox("a" * 32), SecretBox("b" * 32, ["a" * 32])
-    sealed = both.seal("id", {"a": 1}, needs_features=True)
+    sealed = both.seal("id", {"a": 1})
     assert (old.can_open(sealed), both.can_open(old.seal("id", {}))) == (False, True)
     assert both.key_ids - old.key_ids == {SecretBox.key_id_of(sealed)}
     assert (both.open("id", sealed), both.is_current(sealed)) == ({"a": 1}, True)

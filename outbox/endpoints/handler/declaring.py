@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from outbox.endpoints.features import FEATURES
 from outbox.endpoints.handler.celery_app import TASK_HANDLER
 from outbox.endpoints.options import OPTIONS
 from outbox.errors import ConfigurationError, InvalidInput
@@ -29,7 +28,7 @@ def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:
                 "run it as a replica set (one member is enough)"
             )
         now = store.clock.now()
-        endpoint_id = store.endpoints.declare_handler(handler, now, _stored_options(store, handler))
+        endpoint_id = store.endpoints.declare_handler(handler, now, _stored_options(handler))
         if handler.exchange not in BUILT_IN_EXCHANGES and handler.tenant != EVERY_TENANT:
             store.routes.ensure_exchange(handler.tenant, handler.exchange, ExchangeType.TOPIC)
         store.routes.declare_handler(handler, endpoint_id)
@@ -37,7 +36,7 @@ def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:
             store.deliveries.settle_blocked_lines(endpoint_id, now)
 
 
-def _stored_options(store: Store, handler: Handler) -> dict[str, Any]:
+def _stored_options(handler: Handler) -> dict[str, Any]:
     stored = {}
     for name, given in handler.options.items():
         if (option := _OPTIONS.get(name)) is None:
@@ -49,10 +48,4 @@ def _stored_options(store: Store, handler: Handler) -> dict[str, Any]:
                 stored[option.stored_name] = option.stored(value)
         except InvalidInput as error:
             raise ConfigurationError(f"the handler {handler.path}: {error}") from None
-    for feature in stored.keys() & FEATURES:
-        if lacking := store.workers.lacking(feature, store.clock.now()):
-            raise ConfigurationError(
-                f"the handler {handler.path} needs {feature}, which the worker {lacking[0]} would "
-                "ignore: upgrade every worker before you add that option"
-            )
     return stored

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from outbox.endpoints.headers import check_endpoint_headers, is_credential
 from outbox.endpoints.kinds import Spec, Target
 from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
-from outbox.endpoints.urls import MASK, MAX_URL, WebhookUrl, parse_webhook_url
+from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
 from outbox.errors import InvalidInput
 from outbox.security.guard import Networks, refusal
 from outbox.security.signing import Signing, check_secret, generate_secret, receiver_key, signing_of
@@ -144,11 +144,6 @@ def check_new_url(url: str, allow_networks: Networks, stored: str | None = None)
     if parsed.has_mask:
         raise InvalidInput(f"the URL has the mask {MASK} for a hidden part: give the whole URL")
     return url.strip()
-
-
-def mask_again(url: str) -> str:
-    """Earlier releases stored the shown URL with any token in its path in the clear."""
-    return parse_webhook_url(url).masked if len(url) <= MAX_URL else url
 
 
 def _shown_segments(url: WebhookUrl) -> list[str]:

@@ -37,9 +37,9 @@ def _with_mongodb(
     yield database.check_server(diagnostics.hello(), settings)
     schema = database.check_schema(store, diagnostics, settings)
     yield from schema
-    if schema[0].cause == "newer_format":
+    if schema[0].cause in ("newer_format", "not_migrated"):
         yield broker
-        yield from (skipped(check, "a newer release") for check in _AFTER_THE_BROKER)
+        yield from (skipped(check, "a database of this format") for check in _AFTER_THE_BROKER)
         return
     running = read_cluster(store, settings, diagnostics.endpoints())
     now = store.clock.now()

@@ -63,7 +63,7 @@ def check_endpoints(
 ) -> list[Finding]:
     box, now = SecretBox.from_settings(settings), store.clock.now()
     handlers = {handler for worker in cluster.workers for handler in worker.handlers}
-    fix = "Upgrade the workers, or install what they lack. Its deliveries wait meanwhile."
+    fix = "Install on the workers what they lack. Its deliveries wait meanwhile."
     findings = [
         problem("endpoints", "endpoint_unsupported", message, fix)
         for message in unsupported(cluster.unsupported_endpoints)
@@ -111,7 +111,7 @@ def _faults(endpoint: Endpoint, box: SecretBox, now: datetime) -> Iterator[str]:
         yield "endpoint_disabled"
     if endpoint.health(now) is EndpointHealth.REFUSING:
         yield "endpoint_refusing"
-    if endpoint.sealed is None or not endpoint.understood:
+    if endpoint.sealed is None:
         return
     try:
         box.open(endpoint.id, endpoint.sealed)

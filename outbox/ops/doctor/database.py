@@ -2,7 +2,7 @@
 
 from pymongo.errors import OperationFailure, PyMongoError
 
-from outbox.errors import FormatError
+from outbox.errors import FormatError, NotMigrated
 from outbox.logs import describe
 from outbox.ops.doctor.finding import Finding, ok, problem, warning
 from outbox.ops.wording import counted, some
@@ -66,7 +66,10 @@ def check_server(hello: Document, settings: Settings) -> Finding:
 
 def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> list[Finding]:
     try:
-        store.schema.check_format()
+        store.schema.check_migrated()
+    except NotMigrated as error:
+        found, _, fix = str(error).partition(": ")
+        return [problem("schema", "not_migrated", f"{found.capitalize()}.", f"First {fix}.")]
     except FormatError as error:
         found, _, _ = str(error).rpartition(": ")
         fix = "Upgrade celery-mongo-outbox on this machine."

@@ -1,7 +1,7 @@
 """What an operator configures: endpoints, exchanges, bindings and the Webhooq routes' queues."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from pymongo import ReturnDocument, UpdateOne
@@ -13,7 +13,7 @@ from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
 from outbox.store.catalog.endpoints import to_endpoint
-from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
+from outbox.store.collections import BY_ID, Collections, Document, among, unset
 from outbox.store.paging import Found, Position, Scan, walk
 
 _NAMED = ("tenant", "name")
@@ -54,28 +54,6 @@ class EndpointCatalog:
         if search:
             query["name"] = {"$regex": re.escape(search), "$options": "i"}
         return query | ({"kind": kind} if kind else {})
-
-    @staticmethod
-    def perhaps_unwell(kinds: Collection[str], options: Collection[str]) -> Document:
-        """Matches at least those that are not healthy, given what this release understands."""
-        stored = {"$objectToArray": {"$ifNull": ["$options", {}]}}
-        names = {"$map": {"input": stored, "in": "$$this.k"}}
-        signs: list[Document] = [
-            {"state": {"$ne": State.ACTIVE}},
-            {"kind": {"$nin": list(kinds)}},
-            {"$expr": {"$not": {"$setIsSubset": [names, list(options)]}}},
-        ]
-        fields = ("failures", "refusals", "probeAt", "holdUntil", "problem")
-        return {"$or": signs + [{name: PRESENT} for name in fields]}
-
-    def shown_urls(self) -> Iterator[tuple[str, str]]:
-        """The id and the shown URL of every webhook."""
-        found = self._endpoints.find({"kind": Kind.WEBHOOK, "target.url": PRESENT}, ["target.url"])
-        return ((row["_id"], row["target"]["url"]) for row in found)
-
-    def replace_shown_url(self, endpoint_id: str, old: str, new: str) -> None:
-        query = {"_id": endpoint_id, "target.url": old}
-        self._endpoints.update_one(query, {"$set": {"target.url": new}})
 
     def count(self, tenant: str) -> int:
         return self._endpoints.count_documents({"tenant": tenant})

@@ -7,7 +7,6 @@ from bson import ObjectId
 from pymongo import ReturnDocument
 from pymongo.errors import DuplicateKeyError
 
-from outbox.endpoints.features import not_understood
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
 from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
@@ -19,7 +18,7 @@ _WITHOUT_TARGET = dict.fromkeys(("target", "sealed", "createdAt", *_LONG_OPTIONS
 
 
 def to_endpoint(document: Document) -> Endpoint:
-    return Endpoint.from_document(document, not_understood(document))
+    return Endpoint.from_document(document)
 
 
 def new_endpoint_id() -> str:

@@ -1,6 +1,5 @@
 """How the endpoints are doing. Only the few that are not healthy are read."""
 
-from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
@@ -29,16 +28,13 @@ class HealthQueries:
     def __init__(self, collections: Collections) -> None:
         self._endpoints = collections.endpoints
 
-    def counts(self, tenant: str | None, now: datetime, unknown: Collection[str]) -> dict[str, int]:
-        """Count endpoints by health. `failing` includes those that are down or backing off.
-
-        `unknown` has the ids of endpoints that need a newer release, which no index can tell.
-        """
+    def counts(self, tenant: str | None, now: datetime) -> dict[str, int]:
+        """Count endpoints by health. `failing` includes those that are down or backing off."""
         stages: list[Document] = [
-            {"$match": _unwell(tenant, now) | {"_id": {"$nin": list(unknown)}}},
+            {"$match": _unwell(tenant, now)},
             {"$group": {"_id": _health(now), "n": {"$sum": 1}}},
         ]
-        counts = dict.fromkeys(_GROUPS, 0) | {"unsupported": len(unknown)}
+        counts = dict.fromkeys(_GROUPS, 0)
         for row in self._endpoints.aggregate(stages, hint="not_healthy"):
             counts["failing" if row["_id"] == "down" else row["_id"]] += row["n"]
         total = self._endpoints.count_documents(_of(tenant), hint="tenant" if tenant else BY_ID)

@@ -14,14 +14,13 @@ _PULSES: tuple[Pulse, ...] = ("tick", "poll", "recover")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerRow:
-    """A worker's heartbeat. The defaults are what a worker of release 0.1 leaves out."""
+    """A worker's heartbeat."""
 
     name: str
     slots: int
     seen_at: datetime
     broker: str = ""
     handlers: frozenset[str] = frozenset()
-    features: frozenset[str] = frozenset()
     key_ids: frozenset[str] | None = None  # The worker can open secrets sealed under these keys.
     problem: str | None = None  # This says why the worker cannot do all of its job.
     pollers: int = 1
@@ -64,7 +63,6 @@ class Workers:
             "slots": worker.slots,
             "handlers": sorted(worker.handlers),
             "broker": worker.broker,
-            "features": sorted(worker.features),
             "keyIds": None if worker.key_ids is None else sorted(worker.key_ids),
             "problem": worker.problem,
             "pollers": worker.pollers,
@@ -102,9 +100,6 @@ class Workers:
             if not any(host == _host(row) and at > row.seen_at for host, at in starts)
         ]
 
-    def lacking(self, feature: str, now: datetime) -> list[str]:
-        return sorted(row.name for row in self.alive(now) if feature not in row.features)
-
     def capacity(self, now: datetime) -> Capacity:
         return Capacity.of(self.alive(now))
 
@@ -133,7 +128,6 @@ def _to_row(document: Document) -> WorkerRow:
         seen_at=document["seenAt"],
         broker=get("broker", ""),
         handlers=frozenset(document["handlers"]),
-        features=frozenset(get("features", ())),
         key_ids=None if get("keyIds") is None else frozenset(document["keyIds"]),
         problem=get("problem"),
         pollers=get("pollers", 1),

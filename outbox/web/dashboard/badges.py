@@ -35,7 +35,7 @@ HEALTH_BADGES = {
     EndpointHealth.FAILING: Badge("Failing", "warn"),
     EndpointHealth.BACKING_OFF: Badge("Backing off", "warn"),
     EndpointHealth.DOWN: Badge("Down", "bad"),
-    EndpointHealth.UNSUPPORTED: Badge("Not understood", "bad"),
+    EndpointHealth.UNSUPPORTED: Badge("Unsupported", "bad"),
     EndpointHealth.PAUSED: Badge("Paused", "idle"),
     EndpointHealth.DISABLED: Badge("Disabled", "bad"),
 }
