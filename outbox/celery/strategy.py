@@ -1,6 +1,5 @@
 """How a worker takes `outbox.deliver` messages: straight to the engine, past the pool."""
 
-import json
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +7,7 @@ from typing import Any
 
 from celery.exceptions import InvalidTaskError
 from celery.worker import state
+from pydantic_core import from_json
 
 from outbox.celery.step import running_node
 from outbox.model.delivery import Claim
@@ -79,7 +79,7 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
 
 def _read(message: Any) -> Claim:
     try:
-        claim = Claim(*json.loads(message.body)[0])
+        claim = Claim(*from_json(message.body)[0])
         "".join(claim).encode()  # Anything but text would fail the write for the whole batch.
     except (ValueError, TypeError, LookupError):
         raise InvalidTaskError(

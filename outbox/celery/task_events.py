@@ -1,6 +1,5 @@
 """Task events for Flower, sent in batches from a thread that nothing waits for."""
 
-import json
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 from celery.events.event import get_exchange
 from celery.utils.time import utcoffset
 from kombu import Producer
+from pydantic_core import to_json
 
 from outbox.celery.transport.connection import LazyProducer, connect
 from outbox.celery.transport.publisher import DELIVER_TASK
@@ -76,7 +76,7 @@ class TaskEvents:
             forward = self._app.clock.forward
             events = [_event(item, at, forward(), common) for at, item in batch]
             try:
-                self._publish(json.dumps(events))
+                self._publish(to_json(events))
             except Exception:  # the consumer reports a broker that is away
                 self._producer.close()
                 return
@@ -90,7 +90,7 @@ class TaskEvents:
         name = (host or self._app).conf.event_exchange
         return Producer(connection, exchange=get_exchange(connection, name=name))
 
-    def _publish(self, body: str) -> None:
+    def _publish(self, body: bytes) -> None:
         self._producer.get().publish(
             body,
             routing_key="task.multi",

@@ -8,13 +8,12 @@ from aiohttp.client_proto import ResponseHandler
 from kombu import Connection
 
 
-def test_aiohttp_still_reads_the_names_that_the_webhook_sender_sets():
+def test_aiohttp_still_reads_the_name_that_the_webhook_sender_sets():
     async def look():
-        async with aiohttp.ClientSession() as session:
-            return session._retry_connection, session.connector._factory.func
+        async with aiohttp.TCPConnector() as connector:
+            return connector._factory.func
 
-    assert asyncio.run(look()) == (True, ResponseHandler)
-    assert "self._retry_connection" in inspect.getsource(aiohttp.ClientSession._request)
+    assert asyncio.run(look()) is ResponseHandler
     assert "self._factory" in inspect.getsource(aiohttp.TCPConnector._create_direct_connection)
 
 

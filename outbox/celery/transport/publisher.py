@@ -1,13 +1,12 @@
 """Publishing one Celery task for each claim."""
 
-import json
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, Literal
 
 from amqp.exceptions import MessageNacked
 from kombu import Producer
+from pydantic_core import to_json
 
 from outbox.celery.transport.connection import LazyProducer, connect, queue_depth, task_queue
 from outbox.model.delivery import Claim
@@ -20,7 +19,7 @@ RECOVER_TASK = "outbox.recover"
 _CHUNK = 500
 # Recovery may queue this many messages, or two for each open claim if that is more.
 _SMALL_QUEUE = 100
-_EMBED = '{"callbacks":null,"errbacks":null,"chain":null,"chord":null}'
+_BODY = b'[%s,{},{"callbacks":null,"errbacks":null,"chain":null,"chord":null}]'
 
 
 class QueueFull(Exception):
@@ -64,7 +63,7 @@ class KombuPublisher:
         """Ask a worker to try for the job's lease now, without waiting for beat."""
         task = POLL_TASK if job == "poll" else RECOVER_TASK
         queue = self._settings.queue_name(job)
-        self._publish(self._producer.get(), queue, task, str(uuid.uuid4()), "[]")
+        self._publish(self._producer.get(), queue, *_message(task, str(uuid.uuid4()), ()))
 
     def close(self) -> None:
         self._producer.close()
@@ -82,28 +81,31 @@ class KombuPublisher:
             if depth >= _SMALL_QUEUE and depth >= 2 * self._open_claims():
                 full = QueueFull(f"{depth} messages wait in {self._queue.name}: is a worker up?")
                 return {claim.delivery_id: full for claim in claims}
-        # Before kombu 5.7 each message takes a round trip of its own.
-        with producer.batch(_CHUNK) if hasattr(producer, "batch") else nullcontext():
-            for claim in claims:
-                try:
-                    arguments = json.dumps(claim)
-                    self._publish(
-                        producer, self._queue.name, DELIVER_TASK, claim.task_id, arguments
-                    )
-                except MessageNacked as error:
-                    errors[claim.delivery_id] = error
+        messages = [_message(DELIVER_TASK, claim.task_id, tuple(claim)) for claim in claims]
+        if producer.connection.transport.driver_type == "redis":
+            producer.channel.put_many(self._queue.name, messages)
+            return errors
+        for claim, message in zip(claims, messages, strict=True):
+            try:
+                self._publish(producer, self._queue.name, *message)
+            except MessageNacked as error:
+                errors[claim.delivery_id] = error
         return errors
 
-    def _publish(self, producer: Any, queue: str, task: str, task_id: str, arguments: str) -> None:
-        """Celery's message protocol 2, written out: `apply_async` costs five times as much."""
+    def _publish(self, producer: Any, queue: str, headers: dict[str, str], body: bytes) -> None:
         producer.publish(
-            f"[{arguments},{{}},{_EMBED}]",
+            body,
             exchange="",
             routing_key=queue,
             content_type="application/json",
             content_encoding="utf-8",
-            headers={"lang": "py", "task": task, "id": task_id},
+            headers=headers,
             delivery_mode=1,
             timeout=self._settings.broker_timeout,
             confirm_timeout=self._settings.broker_timeout,
         )
+
+
+def _message(task: str, task_id: str, arguments: Sequence[str]) -> tuple[dict[str, str], bytes]:
+    """Celery's message protocol 2, written out: `apply_async` costs many times as much."""
+    return {"lang": "py", "task": task, "id": task_id}, _BODY % to_json(arguments)

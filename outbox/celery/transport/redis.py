@@ -1,15 +1,19 @@
-"""Kombu's Redis transport, made to outlive restarts, to bound tick queues and to fetch in bulk."""
+"""Kombu's Redis transport, made to outlive restarts, to bound tick queues and to work in bulk."""
 
+import base64
+import os
 import selectors
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import redis
 from kombu.transport import redis as base
-from kombu.utils.json import dumps, loads
+from kombu.utils.json import dumps
+from pydantic_core import from_json, to_json
 
 _FETCH = 200
 
@@ -25,6 +29,23 @@ class Channel(base.Channel):  # type: ignore[misc]
         if self._in_poll and overdue and not _has_answer(self._in_poll._sock):
             self._in_poll.disconnect()
             raise redis.TimeoutError("Redis has gone silent")
+
+    def put_many(self, queue: str, messages: Iterable[tuple[dict[str, str], bytes]]) -> None:
+        """Publish JSON bodies, each with its headers, in one command and in kombu's envelope."""
+        route = {"exchange": "", "routing_key": queue}
+        shared = {"delivery_mode": 1, "delivery_info": route, "body_encoding": "base64"}
+        batch = os.urandom(12).hex()
+        envelopes = (
+            {
+                "body": base64.b64encode(body),
+                "content-type": "application/json",
+                "content-encoding": "utf-8",
+                "headers": headers,
+                "properties": shared | {"delivery_tag": f"{batch}-{number}"},
+            }
+            for number, (headers, body) in enumerate(messages)
+        )
+        self._plain_client.lpush(self.global_keyprefix + queue, *map(to_json, envelopes))
 
     def maybe_refresh_binding_expiry(self) -> None:
         """Kombu 5.7 calls this on a timer, and would log a traceback each time that it fails."""
@@ -65,7 +86,7 @@ class Channel(base.Channel):  # type: ignore[misc]
                 if queue not in self.active_queues:  # the last message made the worker cancel it
                     self._plain_client.rpush(key, *reversed(items[position:]))
                     break
-                self.connection._deliver(loads(item), queue)
+                self.connection._deliver(from_json(item), queue)
         return result
 
     def basic_cancel(self, consumer_tag: str) -> Any:

@@ -24,15 +24,16 @@ from outbox.model.event import Event
 MAX_CHILDREN = 4
 MAX_CPU_SECONDS = 1.0
 
-# A worker does not import the script, which would load Liquid.
-_SCRIPT = Path(__file__).with_name("template.py")
+# A worker does not import this module, which would load Liquid.
+_MODULE = "outbox.endpoints.transforms.template"
+_ROOT = str(Path(__file__).parents[3])
 _BATCH_EVENTS = 64
 _BATCH_BYTES = 1024 * 1024
 _SLOW_TURN_SECONDS = 0.2
 _SLOW_FOR_SECONDS = 60.0
 # By the signal that ended the child.
 _TEMPLATES_FAULTS: dict[int, str] = {
-    signal.SIGPROF: f"it took over {MAX_CPU_SECONDS:g}s of processor time, the limit",
+    signal.SIGPROF: f"it took over {MAX_CPU_SECONDS:g}s of processor time, plus 5s for each MiB of payload",
     signal.SIGSEGV: "it crashed the process that rendered it",
 }
 
@@ -56,11 +57,11 @@ class _Child:
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", _SCRIPT, str(MAX_CPU_SECONDS)],
+                [sys.executable, "-P", "-m", _MODULE, str(MAX_CPU_SECONDS)],
                 stdin=theirs.fileno(),
                 # The settings, and so the secrets, stay behind.
                 env={name: text for name, text in os.environ.items() if name.startswith("LD_")}
-                | {"PYTHONPATH": os.pathsep.join(filter(_may_hold_liquid, sys.path))},
+                | {"PYTHONPATH": os.pathsep.join([_ROOT, *filter(_may_hold_liquid, sys.path)])},
                 start_new_session=True,  # Ctrl-C is for the worker, which then ends its children
             )
 

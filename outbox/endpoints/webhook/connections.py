@@ -1,22 +1,30 @@
-"""The HTTP connection pool: which addresses it may reach, whom it trusts, and by which proxy."""
+"""The HTTP connection pool: which addresses it may reach, whom it trusts, and by which proxy.
+
+Requests use aiohttp's connector, writer and parser, but not its `ClientSession`. That would double
+their processor time, for redirects, cookies and retries that a webhook must not have.
+"""
 
 import asyncio
 import errno
 import re
 import socket
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from ipaddress import ip_address
-from typing import Any
+from ssl import SSLContext
+from typing import Any, NamedTuple, Self, cast
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.client_proto import ResponseHandler
-from aiohttp.http import HttpProcessingError
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, StreamWriter
+from multidict import CIMultiDict
 from yarl import URL
 
-from outbox.endpoints.webhook.tls import default_context
+from outbox.endpoints.webhook.tls import MAX_CONTEXTS, default_context
 from outbox.errors import ConfigurationError
 from outbox.security.guard import Networks, is_allowed, refusal
 from outbox.settings import Settings
@@ -27,6 +35,7 @@ KEEP_ALIVE_SECONDS = 1.5
 MAX_HEADER_LINE = 32 * 1024
 _LOOKUP_THREADS = 64
 _KEPT_BYTES = 4096
+_NO_TIMEOUT = aiohttp.ClientTimeout()  # The caller has one for the whole request.
 _INTERIM = re.compile(rb"\A(?>\s*HTTP/1\.1 1.*?\n\r?\n)*\s*", re.DOTALL)
 _BODY_THAT_MUST_NOT_BE = re.compile(
     rb"HTTP/1\.1 [23]04.*\n(content-length: *[1-9]|transfer-encoding:)", re.DOTALL | re.IGNORECASE
@@ -124,18 +133,38 @@ class _TolerantHandler(ResponseHandler):
 
     def set_exception(self, exc: Any, *cause: BaseException) -> None:
         if isinstance(exc, HttpProcessingError):
-            # This becomes the message of the ClientResponseError that the request raises.
             exc.message = _INTERIM.sub(b"", self._start).partition(b"\n")[0].decode("latin-1")
         super().set_exception(exc, *cause)
+
+
+class Response(NamedTuple):
+    """An answer whose body may still be on its way. Close it, or use it in `async with`."""
+
+    status: int
+    headers: Mapping[str, str]
+    content: aiohttp.StreamReader
+    connection: Connection
+
+    def close(self) -> None:
+        """The connection returns to the pool only if both bodies have passed in full."""
+        _abort_if_still_writing(self.connection)
+        self.connection.release()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
 
 
 class Connections:
     def __init__(self, settings: Settings) -> None:
         self._allow_networks = settings.allow_networks
+        self._loop = asyncio.get_running_loop()
         proxy = self.proxy = _read_proxy(settings)
         # The proxy is the operator's choice, and usually private: the guard is not for it.
         self._resolver = Resolver() if proxy else GuardedResolver(settings.allow_networks)
-        connector = aiohttp.TCPConnector(
+        self._connector = aiohttp.TCPConnector(
             limit=0,
             ssl=default_context(settings.ca_file),
             resolver=self._resolver,
@@ -143,19 +172,46 @@ class Connections:
             keepalive_timeout=KEEP_ALIVE_SECONDS,
         )
         protocol: type[ResponseHandler] = _TolerantHandler
-        connector._factory = partial(protocol, loop=asyncio.get_running_loop())
-        self.session = aiohttp.ClientSession(
-            connector=connector,
-            proxy=proxy,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            read_bufsize=16 * 1024,
-            max_line_size=MAX_HEADER_LINE,
-            max_field_size=MAX_HEADER_LINE,
-        )
-        # Else aiohttp sends a PUT, GET or DELETE again, unrecorded, when the connection drops.
-        self.session._retry_connection = False
+        self._connector._factory = partial(protocol, loop=self._loop)
+        self._route = lru_cache(MAX_CONTEXTS)(self._new_route)
+
+    async def request(
+        self,
+        method: str,
+        origin: URL,
+        target: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        context: SSLContext | None,
+    ) -> Response:
+        """Send one request, and wait for the head of its answer. `target` is the path and query."""
+        route = self._route(origin, context)
+        connection = await self._connector.connect(route, [], _NO_TIMEOUT)
+        try:
+            protocol = cast(ResponseHandler, connection.protocol)
+            protocol.set_response_params(
+                read_until_eof=True,
+                auto_decompress=False,
+                read_bufsize=16 * 1024,
+                max_line_size=MAX_HEADER_LINE,
+                max_field_size=MAX_HEADER_LINE,
+            )
+            head: CIMultiDict[str] = route.headers.copy()  # These have Host, and a proxy's login.
+            head.update(headers)
+            head["Content-Length"] = str(len(body))
+            if self.proxy and not route.is_ssl():
+                target = f"{origin}{target}"
+            writer = StreamWriter(protocol, self._loop)
+            await writer.write_headers(f"{method} {target} HTTP/1.1", head)
+            await writer.write(body, drain=False)
+            while True:
+                answer, content = await protocol.read()
+                if answer.code == 101 or not 100 <= answer.code < 200:
+                    return Response(answer.code, answer.headers, content, connection)
+        except BaseException:
+            _abort_if_still_writing(connection)
+            connection.close()
+            raise
 
     async def check_name(self, host: str) -> None:
         """For a proxied request. The proxy picks the address, so every one must be allowed."""
@@ -166,8 +222,20 @@ class Connections:
             raise _resolves_inward()
 
     async def close(self) -> None:
-        await self.session.close()
+        await self._connector.close()
         await self._resolver.close()
+
+    def _new_route(self, origin: URL, context: SSLContext | None) -> aiohttp.ClientRequest:
+        """The connector reads from this where to connect. It is never sent itself."""
+        return aiohttp.ClientRequest(
+            "GET",
+            origin,
+            skip_auto_headers=["User-Agent", "Accept-Encoding"],
+            proxy=self.proxy,
+            ssl=context or True,
+            # Through a proxy, aiohttp would look for a final dot in the certificate too.
+            server_hostname=(origin.raw_host or "").rstrip("."),
+        )
 
     def _guarded_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
         """The guard's final check, on the very address that is about to be connected to."""
@@ -175,6 +243,14 @@ class Connections:
         if reason := refusal(str(address[0]), self._allow_networks):
             raise AddressRefused(reason)
         return socket.socket(family, kind, protocol)
+
+
+def _abort_if_still_writing(connection: Connection) -> None:
+    """A plain close would keep the rest of the body until the receiver has read it."""
+    protocol, transport = connection.protocol, connection.transport
+    if protocol and transport and transport.get_write_buffer_size():
+        protocol.force_close()
+        protocol.abort()
 
 
 def look_up(host: str) -> list[str]:

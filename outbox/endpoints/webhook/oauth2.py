@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_plus, urlencode
 
-import aiohttp
+from outbox.endpoints.webhook.connections import Response
 
 MAX_ANSWER = 64 * 1024
 DEFAULT_LIFETIME = 3600.0
@@ -18,7 +18,7 @@ _RENEW_EARLY = 30.0
 _TOKEN = re.compile(r"[!-~]{1,16384}")
 
 # Posts a body with headers to the token URL.
-Post = Callable[[bytes, Mapping[str, str]], Awaitable[aiohttp.ClientResponse]]
+Post = Callable[[bytes, Mapping[str, str]], Awaitable[Response]]
 
 
 class TokenRefused(Exception):

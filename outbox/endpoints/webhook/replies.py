@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from outbox.endpoints.faults import is_our_shortage
@@ -65,7 +66,7 @@ def excerpt_of(body: bytes, whole: bool, redact: Redactor) -> str:
 
 def status_of_unreadable(error: Exception) -> int:
     """The status of an answer whose first line is HTTP, though a header is not. Otherwise 0."""
-    if type(error) is not aiohttp.ClientResponseError or error.request_info.method == "CONNECT":
+    if not isinstance(error, HttpProcessingError):
         return 0
     line = re.match(r"HTTP/1\.[01] +([2-5][0-9][0-9])(\s|$)", error.message)
     return int(line[1]) if line else 0
@@ -118,7 +119,7 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
         return Outcome.FAILED, "the host name did not resolve", reason
     if isinstance(error, aiohttp.ClientConnectorError):
         return Outcome.FAILED, "cannot connect", reason
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return Outcome.FAILED, "the answer is not valid HTTP", error.message.strip()
     if isinstance(error, aiohttp.ClientConnectionError | OSError):
         return Outcome.FAILED, _CLOSED, reason

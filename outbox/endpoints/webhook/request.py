@@ -26,16 +26,11 @@ _SAFE_IN_KEY = string.punctuation.replace("%", "")
 class Address:
     """A URL as aiohttp takes it, with what the address guard has to say of it."""
 
-    __slots__ = ("credentials", "name", "refusal", "url")
+    __slots__ = ("credentials", "name", "origin", "refusal", "target")
 
     def __init__(self, url: WebhookUrl, allow_networks: Networks) -> None:
-        # With the query given as part of the path, yarl keeps even a bare "?".
-        self.url = URL.build(
-            scheme=url.scheme,
-            authority=url.authority,
-            path=(url.path or "/") + url.query,
-            encoded=True,
-        )
+        self.origin = URL.build(scheme=url.scheme, authority=url.authority, encoded=True)
+        self.target = (url.path or "/") + url.query
         self.name = url.host if literal_address(url.host) is None else None
         self.refusal = refusal(url.host, allow_networks)
         self.credentials = [*query_values(url.query), *url.path_tokens]

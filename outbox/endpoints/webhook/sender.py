@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 import aiohttp
 
 from outbox.endpoints.cache import EndpointCache
 from outbox.endpoints.faults import unopened
 from outbox.endpoints.kinds import open_target
-from outbox.endpoints.webhook.connections import AddressRefused, Connections
+from outbox.endpoints.webhook.connections import AddressRefused, Connections, Response
 from outbox.endpoints.webhook.replies import (
     PROXY_LOGIN_REFUSED,
     answered,
@@ -75,7 +74,7 @@ class WebhookSender:
             if template.tokens and token is None:
                 return replace(failure, summary=f"no OAuth2 token: {failure.summary}")
             if not (status := status_of_unreadable(error)):
-                is_untried = template.address.url.scheme == "https" and not template.has_answered
+                is_untried = template.address.origin.scheme == "https" and not template.has_answered
                 return with_certificate_hint(failure) if is_untried else failure
         template.has_answered = True
         excerpt = ""
@@ -85,9 +84,8 @@ class WebhookSender:
                 body = await self._read_start(response.content, deadline)
                 excerpt = excerpt_of(body, response.content.is_eof(), redact)
             finally:
-                # A response that was read to its end has already given its connection back.
                 response.close()
-        if status == 407 and self._connections.proxy and template.address.url.scheme == "http":
+        if status == 407 and self._connections.proxy and template.address.origin.scheme == "http":
             return PROXY_LOGIN_REFUSED
         if status == 401 and template.tokens and token:
             template.tokens.refused(token)
@@ -105,7 +103,7 @@ class WebhookSender:
 
     async def _ask_token(
         self, template: RequestTemplate, form: bytes, headers: Mapping[str, str]
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         headers = {"User-Agent": USER_AGENT, **headers}
         return await self._request(template, "POST", template.token_address, form, headers)
 
@@ -116,23 +114,19 @@ class WebhookSender:
         address: Address,
         body: bytes,
         headers: Mapping[str, str],
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         if address.refusal:
             raise AddressRefused(address.refusal)
-        more: dict[str, Any] = {}
         if self._connections.proxy and address.name:
             await self._connections.check_name(address.name)
-            # Through a proxy, aiohttp would look for a final dot in the certificate too.
-            more["server_hostname"] = address.name.rstrip(".")
+        context = None
         if tls := template.tls:
             pems = (tls.get(part, "") for part in ("ca", "clientCert", "clientKey"))
-            more["ssl"] = await self._loop.run_in_executor(
+            context = await self._loop.run_in_executor(
                 self._tls_thread, own_context, self._ca_file, *pems
             )
-        if "Content-Type" not in headers:
-            more["skip_auto_headers"] = ["Content-Type"]
-        return await self._connections.session.request(
-            method, address.url, data=body, headers=headers, allow_redirects=False, **more
+        return await self._connections.request(
+            method, address.origin, address.target, body, headers, context
         )
 
     async def _read_start(self, content: aiohttp.StreamReader, deadline: float) -> bytes:
