@@ -16,7 +16,7 @@ from outbox.celery.task_events import TaskEvents
 from outbox.celery.transport.connection import broker_label
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
-from outbox.delivery.fitness import Fitness
+from outbox.delivery.readiness import Readiness
 from outbox.dispatch.poller import Poller
 from outbox.endpoints.handler.declaring import declare_handlers
 from outbox.handlers import load_handlers
@@ -57,7 +57,7 @@ class Node:
         self._recovering = threading.Lock()
         self._noted_tick: float | None = None
         self.poller = Poller(store, lambda: KombuPublisher(settings), settings, name)
-        self._fitness = Fitness(store, settings, name, self._handlers)
+        self._readiness = Readiness(store, settings, name, self._handlers)
         self._returner = KombuPublisher(settings)
         self._started_at: datetime | None = None
         self._ticked_at: datetime | None = None
@@ -70,7 +70,7 @@ class Node:
         self._recovery = RecoveryJob(store, publisher, settings, name)
         self.monitor = TaskEvents(app, settings, hostname)
         self.engine = Engine(
-            store, settings, name, self._handlers, self.monitor, self._fitness.passes_on
+            store, settings, name, self._handlers, self.monitor, self._readiness.passes_on
         )
         self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
@@ -108,7 +108,7 @@ class Node:
         self._is_cut_off = is_cut_off
         if is_cut_off:
             return {queue_name("deliver"), queue_name("poll"), queue_name("recover")}
-        is_unable = self._fitness.stands_aside or self.engine.is_stuck()
+        is_unable = self._readiness.stands_aside or self.engine.is_stuck()
         return {queue_name("deliver")} if is_unable else set()
 
     def return_messages(self, *, all_waiting: bool) -> None:
@@ -164,7 +164,7 @@ class Node:
         outage = Outage(log, "send its heartbeat to MongoDB")
         while not self._left.wait(self._interval):
             try:
-                self._fitness.review()
+                self._readiness.review()
                 self._report()
                 outage.ended()
             except PyMongoError as error:
@@ -182,15 +182,15 @@ class Node:
             store.workers.note_pulse("tick", self._name, self._ticked_at)
             self._noted_tick = tick
         self._started_at = self._started_at or now
-        takes_none = self._stopping.is_set() or self._fitness.stands_aside
+        takes_none = self._stopping.is_set() or self._readiness.stands_aside
         row = WorkerRow(
             name=self._name,
             slots=0 if takes_none else settings.worker_slots,
             seen_at=now,
             broker=broker_label(settings),
             handlers=frozenset(self._handlers),
-            key_ids=self._fitness.key_ids,
-            problem=self._fitness.problem,
+            key_ids=self._readiness.key_ids,
+            problem=self._readiness.problem,
             pollers=settings.pollers,
             claim_timeout=settings.claim_timeout,
             started_at=self._started_at,

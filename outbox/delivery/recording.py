@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from outbox.delivery.health import bears_on_health, note_health
-from outbox.delivery.succession import has_read_ahead, may_go_on, plan_successors, start_successors
+from outbox.delivery.next_in_key import has_read_ahead, may_go_on, plan_successors, start_successors
 from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run, id_bytes
 from outbox.model.job import Job, Report
 from outbox.model.names import Status

@@ -12,7 +12,7 @@ from tests.invariants.rig import Rig
 def make_rig(settings, monkeypatch):
     intercept(monkeypatch)
     # The real clock must not decide whether a worker uses what it has read ahead.
-    monkeypatch.setattr("outbox.delivery.succession.READ_AHEAD_FOR", math.inf)
+    monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_FOR", math.inf)
     rigs = []
 
     def make(**overrides):

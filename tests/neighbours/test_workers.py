@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 
 # No claim expires and no retry falls due during a test, so neither can make up for a sick worker.
 SETTINGS = {"claim_timeout": 600, "retry_initial": 600, "poll_interval": 0.2, "lease_time": 5}
-UNFIT = "WARNING/outbox.delivery.fitness"
+UNFIT = "WARNING/outbox.delivery.readiness"
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def poller(mongo_url, settings, costs, store, monkeypatch):
     monkeypatch.setattr("outbox.store.events.locks._PATIENCE", 60)
     monkeypatch.setattr("outbox.delivery.health._JUST_READ", 600)
     monkeypatch.setattr("outbox.delivery.starting.LINE_TURN", 600)
-    monkeypatch.setattr("outbox.delivery.succession.READ_AHEAD_FOR", 600)
+    monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_FOR", 600)
     with MongoClient(mongo_url, event_listeners=[costs]) as client:
         yield Leader(Store(client.get_default_database(), settings), settings)
 

@@ -76,7 +76,7 @@ def test_a_pause_holds_the_successor(admin, head, go_on):
 @pytest.fixture
 def has_read_ahead(head, go_on, monkeypatch):
     """Returns the second delivery as a success. Its worker has read the third already."""
-    monkeypatch.setattr("outbox.delivery.succession.READ_AHEAD_FOR", 600)
+    monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_FOR", 600)
     (second,) = go_on(head())
     second.reply, second.decision = Reply(Outcome.SUCCEEDED), DONE
     return second

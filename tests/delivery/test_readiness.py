@@ -2,7 +2,7 @@
 
 import pytest
 
-from outbox.delivery.fitness import Fitness
+from outbox.delivery.readiness import Readiness
 from outbox.security import SecretBox
 from outbox.store.monitoring.workers import WorkerRow
 from tests.support.dispatching import ago
@@ -15,10 +15,10 @@ def hook(store, add_endpoint):
 
 
 @pytest.fixture
-def fitness(store, settings, monkeypatch):
-    monkeypatch.setattr("outbox.delivery.fitness._PEERS_FOR", 0)
+def readiness(store, settings, monkeypatch):
+    monkeypatch.setattr("outbox.delivery.readiness._PEERS_FOR", 0)
     wrong = settings.changed(secret_key="another key, which sealed nothing at all")
-    return Fitness(store, wrong, "sick", ["default:ledger"])
+    return Readiness(store, wrong, "sick", ["default:ledger"])
 
 
 @pytest.fixture
@@ -44,24 +44,24 @@ def peer(store, settings):
     ids=["an abler peer", "a peer without its handler", "a sick peer", "a peer without the key"],
 )
 def test_it_stands_aside_only_for_a_peer_that_can_do_it_all(
-    fitness, hook, peer, fields, passes_on, stands_aside
+    readiness, hook, peer, fields, passes_on, stands_aside
 ):
     peer(**fields)
-    assert (fitness.passes_on(hook), fitness.stands_aside) == (passes_on, stands_aside)
-    assert "OUTBOX_SECRET_KEY" in fitness.problem
+    assert (readiness.passes_on(hook), readiness.stands_aside) == (passes_on, stands_aside)
+    assert "OUTBOX_SECRET_KEY" in readiness.problem
 
 
 def test_it_returns_when_the_peer_leaves_and_is_well_once_the_endpoint_is_gone(
-    admin, store, fitness, hook, peer
+    admin, store, readiness, hook, peer
 ):
     peer()
-    fitness.passes_on(hook)
+    readiness.passes_on(hook)
     store.workers.leave("peer")
-    fitness.review()
-    assert (fitness.stands_aside, bool(fitness.problem)) == (False, True)
+    readiness.review()
+    assert (readiness.stands_aside, bool(readiness.problem)) == (False, True)
     admin.endpoints.delete("hook")
-    fitness.review()
-    assert fitness.problem is None
+    readiness.review()
+    assert readiness.problem is None
 
 
 def test_a_silent_worker_is_named_until_another_starts_on_its_host(store):

@@ -38,7 +38,7 @@ class _Lack(NamedTuple):
         return "it cannot open an endpoint's secrets: give every worker the same OUTBOX_SECRET_KEY"
 
 
-class Fitness:
+class Readiness:
     """A worker learns what it lacks from the deliveries that reach it. Threads may share this."""
 
     def __init__(
