@@ -8,6 +8,7 @@ from pymongo import InsertOne, ReadPreference, UpdateOne, WriteConcern
 from pymongo.errors import BulkWriteError, WriteError
 from pymongo.read_concern import ReadConcern
 
+from outbox import ambient
 from outbox.model.fields import read_tenant, tenant_spellings
 from outbox.model.format import EVENT_ID_INDEX
 from outbox.publishing.documents import Draft
@@ -33,17 +34,22 @@ class Writer:
             read_concern=ReadConcern(),
             write_concern=WriteConcern(**{**db.write_concern.document, "w": "majority"}),
         )
+        self._prefix = prefix
         self._events = self._db[f"{prefix}events"]
         self._meta = self._db[f"{prefix}meta"]
         # PyMongo has no public way to ask for the session of `with session.bind()`.
         self._bound_session = db.client._get_bound_session
         self._standalone: bool | None = None
+        self._twin: Writer | None = None
 
     def write(self, drafts: Sequence[Draft], session: Any) -> Steps[set[int]]:
         """Store the events that are new, and return their positions."""
         if not drafts:
             return set()
-        session = session or self._bound_session()
+        client = self._db.client
+        session = session or ambient.session_for(client) or self._bound_session()
+        if session is not None and session.client is not client and session.client == client:
+            return (yield from self._through(session.client).write(drafts, session))
         in_transaction = session is not None and session.in_transaction
         if self._standalone is None:
             self._standalone = yield from preflight(
@@ -65,6 +71,13 @@ class Writer:
                 for position, one in _first_of_each(documents, set())
             }
         return (yield from self._write_in_order(requests, session, in_transaction))
+
+    def _through(self, client: Any) -> "Writer":
+        """A session works only with its own client, such as the one that handlers get."""
+        twin = self._twin
+        if twin is None or twin._db.client is not client:
+            twin = self._twin = Writer(client[self._db.name], self._prefix)
+        return twin
 
     def _write_one_in_transaction(self, draft: Draft, session: Any) -> Steps[set[int]]:
         """Most calls come here. A bare command costs least, and a transaction retries no write."""

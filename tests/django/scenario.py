@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import django
 import pytest
+from celery import Celery
 from django.conf import settings
 
 MONGO = {"ENGINE": "django_mongodb_backend", "HOST": os.environ["OUTBOX_MONGO_URL"]}
@@ -17,8 +18,9 @@ django.setup()
 
 from django.db import connection, models  # noqa: E402
 from django_mongodb_backend import transaction  # noqa: E402
+from pymongo import MongoClient  # noqa: E402
 
-from outbox import ConfigurationError  # noqa: E402
+from outbox import ConfigurationError, Outbox  # noqa: E402
 from outbox.django import handler, publish  # noqa: E402
 from outbox.django.database import mongo_url  # noqa: E402
 from outbox.testing import assert_not_published, assert_published, drain  # noqa: E402
@@ -47,6 +49,14 @@ with pytest.raises(RuntimeError), transaction.atomic():  # noqa: PT012
     publish("order.paid", Order.objects.create(account=account, total=1))
     raise RuntimeError
 assert_not_published(db)
+mail = Celery(broker=os.environ["OUTBOX_BROKER_URL"]).signature("mail")
+with MongoClient(MONGO["HOST"]) as own_client:
+    for outbox in (Outbox(db), Outbox(own_client[db.name])):
+        with pytest.raises(RuntimeError), transaction.atomic():  # noqa: PT012
+            outbox.publish("order.paid")
+            outbox.enqueue(mail)
+            raise RuntimeError
+assert db.outbox_events.count_documents({}) == 0
 
 with transaction.atomic():
     order = Order.objects.create(account=account, total=Decimal("19.90"))

@@ -13,7 +13,9 @@ from pymongo.errors import ConfigurationError as DriverRefusal
 from pymongo.errors import ConnectionFailure, PyMongoError
 
 from outbox.endpoints.handler.transaction import (
+    AsyncJoiningClient,
     ClaimLost,
+    JoiningClient,
     OtherClusterFailed,
     Transaction,
     refuse_awaitable,
@@ -118,7 +120,7 @@ class HandlerRunner:
                     self._keep(handler, handler.client, handler.client(), MongoClient)
                 return self._their_clients[handler.client]
             if (client := self._client) is None and handler.transactional:
-                client = self._client = MongoClient(self._url, appname=self._app_name)
+                client = self._client = JoiningClient(self._url, appname=self._app_name)
             return client
 
     async def _async_client_for(self, handler: Handler) -> Any:
@@ -130,7 +132,7 @@ class HandlerRunner:
                     self._keep(handler, handler.client, client, AsyncMongoClient)
             return self._their_clients[handler.client]
         if handler.transactional and self._async_client is None:
-            self._async_client = AsyncMongoClient(self._url, appname=self._app_name)
+            self._async_client = AsyncJoiningClient(self._url, appname=self._app_name)
             self._its_loop = asyncio.get_running_loop()
         return self._async_client
 

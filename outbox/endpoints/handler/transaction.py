@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+from celery import signals
 from pymongo import AsyncMongoClient, MongoClient, ReadPreference, WriteConcern
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.client_session import ClientSession
@@ -13,6 +14,7 @@ from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
 from pymongo.read_concern import ReadConcern
 from pymongo.results import UpdateResult
 
+from outbox import ambient
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, Reject
 from outbox.model.job import Job
@@ -45,6 +47,41 @@ class ClaimLost(Exception):
     """The delivery is no longer ours, so the handler's writes must not commit."""
 
 
+class TaskInTransaction(BaseException):
+    """Celery logs and drops an `Exception` that a signal's receiver raises, but not this."""
+
+
+def _refuse_task(sender: str, **_: Any) -> None:
+    if ambient.current() is not None:
+        raise TaskInTransaction(
+            f"the task {sender} would run even if this transaction rolled back, and again for "
+            "each retry: call outbox.enqueue(task.s(...)) in place of .delay()"
+        )
+
+
+signals.before_task_publish.connect(_refuse_task)
+
+
+class _Joining:
+    def _get_bound_session(self) -> Any:
+        """PyMongo asks this for an operation without a session.
+
+        `session.bind()` would do the same, but also forbid the handler every other client.
+        """
+        session = ambient.current()
+        if session is not None and session.client is self:
+            return session
+        return super()._get_bound_session()  # type: ignore[misc]
+
+
+class JoiningClient(_Joining, MongoClient[Any]):
+    """The client of a handler's session. A write that leaves out `session=` joins all the same."""
+
+
+class AsyncJoiningClient(_Joining, AsyncMongoClient[Any]):
+    """The same for async handlers."""
+
+
 class Transaction:
     """The transaction of one attempt. The driver runs the handler again after a write conflict."""
 
@@ -64,7 +101,7 @@ class Transaction:
     def run(self, client: MongoClient[Any]) -> Reply:
         def body(session: ClientSession) -> None:
             with self._one_try():
-                with self._in_handler(), self._bound(session):
+                with self._in_handler(), ambient.joining(session), self._bound(session):
                     refuse_awaitable(self._handler.function(self._job.event, session))
                 db = client[self._store.collections.db.name]
                 for name, query, update, upsert in self._done(session.in_transaction):
@@ -79,7 +116,7 @@ class Transaction:
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
         async def body(session: AsyncClientSession) -> None:
             with self._one_try():
-                with self._in_handler():
+                with self._in_handler(), ambient.joining(session):
                     async with self._bound(session):
                         await self._handler.function(self._job.event, session)
                 db = client[self._store.collections.db.name]
