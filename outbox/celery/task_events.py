@@ -53,6 +53,9 @@ class TaskEvents:
     def received(self, claim: Claim) -> None:
         self._unsent.append((time.time(), claim))
 
+    def started(self, claims: Sequence[Claim]) -> None:
+        """Flower gets no event for a start, which would add half again to their number."""
+
     def finished(self, reports: Sequence[Report]) -> None:
         now = time.time()
         self._unsent.extend((now, report) for report in reports)

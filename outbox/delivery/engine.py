@@ -48,6 +48,9 @@ class Observer(Protocol):
     def received(self, claim: Claim) -> None:
         """The worker has taken the next delivery of a line, for which no message came."""
 
+    def started(self, claims: Sequence[Claim]) -> None:
+        """The worker has won the fenced start of these claims, each of which came in a message."""
+
     def finished(self, reports: Sequence[Report]) -> None: ...
 
 
@@ -191,6 +194,8 @@ class Engine:
         jobs, too_large, unwanted = await self._persist(
             partial(work, room=room, passes_on=self._passes_on)
         )
+        if jobs:
+            self._observer.started([job.claim for job in jobs])
         self._launch(jobs)
         self._unwanted.extend(unwanted)
         if too_large:

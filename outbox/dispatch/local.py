@@ -64,6 +64,9 @@ class _Worker:
     def received(self, claim: Claim) -> None:
         self._continued += 1
 
+    def started(self, claims: Sequence[Claim]) -> None:
+        """Only the end of a claim matters here."""
+
     def finished(self, reports: Sequence[Report]) -> None:
         self._incoming.put(reports)
 

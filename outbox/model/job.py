@@ -45,7 +45,8 @@ class Report(NamedTuple):
     """How a delivery task ended. It holds nothing that must stay off a page."""
 
     claim: Claim
-    succeeded: bool | None  # None if nothing was sent
+    # This is None if nothing was sent. Such a report frees no room: the claim may be another's.
+    succeeded: bool | None
     summary: str
     duration: float = 0.0
     tenant: str = ""  # This is empty if the worker did not start the claim.

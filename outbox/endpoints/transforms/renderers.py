@@ -33,7 +33,9 @@ _SLOW_TURN_SECONDS = 0.2
 _SLOW_FOR_SECONDS = 60.0
 # By the signal that ended the child.
 _TEMPLATES_FAULTS: dict[int, str] = {
-    signal.SIGPROF: f"it took over {MAX_CPU_SECONDS:g}s of processor time, plus 5s for each MiB of payload",
+    signal.SIGPROF: (
+        f"it took over {MAX_CPU_SECONDS:g}s of processor time, plus 5s for each MiB of payload"
+    ),
     signal.SIGSEGV: "it crashed the process that rendered it",
 }
 
