@@ -1,9 +1,20 @@
 """`outbox erase-payload` and `discard`."""
 
+from typing import Any
+
 import click
 
 from outbox.cli import output
-from outbox.cli.common import confirm_erasure, managing, one_event, one_tenant, yes_option
+from outbox.cli.common import (
+    confirm_erasure,
+    given,
+    managing,
+    one_event,
+    one_tenant,
+    period,
+    yes_option,
+)
+from outbox.ops.wording import counted
 
 
 @click.command("erase-payload")
@@ -28,11 +39,40 @@ def erase_payload(
 
 @click.command()
 @one_event
+@click.option(
+    "--status",
+    type=click.Choice(["FAILED"], case_sensitive=False),
+    help="Discard all FAILED events that match, in place of one event.",
+)
+@click.option("--key", "routing_key", help="Only events with this routing key, in full.")
+@click.option("--endpoint", metavar="NAME", help="Only events that failed there and nowhere else.")
+@period
+@yes_option
 @one_tenant
-def discard(event_id: str | None, ref: str | None, tenant: str, as_json: bool) -> None:
-    """Delete a malformed event, so that a mended one can be published under its eventId."""
+def discard(
+    event_id: str | None,
+    ref: str | None,
+    status: str | None,
+    yes: bool,
+    tenant: str,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """Delete a FAILED event with its deliveries, or all that match --status.
+
+    Its eventId can then be published again.
+    """
+    named = event_id is not None or ref is not None
+    if named == (status is not None) or (named and given(**filters)):
+        raise click.UsageError("Give either EVENT_ID, or --status FAILED with the filters.")
     with managing(tenant) as admin:
-        event = admin.events.get(event_id, ref=ref)
-        admin.events.discard(ref=event.ref)
-    message = f"Discarded {event.event_id or event.ref}. You can now publish the mended event."
-    output.result(event, message, as_json)
+        if named:
+            event = admin.events.get(event_id, ref=ref)
+            admin.events.discard(ref=event.ref)
+            output.result(event, f"Discarded {event.event_id or event.ref}.", as_json)
+            return
+        confirm_erasure("every FAILED event that matches", yes)
+        done = admin.events.discard_failed(**filters)
+    why = "block their ordering key, are being replayed, or also failed at another endpoint"
+    left = f" Skipped {done.skipped:,}, which {why}." if done.skipped else ""
+    output.result(done, f"Discarded {counted(done.discarded, 'event')}.{left}", as_json)

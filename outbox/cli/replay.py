@@ -9,6 +9,7 @@ from outbox.cli import output
 from outbox.cli.common import every, managing, one_event, one_tenant, period
 from outbox.cli.failures import FAILED
 from outbox.errors import Conflict, NotFound
+from outbox.model.delivery import Reason
 from outbox.model.names import Status
 from outbox.ops.wording import counted
 
@@ -30,6 +31,7 @@ _endpoint = click.option("--endpoint", metavar="NAME", help="Only deliveries to 
 @period
 @click.option("--key", "routing_key", help="With --status UNROUTED: the routing key, in full.")
 @click.option("--force", is_flag=True, help="Also repeat what a transactional handler has done.")
+@click.option("--include-cancelled", is_flag=True, help="Also send deliveries that were cancelled.")
 @one_tenant
 def replay(
     event_id: str | None,
@@ -40,6 +42,7 @@ def replay(
     until: datetime | None,
     routing_key: str | None,
     force: bool,
+    include_cancelled: bool,
     tenant: str,
     as_json: bool,
 ) -> None:
@@ -62,7 +65,7 @@ def replay(
             shown = total.replayed
 
         if status is None:
-            done, noun = _replay_one(admin, event_id, ref, endpoint, force)
+            done, noun = _replay_one(admin, event_id, ref, endpoint, force, include_cancelled)
         elif status == Status.UNROUTED:
             noun = "event"
             done = admin.events.replay_unrouted(
@@ -76,26 +79,40 @@ def replay(
                 since=since,
                 until=until,
                 force=force,
+                include_cancelled=include_cancelled,
                 progress=moved,
             )
-    left = f" Skipped {done.skipped:,}, which need --force, or whose endpoint or payload is gone."
+    why = "need --force or --include-cancelled, or whose endpoint or payload is gone"
+    left = f" Skipped {done.skipped:,}, which {why}."
     message = f"Replayed {counted(done.replayed, noun)}.{left if done.skipped else ''}"
     output.result(done, message, as_json)
 
 
 def _replay_one(
-    admin: "Admin", event_id: str | None, ref: str | None, endpoint: str | None, force: bool
+    admin: "Admin",
+    event_id: str | None,
+    ref: str | None,
+    endpoint: str | None,
+    force: bool,
+    include_cancelled: bool,
 ) -> tuple["Replayed", str]:
     from outbox.manage.views import Replayed
 
     event = admin.events.get(event_id, ref=ref)
     chosen = _deliveries(admin, event.ref, endpoint)
+    if not include_cancelled:
+        chosen = [one for one in chosen if one.reason != Reason.CANCELLED]
+        if endpoint is not None and not chosen:
+            raise Conflict("the delivery was cancelled: add --include-cancelled to send it")
     if endpoint is None:
         has_failed = any(one.status is Status.FAILED for one in chosen)
         chosen = [one for one in chosen if one.waiting == "retry"]
         if has_failed or not chosen:
             noun = "event" if event.status is Status.UNROUTED else "delivery"
-            return admin.events.replay(ref=event.ref, force=force), noun
+            done = admin.events.replay(
+                ref=event.ref, force=force, include_cancelled=include_cancelled
+            )
+            return done, noun
     for delivery in chosen:
         admin.deliveries.replay(delivery.id, force=force)
     return Replayed(len(chosen)), "delivery"

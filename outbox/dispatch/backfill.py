@@ -13,7 +13,7 @@ from typing import Any
 
 from outbox.endpoints.filters import passed_over
 from outbox.errors import InvalidEvent
-from outbox.model.delivery import id_bytes, identity
+from outbox.model.delivery import IDENTITY_LENGTH, id_bytes, identity
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import parse_event
 from outbox.model.names import SYSTEM_EXCHANGE, TEST_KEY_PREFIX, Status
@@ -25,7 +25,7 @@ from outbox.store.deliveries.rows import DeliveryRow, Routable, new_delivery
 from outbox.store.events.states import PAST_ROUTING
 
 WINDOW = 500
-# A backfill waits while its endpoint has this many deliveries pending, so new events still get by.
+# A backfill waits while its endpoint has this many deliveries due, so new events still get by.
 MAX_BACKLOG = 2000
 
 _BACKFILLS_IN_A_CALL = 10
@@ -55,7 +55,7 @@ class _Turn:
 
     def take(self) -> bool:
         endpoint, backfills = self._endpoint, self._backfills
-        may_go_on = not backfills.has_backlog(endpoint.id, MAX_BACKLOG)
+        may_go_on = not backfills.has_backlog(endpoint.id, MAX_BACKLOG, self._now)
         got_further = may_go_on and self._walk()
         backfills.save_if_unchanged(endpoint, self._state)
         return got_further
@@ -92,6 +92,9 @@ class _Turn:
                 new.append(delivery)
             if time.monotonic() > deadline:
                 break
+        new = self._backfills.not_yet_stored(new)
+        kept = self._store.retention.keep([row["event"] for row in new], self._now)
+        new = [row for row in new if row["_id"][:IDENTITY_LENGTH] in kept]
         # Inserted as unsettled, so that each event is reopened even if this process dies now.
         existing = self._store.deliveries.insert_if_new(new)
         self._state["examined"] += count
@@ -100,10 +103,6 @@ class _Turn:
 
     def _delivery(self, document: Document) -> DeliveryRow | None:
         if "payloadErasedAt" in document or not _is_routed(document):
-            return None
-        # Retention removes an event's deliveries first, so an old event may have lost its record.
-        retained_from = document.get("retainFrom", self._now)
-        if (self._now - retained_from).total_seconds() >= self._settings.retention:
             return None
         try:
             event = parse_event(document, max_payload=self._settings.max_payload)

@@ -1,59 +1,60 @@
-"""The outbox's own events. Their ids derive from their cause, so each is published once."""
+"""Announcing failures and changes. Each cause keeps a mark until its notice is published."""
 
-import json
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 
-from outbox.model.endpoint import Endpoint, Kind
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
-from outbox.store.catalog.circuits import CircuitChange
+from outbox.model import notices
+from outbox.model.endpoint import Endpoint
+from outbox.model.names import SYSTEM_EXCHANGE
+from outbox.settings import Settings
+from outbox.store import Store
 from outbox.store.deliveries.rows import DeliveryRow
-from outbox.store.events.states import Notice
+from outbox.store.events.states import DUPLICATE
 
-DELIVERY_FAILED = "outbox.delivery.failed"
-ENDPOINT_DISABLED = "outbox.endpoint.disabled"
-CIRCUIT_OPENED = "outbox.endpoint.circuit_opened"
-ENDPOINT_RECOVERED = "outbox.endpoint.recovered"
+log = logging.getLogger(__name__)
 
-
-def delivery_failed(delivery: DeliveryRow, endpoint: Endpoint | None) -> Notice:
-    """It carries no `lastError`: that may be a handler's own text, which tenants must not see."""
-    return _notice(
-        DELIVERY_FAILED,
-        delivery["tenant"],
-        f"failed-{delivery['_id']}-{delivery['attempts']}",
-        eventId=delivery["eventId"],
-        routingKey=delivery["routingKey"],
-        delivery=delivery["_id"],
-        **_about(endpoint),
-        reason=delivery["reason"],
-    )
+_BATCH = 100
 
 
-def endpoint_disabled(endpoint: Endpoint, announcement: str) -> Notice:
-    return _notice(
-        ENDPOINT_DISABLED,
-        DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
-        f"disabled-{endpoint.id}-{announcement}",
-        **_about(endpoint),
-        reason=endpoint.disabled_reason,
-    )
+def announce_failed_deliveries(
+    store: Store, failed: Sequence[DeliveryRow], endpoints: Mapping[str, Endpoint], now: datetime
+) -> None:
+    new = []
+    for row in failed:
+        fields = {"eventId": row["eventId"], "tenant": row["tenant"]}
+        log.warning("the delivery %s is FAILED: %s", row["_id"], row["reason"], extra=fields)
+        if not row.get("system"):  # A notice about a notice could go on for ever.
+            new.append(notices.delivery_failed(row, endpoints.get(row["endpoint"])))
+    if new:
+        erased = store.tenants.being_erased()
+        store.events.publish_notices([one for one in new if one.tenant not in erased], now)
 
 
-def circuit_changed(endpoint: Endpoint, change: CircuitChange) -> Notice:
-    return _notice(
-        CIRCUIT_OPENED if change["opened"] else ENDPOINT_RECOVERED,
-        DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
-        f"circuit-{endpoint.id}-{change['id']}",
-        **_about(endpoint),
-    )
+def announce_failed_events(store: Store, settings: Settings, now: datetime) -> bool:
+    """These events failed before routing, so no delivery's notice tells of them."""
+    failed, new = store.retention.unannounced(_BATCH), []
+    for event in failed:
+        log.warning("the event with _id %.100r is FAILED: %s", event["_id"], event["lastError"])
+        if event.get("exchange") != SYSTEM_EXCHANGE:
+            reason = "duplicate" if event["lastError"] == DUPLICATE else "malformed"
+            new.append(notices.event_failed(event, event["outbox"].get("origin", ""), reason))
+    store.events.publish_notices(new, now)
+    store.retention.mark_announced(failed)
+    return len(failed) == _BATCH
 
 
-def _about(endpoint: Endpoint | None) -> dict[str, object]:
-    """Tenants read notices, and only the administrator may know an endpoint for every tenant."""
-    if endpoint is None or (endpoint.tenant == EVERY_TENANT and endpoint.kind != Kind.HANDLER):
-        return {"endpoint": None}
-    return {"endpoint": endpoint.name, **endpoint.notes}
+def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime) -> bool:
+    disabled = store.circuits.unannounced(_BATCH)
+    store.events.publish_notices([notices.endpoint_disabled(*entry) for entry in disabled], now)
+    for endpoint, announcement in disabled:
+        store.circuits.mark_announced(endpoint.id, announcement)
+    return len(disabled) == _BATCH
 
 
-def _notice(routing_key: str, tenant: str, cause: str, **facts: object) -> Notice:
-    payload = json.dumps({"type": routing_key, "tenant": tenant, **facts})
-    return Notice(tenant, f"outbox-{cause}", routing_key, payload)
+def announce_circuit_changes(store: Store, settings: Settings, now: datetime) -> bool:
+    changed = store.circuits.unannounced_changes(_BATCH)
+    for endpoint, changes in changed:
+        store.events.publish_notices([notices.circuit_changed(endpoint, c) for c in changes], now)
+        store.circuits.mark_changes_announced(endpoint.id, changes)
+    return len(changed) == _BATCH

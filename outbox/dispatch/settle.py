@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from outbox.delivery.recording import finish_sole_events
-from outbox.dispatch import notices
+from outbox.dispatch.notices import announce_failed_deliveries
 from outbox.model.delivery import IDENTITY_LENGTH, Reason, id_bytes
 from outbox.model.names import Status
 from outbox.store import Store
@@ -18,7 +18,6 @@ from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.events.locks import EventRef
 from outbox.store.events.states import PAST_ROUTING, StatusChange
 
-_ANNOUNCED = (Reason.EXHAUSTED, Reason.CRASHED, Reason.REJECTED)
 # These say nothing about the event, or are the operator's own word to go on.
 _NEVER_BLOCK = (Reason.CANCELLED, Reason.UNSENDABLE, Reason.EXPIRED)
 _ENDED = (Status.DONE, Status.FAILED)
@@ -65,17 +64,14 @@ def _announce_failures(store: Store, changed: list[DeliveryRow], now: datetime) 
     ids = [
         row["_id"]
         for row in changed
-        if row["status"] == Status.FAILED and row["reason"] not in _NEVER_BLOCK
+        if row["status"] == Status.FAILED and row["reason"] != Reason.CANCELLED
     ]
     failed = [row for row in store.delivery_queries.read(ids) if row["status"] == Status.FAILED]
     endpoints = store.endpoints.load({row["endpoint"] for row in failed}, with_target=False)
-    # A notice about a notice could go on for ever.
-    announced = [row for row in failed if row["reason"] in _ANNOUNCED and not row.get("system")]
-    store.events.publish_notices(
-        [notices.delivery_failed(row, endpoints.get(row["endpoint"])) for row in announced], now
-    )
+    announce_failed_deliveries(store, failed, endpoints, now)
     blockers = {id_ for id_, endpoint in endpoints.items() if endpoint.block_on_failure}
-    return {row["_id"] for row in failed if row["endpoint"] in blockers}
+    may_block = [row for row in failed if row["reason"] not in _NEVER_BLOCK]
+    return {row["_id"] for row in may_block if row["endpoint"] in blockers}
 
 
 def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str]:
@@ -93,14 +89,14 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
     states = store.event_queries.states(event_ids)
     tallies = store.delivery_queries.tallies(event_ids)
     changes: dict[bytes, StatusChange] = {}
-    refs, orphans, later = [], [], []
+    refs, later = [], []
     for identity, rows in by_event.items():
         if (state := states.get(identity)) is None:
-            orphans += rows
-        elif state.status not in PAST_ROUTING:  # Its fan-out may be incomplete.
+            continue  # The event is gone, and retention will remove what it left.
+        if state.status not in PAST_ROUTING:  # Its fan-out may be incomplete.
             later += rows
-        elif identity in tallies:
-            change = StatusChange(state.revision, *outcome_of(tallies[identity]))
+        elif tally := tallies.get(identity):
+            change = StatusChange(state.revision, *outcome_of(tally), tally.dead > 0)
             changes[id_bytes(state.document_id)] = change
             refs.append(_ref(rows[0]))
     # A worker that has finished such an event would end its delivery with no follow-up, and the
@@ -115,7 +111,6 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
     )
     held_ids = {id_bytes(event.document_id) for event in held}
     later += [row for row in changed if id_bytes(row["event"]) in held_ids]
-    store.deliveries.mark_orphaned(orphans, now)
     store.deliveries.settle_later(later, now + _LATER)
     return {row["_id"] for row in (later if written else changed)}
 

@@ -42,35 +42,21 @@ def expire_deliveries(store: Store, settings: Settings, now: datetime) -> bool:
     return store.deliveries.fail_if_too_late(now, settings.batch_size) == settings.batch_size
 
 
-def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime) -> bool:
-    disabled = store.circuits.unannounced(_BATCH)
-    store.events.publish_notices([notices.endpoint_disabled(*entry) for entry in disabled], now)
-    for endpoint, announcement in disabled:
-        store.circuits.mark_announced(endpoint.id, announcement)
-    return len(disabled) == _BATCH
-
-
-def announce_circuit_changes(store: Store, settings: Settings, now: datetime) -> bool:
-    changed = store.circuits.unannounced_changes(_BATCH)
-    for endpoint, changes in changed:
-        store.events.publish_notices([notices.circuit_changed(endpoint, c) for c in changes], now)
-        store.circuits.mark_changes_announced(endpoint.id, changes)
-    return len(changed) == _BATCH
-
-
 def remove_finished(store: Store, settings: Settings, now: datetime) -> bool:
-    cutoff = now - timedelta(seconds=settings.retention)
-    limit = _REMOVAL_BATCH
-    events = store.retention.remove_events(cutoff, now, limit)
-    orphans = store.retention.remove_orphans(cutoff, limit)
-    return limit in (events, orphans) or store.retention.remove_without_event(cutoff, limit) > 0
+    retention, cutoff = store.retention, now - timedelta(seconds=settings.retention)
+    more = retention.remove_events(cutoff, now, _REMOVAL_BATCH)
+    if settings.failed_retention is not None:
+        failed_before = now - timedelta(seconds=settings.failed_retention)
+        more |= retention.remove_events(failed_before, now, _REMOVAL_BATCH, dead_letters=True)
+    return more or retention.remove_without_event(cutoff, _REMOVAL_BATCH) > 0
 
 
 CHORES: tuple[Chore, ...] = (
     correct_statuses,
     expire_deliveries,
-    announce_circuit_changes,
-    announce_disabled_endpoints,
+    notices.announce_failed_events,
+    notices.announce_circuit_changes,
+    notices.announce_disabled_endpoints,
     advance_backfills,
     remove_finished,
 )

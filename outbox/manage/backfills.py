@@ -20,6 +20,13 @@ def start_backfill(
     since, until = _moment("since", since, _EPOCH), min(_moment("until", until, latest), latest)
     if since >= until:
         raise InvalidInput("since must be before until, and in the past")
+    scope.own_endpoint(name, "backfill")
+    with scope.audited("endpoint.backfilled", name):
+        _start_or_widen(scope, name, since, until)
+    return backfill_info(scope.endpoint(name))
+
+
+def _start_or_widen(scope: Scope, name: str, since: datetime, until: datetime) -> None:
     for _ in range(_TRIES):
         endpoint = scope.own_endpoint(name, "backfill")
         widening.check_catalogued(scope, endpoint, "backfill")
@@ -29,8 +36,7 @@ def start_backfill(
             state = dict(old if old["since"] <= since else restart)
             state["until"] = max(until, old["until"])
         if scope.store.backfills.save_if_unchanged(endpoint, state):
-            scope.record("endpoint.backfilled", name)
-            return backfill_info(scope.endpoint(name))
+            return
     raise Conflict(f"the backfill of {name!r} keeps being changed by others: try again")
 
 

@@ -34,8 +34,10 @@ class Bindings:
             )
         if exchange is not None:
             scope.one_tenant("bind two exchanges")
-        bind(scope, [self._resolve(source, key, endpoint, exchange, "bind to")])
-        scope.record("binding.created", key, source=source, endpoint=endpoint, exchange=exchange)
+        binding = self._resolve(source, key, endpoint, exchange, "bind to")
+        ends = {"source": source, "endpoint": endpoint, "exchange": exchange}
+        with scope.audited("binding.created", key, **ends):
+            bind(scope, [binding])
         return BindingInfo(scope.tenant, source, key, endpoint, exchange)
 
     def remove(
@@ -47,14 +49,15 @@ class Bindings:
         binding = self._resolve(source, key, endpoint, exchange, "unbind")
         if scope.restricted and exchange is not None:
             Protected(scope).check_binding(binding)
-        existed = scope.store.bindings.remove(scope.tenant, binding)
-        scope.routes_changed()
-        if not existed:
-            raise NotFound(
-                f"there is no binding from {source!r} to {endpoint or exchange!r} "
-                f"with the key {key!r}"
-            )
-        scope.record("binding.deleted", key, source=source, endpoint=endpoint, exchange=exchange)
+        ends = {"source": source, "endpoint": endpoint, "exchange": exchange}
+        with scope.audited("binding.deleted", key, **ends):
+            existed = scope.store.bindings.remove(scope.tenant, binding)
+            scope.routes_changed()
+            if not existed:
+                raise NotFound(
+                    f"there is no binding from {source!r} to {endpoint or exchange!r} "
+                    f"with the key {key!r}"
+                )
 
     def list(
         self,

@@ -1,13 +1,14 @@
 """Finding, replaying and cancelling deliveries: `admin.deliveries`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
 
 from outbox.errors import Conflict
 from outbox.manage import replays
 from outbox.manage.endpoints import is_held
-from outbox.manage.events import find_event, identity_of
+from outbox.manage.events import find_event
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
     page_of,
@@ -18,6 +19,7 @@ from outbox.manage.paging import (
 )
 from outbox.manage.scope import Scope
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, ReplayPreview, Waiting
+from outbox.model.delivery import Reason
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT, Status
@@ -26,6 +28,7 @@ from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
 from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.erasure import HARMLESS_ERRORS
+from outbox.store.events.retention import identity_of
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
 
@@ -85,22 +88,23 @@ class Deliveries:
     def replay(self, delivery_id: str, *, force: bool = False) -> DeliveryInfo:
         """Send a finished delivery again, or one that waits for a retry now.
 
-        Repeating a DONE delivery to a transactional handler needs `force`.
+        This sends even a cancelled one. Repeating a DONE delivery to a transactional handler
+        needs `force`.
         """
         scope = self._scope
         scope.require("manage")
         row, endpoint = self._find(delivery_id)
-        status = Status(row["status"])
+        status, cancelled = Status(row["status"]), row.get("reason") == Reason.CANCELLED
         if refused := replays.refusal(scope, endpoint, status, force):
             raise refused
         if scope.store.event_browser.erased_among([row["event"]]):
             raise replays.payload_erased()
-        if status not in REPLAYABLE or not replays.reopen(scope, [delivery_id], status):
-            raise Conflict(
-                f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
-                "waits for a retry, can be replayed"
-            )
-        self._record("delivery.replayed", row)
+        with self._audited("delivery.replayed", row):
+            if status not in REPLAYABLE or not replays.reopen(scope, [row], status, cancelled):
+                raise Conflict(
+                    f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
+                    "waits for a retry, can be replayed"
+                )
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
@@ -112,19 +116,21 @@ class Deliveries:
         since: datetime | None = None,
         until: datetime | None = None,
         force: bool = False,
-        cancelled: bool = True,
+        include_cancelled: bool = False,
         progress: replays.Progress | None = None,
     ) -> Replayed:
         """Replay every matching delivery. `progress` gets the totals after each batch.
 
-        `cancelled=False` leaves out the deliveries that an operator cancelled.
+        Deliveries that an operator cancelled stay cancelled, unless `include_cancelled` is set.
         """
         scope = self._scope
         scope.require("manage")
         wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
-        period = {"since": wanted.since, "until": wanted.until}
-        scope.record("deliveries.replayed", endpoint or "", status=wanted.status, **period)
-        return replays.add_up(replays.replay_all(scope, wanted, force, cancelled), progress)
+        asked: dict[str, object] = {"since": wanted.since, "until": wanted.until}
+        asked |= {"includeCancelled": True} if include_cancelled else {}
+        scope.record("deliveries.replayed", endpoint or "", status=wanted.status, **asked)
+        steps = replays.replay_all(scope, wanted, force, include_cancelled)
+        return replays.add_up(steps, progress)
 
     def preview_replay(
         self,
@@ -144,17 +150,18 @@ class Deliveries:
         scope.require("manage")
         row, endpoint = self._find(delivery_id)
         scope.require_control(endpoint, "cancel a delivery to")
-        if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
-            raise Conflict(
-                f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
-                "finished cannot be cancelled"
-            )
-        self._record("delivery.cancelled", row)
+        with self._audited("delivery.cancelled", row):
+            if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
+                raise Conflict(
+                    f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
+                    "finished cannot be cancelled"
+                )
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
-    def _record(self, action: str, row: DeliveryRow) -> None:
-        self._scope.for_tenant(row["tenant"]).record(action, row["_id"], eventId=row["eventId"])
+    def _audited(self, action: str, row: DeliveryRow) -> AbstractContextManager[object]:
+        owner = self._scope.for_tenant(row["tenant"])
+        return owner.audited(action, row["_id"], eventId=row["eventId"])
 
     def _find(self, delivery_id: str) -> tuple[DeliveryRow, Endpoint | None]:
         scope = self._scope

@@ -1,12 +1,13 @@
 """Publishing, finding and replaying events: `admin.events`."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage import erasure, publishing, replays
+from outbox.manage import discards, erasure, publishing, replays
 from outbox.manage.event_views import EventViews, bookkeeping, is_withheld, status_of, tenant_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
@@ -17,8 +18,16 @@ from outbox.manage.paging import (
     read_status,
 )
 from outbox.manage.scope import Scope
-from outbox.manage.views import EventDetail, EventInfo, Page, Published, Replayed, ReplayPreview
-from outbox.model.delivery import IDENTITY_LENGTH, id_bytes, identity
+from outbox.manage.views import (
+    Discarded,
+    EventDetail,
+    EventInfo,
+    Page,
+    Published,
+    Replayed,
+    ReplayPreview,
+)
+from outbox.model.delivery import IDENTITY_LENGTH, id_bytes
 from outbox.model.fields import read_key, read_text
 from outbox.model.names import Status
 from outbox.publishing import NewEvent
@@ -26,7 +35,7 @@ from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import DeliveryFilter
 from outbox.store.events.browse import ERASED_AT, EventFilter
-from outbox.store.events.malformed import MalformedEvents
+from outbox.store.events.retention import identity_of
 from outbox.store.paging import Found, Position, bad_cursor
 
 _HOW_TO_MEND = (
@@ -99,7 +108,12 @@ class Events:
         return page_of({view.ref: view for view in views}.values(), found.next)
 
     def replay(
-        self, event_id: Key | None = None, *, ref: str | None = None, force: bool = False
+        self,
+        event_id: Key | None = None,
+        *,
+        ref: str | None = None,
+        force: bool = False,
+        include_cancelled: bool = False,
     ) -> Replayed:
         """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
         scope = self._scope
@@ -108,18 +122,20 @@ class Events:
         status, result = status_of(row), Replayed()
         if ERASED_AT in row:
             raise replays.payload_erased()
-        if status is Status.UNROUTED:
-            if not replays.may_reroute(scope)(row):
-                raise replays.for_the_administrator()
-            result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
-        elif event_identity := identity_of(row):
-            wanted = Status.DONE if status is Status.DONE else Status.FAILED
-            result = replays.replay_deliveries_of(scope, event_identity, wanted, force)
-            replays.show_at_once(scope)
-        if not result.replayed:
-            advice = _HOW_TO_MEND if status is Status.FAILED else "let it finish"
-            raise Conflict(f"the event is {status} and has no failed delivery: {advice}")
-        self._record("event.replayed", row)
+        with self._audited("event.replayed", row):
+            if status is Status.UNROUTED:
+                if not replays.may_reroute(scope)(row):
+                    raise replays.for_the_administrator()
+                result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
+            elif event_identity := identity_of(row):
+                wanted = Status.DONE if status is Status.DONE else Status.FAILED
+                result = replays.replay_deliveries_of(
+                    scope, event_identity, wanted, force, include_cancelled
+                )
+            if not result.replayed:
+                advice = _HOW_TO_MEND if status is Status.FAILED else "let it finish"
+                raise Conflict(f"the event is {status} and has no failed delivery: {advice}")
+        replays.show_at_once(scope)
         return result
 
     def replay_unrouted(
@@ -166,23 +182,43 @@ class Events:
             if name
             else [row]
         )
-        self._record("event.payload_erased", row)
+        event = self._views.summaries([row])[0]
+        owner = replace(scope, tenant=event.tenant)
+        owner.record("event.payload_erased", event.event_id or event.ref)
         erasure.erase_payloads(scope, [one["_id"] for one in rows])
 
     def discard(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
-        """Delete an event that failed as malformed, so that a mended one can take its id."""
+        """Delete a FAILED event with its deliveries. Its eventId can then be published again."""
         scope = self._scope
         scope.require_administrator("discard an event")
         row = find_event(scope, event_id, ref)
-        if not MalformedEvents(scope.store.collections).delete_if_undelivered(row["_id"]):
-            raise Conflict(
-                "only an event that failed as malformed, and was never sent, can be discarded"
-            )
-        self._record("event.discarded", row)
+        with self._audited("event.discarded", row):
+            discards.discard_one(scope, row)
 
-    def _record(self, action: str, row: Document) -> None:
+    def discard_failed(
+        self,
+        *,
+        routing_key: str | None = None,
+        endpoint: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        progress: discards.Progress | None = None,
+    ) -> Discarded:
+        """Delete all FAILED events that match. `endpoint` takes those that failed only there."""
+        scope = self._scope
+        scope.require_administrator("discard events")
+        wanted = replace(self._filter(routing_key, since, until, True), status=Status.FAILED)
+        endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
+        asked = {"endpoint": endpoint, "since": wanted.since, "until": wanted.until}
+        with scope.audited("events.discarded", routing_key or "", **asked) as details:
+            total = discards.discard_all(scope, wanted, endpoint_id, progress)
+            details["discarded"] = total.discarded
+        return total
+
+    def _audited(self, action: str, row: Document) -> AbstractContextManager[object]:
         event = self._views.summaries([row])[0]
-        replace(self._scope, tenant=event.tenant).record(action, event.event_id or event.ref)
+        owner = replace(self._scope, tenant=event.tenant)
+        return owner.audited(action, event.event_id or event.ref)
 
     def _filter(
         self, routing_key: str | None, since: object, until: object, notices: bool
@@ -248,9 +284,3 @@ def _is_visible(scope: Scope, row: Document) -> bool:
     return not scope.rights.portal or scope.store.delivery_browser.has_any(
         row["_id"], scope.visible_deliveries()
     )
-
-
-def identity_of(row: Document) -> str | None:
-    """The ids of an event's deliveries start with this. An unclaimed event has none."""
-    origin = bookkeeping(row).get("origin")
-    return identity(origin, row["_id"]) if isinstance(origin, str) else None

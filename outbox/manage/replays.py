@@ -1,7 +1,7 @@
 """Which deliveries and events may be sent again, and the walks that do it in bulk."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import islice
@@ -12,12 +12,13 @@ from outbox.manage.event_views import exchange_of
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.scope import Scope
 from outbox.manage.views import Replayed, ReplayPreview
-from outbox.model.delivery import Reason, id_bytes
+from outbox.model.delivery import IDENTITY_LENGTH, Reason, id_bytes
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import Status
 from outbox.routing import RoutingTable
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import DeliveryFilter, ReplayRow
+from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.events.browse import ERASED_AT, EventFilter
 
 Progress = Callable[[Replayed], object]
@@ -25,6 +26,10 @@ Progress = Callable[[Replayed], object]
 PREVIEW_CAP = 10_000
 
 _SETTLE_LIMIT = 200
+_STAYS_CANCELLED = (
+    "the event's delivery was cancelled: to send it all the same, replay that delivery itself, "
+    "or ask for cancelled ones to be included"
+)
 
 
 def refusal(
@@ -50,11 +55,18 @@ def payload_erased() -> Conflict:
     return Conflict("the event's payload was erased, so it cannot be sent: publish a new event")
 
 
-def reopen(scope: Scope, ids: list[str], status: Status) -> int:
+def reopen(
+    scope: Scope, rows: Sequence[ReplayRow | DeliveryRow], status: Status, include_cancelled: bool
+) -> int:
     """`status` is the one that was authorised: a delivery that has left it is not touched."""
+    store, now = scope.store, scope.now()
     if status is Status.PENDING:
-        return scope.store.deliveries.hasten_if_retrying(ids, scope.now())
-    return scope.store.deliveries.replay_if_finished(ids, status, scope.now())
+        return store.deliveries.hasten_if_retrying([row["_id"] for row in rows], now)
+    kept = store.retention.keep([row["event"] for row in rows], now)
+    ids = [row["_id"] for row in rows if row["_id"][:IDENTITY_LENGTH] in kept]
+    return store.deliveries.replay_if_finished(
+        ids, status, now, include_cancelled=include_cancelled
+    )
 
 
 def show_at_once(scope: Scope) -> None:
@@ -72,7 +84,7 @@ def add_up(steps: Iterable[Replayed], progress: Progress | None) -> Replayed:
 
 
 def replay_all(
-    scope: Scope, wanted: DeliveryFilter, force: bool, cancelled: bool
+    scope: Scope, wanted: DeliveryFilter, force: bool, include_cancelled: bool
 ) -> Iterator[Replayed]:
     """Replay each endpoint's deliveries oldest first, which keeps each ordering key's order."""
     store, status = scope.store, wanted.status or Status.FAILED
@@ -88,9 +100,9 @@ def replay_all(
                 raise refused
             of_endpoint = replace(wanted, endpoint_id=endpoint.id)
             for batch in store.delivery_browser.batches(of_endpoint, MAX_LIMIT):
-                rows = [row for row in batch if cancelled or row.get("reason") != Reason.CANCELLED]
-                sendable = [] if refused else [row["_id"] for row in _not_erased(scope, rows)]
-                replayed = reopen(scope, sendable, status) if sendable else 0
+                rows = [row for row in batch if include_cancelled or not _is_cancelled(row)]
+                sendable = [] if refused else _not_erased(scope, rows)
+                replayed = reopen(scope, sendable, status, include_cancelled) if sendable else 0
                 yield Replayed(replayed, len(rows) - len(sendable))
 
 
@@ -101,7 +113,7 @@ def preview_replay(scope: Scope, wanted: DeliveryFilter, cap: int) -> ReplayPrev
     existing = [row for row in rows if row["endpoint"] in endpoints]
     allowed = [row for row in existing if scope.controls(endpoints[row["endpoint"]])]
     sendable = _not_erased(scope, allowed)
-    cancelled = sum(row.get("reason") == Reason.CANCELLED for row in sendable)
+    cancelled = sum(map(_is_cancelled, sendable))
     return ReplayPreview(
         replayable=len(sendable) - cancelled,
         cancelled=cancelled,
@@ -112,7 +124,9 @@ def preview_replay(scope: Scope, wanted: DeliveryFilter, cap: int) -> ReplayPrev
     )
 
 
-def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: bool) -> Replayed:
+def replay_deliveries_of(
+    scope: Scope, identity: str, status: Status, force: bool, include_cancelled: bool
+) -> Replayed:
     """Replay one event's deliveries in `status`. If all are refused, the reason is raised."""
     store, after, visible = scope.store, None, scope.visible_deliveries()
     wanted = DeliveryFilter(scope.tenant, status, event_identity=identity, visible=visible)
@@ -122,11 +136,13 @@ def replay_deliveries_of(scope: Scope, identity: str, status: Status, force: boo
         endpoints = store.endpoints.load({row["endpoint"] for row in rows})
         allowed = []
         for row in rows:
-            if refused := refusal(scope, endpoints.get(row["endpoint"]), status, force):
+            if _is_cancelled(row) and not include_cancelled:
+                refusals.append(Conflict(_STAYS_CANCELLED))
+            elif refused := refusal(scope, endpoints.get(row["endpoint"]), status, force):
                 refusals.append(refused)
             else:
-                allowed.append(row["_id"])
-        replayed += reopen(scope, allowed, status)
+                allowed.append(row)
+        replayed += reopen(scope, allowed, status, include_cancelled)
         if after is None:
             break
     if refusals and not replayed:
@@ -179,6 +195,10 @@ def _unrouted(scope: Scope, wanted: EventFilter) -> Iterator[list[Document]]:
         yield rows
         if start is None:
             return
+
+
+def _is_cancelled(row: ReplayRow | DeliveryRow) -> bool:
+    return row.get("reason") == Reason.CANCELLED
 
 
 def _not_erased(scope: Scope, rows: list[ReplayRow]) -> list[ReplayRow]:

@@ -216,11 +216,19 @@ class Replayed(View):
 
 
 @dataclass(frozen=True)
+class Discarded(View):
+    """`skipped` ones block their ordering key, are being replayed, or also failed elsewhere."""
+
+    discarded: int = 0
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
 class ReplayPreview(View):
     """How many a bulk replay would send, and why it would not send the rest. None counts twice."""
 
     replayable: int = 0
-    cancelled: int = 0  # These are sent too, unless the replay leaves them out.
+    cancelled: int = 0  # These are sent only with `include_cancelled`.
     endpoint_deleted: int = 0
     forbidden: int = 0  # These need the administrator.
     erased: int = 0

@@ -7,13 +7,16 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
+from outbox.migration import dead_letters
 from outbox.settings import Settings
 from outbox.store import Store
 
 Step = Callable[[Store, Settings], None]
 
 # These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
-STEPS: dict[str, Step] = {}
+STEPS: dict[str, Step] = {
+    "marking the dead letters": dead_letters.convert,
+}
 
 # These run beside delivery, so they may read all of the finished history.
 HISTORY_STEPS: dict[str, Step] = {}

@@ -34,6 +34,10 @@ class Reason(StrEnum):
     UNSENDABLE = "unsendable"
 
 
+# Somebody chose these endings, so they do not make the event a dead letter.
+NOT_DEAD = (Reason.CANCELLED, Reason.EXPIRED)
+
+
 class Claim(NamedTuple):
     """All that a delivery task carries: ids, and never a body or a secret."""
 

@@ -88,6 +88,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     disable_after: Seconds = 5 * _DAY
 
     retention: Seconds = 7 * _DAY
+    failed_retention: Seconds | None = None
     audit_retention: Seconds = 365 * _DAY
     max_payload: Annotated[int, between(1, 15 * _MIB)] = _MIB
     handlers: Listed[str] = ()

@@ -8,7 +8,7 @@ from outbox.store.collections import (
     Document,
     among,
 )
-from outbox.store.events.states import TO_ROUTE
+from outbox.store.events.states import DEAD_LETTER, TO_ROUTE
 from outbox.store.monitoring.backlog import UNROUTED_WITHOUT_FILTER
 from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
@@ -41,7 +41,11 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("queue", "status", "seq", "_id"),
         IndexModel(["tenant", "seq", "_id"], name="to_route", partialFilterExpression=TO_ROUTE),
         _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
-        _partial("retention", "retainFrom"),
+        IndexModel(
+            [DEAD_LETTER, "retainFrom"],
+            name="retained",
+            partialFilterExpression={"retainFrom": PRESENT},
+        ),
         _by_time("received"),
         _by_time("tenant", "outbox.tenant"),
         _by_time("routing_key", "routingKey"),
@@ -62,7 +66,6 @@ INDEXES: dict[str, list[IndexModel]] = {
         _partial("unsettled", "settleAt"),
         _partial("waiting", "waitingIn", "seq", "event", "_id"),
         _partial("head", "headOf", unique=True),
-        _partial("orphaned", "orphanedAt"),
         _index("tenant", "tenant", "_id"),
         IndexModel(["status", "_id"], name="failed", partialFilterExpression=_FAILED),
         IndexModel(["tenant", "status"], name="tenant_failed", partialFilterExpression=_FAILED),

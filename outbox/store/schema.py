@@ -11,7 +11,7 @@ from outbox.errors import NotMigrated
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
 from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
-from outbox.store.events.states import DUPLICATE
+from outbox.store.events.states import DEAD_LETTER, DUPLICATE, UNANNOUNCED
 from outbox.store.indexes import INDEXES
 from outbox.store.schema_faults import BLOCKING, IndexFields, find_schema_faults
 
@@ -123,6 +123,7 @@ class Schema:
         failed = {
             "status": Status.FAILED,
             "lastError": DUPLICATE,
+            DEAD_LETTER: UNANNOUNCED,
             "duplicateOf": "$eventId",
             "eventId": "$$REMOVE",
             "finishedAt": "$$NOW",

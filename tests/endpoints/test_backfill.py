@@ -125,15 +125,17 @@ def test_a_real_worker_backfills_filters_and_transforms(
     wait_for(lambda: not children[0].is_running() or children[0].status() == psutil.STATUS_ZOMBIE)
 
 
-def test_an_event_that_retention_has_begun_to_remove_is_not_sent_again(
-    admin, add_endpoint, db, drain, advance
+def test_deliveries_that_are_due_later_do_not_hold_up_a_backfill(
+    admin, add_endpoint, drain, receiver, monkeypatch
 ):
-    add_endpoint()
-    admin.events.publish("a")
+    monkeypatch.setattr(backfilling, "MAX_BACKLOG", 2)
+    admin.events.publish("a", event_id="old")
     drain()
-    db.outbox_events.update_one({}, {"$set": {"retainFrom": ago(8 * 86_400)}})
-    db.outbox_deliveries.delete_many({})
+    add_endpoint()
+    for key in (None, None, "k", "k", "k"):
+        admin.events.publish("a", ordering_key=key, not_before=timedelta(days=365))
+    drain()
     admin.endpoints.backfill("hook")
-    while advance():
-        pass
-    assert db.outbox_deliveries.count_documents({}) == 0
+    drain()
+    assert [request.webhook_id for request in receiver.requests] == ["old"]
+    assert not admin.endpoints.get("hook").backfill.running

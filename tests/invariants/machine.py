@@ -252,7 +252,7 @@ class Outbox(RuleBasedStateMachine):
     @only_if(lambda self: self._with_status(*FINISHED))
     def replay(self, pick=0):
         row = _pick(self._with_status(*FINISHED), pick)
-        replay = self.rig.store.deliveries.replay_if_finished
+        replay = partial(self.rig.store.deliveries.replay_if_finished, include_cancelled=True)
         self._act(
             Role("replay"), partial(replay, [row["_id"]], row["status"], self.rig.clock.now())
         )

@@ -26,7 +26,7 @@ def test_a_preview_counts_what_a_replay_then_does(admin, drain, receiver):
     assert tenant.deliveries.preview_replay(endpoint="failing", cap=3) == ReplayPreview(3)
     assert not tenant.deliveries.preview_replay(cap=9).is_exact
     assert admin.for_tenant("acme").deliveries.preview_replay() == ReplayPreview()
-    assert tenant.deliveries.replay_matching(cancelled=False) == Replayed(3, skipped=3)
+    assert tenant.deliveries.replay_matching() == Replayed(3, skipped=3)
     assert tenant.deliveries.replay_matching() == Replayed(1, skipped=3)
 
 

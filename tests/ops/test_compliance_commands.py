@@ -141,5 +141,15 @@ def test_a_mended_event_gets_the_id_of_the_malformed_one(outbox, db, settings, r
     drain(db, **settings.given | {"max_attempts": 1})
     assert [(request.webhook_id, request.body) for request in receiver.requests] == [("e", b"1")]
     assert db.outbox_events.find_one({"eventId": "e"})["status"] == "FAILED"
-    outbox("discard", "e", code=1)
     assert "outbox discard" not in outbox("publish", "k", "1", "--id", "e").stderr
+
+
+def test_discarding_in_bulk_needs_a_yes(outbox, db, settings):
+    db.outbox_events.insert_many([{"routingKey": key, "notBefore": "soon"} for key in "aab"])
+    drain(db, **settings.given)
+    outbox("discard", code=2)
+    outbox("discard", "e", "--key", "a", code=2)
+    assert "--yes" in outbox("discard", "--status", "FAILED", code=2).stderr
+    done = outbox.json("discard", "--status", "FAILED", "--key", "a", "--yes")
+    assert done == {"discarded": 2, "skipped": 0}
+    assert db.outbox_events.distinct("routingKey", {"status": "FAILED"}) == ["b"]

@@ -11,9 +11,10 @@ from typing import Any
 from bson import ObjectId
 
 from outbox.model.endpoint import Endpoint
-from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.names import EVERY_TENANT
 from outbox.store.catalog.endpoints import to_endpoint
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
+from outbox.store.deliveries.rows import DeliveryRow
 
 _RECEIVED = "outbox.receivedAt"
 
@@ -37,9 +38,14 @@ class Backfills:
         found = self._endpoints.find({"backfill.running": PRESENT}, limit=limit)
         return [to_endpoint(document) for document in found.sort("backfill.running")]
 
-    def has_backlog(self, endpoint_id: str, size: int) -> bool:
-        query = {"endpoint": endpoint_id, "status": Status.PENDING}
-        return self._deliveries.count_documents(query, limit=size, hint="endpoint") == size
+    def has_backlog(self, endpoint_id: str, size: int, now: datetime) -> bool:
+        """Whether this many deliveries are due. Those that are due later are in nobody's way."""
+        due = {"readyFor": endpoint_id, "dueAt": {"$lte": now}}
+        return self._deliveries.count_documents(due, limit=size, hint="ready") == size
+
+    def not_yet_stored(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
+        stored = set(self._deliveries.distinct("_id", {"_id": among(row["_id"] for row in rows)}))
+        return [row for row in rows if row["_id"] not in stored]
 
     def window_end(self, tenant: str, start: datetime, until: datetime, size: int) -> datetime:
         """Where a period of about `size` events ends. Those received together stay together."""

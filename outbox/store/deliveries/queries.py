@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from outbox.model.delivery import IDENTITY_LENGTH
+from outbox.model.delivery import IDENTITY_LENGTH, NOT_DEAD
 from outbox.model.names import Status
 from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow
@@ -46,6 +46,7 @@ class Tally(NamedTuple):
     total: int
     finished: int
     failed: int
+    dead: int  # This many failed, and were neither cancelled nor expired.
     error: str | None
     open_sole: str | None = None  # This delivery is open, marked as sole, and has no revision.
 
@@ -156,6 +157,7 @@ class DeliveryQueries:
     def tallies(self, event_ids: Sequence[Any]) -> dict[str, Tally]:
         """Each event's tally, keyed by the event's identity."""
         failed = {"$eq": ["$status", Status.FAILED]}
+        dead = {"$and": [failed, {"$not": {"$in": ["$reason", NOT_DEAD]}}]}
         ended = {"$in": ["$status", [Status.DONE, Status.FAILED]]}
         open_sole = {"$and": ["$sole", {"$not": "$revision"}, {"$not": ended}]}
         group = {
@@ -163,6 +165,7 @@ class DeliveryQueries:
             "total": {"$sum": 1},
             "finished": {"$sum": {"$toInt": ended}},
             "failed": {"$sum": {"$toInt": failed}},
+            "dead": {"$sum": {"$toInt": dead}},
             "error": {"$max": {"$cond": [failed, "$lastError", None]}},
             "open_sole": {"$max": {"$cond": [open_sole, "$_id", None]}},
         }

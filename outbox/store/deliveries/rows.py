@@ -1,7 +1,10 @@
 """The shape of a stored delivery, and how a new one is made."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
+
+from bson import Regex
 
 from outbox.model.delivery import Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
@@ -115,6 +118,11 @@ def to_run(row: DeliveryRow, run_id: str, token: str, attempt: int, now: datetim
         row.get("line"),
         "sole" in row and "revision" not in row,
     )
+
+
+def of_events(identities: Iterable[str]) -> dict[str, Any]:
+    """Match these events' deliveries. MongoDB reads each prefix as one range of the `_id` index."""
+    return {"_id": {"$in": [Regex(f"^{identity}") for identity in identities]}}
 
 
 def is_ready(row: DeliveryRow) -> bool:

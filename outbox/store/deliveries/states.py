@@ -297,28 +297,26 @@ class DeliveryStates:
 
     # An operator's transitions. Each returns how many deliveries it changed.
 
-    def replay_if_finished(self, ids: Sequence[str], status: Status, now: datetime) -> int:
+    def replay_if_finished(
+        self, ids: Sequence[str], status: Status, now: datetime, *, include_cancelled: bool = False
+    ) -> int:
         """Reopen those that are still in `status`, with fresh attempts and no expiry."""
         waits = {"$and": ["$line", {"$not": "$headOf"}]}
-        cleared: tuple[str, ...] = (
-            "finishedAt",
-            "reason",
-            "failures",
-            "crashes",
-            "expiresAt",
-            "sole",
-            "orphanedAt",
-        )
-        cleared += ("ownFaults", *_CLAIM_FIELDS)
+        # One that was never tried still has its event's `notBefore` as its `dueAt`.
+        is_early = {"$and": [{"$eq": ["$attempts", 0]}, {"$gt": ["$dueAt", now]}]}
+        cleared = ("finishedAt", "reason", "failures", "crashes", "ownFaults", "expiresAt", "sole")
         reopen = {
             "status": Status.PENDING,
-            "dueAt": now,
-            "readyFor": {"$cond": [waits, "$$REMOVE", "$endpoint"]},
+            "dueAt": {"$cond": [is_early, "$dueAt", now]},
+            "readyFor": {"$cond": [{"$or": [waits, is_early]}, "$$REMOVE", "$endpoint"]},
+            "wakeAt": {"$cond": [{"$and": [is_early, {"$not": waits}]}, "$dueAt", "$$REMOVE"]},
             "waitingIn": {"$cond": [waits, "$line", "$$REMOVE"]},
             "settleAt": now,
             "revision": {"$add": ["$revision", 1]},
-        } | dict.fromkeys(cleared, "$$REMOVE")
+        } | dict.fromkeys((*cleared, *_CLAIM_FIELDS), "$$REMOVE")
         query: Document = {"status": status, "finishedAt": PRESENT}
+        if not include_cancelled:
+            query["reason"] = {"$ne": Reason.CANCELLED}
         update = [{"$set": reopen}]
         # Ordered ones go strictly in turn: the poller may send each as soon as it is open.
         ordered = self._deliveries.find(
@@ -356,9 +354,6 @@ class DeliveryStates:
 
     def mark_settled(self, rows: Sequence[DeliveryRow]) -> None:
         self._update_if_unchanged(rows, {"$unset": unset("settleAt")})
-
-    def mark_orphaned(self, rows: Sequence[DeliveryRow], now: datetime) -> None:
-        self._update_if_unchanged(rows, {"$set": {"orphanedAt": now}})
 
     def settle_later(self, rows: Sequence[DeliveryRow], time: datetime) -> None:
         self._update_if_unchanged(rows, {"$set": {"settleAt": time}})

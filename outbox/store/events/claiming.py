@@ -8,6 +8,7 @@ from typing import Any
 from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, WriteError
 
 from outbox.logs import describe
+from outbox.model.notices import event_failed
 from outbox.store.collections import Document
 from outbox.store.events.candidates import Candidate, can_address
 from outbox.store.events.locks import EventLocks, EventRef
@@ -106,8 +107,10 @@ class EventClaimer:
             except WriteError as refusal:
                 if refusal.timeout:
                     raise
-                # The document has no room even for the reason.
+                # The document has no room for the reason, nor for a mark, so the notice goes first.
                 log.warning("the event with _id %.100r is FAILED: %s", event.document_id, error)
+                fields = {"_id": ids[0], "tenant": event.tenant, "eventId": event.event_id}
+                self._states.publish_notices([event_failed(fields, "", "malformed")], claim.now)
                 self._states.fail_if_pending(ids, None, claim)
 
         try:

@@ -1,16 +1,28 @@
-"""Removing finished events with their deliveries and attempts."""
+"""Removing finished events with their deliveries and attempts, and keeping dead letters.
 
-from collections.abc import Sequence
-from datetime import datetime
+An event is removed whole or kept whole, and one write to the event decides which. Removal deletes
+the event first, on the condition that its `retainFrom` is old. A replay or a backfill first calls
+`keep`, which makes `retainFrom` new, and then opens deliveries only for the events that are there.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from typing import Any
 
-from outbox.model.delivery import attempt_id, id_bytes, identity, time_prefix
-from outbox.model.names import Status
+from outbox.model.delivery import IDENTITY_LENGTH, attempt_id, id_bytes, identity, time_prefix
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.deliveries.rows import of_events
+from outbox.store.events.states import ANNOUNCED, DEAD_LETTER, UNANNOUNCED
 
 _CHUNK = 2000
 _MAX_ID_BYTES = 4 * 1024 * 1024
 _CLOSED = {"status": among([Status.DONE, Status.FAILED]), "settleAt": ABSENT, "headOf": ABSENT}
+_FINISHED = among([Status.DONE, Status.FAILED, Status.UNROUTED])
+_EVER = datetime.min  # noqa: DTZ901
+_TIME_TO_REOPEN = timedelta(minutes=1)
+_LOOK_AGAIN_AFTER = timedelta(hours=1)
 
 
 class Retention:
@@ -18,64 +30,117 @@ class Retention:
         self._events = collections.events
         self._deliveries = collections.deliveries
         self._attempts = collections.attempts
+        self._endpoints = collections.endpoints
         self._checked_through = ""
 
-    def remove_events(self, cutoff: datetime, now: datetime, limit: int) -> int:
-        """Deal with up to `limit` events that finished before `cutoff`, and say with how many.
+    def keep(self, event_ids: Sequence[Any], now: datetime) -> set[str]:
+        """Keep these events while their deliveries are opened. Returns the stored identities."""
+        if not event_ids:
+            return set()
+        finished = {"_id": among(event_ids), "retainFrom": PRESENT}
+        renewal = {"$set": {"retainFrom": now + _TIME_TO_REOPEN}}
+        self._events.update_many(finished, renewal, hint=BY_ID)
+        return self._stored(event_ids)
 
-        Deliveries go first, each only while it is closed, and the event only once none is left.
-        So a replay either finds nothing, or reopens a delivery and thereby keeps its event.
-        """
-        old = {"retainFrom": {"$lte": cutoff}}
-        found = self._events.find(old, {"_id": 1}, limit=limit).hint("retention")
-        ids = [row["_id"] for row in found]
-        while len(ids) > 1 and sum(len(id_bytes(id_)) for id_ in ids) > _MAX_ID_BYTES:
-            del ids[len(ids) // 2 :]  # events that failed for their huge `_id` must fit a query
-        if not ids:
-            return 0
-        self.remove_deliveries(self._without(ids, {"$nor": [_CLOSED]}))
-        finished = among([Status.DONE, Status.FAILED, Status.UNROUTED])
-        bare = {"_id": among(self._without(ids, {})), "status": finished}
-        if self._events.delete_many(bare | old, hint=BY_ID).deleted_count < len(ids):
+    def remove_events(
+        self, cutoff: datetime, now: datetime, limit: int, *, dead_letters: bool = False
+    ) -> bool:
+        """Remove a batch of the events that finished before `cutoff`, and say if there are more."""
+        old = {DEAD_LETTER: ANNOUNCED if dead_letters else None, "retainFrom": {"$lte": cutoff}}
+        found = self._events.find(old, ["outbox"], limit=limit, hint="retained")
+        events = next(_fitting_a_query(found), [])
+        if self._remove_whole(self._without_awaited(events), old) < len(events):
             # Those that must stay go to the back, so that they cannot hold up the rest.
-            kept = {"_id": among(ids)} | old
-            self._events.update_many(kept, {"$set": {"retainFrom": now}}, hint=BY_ID)
-        return len(ids)
+            kept = {"_id": among(event["_id"] for event in events)} | old
+            later = {"$set": {"retainFrom": min(now, cutoff + _LOOK_AGAIN_AFTER)}}
+            self._events.update_many(kept, later, hint=BY_ID)
+        return len(events) == limit
 
-    def remove_deliveries(self, event_ids: Sequence[Any]) -> None:
-        while self._remove({"event": among(event_ids)}, "event", _CHUNK) == _CHUNK:
+    def discard(self, events: Sequence[Document], now: datetime) -> int:
+        """Remove those that are FAILED, unless `keep` has just been called. Returns how many."""
+        not_kept = {"$not": {"$gt": now + _TIME_TO_REOPEN / 2}}
+        condition = {"status": Status.FAILED, "retainFrom": not_kept}
+        return sum(self._remove_whole(some, condition) for some in _fitting_a_query(events))
+
+    def failed_endpoints(self, events: Sequence[Document]) -> list[tuple[Document, set[str]]]:
+        """Each event, with the ids of the endpoints at which it has failed."""
+        failed = of_events(filter(None, map(identity_of, events))) | {"status": Status.FAILED}
+        by_event: dict[str | None, set[str]] = defaultdict(set)
+        for row in self._deliveries.find(failed, ["endpoint"], hint=BY_ID):
+            by_event[row["_id"][:IDENTITY_LENGTH]].add(row["endpoint"])
+        return [(event, by_event[identity_of(event)]) for event in events]
+
+    def _remove_whole(self, events: Sequence[Document], condition: Document) -> int:
+        """Remove those that meet `condition` and have no open delivery, and return how many."""
+        if not events:
+            return 0
+        names = [identity_of(event) for event in events]
+        is_open = of_events(filter(None, names)) | {"$nor": [_CLOSED]}
+        found = self._deliveries.find(is_open, {"_id": 1}, hint=BY_ID)
+        busy = {row["_id"][:IDENTITY_LENGTH] for row in found}
+        ids = [event["_id"] for event, name in zip(events, names, strict=True) if name not in busy]
+        query = {"_id": among(ids), "status": _FINISHED} | condition
+        removed = self._events.delete_many(query, hint=BY_ID).deleted_count
+        gone = set(filter(None, names)) - busy - self._stored(ids)
+        while gone and self._remove(of_events(gone), _CHUNK) == _CHUNK:
             pass
-
-    def remove_orphans(self, cutoff: datetime, limit: int) -> int:
-        return self._remove({"orphanedAt": {"$lte": cutoff}}, "orphaned", limit)
+        return removed
 
     def remove_without_event(self, cutoff: datetime, limit: int) -> int:
-        """Check the next old deliveries, and remove those whose event a user has deleted.
+        """Check the next old deliveries, and remove those whose event is gone.
 
-        Nothing marks such a delivery. But its id starts with a time, so the old ones can be walked.
+        A user may have deleted it, or a removal may have stopped half way. Nothing marks such a
+        delivery. But its id starts with a time, so the old ones can be walked.
         """
         old = {"_id": {"$gt": self._checked_through, "$lt": time_prefix(cutoff)}}
         rows = list(self._deliveries.find(old, {"event": 1}, limit=limit, hint=BY_ID))
         self._checked_through = rows[-1]["_id"] if len(rows) == limit else ""
-        if not rows:
-            return 0
-        stored = {"_id": among(row.get("event") for row in rows), "outbox.origin": PRESENT}
-        found = self._events.find(stored, {"outbox.origin": 1}, hint=BY_ID)
-        kept = {identity(event["outbox"]["origin"], event["_id"]) for event in found}
-        ids = [row["_id"] for row in rows if row["_id"].partition("-")[0] not in kept]
+        kept = self._stored([row.get("event") for row in rows]) if rows else set()
+        ids = [row["_id"] for row in rows if row["_id"][:IDENTITY_LENGTH] not in kept]
         query = {"_id": among(ids), "finishedAt": {"$lte": cutoff}}
-        return self._remove(query, BY_ID, limit) if ids else 0
+        return self._remove(query, limit) if ids else 0
 
-    def _without(self, event_ids: list[Any], query: Document) -> list[Any]:
-        """Those events that have no delivery matching `query`."""
-        having = self._deliveries.distinct("event", {"event": among(event_ids)} | query)
-        # Equality finds 1 for 1.0, and the bytes find NaN, which equals nothing.
-        encoded = set(map(id_bytes, having))
-        return [id_ for id_ in event_ids if id_bytes(id_) not in encoded and id_ not in having]
+    def unannounced(self, limit: int) -> list[Document]:
+        """The dead letters that failed before routing, and whose notice is yet to be published."""
+        fields = ["outbox", "eventId", "tenant", "exchange", "lastError"]
+        query = {DEAD_LETTER: UNANNOUNCED, "retainFrom": PRESENT}
+        found = self._events.find(query, fields, limit=limit, hint="retained")
+        return next(_fitting_a_query(found), [])
 
-    def _remove(self, query: Document, index: str, limit: int) -> int:
+    def count_dead_letters(self, cap: int) -> int:
+        query = {DEAD_LETTER: among([ANNOUNCED, UNANNOUNCED]), "retainFrom": {"$gte": _EVER}}
+        return self._events.count_documents(query, limit=cap, hint="retained")
+
+    def mark_announced(self, events: Sequence[Document]) -> None:
+        if events:
+            query = {"_id": among(event["_id"] for event in events), DEAD_LETTER: UNANNOUNCED}
+            self._events.update_many(query, {"$set": {DEAD_LETTER: ANNOUNCED}}, hint=BY_ID)
+
+    def _without_awaited(self, events: list[Document]) -> list[Document]:
+        """Leave out the events that a running backfill has yet to reach."""
+        tenants = {event["outbox"]["tenant"] for event in events if identity_of(event)}
+        running = {"backfill.running": PRESENT, "tenant": among([*tenants, EVERY_TENANT])}
+        found = self._endpoints.find(running, ["tenant", "backfill"], hint="backfilling")
+        backfills = [(row["tenant"], row["backfill"]) for row in found] if tenants else []
+
+        def is_awaited(ours: Document) -> bool:
+            return any(
+                tenant in (ours["tenant"], EVERY_TENANT)
+                and state["reached"] <= ours["receivedAt"] < state["until"]
+                for tenant, state in backfills
+            )
+
+        return [
+            event for event in events if not (identity_of(event) and is_awaited(event["outbox"]))
+        ]
+
+    def _stored(self, event_ids: Sequence[Any]) -> set[str]:
+        found = self._events.find({"_id": among(event_ids)}, ["outbox"], hint=BY_ID)
+        return set(filter(None, map(identity_of, found)))
+
+    def _remove(self, query: Document, limit: int) -> int:
         found = self._deliveries.find(query | _CLOSED, {"attempts": 1}, limit=limit)
-        rows = list(found.hint(index))
+        rows = list(found.hint(BY_ID))
         attempts = [attempt_id(row["_id"], n + 1) for row in rows for n in range(row["attempts"])]
         for start in range(0, len(attempts), _CHUNK):
             self._attempts.delete_many({"_id": among(attempts[start : start + _CHUNK])})
@@ -83,3 +148,24 @@ class Retention:
             closed = {"_id": among(row["_id"] for row in rows)} | _CLOSED
             self._deliveries.delete_many(closed, hint=BY_ID)
         return len(rows)
+
+
+def _fitting_a_query(events: Iterable[Document]) -> Iterator[list[Document]]:
+    """An event may have failed for its huge `_id`, and a query has room for few of those."""
+    some: list[Document] = []
+    size = 0
+    for event in events:
+        size += (own_size := len(id_bytes(event["_id"])))
+        if some and size > _MAX_ID_BYTES:
+            yield some
+            some, size = [], own_size
+        some.append(event)
+    yield some
+
+
+def identity_of(event: Document) -> str | None:
+    """An event that was never claimed has none, and its producer may use the field `outbox`."""
+    ours = event.get("outbox")
+    if isinstance(ours, dict) and "receivedAt" in ours and isinstance(ours.get("origin"), str):
+        return identity(ours["origin"], event["_id"])
+    return None

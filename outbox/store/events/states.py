@@ -23,6 +23,7 @@ from pymongo import UpdateOne
 
 from outbox.model.delivery import TOKEN_LENGTH
 from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status
+from outbox.model.notices import Notice
 from outbox.store.collections import (
     ABSENT,
     BY_ID,
@@ -44,6 +45,10 @@ TO_ROUTE = {"status": among([*PENDING, Status.CLAIMED])}
 PAST_ROUTING = [Status.ROUTED, Status.DONE, Status.FAILED, Status.UNROUTED]
 ORDER = [("seq", 1), ("_id", 1)]
 DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"
+# A FAILED event with this field stays until it is replayed or discarded. The value says whether
+# its notice has been published. Cancelled and expired deliveries make no dead letter.
+DEAD_LETTER = "outbox.deadLetter"
+UNANNOUNCED, ANNOUNCED = "unannounced", "announced"
 
 _CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
 
@@ -60,15 +65,7 @@ class StatusChange(NamedTuple):
     revision: int  # The event had this revision when its deliveries were counted.
     status: Status
     error: str | None
-
-
-class Notice(NamedTuple):
-    """One of the outbox's own events."""
-
-    tenant: str
-    event_id: str
-    routing_key: str
-    payload: str
+    is_dead_letter: bool = False
 
 
 class EventStates:
@@ -124,6 +121,8 @@ class EventStates:
             change["filteredBy"] = filtered_by
         if status in (Status.UNROUTED, Status.FAILED):
             change |= {"finishedAt": claim.now, "retainFrom": claim.now}
+        if status is Status.FAILED:
+            change[DEAD_LETTER] = UNANNOUNCED
         update = {"$set": change, "$unset": _CLAIM_FIELDS}
         ended = self._update(claimed(ids, claim.token), update) if ids else 0
         if filtered_by and ended < len(ids):  # A worker may have finished some of them already.
@@ -164,9 +163,9 @@ class EventStates:
         writes: list[tuple[Document, Update]] = [
             (
                 {"_id": among(ids), "outbox.revision": revision, "status": among(PAST_ROUTING)},
-                _to_status(status, error, now),
+                _to_status(status, error, now, is_dead_letter),
             )
-            for (revision, status, error), ids in groups.items()
+            for (revision, status, error, is_dead_letter), ids in groups.items()
         ]
         return update_each(self._events, writes) == len(changes)
 
@@ -213,13 +212,16 @@ def _to_claimed(claim: EventClaim) -> list[Document]:
 
 def _to_rejected(error: str, claim: EventClaim) -> list[Document]:
     change = {"status": Status.FAILED, "finishedAt": claim.now, "retainFrom": claim.now}
-    ours = _bookkeeping(claim, {"tenant": _TENANT})
+    ours = _bookkeeping(claim, {"tenant": _TENANT, "deadLetter": UNANNOUNCED})
     return [{"$set": change | {"lastError": {"$literal": error}, "outbox": ours}}]
 
 
-def _to_status(status: Status, error: str | None, now: datetime) -> Document:
+def _to_status(
+    status: Status, error: str | None, now: datetime, is_dead_letter: bool = False
+) -> Document:
     ended = None if status is Status.ROUTED else now
     fields = {"status": status, "lastError": error, "finishedAt": ended, "retainFrom": ended}
+    fields[DEAD_LETTER] = ANNOUNCED if is_dead_letter else None  # Its deliveries have notices.
     update = {
         "$set": {name: value for name, value in fields.items() if value is not None},
         "$unset": unset(*(name for name, value in fields.items() if value is None)),

@@ -20,6 +20,7 @@ class Matching(Body):
     since: Since = None
     until: Until = None
     force: bool = False
+    include_cancelled: bool = False
 
 
 @router.get("/deliveries")

@@ -1,13 +1,13 @@
-"""Finding, replaying and erasing events."""
+"""Finding, replaying, discarding and erasing events."""
 
 from typing import Annotated
 
 from fastapi import Path, Query
 
 from outbox.manage.paging import DEFAULT_LIMIT
-from outbox.manage.views import EventDetail, EventInfo, Page, Replayed
+from outbox.manage.views import Discarded, EventDetail, EventInfo, Page, Replayed
 from outbox.model.names import Status
-from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Since, Until, json_router
+from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Name, Since, Until, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("events")
@@ -19,6 +19,15 @@ class Unrouted(Body):
     """Which UNROUTED events to replay."""
 
     routing_key: Key | None = None
+    since: Since = None
+    until: Until = None
+
+
+class Failed(Body):
+    """Which FAILED events to discard. `endpoint` takes those that failed only there."""
+
+    routing_key: Key | None = None
+    endpoint: Name | None = None
     since: Since = None
     until: Until = None
 
@@ -60,15 +69,38 @@ def erase_payload(event_id: EventId, admin: CallersAdmin) -> None:
 
 
 @router.post("/event-replays/{eventId:path}")
-def replay_event(event_id: EventId, admin: CallersAdmin, force: Force = False) -> Replayed:
+def replay_event(
+    event_id: EventId,
+    admin: CallersAdmin,
+    force: Force = False,
+    include_cancelled: Annotated[bool, Query(alias="includeCancelled")] = False,
+) -> Replayed:
     """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
-    return admin.events.replay(event_id, force=force)
+    return admin.events.replay(event_id, force=force, include_cancelled=include_cancelled)
 
 
 @router.get("/event-documents/{ref}")
 def get_event_document(ref: str, admin: CallersAdmin) -> EventDetail:
     """Find an event by the `ref` in a listing, which a malformed or duplicate event has too."""
     return admin.events.get(ref=ref)
+
+
+@router.delete("/event-documents/{ref}", status_code=204)
+def discard_event_document(ref: str, admin: CallersAdmin) -> None:
+    """Discard a FAILED event by its `ref`."""
+    admin.events.discard(ref=ref)
+
+
+@router.post("/event-discards/{eventId:path}", status_code=204)
+def discard_event(event_id: EventId, admin: CallersAdmin) -> None:
+    """Delete a FAILED event with its deliveries. Its eventId can then be published again."""
+    admin.events.discard(event_id)
+
+
+@router.post("/event-discards")
+def discard_failed_events(wanted: Failed, admin: CallersAdmin) -> Discarded:
+    """Delete all FAILED events that match, however many."""
+    return admin.events.discard_failed(**dict(wanted))
 
 
 @router.post("/event-replays")

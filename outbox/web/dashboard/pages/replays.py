@@ -98,7 +98,7 @@ def replay_matching(request: PageRequest) -> Response:
         else:
             result = admin.deliveries.replay_matching(
                 endpoint=endpoint,
-                cancelled="cancelled" in request.form,
+                include_cancelled="cancelled" in request.form,
                 progress=progress,
                 **period,
             )
