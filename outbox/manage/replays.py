@@ -130,7 +130,8 @@ def replay_deliveries_of(
     """Replay one event's deliveries in `status`. If all are refused, the reason is raised."""
     store, after, visible = scope.store, None, scope.visible_deliveries()
     wanted = DeliveryFilter(scope.tenant, status, event_identity=identity, visible=visible)
-    replayed, refusals = 0, []
+    replayed = 0
+    refusals: list[OutboxError] = []
     while True:
         rows, after = store.delivery_browser.page(wanted, after, MAX_LIMIT)
         endpoints = store.endpoints.load({row["endpoint"] for row in rows})

@@ -27,7 +27,7 @@ def test_a_preview_counts_what_a_replay_then_does(admin, drain, receiver):
     assert not tenant.deliveries.preview_replay(cap=9).is_exact
     assert admin.for_tenant("acme").deliveries.preview_replay() == ReplayPreview()
     assert tenant.deliveries.replay_matching() == Replayed(3, skipped=3)
-    assert tenant.deliveries.replay_matching() == Replayed(1, skipped=3)
+    assert tenant.deliveries.replay_matching(include_cancelled=True) == Replayed(1, skipped=3)
 
 
 def test_our_own_unrouted_notices_can_be_left_out(admin, drain, receiver):
