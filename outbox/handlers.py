@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import os
+import runpy
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from outbox.entry_points import forget_ours
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.model.durations import to_seconds
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, check_limits
-from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
 from outbox.model.topology import check_binding_key
 
@@ -56,6 +58,10 @@ class Handler:
     binds_session: bool = False
     # Wraps each attempt of a plain handler, commit and all, on the handler's thread.
     around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # It passes over the events that a customer's token published.
+    own_events_only: bool = False
+    # The module that declared it, or the path of the script. Other processes load it from there.
+    source: str | None = None
     # The event loop of a test, which an async handler then runs on.
     loop: Any = None
 
@@ -87,7 +93,7 @@ def handler(
     keys: str | Iterable[str],
     transactional: bool = False,
     exchange: str = DEFAULT_EXCHANGE,
-    tenant: str = DEFAULT_TENANT,
+    tenant: str | None = None,
     max_concurrency: int = DEFAULT_MAX_CONCURRENCY,
     rate_limit: float | None = None,
     block_on_failure: bool = False,
@@ -98,13 +104,14 @@ def handler(
 
     It is called with the `Event`. With `transactional=True` it also gets a MongoDB session, and
     what it writes with that session commits together with the delivery's DONE, or not at all.
-    `tenant="*"` subscribes to the events of every tenant. `client` returns your own MongoDB client,
-    as an ODM uses it: then the session is that client's, and its operations join it unasked.
+    It gets every tenant's events, except those that a customer's token published. `tenant="*"`
+    includes those, and a name picks one tenant. `client` returns your own MongoDB client, as an
+    ODM uses it: then the session is that client's.
     `options` are those that other endpoints have too, such as `filter` and `retry_schedule`.
     """
     check_name("the handler name", name)
     check_name("the exchange", exchange)
-    if tenant != EVERY_TENANT:
+    if tenant not in (None, EVERY_TENANT):
         check_name("the tenant", tenant)
     if tenant == TASKS_TENANT or exchange == TASKS_EXCHANGE:
         raise InvalidInput(f"{TASKS_EXCHANGE!r} is reserved for enqueued tasks: use another name")
@@ -119,7 +126,7 @@ def handler(
             function,
             patterns,
             exchange,
-            tenant,
+            tenant or EVERY_TENANT,
             transactional,
             max_concurrency,
             rate_limit,
@@ -127,6 +134,8 @@ def handler(
             options,
             client,
             binds_session=client is not None,
+            own_events_only=tenant is None,
+            source=_module_being_loaded(),
         )
         _check_signature(new)
         if (old := declared.get(new.key)) and old.path != new.path:
@@ -137,6 +146,30 @@ def handler(
         return function
 
     return declare
+
+
+def _module_being_loaded() -> str | None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "<module>" and (name := frame.f_globals.get("__name__")):
+            is_script = name in ("__main__", "__mp_main__")
+            source: str | None = frame.f_globals.get("__file__") if is_script else name
+            return source
+    return None
+
+
+def sources() -> list[str]:
+    """Return where this process's handlers were declared, for `load_sources` in another."""
+    return list(dict.fromkeys(one.source for one in declared.values() if one.source))
+
+
+def load_sources(wanted: Iterable[str]) -> None:
+    for source in wanted:
+        if source in sources():
+            continue
+        if os.sep in source:
+            runpy.run_path(source, run_name="__mp_main__")
+        else:
+            importlib.import_module(source)
 
 
 def _check_signature(new: Handler) -> None:

@@ -19,7 +19,7 @@ from outbox.celery.step import NodeStep
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.endpoints.handler import celery_app
 from outbox.errors import ConfigurationError
-from outbox.handlers import load_handlers
+from outbox.handlers import load_handlers, load_sources
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.worker")
@@ -49,6 +49,7 @@ def main(descriptor: int, parent: int) -> int:
         host = celery_app.load(launch.app)
         settings, shared = settings_for(host)
         load_handlers(settings.handlers, settings.handler_path)
+        load_sources(launch.handler_sources)
         configuration.use(shared | _UNSEEN)
         app = OutboxApp(settings, host)
     except ConfigurationError as error:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from celery import Celery, bootsteps
 
+from outbox import handlers
 from outbox.celery.transport.options import family
 from outbox.endpoints.handler import celery_app
 from outbox.errors import ConfigurationError
@@ -38,6 +39,7 @@ class Launch(NamedTuple):
     hostname: str
     loglevel: int
     logfile: str | None
+    handler_sources: list[str]
 
 
 def install(app: Any, **settings: Any) -> None:
@@ -98,7 +100,9 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         from outbox.celery.active import show_as_active
 
-        self._launch = Launch(self._location, worker.hostname, worker.loglevel, worker.logfile)
+        self._launch = Launch(
+            self._location, worker.hostname, worker.loglevel, worker.logfile, handlers.sources()
+        )
         self._spawn()
         self._check_with(worker.timer)
         show_as_active(self._deliveries)

@@ -18,7 +18,7 @@ from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
 from outbox.delivery.readiness import Readiness
 from outbox.dispatch.poller import Poller
-from outbox.endpoints.handler.declaring import declare_handlers
+from outbox.endpoints.handler.declaring import Declarations
 from outbox.handlers import load_handlers
 from outbox.leader import Elected, Failed
 from outbox.logs import Outage
@@ -52,6 +52,7 @@ class Node:
         self._name = name
         self._handlers = load_handlers(settings.handlers, settings.handler_path)
         self._store = store = Store.connect(settings)
+        self._declarations = Declarations(store, self._handlers.values())
         self._stopping = threading.Event()
         self._left = threading.Event()
         self._recovering = threading.Lock()
@@ -140,7 +141,7 @@ class Node:
         while True:
             try:
                 migrate(self._store, self._settings, exit_if_asked=exit_if_asked)
-                declare_handlers(self._store, self._handlers.values())
+                self._declarations.declare()
                 self._report()
             except PyMongoError as error:
                 outage.failed(error)
@@ -166,6 +167,7 @@ class Node:
             try:
                 self._readiness.review()
                 self._report()
+                self._declarations.follow()
                 outage.ended()
             except PyMongoError as error:
                 outage.failed(error)
@@ -189,6 +191,7 @@ class Node:
             seen_at=now,
             broker=broker_label(settings),
             handlers=frozenset(self._handlers),
+            declarations=self._declarations.ids,
             key_ids=self._readiness.key_ids,
             problem=self._readiness.problem,
             pollers=settings.pollers,

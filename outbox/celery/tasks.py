@@ -1,22 +1,12 @@
 """The three tasks. The two ticks leave a log line and a row in Flower only when they have news."""
 
 import logging
-from contextlib import suppress
 from typing import Any
 
-from pymongo.errors import PyMongoError
-
-from outbox import handlers
 from outbox.celery.step import running_node
 from outbox.celery.transport.publisher import DELIVER_TASK, POLL_TASK, RECOVER_TASK
-from outbox.endpoints.handler.missed import missed_by_tenant
 from outbox.errors import ConfigurationError
-from outbox.store.events.unrouted import latest_unrouted
 
-log = logging.getLogger("outbox.worker")
-
-_UNROUTED_SAMPLE = 100
-_warned_handlers: set[str] = set()
 _last_results: dict[str, object] = {}
 
 
@@ -38,8 +28,6 @@ def poll(task: Any) -> str:
 def recover(task: Any) -> Any:
     """Republish or reset stale claims, unless another node is at it."""
     result = running_node().recover()
-    if isinstance(result, dict):
-        _warn_of_missed_events()
     _show_news(task, result)
     return result
 
@@ -59,16 +47,6 @@ def _show_news(task: Any, result: str | dict[str, int]) -> None:
     _last_results[task.name] = result
     if is_news:
         running_node().monitor.ticked(task.name, task.request.id, repr(result))
-
-
-def _warn_of_missed_events() -> None:
-    """Say once for each handler that events of another tenant have passed it by."""
-    if unwarned := [one for key, one in handlers.declared.items() if key not in _warned_handlers]:
-        with suppress(PyMongoError):  # the heartbeat reports an outage
-            events = latest_unrouted(running_node()._store.collections, _UNROUTED_SAMPLE)
-            for key, warning in missed_by_tenant(unwarned, events).items():
-                _warned_handlers.add(key)
-                log.warning("%s", warning)
 
 
 def _is_not_routine(record: logging.LogRecord) -> bool:

@@ -112,7 +112,7 @@ class _Turn:
         if (
             (event.expires_at and event.expires_at <= self._now)
             or (event.exchange == SYSTEM_EXCHANGE and event.routing_key.startswith(TEST_KEY_PREFIX))
-            or endpoint.id not in self._table(event.tenant).route(event.exchange, event.routing_key)
+            or endpoint.id not in self._table(event.tenant).reach(event).endpoint_ids
             or passed_over(event.body, [endpoint])
         ):
             return None

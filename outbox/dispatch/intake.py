@@ -110,4 +110,5 @@ class Intake:
             event.expires_at,
             event.body,
             "reopenedAt" in ours,
+            event.by_tenant,
         )

@@ -69,9 +69,9 @@ class Router:
                 event, tuple(e.id for e in found if e.tenant in (event.tenant, EVERY_TENANT))
             )
         loaded = self._tables[event.tenant]
-        bound = loaded.table.route(event.exchange, event.routing_key)
+        bound, distrusting = loaded.table.reach(event)
         if not loaded.filtering:
-            return Route(event, bound)
+            return Route(event, bound, distrusting)
         slow = self._slow.get(event.tenant)
         if slow and slow.question == (event.identity, loaded.version):
             if not slow.answer.done():
@@ -83,7 +83,9 @@ class Router:
             except OverBudget:
                 return None
         return Route(
-            event, tuple(id_ for id_ in bound if id_ not in refusing), tuple(sorted(refusing))
+            event,
+            tuple(id_ for id_ in bound if id_ not in refusing),
+            (*distrusting, *sorted(refusing)),
         )
 
     def judge_aside(self, event: Routable) -> Future[list[str]]:
@@ -97,5 +99,5 @@ class Router:
 
     def _filtering(self, event: Routable) -> list[Endpoint]:
         loaded = self._tables[event.tenant]
-        bound = loaded.table.route(event.exchange, event.routing_key)
+        bound = loaded.table.reach(event).endpoint_ids
         return [loaded.filtering[id_] for id_ in bound if id_ in loaded.filtering]

@@ -15,7 +15,7 @@ from outbox import handlers
 from outbox.django.database import mongo_connection
 from outbox.errors import ConfigurationError
 from outbox.model.event import Event
-from outbox.model.names import DEFAULT_TENANT
+from outbox.model.names import EVERY_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def handler(
             call = _in_atomic_block(function, using)
             options["client"] = lambda: mongo_connection(using).connection
         handlers.handler(name, transactional=transactional, **options)(call)
-        key = handlers.handler_key(options.get("tenant", DEFAULT_TENANT), name)
+        key = handlers.handler_key(options.get("tenant") or EVERY_TENANT, name)
         around = functools.partial(_like_a_request, transactional, using)
         handlers.declared[key] = replace(handlers.declared[key], around=around, binds_session=False)
         return function

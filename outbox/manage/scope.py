@@ -9,7 +9,7 @@ from functools import cached_property
 from outbox.errors import Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.model.names import EVERY_TENANT, check_name
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_TENANT
 from outbox.publishing import Outbox
 from outbox.publishing.writer import Writer
@@ -169,11 +169,17 @@ class Scope:
     # Which endpoints the caller sees and controls.
 
     def endpoint(self, name: str, *, or_shared: bool = False) -> Endpoint:
-        """`or_shared` lets the administrator name an endpoint for every tenant, too."""
+        """`or_shared` lets the administrator name an endpoint for every tenant, too.
+
+        In the default tenant, the administrator can always name a handler for every tenant.
+        """
         self.require("read")
         found = self.store.endpoint_catalog.find(self.tenant, check_name("the endpoint", name))
-        if found is None and or_shared and not self.restricted:
-            found = self.store.endpoint_catalog.find(EVERY_TENANT, name)
+        if found is None and not self.restricted:
+            shared = self.store.endpoint_catalog.find(EVERY_TENANT, name)
+            is_handler = shared is not None and shared.kind == Kind.HANDLER
+            if or_shared or (is_handler and self.tenant == DEFAULT_TENANT):
+                found = shared
         if found is None or not self.sees(found):
             raise self.missing("endpoint", name)
         return found

@@ -7,7 +7,7 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import dead_letters
+from outbox.migration import dead_letters, handlers
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -16,6 +16,7 @@ Step = Callable[[Store, Settings], None]
 # These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
 STEPS: dict[str, Step] = {
     "marking the dead letters": dead_letters.convert,
+    "binding the handlers of fanout exchanges": handlers.convert,
 }
 
 # These run beside delivery, so they may read all of the finished history.

@@ -78,6 +78,7 @@ class Endpoint:
     options: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why workers cannot send to it
     backfill: Mapping[str, Any] | None = None
+    declarations: Sequence[Any] = ()  # of a handler: see endpoints/handler/releases.py
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> Self:
@@ -105,6 +106,7 @@ class Endpoint:
             options=get("options", {}),
             problem=get("problem"),
             backfill=get("backfill"),
+            declarations=get("declarations", ()),
         )
 
     @property

@@ -29,6 +29,9 @@ class Binding:
     exchange: str | None = None
     # A binding that a portal made passes only these routing keys, the catalogued ones.
     only: frozenset[str] | None = field(default=None, compare=False, repr=False)
+    declared: bool = field(default=False, compare=False, repr=False)  # `@handler` made it.
+    # Its endpoint passes over the events that a customer's token published.
+    own_events_only: bool = field(default=False, compare=False, repr=False)
 
 
 def check_binding_key(key: object) -> str:

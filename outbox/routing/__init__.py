@@ -1,13 +1,14 @@
 """Which endpoints an event reaches. Nothing here does I/O."""
 
 from outbox.routing.depth import MAX_BINDING_DEPTH, check_binding_depth, longest_path_through
-from outbox.routing.table import RoutingTable
+from outbox.routing.table import RoutingTable, is_from_customer
 from outbox.routing.topic import topic_matches
 
 __all__ = [
     "MAX_BINDING_DEPTH",
     "RoutingTable",
     "check_binding_depth",
+    "is_from_customer",
     "longest_path_through",
     "topic_matches",
 ]

@@ -2,11 +2,36 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import NamedTuple, Protocol
 
+from outbox.model.names import DEFAULT_TENANT
 from outbox.model.topology import BUILT_IN_EXCHANGES, Binding, ExchangeType
 from outbox.routing.topic import TopicTrie
 
 CACHED_ROUTES = 1024
+
+
+class Addressed(Protocol):
+    """What routing reads of an event."""
+
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def exchange(self) -> str: ...
+    @property
+    def routing_key(self) -> str: ...
+    @property
+    def by_tenant(self) -> bool: ...
+
+
+class Reach(NamedTuple):
+    endpoint_ids: tuple[str, ...]
+    passed_over: tuple[str, ...] = ()  # These are bound, but take no event from a customer.
+
+
+def is_from_customer(event: Addressed) -> bool:
+    """The tokens of the tenant `default` are the deployment's own. Any other is a customer's."""
+    return event.by_tenant and event.tenant != DEFAULT_TENANT
 
 
 class _Exchange:
@@ -16,15 +41,13 @@ class _Exchange:
         self._by_key: dict[str, list[Binding]] = {}
 
     def add(self, binding: Binding) -> None:
-        if self._kind == ExchangeType.TOPIC:
+        if self._kind == ExchangeType.TOPIC or binding.declared:
             self._by_pattern.add(binding.key, binding)
         else:
             self._by_key.setdefault(self._slot(binding.key), []).append(binding)
 
     def match(self, key: str) -> list[Binding]:
-        if self._kind == ExchangeType.TOPIC:
-            return self._by_pattern.match(key)
-        return self._by_key.get(self._slot(key), [])
+        return self._by_pattern.match(key) + self._by_key.get(self._slot(key), [])
 
     def _slot(self, key: str) -> str:
         return key if self._kind == ExchangeType.DIRECT else ""
@@ -33,19 +56,34 @@ class _Exchange:
 class RoutingTable:
     """Never changes: build a new one when the routes do.
 
-    A binding from or to an exchange that does not exist has no effect.
+    A binding from or to an exchange that does not exist has no effect. But a handler's keys
+    are topic patterns whatever the tenant makes of its exchange, so that a customer who deletes
+    the exchange or gives it another type cannot change what the handler gets.
     """
 
     def __init__(self, exchanges: Mapping[str, ExchangeType], bindings: Iterable[Binding]) -> None:
         kinds = {**exchanges, **BUILT_IN_EXCHANGES}
         self._exchanges = {name: _Exchange(kind) for name, kind in kinds.items()}
+        self._own_events_only: set[str | None] = set()
         for binding in bindings:
+            if binding.declared and binding.source not in self._exchanges:
+                self._exchanges[binding.source] = _Exchange(ExchangeType.TOPIC)
+            if binding.own_events_only:
+                self._own_events_only.add(binding.endpoint)
             if source := self._exchanges.get(binding.source):
                 source.add(binding)
         self._cached = lru_cache(CACHED_ROUTES)(self._follow)
 
     def has_exchange(self, name: str) -> bool:
         return name in self._exchanges
+
+    def reach(self, event: Addressed) -> Reach:
+        """Decide which endpoints get the event, before their filters."""
+        bound = self.route(event.exchange, event.routing_key)
+        if not is_from_customer(event):
+            return Reach(bound)
+        passed_over = tuple(id_ for id_ in bound if id_ in self._own_events_only)
+        return Reach(tuple(id_ for id_ in bound if id_ not in passed_over), passed_over)
 
     def route(self, exchange: str, routing_key: str) -> tuple[str, ...]:
         """The ids of the endpoints that the key reaches, sorted, each once."""

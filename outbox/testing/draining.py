@@ -2,14 +2,12 @@
 
 import asyncio
 import sys
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outbox.dispatch.local import deliver_due
 from outbox.endpoints.handler import celery_app
 from outbox.endpoints.handler.declaring import declare_handlers
-from outbox.endpoints.handler.missed import missed_by_tenant
 from outbox.handlers import load_handlers
 from outbox.store.deliveries.retries import make_retries_due
 from outbox.store.events.unrouted import latest_unrouted
@@ -59,8 +57,6 @@ def _drain(db: AnyDatabase, retry_now: bool, overrides: dict[str, Any], loop: An
         reports = deliver_due(store, settings, handlers)
         assert_schemas_hold(store, settings, stored_events(store, settings, strict=False))
         unrouted = [e for e in latest_unrouted(store.collections, MAX_UNROUTED) if e not in earlier]
-    for warning in missed_by_tenant(handlers.values(), unrouted).values():
-        warnings.warn(warning, stacklevel=3)
     return Drained(
         tuple(r.claim.event_id for r in reports if r.succeeded),
         tuple((r.claim.event_id, r.summary) for r in reports if r.succeeded is False),

@@ -10,7 +10,7 @@ from tests.manage.helpers import BROKER, URL, only
 def tenant(admin, drain):
     """A token for the default tenant, where the deployment's `ledger` has failed an event."""
 
-    @handler("ledger", keys="#", exchange="inner")
+    @handler("ledger", keys="#", exchange="inner", tenant="default")
     def book(event):
         raise Reject("hunter2")
 

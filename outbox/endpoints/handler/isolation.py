@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from outbox import logs
+from outbox import handlers, logs
 from outbox.endpoints.handler import celery_app
 from outbox.endpoints.handler.runner import HandlerRunner
 from outbox.handlers import Handler
@@ -55,7 +55,7 @@ class IsolatedRunner:
         return job.run.crashes > 0 or time.monotonic() < self._quarantined_until.get(key, 0)
 
     async def call(self, key: str, job: Job) -> Reply | None:
-        """Return None if the handler was not called, because no child was free."""
+        """Return None if the handler was not called, and its claim is to be handed back."""
         try:
             async with asyncio.timeout(_WAIT_FOR_CHILD):
                 await self._free_children.acquire()
@@ -68,19 +68,21 @@ class IsolatedRunner:
         finally:
             self._free_children.release()
 
-    async def _call_in_child(self, key: str, job: Job) -> Reply:
+    async def _call_in_child(self, key: str, job: Job) -> Reply | None:
         child, reusable = await self._child(), False
         seconds = (job.endpoint and job.endpoint.timeout) or self._settings.handler_timeout
         try:
             async with asyncio.timeout(seconds + _START_ALLOWANCE):
                 _send(child.writer, (key, job))
-                reply: Reply = await _receive(child.reader)
+                reply: Reply | None = await _receive(child.reader)
             reusable = True
         except (asyncio.IncompleteReadError, ConnectionError):
             self._quarantined_until[key] = time.monotonic() + _QUARANTINE
             code = await child.process.wait()
             return Reply(Outcome.INTERRUPTED, f"the handler's process crashed with code {code}")
         except TimeoutError:
+            child.end()
+            await child.process.wait()  # Its retry must not start beside it.
             return Reply(Outcome.INTERRUPTED, "the handler's process stopped answering")
         finally:
             if reusable:
@@ -114,7 +116,7 @@ class IsolatedRunner:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         child = _Child(process, *await asyncio.open_connection(sock=ours))
-        _send(child.writer, (self._settings, self._worker, celery_app.location))
+        _send(child.writer, (self._settings, self._worker, celery_app.location, handlers.sources()))
         return child
 
 
@@ -134,22 +136,24 @@ def serve(descriptor: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     connection = socket.socket(fileno=descriptor)
     size = int.from_bytes(connection.recv(4, socket.MSG_WAITALL))
-    settings, worker, app_location = pickle.loads(connection.recv(size, socket.MSG_WAITALL))
+    settings, worker, location, sources = pickle.loads(connection.recv(size, socket.MSG_WAITALL))
     logs.configure(settings.log_level, settings.log_format)
     # The imports come before the event loop, on whose thread Django refuses to run a query.
-    if app_location:
-        celery_app.load(app_location)
+    if location:
+        celery_app.load(location)
     else:
         celery_app.refuse_tasks_without_an_app()
+    handlers.load_handlers(settings.handlers, settings.handler_path)
+    handlers.load_sources(sources)
     asyncio.run(_serve(connection, settings, worker, celery_app.prepare_process(settings)))
 
 
 async def _serve(
-    connection: socket.socket, settings: Settings, worker: str, handlers: dict[str, Handler]
+    connection: socket.socket, settings: Settings, worker: str, declared: dict[str, Handler]
 ) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
     store = Store.connect(settings)
-    runner = HandlerRunner(store, settings, worker, handlers)
+    runner = HandlerRunner(store, settings, worker, declared)
 
     async def answer(key: str, job: Job) -> None:
         _send(writer, await runner.call(key, job))

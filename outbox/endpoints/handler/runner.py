@@ -12,6 +12,7 @@ from pymongo import AsyncMongoClient, MongoClient
 from pymongo.errors import ConfigurationError as DriverRefusal
 from pymongo.errors import ConnectionFailure, PyMongoError
 
+from outbox.endpoints.handler.releases import Declaration, better_suited, declaration_of, in_force
 from outbox.endpoints.handler.transaction import (
     AsyncJoiningClient,
     ClaimLost,
@@ -46,6 +47,7 @@ class HandlerRunner:
         self._settings = settings
         self._worker = worker
         self._handlers = handlers
+        self._declarations: dict[str, Declaration] = {}
         self._threads = DaemonThreads("outbox-handler")
         self._loop: LoopThread | None = None
         # Handlers get clients of their own, since OUTBOX_MONGO_TIMEOUT must not limit them.
@@ -57,23 +59,31 @@ class HandlerRunner:
         self._their_clients: dict[Callable[[], Any], Any] = {}
         self._lock, self._async_lock = threading.Lock(), asyncio.Lock()
 
-    async def call(self, key: str, job: Job) -> Reply:
+    async def call(self, key: str, job: Job) -> Reply | None:
+        """Return once the call has ended, so that it holds its ordering key and its cap until then.
+
+        Return None if the claim is to be handed back, for a worker of another release.
+        """
         handler = self._handlers[key]
-        if handler.is_async and handler.loop:
-            work = asyncio.run_coroutine_threadsafe(self._await(handler, job), handler.loop)
-        elif handler.is_async:
-            self._loop = self._loop or LoopThread("outbox-async-handlers")
-            work = self._loop.submit(self._await(handler, job))
-        else:
-            work = self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
+        if others := self._better_suited(key, job):
+            return _leave_to(others)
         own = job.endpoint.timeout if job.endpoint else None
         seconds = own or self._settings.handler_timeout
+        limit = f"{seconds:g}s ({'its timeout' if own else 'OUTBOX_HANDLER_TIMEOUT'})"
+        if not handler.is_async:
+            work = self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
+        elif handler.loop:
+            work = asyncio.run_coroutine_threadsafe(
+                self._await_within(seconds, limit, handler, job), handler.loop
+            )
+        else:
+            self._loop = self._loop or LoopThread("outbox-async-handlers")
+            work = self._loop.submit(self._await_within(seconds, limit, handler, job))
+        overdue = asyncio.get_running_loop().call_later(seconds, _warn_overdue, handler, job, limit)
         try:
-            async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(work)
-        except TimeoutError:
-            limit = f"{seconds:g}s ({'its timeout' if own else 'OUTBOX_HANDLER_TIMEOUT'})"
-            return Reply(Outcome.FAILED, f"the handler did not return within {limit}")
+            return await asyncio.wrap_future(work)
+        finally:
+            overdue.cancel()
 
     async def close(self) -> None:
         if self._client is not None:
@@ -83,6 +93,14 @@ class HandlerRunner:
             await asyncio.wrap_future(closing)
         if self._loop is not None:
             self._loop.stop()
+
+    def _better_suited(self, key: str, job: Job) -> list[Declaration]:
+        if job.endpoint is None or job.event is None or len(job.endpoint.declarations) < 2:
+            return []
+        if key not in self._declarations:
+            self._declarations[key] = declaration_of(self._handlers[key])
+        own, stored = self._declarations[key], job.endpoint.declarations
+        return better_suited(own, stored, job.event, job.run.created_at)
 
     def _call(self, handler: Handler, job: Job) -> Reply:
         try:
@@ -96,6 +114,13 @@ class HandlerRunner:
             if _lacks_sessions(error):
                 self._client = None
             return _reply_to(error, handler, job)
+
+    async def _await_within(self, seconds: float, limit: str, handler: Handler, job: Job) -> Reply:
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._await(handler, job)
+        except TimeoutError:
+            return Reply(Outcome.FAILED, f"the handler did not return within {limit}")
 
     async def _await(self, handler: Handler, job: Job) -> Reply:
         try:
@@ -146,6 +171,21 @@ class HandlerRunner:
 
     def _transaction(self, handler: Handler, job: Job) -> Transaction:
         return Transaction(self._store, self._settings, self._worker, handler, job)
+
+
+def _leave_to(others: list[Declaration]) -> Reply | None:
+    if any("absentSince" not in one for one in others):
+        return None
+    if in_force(others):
+        return Reply(Outcome.UNAVAILABLE, "it waits for a worker of the release that declares it")
+    summary = "the handler no longer asks for this event: declare its key again and replay it"
+    return Reply(Outcome.REJECTED, summary)
+
+
+def _warn_overdue(handler: Handler, job: Job, limit: str) -> None:
+    message = "the handler %s has not returned within %s: its ordering key waits until it ends"
+    fields = {"eventId": job.claim.event_id, "endpoint": handler.name}
+    log.warning(message, handler.path, limit, extra=fields)
 
 
 def _reply_to(error: BaseException, handler: Handler, job: Job) -> Reply:

@@ -1,7 +1,9 @@
 """Endpoints as the leader and the workers read them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 from bson import ObjectId
 from pymongo import ReturnDocument
@@ -9,12 +11,14 @@ from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
-from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
+from outbox.model.endpoint import Endpoint, Kind, State
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
 _LONG_OPTIONS = ("options.transform", "options.tls.ca", "options.tls.clientCert")
-_WITHOUT_TARGET = dict.fromkeys(("target", "sealed", "createdAt", *_LONG_OPTIONS), 0)
+_WITHOUT_TARGET = dict.fromkeys(
+    ("target", "sealed", "createdAt", "declarations", *_LONG_OPTIONS), 0
+)
 
 
 def to_endpoint(document: Document) -> Endpoint:
@@ -48,34 +52,32 @@ class Endpoints:
         update = {"$set": {"problem": problem}} if problem else {"$unset": unset("problem")}
         self._endpoints.update_one({"_id": endpoint_id}, update)
 
-    def declare_handler(
-        self, handler: Handler, now: datetime, options: Document | None = None
-    ) -> str:
-        """Create or update the handler's endpoint, leave its state alone, and return its id."""
+    def ensure_handler(self, handler: Handler, now: datetime) -> str:
+        """Create the handler's endpoint unless it exists, and return its id."""
         query = {"tenant": handler.tenant, "name": handler.name}
-        target = {"function": handler.path, "transactional": handler.transactional}
-        update: Document = {
-            "$set": {"target": target} | stored_limits(handler),
-            "$inc": {"revision": 1},
-        }
-        if options:
-            update["$set"]["options"] = options
-        else:
-            update["$unset"] = unset("options")
-        created = {"_id": new_endpoint_id(), "state": State.ACTIVE, "createdAt": now}
-        query["kind"] = Kind.HANDLER
-        try:
-            document = self._endpoints.find_one_and_update(
-                query,
-                update | {"$setOnInsert": created},
-                upsert=True,
-                return_document=ReturnDocument.AFTER,
-            )
-        except DuplicateKeyError:  # another worker was first, or the name is taken
-            document = self._endpoints.find_one_and_update(query, update)
-        if document is None:
+        created = {"_id": new_endpoint_id(), "kind": Kind.HANDLER, "state": State.ACTIVE}
+        # Every field of the unique index is named, so the server retries a racing upsert.
+        document = self._endpoints.find_one_and_update(
+            query,
+            {"$setOnInsert": created | {"createdAt": now, "revision": 0}},
+            upsert=True,
+            return_document=ReturnDocument.AFTER,
+        )
+        if document is None or document["kind"] != Kind.HANDLER:
             raise ConfigurationError(
                 f"{handler.path} cannot be the handler {handler.name!r}, since an endpoint of "
                 "another kind has that name: rename the handler, or delete that endpoint"
             )
         return str(document["_id"])
+
+    def move_handler_to_every_tenant(self, tenant: str, name: str) -> None:
+        """The endpoint keeps its id, and so its deliveries. Nothing moves if the name is taken."""
+        query = {"tenant": tenant, "name": name, "kind": Kind.HANDLER}
+        with suppress(DuplicateKeyError):
+            self._endpoints.update_one(query, {"$set": {"tenant": EVERY_TENANT}})
+
+    def redeclare(self, endpoint: Endpoint, declarations: Sequence[Any], fields: Document) -> None:
+        """Store a handler's declarations and what follows from them, unless it has changed."""
+        query = {"_id": endpoint.id, "revision": endpoint.revision}
+        update = {"$set": fields | {"declarations": declarations}, "$inc": {"revision": 1}}
+        self._endpoints.update_one(query, update)

@@ -6,7 +6,7 @@ from functools import cache
 from bson import ObjectId
 from pymongo import DeleteMany, UpdateOne
 
-from outbox.handlers import Handler
+from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.event_types import EventTypeCatalog
@@ -20,6 +20,7 @@ class Routes:
         self._meta = collections.meta
         self._exchanges = collections.exchanges
         self._bindings = collections.bindings
+        self._endpoints = collections.endpoints
         self._event_types = EventTypeCatalog(collections)
 
     def changed(self, tenant: str) -> None:
@@ -41,13 +42,20 @@ class Routes:
 
     def bindings(self, tenant: str) -> list[Binding]:
         """The tenant's own bindings, and those of the endpoints for every tenant."""
+        fields = ("source", "key", "endpoint", "exchange", "catalogued", "declared")
         found = self._bindings.find(
-            {"tenant": among([tenant, EVERY_TENANT])},
-            {"_id": 0, "source": 1, "key": 1, "endpoint": 1, "exchange": 1, "catalogued": 1},
+            {"tenant": among([tenant, EVERY_TENANT])}, {"_id": 0} | dict.fromkeys(fields, 1)
         )
         catalogue = cache(self._event_types.keys)
+        guarded = self._endpoints.distinct(
+            "_id", {"tenant": EVERY_TENANT, "target.ownEventsOnly": True}
+        )
         return [
-            Binding(only=catalogue() if row.pop("catalogued", False) else None, **row)
+            Binding(
+                only=catalogue() if row.pop("catalogued", False) else None,
+                own_events_only=row.get("endpoint") in guarded,
+                **row,
+            )
             for row in found
         ]
 
@@ -56,19 +64,18 @@ class Routes:
         query = {"tenant": tenant, "name": name}
         self._exchanges.update_one(query, {"$setOnInsert": {"type": type_}}, upsert=True)
 
-    def declare_handler(self, handler: Handler, endpoint_id: str) -> None:
-        """Make the bindings that `@handler` owns match its keys. An operator's own ones stay."""
-        mine = {"tenant": handler.tenant, "endpoint": endpoint_id}
-        source = {"source": handler.exchange}
+    def replace_declared(self, endpoint: Endpoint, keys: Collection[tuple[str, str]]) -> None:
+        """Make the bindings that `@handler` owns match these exchanges and keys.
+
+        An operator's own bindings stay, and so do those that a later revision has declared.
+        """
+        mine = {"tenant": endpoint.tenant, "endpoint": endpoint.id, "exchange": None}
+        update = {"$setOnInsert": {"declared": True}, "$max": {"declaredIn": endpoint.revision}}
+        # Every field of the unique index is named, so the server retries a racing upsert.
         wanted = [
-            # Every field of the unique index is named, so the server retries a racing upsert.
-            UpdateOne(
-                mine | source | {"key": key, "exchange": None},
-                {"$setOnInsert": {"declared": True}},
-                upsert=True,
-            )
-            for key in handler.keys
+            UpdateOne(mine | {"source": source, "key": key}, update, upsert=True)
+            for source, key in keys
         ]
-        outdated = mine | {"declared": True, "$nor": [source | {"key": among(handler.keys)}]}
-        self._bindings.bulk_write([*wanted, DeleteMany(outdated)])
-        self.changed(handler.tenant)
+        earlier = {"declared": True, "declaredIn": {"$not": {"$gte": endpoint.revision}}}
+        self._bindings.bulk_write([*wanted, DeleteMany({"endpoint": endpoint.id} | earlier)])
+        self.changed(endpoint.tenant)

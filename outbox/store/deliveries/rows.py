@@ -65,6 +65,7 @@ class Routable(NamedTuple):
     expires_at: datetime | None
     body: bytes = b""
     reopened: bool = False  # A user has set the event back to PENDING.
+    by_tenant: bool = False
 
 
 def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> DeliveryRow:

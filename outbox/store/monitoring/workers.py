@@ -21,6 +21,7 @@ class WorkerRow:
     seen_at: datetime
     broker: str = ""
     handlers: frozenset[str] = frozenset()
+    declarations: frozenset[str] = frozenset()  # These ids say which release of each it has.
     key_ids: frozenset[str] | None = None  # The worker can open secrets sealed under these keys.
     problem: str | None = None  # This says why the worker cannot do all of its job.
     pollers: int = 1
@@ -62,6 +63,7 @@ class Workers:
             "format": FORMAT_VERSION,
             "slots": worker.slots,
             "handlers": sorted(worker.handlers),
+            "declarations": sorted(worker.declarations),
             "broker": worker.broker,
             "keyIds": None if worker.key_ids is None else sorted(worker.key_ids),
             "problem": worker.problem,
@@ -128,6 +130,7 @@ def _to_row(document: Document) -> WorkerRow:
         seen_at=document["seenAt"],
         broker=get("broker", ""),
         handlers=frozenset(document["handlers"]),
+        declarations=frozenset(get("declarations", ())),
         key_ids=None if get("keyIds") is None else frozenset(document["keyIds"]),
         problem=get("problem"),
         pollers=get("pollers", 1),

@@ -31,7 +31,7 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | 
             f"“{SYSTEM_EXCHANGE}”. That needs no mending unless you want such notices."
         )
     if event.status is Status.UNROUTED and event.filtered_by:
-        return "Every endpoint that is bound to its routing key has a filter that passed it over."
+        return "Every endpoint that is bound to its routing key passed it over."
     if event.status is Status.UNROUTED:
         return (
             f"No binding on the exchange “{event.exchange}” matched its routing key "

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import threading
 import time
 from contextlib import suppress
 
@@ -98,18 +97,35 @@ def test_a_handler_can_ask_for_a_retry_or_fail_for_good(db, outbox, drain):
     assert event(db, "never")["lastError"] == "the handler rejected it: no such order"
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_handler_that_hangs_is_given_up(outbox, drain, is_async):
-    release = threading.Event()
-
+def test_an_async_handler_that_hangs_is_cancelled(outbox, drain):
+    @handler("h", keys="#")
     async def awaiting(event):
         await asyncio.Event().wait()
 
-    handler("h", keys="#")(awaiting if is_async else lambda event: release.wait())
     outbox.publish("a")
     ((_, why),) = drain(handler_timeout=0.1).failed
-    release.set()
     assert "OUTBOX_HANDLER_TIMEOUT" in why
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_overdue_plain_handler_holds_its_key_and_its_retry(db, outbox, drain, caplog, fails):
+    ended = []
+
+    @handler("h", keys="#", timeout=0.1)
+    def slow(event):
+        is_first = (event.event_id, event.attempt) == ("slow", 1)
+        if is_first:
+            wait_for(lambda: "has not returned within 0.1s" in caplog.text)
+            # The worker has had its turn to give the call up, and keeps the claim alive instead.
+            expiry = delivery(db, "slow")["claimExpiresAt"]
+            wait_for(lambda: delivery(db, "slow")["claimExpiresAt"] > expiry)
+        ended.append(event.event_id)
+        if is_first and fails:
+            raise OSError("late")
+
+    outbox.publish_many(NewEvent("a", event_id=id_, ordering_key="k") for id_ in ("slow", "next"))
+    drain(finish=True, claim_timeout=2, request_timeout=1)
+    assert ended == ["slow"] * (2 if fails else 1) + ["next"]
 
 
 def test_an_async_function_behind_a_plain_wrapper_is_no_success(db, outbox, drain):
@@ -260,16 +276,6 @@ def test_events_wait_for_a_handler_that_no_worker_has(db, outbox, drain):
     assert drain().succeeded == ("e",)
 
 
-def test_a_handler_gets_one_tenants_events_unless_it_asks_for_all(outbox, drain):
-    own, every = [], []
-    handler("own", keys="#")(lambda event: own.append(event.tenant))
-    handler("every", keys="#", tenant="*")(lambda event: every.append(event.tenant))
-    outbox.publish("a")
-    outbox.publish("a", tenant="acme")
-    drain()
-    assert (own, sorted(every)) == (["default"], ["acme", "default"])
-
-
 def test_mistakes_in_a_declaration_are_named(drain, add_endpoint):
     def first(event): ...
 
@@ -277,9 +283,9 @@ def test_mistakes_in_a_declaration_are_named(drain, add_endpoint):
 
     with pytest.raises(ConfigurationError, match=r"must take \(event, session\)"):
         handler("h", keys="#", transactional=True)(first)
-    handler("hook", keys="#")(first)
+    handler("hook", keys="#", tenant="default")(first)
     with pytest.raises(ConfigurationError, match="are both the handler 'hook'"):
-        handler("hook", keys="#")(second)
+        handler("hook", keys="#", tenant="default")(second)
     add_endpoint("hook")
     with pytest.raises(ConfigurationError, match="another kind has that name"):
         drain()
@@ -303,7 +309,7 @@ def test_a_handler_takes_the_options_of_any_endpoint_until_its_code_drops_them(d
     assert "within 1s (its timeout)" in event(db, "e")["lastError"]
     handler("large", keys="#")(slow)
     drain()
-    assert "options" not in db.outbox_endpoints.find_one({"name": "large"})
+    assert db.outbox_endpoints.find_one({"name": "large"})["options"] == {}
     for wrong, named in [({"filtre": {}}, "no option 'filtre'"), ({"timeout": "x"}, "duration")]:
         handler("large", keys="#", **wrong)(slow)
         with pytest.raises(ConfigurationError, match=named):
