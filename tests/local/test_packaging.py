@@ -26,7 +26,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in SOURCES:
         shutil.copytree(ROOT / name, folder / name)
-    for name in (".gitignore", "README.md", "celeryconfig.py", "pyproject.toml"):
+    for name in (".gitignore", "LICENSE", "README.md", "celeryconfig.py", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     # Without the caller's GIT_DIR, hooks or signing.
     env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
