@@ -17,8 +17,6 @@ from outbox.leader.metrics import ElectionEvent, PrometheusCollector, Totals, el
 from outbox.leader.outcomes import BackendError, Elected, Failed, LeaseLost, Skipped
 from outbox.leader.policies import FirstRegistered, Policy, RandomChoice, Scored
 
-Happening = ElectionEvent  # The first release used this name.
-
 __all__ = [
     "BackendError",
     "Campaign",
@@ -31,7 +29,6 @@ __all__ = [
     "Failed",
     "FirstRegistered",
     "Grant",
-    "Happening",
     "Holder",
     "KubernetesLeases",
     "Lease",
