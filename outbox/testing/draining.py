@@ -60,7 +60,7 @@ def _drain(db: AnyDatabase, retry_now: bool, overrides: dict[str, Any], loop: An
     return Drained(
         tuple(r.claim.event_id for r in reports if r.succeeded),
         tuple((r.claim.event_id, r.summary) for r in reports if r.succeeded is False),
-        tuple(event.event_id for event in unrouted),
+        tuple(event_id for _, event_id in unrouted),
     )
 
 

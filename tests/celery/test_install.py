@@ -173,11 +173,9 @@ def test_a_handler_on_a_standalone_worker_never_loses_a_task(db, outbox, stack, 
         "handler('mail', keys='a')(lambda event: mail.delay())\n"
     )
     outbox.publish("a", event_id="e")
-    outbox.publish("a", tenant="acme")
-    (worker,) = start(OUTBOX_HANDLERS="hooks", OUTBOX_HANDLER_PATH=folder, OUTBOX_MAX_ATTEMPTS=1)
+    start(OUTBOX_HANDLERS="hooks", OUTBOX_HANDLER_PATH=folder, OUTBOX_MAX_ATTEMPTS=1)
     event = wait_for(lambda: db.outbox_events.find_one({"status": "FAILED"}))
     assert "tasks.mail cannot be sent, because this worker does not have your" in event["lastError"]
-    worker.wait_for_log("'a' of the tenant 'acme' ended UNROUTED")
 
 
 def test_a_restart_that_fails_is_tried_again_and_never_reaches_the_workers_loop(monkeypatch):

@@ -126,6 +126,15 @@ def test_a_failure_that_blocks_its_key_can_be_skipped(operator, admin, receiver,
     assert drain().succeeded == ("second",)
 
 
+def test_the_page_says_why_a_handler_passed_over_a_customers_event(operator, acme, drain):
+    handler("ledger", keys="order.paid")(lambda event: None)
+    acme.restricted().events.publish("order.paid", event_id="forged")
+    drain()
+    (why,) = operator.find("forged").texts("#filtered li")
+    assert why.startswith("ledger")
+    assert "a customer's token published this event" in why
+
+
 def test_a_transactional_handler_is_repeated_only_on_a_second_yes(operator, admin, drain):
     @handler("ledger", keys=["#"], transactional=True)
     def book(event, session): ...

@@ -1,5 +1,6 @@
 """The README's walk, with its own commands, and the links of every page."""
 
+import json
 import re
 
 import pytest
@@ -20,11 +21,13 @@ from outbox.celery import install
 app = Celery("shop", broker=os.environ["OUTBOX_BROKER_URL"])
 client = MongoClient(os.environ["OUTBOX_MONGO_URL"], connect=False)
 db = client.get_default_database()
-outbox, admin, order = Outbox(db), Admin.connect(), {"_id": 42}
+tenant = os.environ.get("TENANT", "default")
+outbox, admin = Outbox(db, tenant=tenant), Admin.connect().for_tenant(tenant)
+order = {"_id": tenant}
 
 @app.task
 def send_invoice(number):
-    print(f"invoice {number} is sent")
+    db.sent.insert_one({"invoice": number})
 """
 
 
@@ -52,20 +55,27 @@ def test_the_walk_leads_to_a_verified_event(tmp_path):
         assert dev.stop(60) == 0
 
 
-def test_the_three_ways_in(stack, db, receiver):
-    page = (ROOT / "README.md").read_text().replace("https://shop.example/hook", receiver.url())
+def test_the_three_ways_in_for_two_tenants(stack, db, receiver):
+    page = (ROOT / "README.md").read_text()
     publish, webhook, task, handler = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     install, enqueue = task.split("\n\n")
     (stack.folder / "shop.py").write_text("\n".join([SHOP, install, handler]))
     worker = stack.run("celery", "-A", "shop", "worker", "--concurrency", "1")
     worker.wait_for_log(READY)
 
-    script = "\n".join(["from shop import *", webhook, publish, enqueue])
-    assert stack.run("python", "-c", script).wait() == 0
+    tenants = ["acme", "default"]
+    for tenant in tenants:
+        db.invoices.delete_many({})  # The example's invoice always has the id 7.
+        add = webhook.replace("https://shop.example/hook", receiver.url(f"/{tenant}"))
+        script = "\n".join(["from shop import *", add, publish, enqueue])
+        assert stack.run("python", "-c", script, TENANT=tenant).wait() == 0
 
-    worker.wait_for_log("invoice 7 is sent")
-    assert wait_for(lambda: db.ledger.find_one())["order"] == 42
-    assert wait_for(lambda: receiver.requests)[0].body == b'{"_id":42}'
+    wait_for(lambda: db.outbox_events.distinct("status", {"routingKey": "order.paid"}) == ["DONE"])
+    assert sorted(row["order"] for row in db.ledger.find()) == tenants
+    assert sorted((one.path, json.loads(one.body)["_id"]) for one in receiver.requests) == [
+        (f"/{tenant}", tenant) for tenant in tenants
+    ]
+    wait_for(lambda: db.sent.count_documents({"invoice": 7}) == 2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,33 +1,19 @@
-"""Where the events that matched no binding were addressed to."""
+"""The events that matched no binding."""
 
-from typing import NamedTuple
-
-from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, Status
+from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.store.collections import PRESENT, Collections
 
 
-class Unrouted(NamedTuple):
-    event_id: str
-    tenant: str
-    exchange: str
-    routing_key: str
-
-
-def latest_unrouted(collections: Collections, limit: int) -> list[Unrouted]:
-    """Return the newest `limit`, oldest first, less the outbox's notices and filtered events."""
+def latest_unrouted(collections: Collections, limit: int) -> list[tuple[str, str]]:
+    """Return the tenant and eventId of the newest, oldest first, less notices and filtered ones."""
     found = collections.events.find(
         {"status": Status.UNROUTED, "outbox.receivedAt": PRESENT},
-        ["outbox.eventId", "outbox.tenant", "exchange", "routingKey", "filteredBy"],
+        ["outbox.eventId", "outbox.tenant", "exchange", "filteredBy"],
         sort=[("outbox.receivedAt", -1), ("_id", -1)],
         limit=limit,
     )
     return [
-        Unrouted(
-            row["outbox"]["eventId"],
-            row["outbox"]["tenant"],
-            row.get("exchange") or DEFAULT_EXCHANGE,
-            row["routingKey"],
-        )
+        (row["outbox"]["tenant"], row["outbox"]["eventId"])
         for row in reversed(list(found))
         if row.get("exchange") != SYSTEM_EXCHANGE and not row.get("filteredBy")
     ]
