@@ -104,6 +104,20 @@ groups:
         annotations:
           summary: Deliveries have failed for good. See `outbox events --status FAILED`.
 
+      - alert: OutboxDeadLetters
+        expr: max by (job) (outbox_dead_letters) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Failed events that wait to be replayed or discarded: {{ $value }}."
+
+      - alert: OutboxPausedBacklog
+        expr: max by (job) (outbox_deliveries{state="held"}) > 0 and max by (job) (outbox_endpoints{health="paused"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "An endpoint is paused, and {{ $value }} deliveries are held. See `outbox endpoint list`."
+
       - alert: OutboxEndpointDisabled
         expr: max by (job) (outbox_endpoints{health="disabled"}) > 0
         labels: {severity: warning}

@@ -1,8 +1,6 @@
-"""Carrying on backfills, which is a chore of the poller's upkeep.
+"""Backfills walk the retained events by time of receipt, and route them as they would be today.
 
-A backfill walks the retained events in windows of their time of receipt, and makes the deliveries
-that routing would make today. A delivery's id derives from its event and its endpoint, so a step
-may be repeated by any process.
+A delivery's id derives from its event and its endpoint, so any process may repeat a step.
 """
 
 import time
@@ -41,10 +39,7 @@ def advance_backfills(store: Store, settings: Settings, now: datetime) -> bool:
 
 class _Turn:
     def __init__(self, store: Store, settings: Settings, endpoint: Endpoint, now: datetime) -> None:
-        self._store = store
-        self._settings = settings
-        self._endpoint = endpoint
-        self._now = now
+        self._store, self._settings, self._endpoint, self._now = store, settings, endpoint, now
         self._backfills = store.backfills
         self._state = dict(endpoint.backfill or {})
         self._table = cache(

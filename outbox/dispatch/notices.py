@@ -26,9 +26,7 @@ def announce_failed_deliveries(
         log.warning("the delivery %s is FAILED: %s", row["_id"], row["reason"], extra=fields)
         if not row.get("system"):  # A notice about a notice could go on for ever.
             new.append(notices.delivery_failed(row, endpoints.get(row["endpoint"])))
-    if new:
-        erased = store.tenants.being_erased()
-        store.events.publish_notices([one for one in new if one.tenant not in erased], now)
+    _publish(store, new, now)
 
 
 def announce_failed_events(store: Store, settings: Settings, now: datetime) -> bool:
@@ -39,14 +37,14 @@ def announce_failed_events(store: Store, settings: Settings, now: datetime) -> b
         if event.get("exchange") != SYSTEM_EXCHANGE:
             reason = "duplicate" if event["lastError"] == DUPLICATE else "malformed"
             new.append(notices.event_failed(event, event["outbox"].get("origin", ""), reason))
-    store.events.publish_notices(new, now)
+    _publish(store, new, now)
     store.retention.mark_announced(failed)
     return len(failed) == _BATCH
 
 
 def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime) -> bool:
     disabled = store.circuits.unannounced(_BATCH)
-    store.events.publish_notices([notices.endpoint_disabled(*entry) for entry in disabled], now)
+    _publish(store, [notices.endpoint_disabled(*entry) for entry in disabled], now)
     for endpoint, announcement in disabled:
         store.circuits.mark_announced(endpoint.id, announcement)
     return len(disabled) == _BATCH
@@ -55,6 +53,11 @@ def announce_disabled_endpoints(store: Store, settings: Settings, now: datetime)
 def announce_circuit_changes(store: Store, settings: Settings, now: datetime) -> bool:
     changed = store.circuits.unannounced_changes(_BATCH)
     for endpoint, changes in changed:
-        store.events.publish_notices([notices.circuit_changed(endpoint, c) for c in changes], now)
+        _publish(store, [notices.circuit_changed(endpoint, one) for one in changes], now)
         store.circuits.mark_changes_announced(endpoint.id, changes)
     return len(changed) == _BATCH
+
+
+def _publish(store: Store, new: Sequence[notices.Notice], now: datetime) -> None:
+    erased = store.tenants.being_erased() if new else ()
+    store.events.publish_notices([one for one in new if one.tenant not in erased], now)

@@ -66,9 +66,7 @@ class Upkeep:
     """Runs the chores in turn. While `polling` fails too, a failure is not worth its own line."""
 
     def __init__(self, store: Store, settings: Settings, polling: Outage) -> None:
-        self._store = store
-        self._settings = settings
-        self._polling = polling
+        self._store, self._settings, self._polling = store, settings, polling
 
     def run(self, ended: threading.Event) -> None:
         store, settings = self._store, self._settings

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from types import EllipsisType
 from typing import Any, Unpack
 
@@ -184,7 +185,7 @@ class Endpoints:
         elif source is not None:
             raise InvalidInput("source says whose bindings keys replace: give keys too")
 
-        def edit(old: Endpoint) -> Endpoint:
+        def edit(scope: Scope, old: Endpoint) -> Endpoint:
             is_resealed = fields or not all(one.is_limit for one in options)
             target = retargeted(scope, old, fields) if is_resealed else None
             if target and url is not None:
@@ -194,14 +195,17 @@ class Endpoints:
                 widening.check_catalogued(scope, old, "change the filter of")
             return new
 
-        names = [*fields, *more, *(() if keys is None else ["keys"])]
-        # Once the change is stored, its entry must stay even if the keys are then refused.
-        with scope.audited("endpoint.updated", name, fields=names):
-            changed = lifecycle.change(scope, endpoint, edit, revision)
-        if "filter" in more:
-            scope.routes_changed()  # routing reads the filters with the routes
-        if source is not None:
-            lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
+        def save(scope: Scope) -> Endpoint:
+            names = [*fields, *more, *(() if keys is None else ["keys"])]
+            with scope.audited("endpoint.updated", name, fields=names):
+                changed = lifecycle.change(scope, endpoint, partial(edit, scope), revision)
+            if "filter" in more:
+                scope.routes_changed()  # routing reads the filters with the routes
+            if source is not None:
+                lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
+            return changed
+
+        changed = save(scope) if keys is None else lifecycle.atomically(scope, save)
         if block_on_failure is False:
             scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
         return self._view(changed)

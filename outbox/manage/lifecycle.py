@@ -1,6 +1,7 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from datetime import timedelta
 
@@ -12,6 +13,7 @@ from outbox.manage.scope import Scope, check_room
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import check_name
 from outbox.model.topology import Binding
+from outbox.store.atomic import AtomicStore
 
 MAX_ENDPOINTS = 10_000
 
@@ -72,6 +74,15 @@ def check_revision(endpoint: Endpoint, revision: int | None) -> None:
             f"the endpoint {endpoint.name!r} has changed since it was read, so nothing was done: "
             "look at it again"
         )
+
+
+def atomically(scope: Scope, edit: Callable[[Scope], Endpoint]) -> Endpoint:
+    """Make an edit's writes in one transaction, so that two edits cannot mix their bindings."""
+    if scope.store.schema.is_standalone():
+        return edit(scope)
+    connection = copy(scope.connection)
+    connection.store = store = AtomicStore(scope.store, connection.settings)
+    return store.atomically(lambda: edit(replace(scope, connection=connection)), commit=True)
 
 
 def replace_keys(scope: Scope, endpoint: Endpoint, exchange: str, keys: Sequence[str]) -> None:

@@ -27,6 +27,7 @@ from outbox.store.monitoring.stats import DURATION_BUCKETS, LATENCY_BUCKETS, buc
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_MAX_DEAD_LETTERS = 10_000
 _ROUTINGS = ("routed", "unrouted", "filtered", "malformed")
 _RECOVERIES = ("republished", "reset", "skipped", "failed", "abandoned")
 _LEASES = ("poll", "recover")
@@ -52,6 +53,9 @@ def render_metrics(store: Store, settings: Settings, health: HealthChecks) -> by
     if health.mongodb:
         found = Admin.from_store(store, settings, tenant=EVERY_TENANT).status.overview(minutes=1)
         metrics += _state(found, cast(Cluster, found.cluster))
+        meaning = "Failed events that stay until they are replayed or discarded."
+        dead_letters = store.retention.count_dead_letters(_MAX_DEAD_LETTERS)
+        metrics.append(GaugeMetricFamily("outbox_dead_letters", meaning, dead_letters))
         metrics += _totals(store.stats.totals())
     return generate_latest(_Scrape(metrics))
 

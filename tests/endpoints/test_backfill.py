@@ -52,7 +52,7 @@ def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
         admin.endpoints.backfill("late")
     wanted = [number for number in range(18) if number % 3 != 2 and number != 3]
     assert [one.json()["n"] for one in receiver.requests if one.path == "/late"] == wanted
-    assert created == [(False, 20, len(wanted)), (False, 20, 0)]
+    assert created == [(False, 21, len(wanted)), (False, 21, 0)]  # One is a failure's notice.
     assert sum(one.path == "/first" for one in receiver.requests) == 7
     assert {one.status for one in admin.events.list(routing_key="order.unrouted")} == {"DONE"}
 

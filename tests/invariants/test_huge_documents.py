@@ -3,6 +3,7 @@
 import bson
 import pytest
 
+from outbox.dispatch.notices import announce_failed_events
 from tests.invariants.rig import event
 
 MAX_DOCUMENT = 16 * 1024 * 1024
@@ -20,7 +21,8 @@ def test_a_document_at_the_size_limit_fails_and_the_others_go_on(rig, room):
     rig.events.insert_many([huge, event("next", _id=2, orderingKey="k")])
 
     assert rig.drain() == ["next"]
-    assert rig.statuses() == {"huge": "FAILED", "next": "DONE"}
+    notice = rig.events.find_one({"routingKey": "outbox.event.failed"})["eventId"]
+    assert rig.statuses() == {"huge": "FAILED", "next": "DONE", notice: "UNROUTED"}
 
 
 def test_huge_ids_fail_and_the_others_go_on(rig):
@@ -29,6 +31,9 @@ def test_huge_ids_fail_and_the_others_go_on(rig):
 
     assert rig.drain() == ["plain"]
     assert rig.events.count_documents({"status": "FAILED", "lastError": {"$regex": "^_id"}}) == 17
-    while rig.remove_finished():
-        pass
-    assert rig.statuses() == {}
+    now = rig.clock.now()
+    while rig.store.retention.unannounced(100):
+        announce_failed_events(rig.store, rig.settings, now)
+    for _ in range(17):
+        rig.store.retention.remove_events(now, now, 100, dead_letters=True)
+    assert rig.events.count_documents({"status": "FAILED"}) == 0

@@ -109,7 +109,7 @@ def test_replaying_an_event_sends_its_failed_delivery_and_not_its_cancelled_one(
 
 
 def test_discarding_takes_only_the_failed_events_that_were_asked_for(
-    db, admin, outbox, drain, receiver, add_endpoint
+    db, store, admin, outbox, drain, receiver, add_endpoint
 ):
     add_endpoint("noisy", ["one", "both", "fine"])
     add_endpoint("ledger", ["both", "other"], block_on_failure=True)
@@ -120,6 +120,7 @@ def test_discarding_takes_only_the_failed_events_that_were_asked_for(
     db.outbox_events.insert_many([{"eventId": "malformed"}, {"eventId": "x", "tenant": "acme"}])
     drain(max_attempts=1)
 
+    assert store.retention.count_dead_letters(100) == 6
     for event_id, why in (("fine", "is DONE"), ("blocks", "ordering key")):
         with pytest.raises(Conflict, match=why):
             admin.events.discard(event_id)
@@ -131,7 +132,7 @@ def test_discarding_takes_only_the_failed_events_that_were_asked_for(
     assert admin.events.discard_failed() == Discarded(2, skipped=1)
     assert db.outbox_events.distinct("eventId", {"status": "FAILED"}) == ["blocks", "x"]
     assert db.outbox_deliveries.distinct("eventId") == ["blocks", "fine"]
-    assert db.outbox_attempts.count_documents({}) == 2
+    assert db.outbox_attempts.count_documents({}) == store.retention.count_dead_letters(100) == 2
     entries = db.outbox_audit.find({"action": {"$regex": "discarded"}}, sort=[("_id", 1)])
     told = [one["subject"] or one["details"]["discarded"] for one in entries]
     assert told == [0, 1, "other", 2]

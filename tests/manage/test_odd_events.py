@@ -34,7 +34,7 @@ def test_every_stored_event_can_be_listed_and_viewed(admin, db, drain, claimed):
     db.outbox_events.insert_many(documents)
     if claimed:
         drain()
-    listed = everything(admin.events.list, limit=2)
+    listed = everything(admin.events.list, limit=2, notices=False)
     assert len({event.ref for event in listed}) == len(listed) == len(documents)
     for event in listed:
         shown = admin.events.get(ref=event.ref).as_json()

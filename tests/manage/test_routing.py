@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -101,3 +102,19 @@ def test_concurrent_binds_make_one_endpoint_for_each_link(admin):
     assert len(admin.bindings.list().items) == 16
     admin.queues.delete("q")
     assert admin.endpoints.list().items == admin.bindings.list().items == ()
+
+
+def test_of_two_edits_of_the_keys_at_once_one_wins_whole(admin, receiver):
+    admin.endpoints.add("hook", receiver.url())
+    start = threading.Barrier(2)
+
+    def edit(key):
+        start.wait()
+        admin.endpoints.update("hook", keys=[key], description=key)
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(20):
+            admin.endpoints.update("hook", keys=["a", "b"])
+            list(pool.map(edit, "ab"))
+            keys = [one.key for one in admin.bindings.list(endpoint="hook")]
+            assert keys == [admin.endpoints.get("hook").description]
