@@ -109,6 +109,7 @@ def hanging_endpoints(site, tenant, endpoints=40, events=4000):
 
 
 def highest_cap(site, tenant, events=10_000, delay_ms=12_000):
+    site.admin(tenant).tenants.set_limits(tenant, max_concurrency=10_000)
     own_rights = site.admin(tenant).restricted()
     data.add_endpoints_with(own_rights, site, 1, delay_ms=delay_ms, max_concurrency=10_000)
     data.insert(site, data.events(events, tenant=tenant))

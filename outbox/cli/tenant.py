@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -46,19 +46,17 @@ def limits(name: str, as_json: bool) -> None:
 @click.argument("name")
 @click.option("--max-concurrency", type=int, help="The highest cap that it may give an endpoint.")
 @click.option("--publish-rate", type=float, help="Events a second that it may publish over HTTP.")
+@click.option("--max-endpoints", type=int, help="The most webhooks that it may have.")
+@click.option("--max-timeout", type=float, help="The longest timeout that it may set, in seconds.")
+@click.option("--test-rate", type=float, help="Test events a second that it may send.")
 @json_option
-def set_limits(
-    name: str, max_concurrency: int | None, publish_rate: float | None, as_json: bool
-) -> None:
+def set_limits(name: str, as_json: bool, **given: Any) -> None:
     """Replace the limits on a tenant's tokens. The NAME '*' sets the defaults.
 
     A limit that you leave out returns to its default.
     """
     with managing(EVERY_TENANT) as admin:
-        in_force = admin.tenants.set_limits(
-            name, max_concurrency=max_concurrency, publish_rate=publish_rate
-        )
-    _show_limits(in_force, as_json)
+        _show_limits(admin.tenants.set_limits(name, **given), as_json)
 
 
 def _show_limits(found: "TenantLimits", as_json: bool) -> None:
@@ -68,8 +66,11 @@ def _show_limits(found: "TenantLimits", as_json: bool) -> None:
     rate = found.publish_rate
     output.facts(
         {
-            "Max concurrency": found.max_concurrency or "no limit",
+            "Max concurrency": found.max_concurrency,
             "Publish rate": "no limit" if rate is None else f"{rate:g} events a second",
+            "Max endpoints": found.max_endpoints,
+            "Max timeout": f"{found.max_timeout:g}s",
+            "Test rate": f"{found.test_rate:g} tests a second",
         }
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 from outbox.endpoints import checks
@@ -58,7 +59,7 @@ class Option:
     trimmed: bool = True  # white space around a typed line is dropped
     # The members of an option that is a table. Such an option holds secrets, and is sealed.
     parts: tuple["Option", ...] = ()
-    # The limits are attributes of `Endpoint`. The others are in its `options`, where they are set.
+    # The limits and `portal` are attributes of `Endpoint`. The others are in its `options`.
     is_limit: bool = False
 
     @property
@@ -116,9 +117,9 @@ def _part(name: str, label: str, help_: str, limit: int = 4096, **more: Any) -> 
     return Option(name, str, label, help_, check=check, **more)
 
 
-def _check_blocking(value: object) -> bool:
+def _check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise InvalidInput("block_on_failure must be True or False")
+        raise InvalidInput(f"{name} must be True or False")
     return value
 
 
@@ -146,7 +147,7 @@ OPTIONS = (
     Option(
         "block_on_failure", bool, "Block on failure",
         "When a delivery fails for good, hold later events with its ordering key.",
-        default=False, check=_check_blocking, is_limit=True,
+        default=False, check=partial(_check_flag, "block_on_failure"), is_limit=True,
     ),
     Option(
         "filter", JsonObject, "Filter",
@@ -177,6 +178,10 @@ OPTIONS = (
 )  # fmt: skip
 
 WEBHOOK_OPTIONS = (
+    Option(
+        "portal", bool, "Portal", "Show it in the customer's portal, where they can change it.",
+        default=False, check=partial(_check_flag, "portal"), is_limit=True,
+    ),
     Option(
         "success_statuses", list[int], "Success statuses",
         "Statuses that count as done besides 2xx, such as 409.", check=checks.success_statuses,
@@ -231,6 +236,7 @@ class Options(TypedDict, total=False):
     retry_schedule: Sequence[Duration | timedelta] | None
     description: str | None
     metadata: Mapping[str, Any] | None
+    portal: bool
     success_statuses: Sequence[int] | None
     oauth2: Mapping[str, str] | None
     tls: Mapping[str, str] | None

@@ -1,5 +1,6 @@
 """The entry point of management, which holds one caller's rights."""
 
+import time
 from dataclasses import replace
 from typing import Self
 
@@ -75,6 +76,10 @@ class Admin:
         return self._scope.restricted
 
     @property
+    def arrived_at(self) -> float | None:
+        return self._scope.rights.arrived_at
+
+    @property
     def is_portal(self) -> bool:
         return self._scope.rights.portal
 
@@ -99,9 +104,9 @@ class Admin:
         """Return the `Admin` of a caller with a verified token, or of the administrator."""
         scope = self._scope
         scope.require_administrator("act for another caller")
-        if token is None:
-            return type(self)(replace(scope, rights=Rights.of_administrator(interface)))
-        return type(self)(Scope(scope.connection, token.tenant, Rights.of_token(token, interface)))
+        rights = Rights.of_token(token, interface) if token else Rights.of_administrator(interface)
+        rights = replace(rights, arrived_at=time.monotonic())
+        return type(self)(Scope(scope.connection, token.tenant if token else scope.tenant, rights))
 
     def close(self) -> None:
         """Close the connection, also for each `Admin` that was derived from this one."""

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage import widening
 from outbox.manage.endpoint_info import backfill_info
 from outbox.manage.scope import Scope
+from outbox.manage.token_rules import check_backfill
 from outbox.manage.views import BackfillInfo
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -20,7 +20,7 @@ def start_backfill(
     since, until = _moment("since", since, _EPOCH), min(_moment("until", until, latest), latest)
     if since >= until:
         raise InvalidInput("since must be before until, and in the past")
-    scope.own_endpoint(name, "backfill")
+    check_backfill(scope, scope.own_endpoint(name, "backfill"))
     with scope.audited("endpoint.backfilled", name):
         _start_or_widen(scope, name, since, until)
     return backfill_info(scope.endpoint(name))
@@ -29,7 +29,6 @@ def start_backfill(
 def _start_or_widen(scope: Scope, name: str, since: datetime, until: datetime) -> None:
     for _ in range(_TRIES):
         endpoint = scope.own_endpoint(name, "backfill")
-        widening.check_catalogued(scope, endpoint, "backfill")
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
         if (old := endpoint.backfill) and "running" in old:
             restart = state | {"created": old["created"]}

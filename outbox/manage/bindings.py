@@ -73,16 +73,17 @@ class Bindings:
         after = read_cursor(cursor, limit)
         if source is not None:
             check_name("the exchange", source)
-        endpoint_id = None if endpoint is None else scope.endpoint(endpoint).id
-        found = scope.store.bindings.page(scope.tenant, source, endpoint_id, after, limit)
+        # The query leaves out what a portal does not see, since a cursor spells a binding's key.
+        visible = scope.visible_deliveries().only
+        wanted = visible if endpoint is None else [scope.endpoint(endpoint).id]
+        found = scope.store.bindings.page(scope.tenant, source, wanted, after, limit)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: one.name for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
             BindingInfo(row["tenant"], row["source"], row["key"], name, row.get("exchange"))
             for row in found.rows
-            if (name := names.get(row.get("endpoint", "")))
-            or (row.get("exchange") and not scope.rights.portal)
+            if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
         )
         return page_of(bindings, found.next)
 

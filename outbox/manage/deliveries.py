@@ -18,6 +18,7 @@ from outbox.manage.paging import (
     to_ref,
 )
 from outbox.manage.scope import Scope
+from outbox.manage.token_rules import shown_error
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, ReplayPreview, Waiting
 from outbox.model.delivery import Reason
 from outbox.model.endpoint import Endpoint
@@ -75,9 +76,13 @@ class Deliveries:
         """List a delivery's attempts, newest first."""
         scope = self._scope
         after = read_cursor(cursor, limit)
-        shown = scope.controls(self._find(delivery_id)[1])
+        endpoint = self._find(delivery_id)[1]
         found = scope.store.delivery_browser.attempts(delivery_id, after, limit)
-        return page_of((attempt_view(scope, row, shown) for row in found.rows), found.next)
+        rows = (
+            row | {"error": shown_error(scope, endpoint, row.get("error"))} for row in found.rows
+        )
+        shown = scope.controls(endpoint)
+        return page_of((attempt_view(scope, row, shown) for row in rows), found.next)
 
     def blocker(self, delivery_id: str) -> DeliveryInfo | None:
         """Return the earlier delivery of its ordering key that this one waits behind."""
@@ -200,7 +205,10 @@ class Deliveries:
         return [self._view(row, endpoints.get(row["endpoint"]), now) for row in rows]
 
     def _view(self, row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> DeliveryInfo:
-        status, error = Status(row["status"]), row.get("lastError")
+        status, error = (
+            Status(row["status"]),
+            shown_error(self._scope, endpoint, row.get("lastError")),
+        )
         return DeliveryInfo(
             id=row["_id"],
             tenant=row["tenant"],

@@ -10,6 +10,8 @@ from cryptography import x509
 from outbox.endpoints.kinds import KINDS, spec_of
 from outbox.endpoints.options import ALL_OPTIONS
 from outbox.endpoints.text import to_text
+from outbox.manage.scope import Scope
+from outbox.manage.token_rules import locked_options, shown_error
 from outbox.manage.views import BackfillInfo
 from outbox.manage.views import EndpointInfo as EndpointInfo
 from outbox.model.endpoint import Endpoint, Kind
@@ -17,16 +19,19 @@ from outbox.model.endpoint import Endpoint, Kind
 _OPTION_NAMES = {one.name for one in ALL_OPTIONS}
 
 
-def info_of(endpoint: Endpoint, now: datetime, *, in_control: bool) -> EndpointInfo:
+def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
     """A caller who does not control the endpoint sees only its limits and its health."""
+    in_control = scope.controls(endpoint)
+    hidden = locked_options(endpoint) if scope.rights.portal else set()
     values: dict[str, Any] = {
         one.name: getattr(endpoint, one.name, None)
         for one in fields(EndpointInfo)
         if one.name not in _OPTION_NAMES
     }
     for one in ALL_OPTIONS:
-        is_shown = one.is_limit or in_control
+        is_shown = one.is_limit or (in_control and one.name not in hidden)
         values[one.name] = one.value_in(endpoint) if is_shown else None
+    values["last_error"] = shown_error(scope, endpoint, values["last_error"])
     target = dict(endpoint.target)
     if not in_control and endpoint.kind is not Kind.HANDLER:
         destination = "Managed by the administrator"

@@ -12,18 +12,19 @@ from outbox.endpoints.kinds import Target, changeable_fields, open_target, spec_
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import Conflict, InvalidInput, NotFound
-from outbox.manage import lifecycle, previews, widening
+from outbox.manage import lifecycle, portal_events, previews, token_rules
 from outbox.manage.backfills import start_backfill
 from outbox.manage.configuring import check_options, configured, retargeted
 from outbox.manage.endpoint_info import info_of
 from outbox.manage.event_types import EventTypes
+from outbox.manage.events import find_event
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.resealing import reseal
 from outbox.manage.scope import Scope
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
 from outbox.model.durations import to_seconds
-from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint, EndpointHealth, Kind, kind_of
+from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, kind_of
 from outbox.model.names import (
     DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
@@ -106,10 +107,9 @@ class Endpoints:
             raise InvalidInput(f"a {kind} is declared in code, and cannot be added")
         fields = {one.name: given.pop(one.name) for one in spec.fields if one.name in given}
         keys, source = (one.checked(given.pop(one.name, one.default)) for one in (KEYS, SOURCE))
-        highest = scope.highest_cap() or DEFAULT_MAX_CONCURRENCY
-        given.setdefault("max_concurrency", min(highest, DEFAULT_MAX_CONCURRENCY))
+        defaults = token_rules.default_options(scope)
+        given |= {option: value for option, value in defaults.items() if given.get(option) is None}
         options = check_options(kind, given)
-        scope.check_cap(given["max_concurrency"])
         new = Endpoint(new_endpoint_id(), scope.tenant, name, kind_of(kind))
         new = configured(scope, new, spec.build(scope.connection.settings, **fields), options)
         return self._view(lifecycle.create(scope, new, source, keys))
@@ -136,16 +136,15 @@ class Endpoints:
         if search is not None:
             search = checks.text("the search", MAX_NAME)(search)
         catalog = scope.store.endpoint_catalog
-        kind = Kind.WEBHOOK if scope.rights.portal else None
-        query = catalog.matching(search=search, kind=kind, shared=not scope.restricted)
+        query = catalog.matching(
+            search=search, portal=scope.rights.portal, shared=not scope.restricted
+        )
         if health not in (None, EndpointHealth.HEALTHY):
             query |= UNWELL
         found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
         wanted = _HEALTHS[health] if health else set(EndpointHealth)
         shown = (one for one in map(to_endpoint, found.rows) if one.health(now) in wanted)
-        return page_of(
-            (info_of(one, now, in_control=scope.controls(one)) for one in shown), found.next
-        )
+        return page_of((info_of(scope, one, now) for one in shown), found.next)
 
     def update(
         self,
@@ -178,8 +177,6 @@ class Endpoints:
         more |= {option: value for option, value in given.items() if value is not None}
         more |= {} if rate_limit is ... else {"rate_limit": rate_limit}
         options = check_options(endpoint.kind, more)
-        if max_concurrency not in (None, endpoint.max_concurrency):
-            scope.check_cap(more["max_concurrency"])
         if keys is not None:
             keys, source = KEYS.checked(keys), Exchanges(scope).get(source or DEFAULT_EXCHANGE).name
         elif source is not None:
@@ -189,11 +186,8 @@ class Endpoints:
             is_resealed = fields or not all(one.is_limit for one in options)
             target = retargeted(scope, old, fields) if is_resealed else None
             if target and url is not None:
-                widening.check_credentials_stay(scope, old, target, headers, options)
-            new = configured(scope, old, target, options)
-            if old.filter and new.filter != old.filter:
-                widening.check_catalogued(scope, old, "change the filter of")
-            return new
+                token_rules.check_credentials_stay(scope, old, target, headers, options)
+            return configured(scope, old, target, options)
 
         def save(scope: Scope) -> Endpoint:
             names = [*fields, *more, *(() if keys is None else ["keys"])]
@@ -270,6 +264,7 @@ class Endpoints:
             if (example := EventTypes(scope).get(event_type).example) is None:
                 raise Conflict(f"the event type {event_type!r} has no example: give it one")
             payload = to_json(example, "the example")
+        token_rules.check_test_rate(scope)
         with scope.audited("endpoint.tested", name):
             event_id = scope.connection.outbox.publish(
                 TEST_KEY_PREFIX + endpoint.id,
@@ -314,7 +309,10 @@ class Endpoints:
         if (payload is None) == (event_id is None and ref is None):
             raise InvalidInput("give either a stored event or a sample payload")
         if payload is None:
-            event = previews.stored_event(scope, event_id, ref)
+            document = find_event(scope, event_id, ref, whole=True)
+            if portal_events.concealing_endpoint(scope, document):
+                scope.refuse_portal("preview an event that it gets through a transform")
+            event = previews.stored_event(scope, document)
         else:
             event = previews.sample_event(scope, payload, routing_key)
         return previews.preview(configured(scope, endpoint, None, options), event)
@@ -335,7 +333,7 @@ class Endpoints:
     def _view(self, endpoint: Endpoint | None) -> EndpointInfo:
         if endpoint is None:
             raise NotFound("the endpoint was deleted meanwhile")
-        return info_of(endpoint, self._scope.now(), in_control=self._scope.controls(endpoint))
+        return info_of(self._scope, endpoint, self._scope.now())
 
 
 def is_held(endpoint: Endpoint, now: datetime) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from outbox.errors import Conflict
@@ -18,16 +19,17 @@ _LOOK_EVERY = 0.1
 def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
     erasure = scope.store.erasure
     erasure.erase_payloads(event_ids, scope.now())
+    identities = erasure.identities(event_ids)
 
     def nothing_is_being_sent() -> bool:
         scope.store.deliveries.cancel_unless_running(
-            erasure.open_deliveries(event_ids), scope.now()
+            erasure.open_deliveries(identities), scope.now()
         )
-        return not erasure.is_being_sent(event_ids)
+        return not erasure.is_being_sent(identities)
 
     # The response to a request under way has yet to be stored, and must be erased as well.
     is_quiet = _wait_for_requests(scope, nothing_is_being_sent)
-    erasure.erase_responses(event_ids)
+    erasure.erase_responses(event_ids, identities)
     replays.show_at_once(scope)
     if not is_quiet:
         raise _still_sending("the payload is erased")
@@ -46,27 +48,31 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
         return add
 
     def nothing_is_left() -> bool:
-        # Work that was under way may add a delivery or a notice, so the last pass must find none.
+        """Each step can be fed by work that an earlier one finds, so one pass must find nothing."""
         before = total
-        scope.store.erasure.remove_events(tenant, count("events"))
-        scope.store.erasure.remove_deliveries(tenant, count("deliveries"))
-        return total == before and not scope.store.erasure.has_deliveries(tenant)
+        # An older entry that is unconfirmed is that of a process which has died.
+        patience = timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
+        is_changing = store.audit_log.has_unconfirmed(tenant, scope.now() - patience)
+        store.erasure.remove_tokens(tenant)
+        for endpoint_id in store.endpoint_catalog.ids(tenant):
+            for endpoint in store.endpoints.load([endpoint_id]).values():
+                if endpoint.tenant == tenant:
+                    lifecycle.remove(scope, endpoint)
+                    count("endpoints")(1)
+        had_events = store.erasure.remove_events(tenant, scope.now(), count("events"))
+        store.erasure.remove_deliveries(tenant, count("deliveries"))
+        is_busy = is_changing or had_events or store.erasure.has_deliveries(tenant)
+        return total == before and not is_busy
 
     scope.record("tenant.erasure_begun")
-    scope.store.tenants.begin_erasure(tenant, scope.now())
-    scope.store.erasure.remove_tokens(tenant)
-    for endpoint_id in store.endpoint_catalog.ids(tenant):
-        for endpoint in store.endpoints.load([endpoint_id]).values():
-            if endpoint.tenant == tenant:
-                lifecycle.remove(scope, endpoint)
-                count("endpoints")(1)
+    store.tenants.begin_erasure(tenant, scope.now())
     nothing_is_left()
     if not _wait_for_requests(scope, nothing_is_left):
         raise _still_sending("the tenant is partly erased")
     scope.store.erasure.remove_the_rest(tenant)
-    scope.routes_changed()
+    scope.store.routes.forget(tenant)
     scope.record("tenant.erased", **vars(total))
-    scope.store.tenants.end_erasure(tenant)
+    scope.store.tenants.end_erasure(tenant, scope.now())
     return total
 
 

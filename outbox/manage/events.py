@@ -1,13 +1,14 @@
 """Publishing, finding and replaying events: `admin.events`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage import discards, erasure, publishing, replays
+from outbox.manage import discards, erasure, portal_events, publishing, replays
 from outbox.manage.event_views import EventViews, bookkeeping, is_withheld, status_of, tenant_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
@@ -68,9 +69,15 @@ class Events:
     def store_checked(self, requests: Sequence[publishing.Drafts]) -> Sequence[publishing.Outcome]:
         return publishing.store_requests(self._scope, requests)
 
-    def get(self, event_id: Key | None = None, *, ref: str | None = None) -> EventDetail:
-        """Find an event by its eventId, or by the `ref` that every listed event has."""
-        return self._views.detail(find_event(self._scope, event_id, ref, whole=True))
+    def get(
+        self, event_id: Key | None = None, *, ref: str | None = None, sent_to: str | None = None
+    ) -> EventDetail:
+        """Find an event by its eventId, or by the `ref` that every listed event has.
+
+        `sent_to` names an endpoint that got it. The body is then what its transform gives.
+        """
+        row = find_event(self._scope, event_id, ref, whole=True)
+        return self._views.detail(portal_events.as_sent(self._scope, row, sent_to))
 
     def list(
         self,
@@ -227,13 +234,19 @@ class Events:
         key = None if routing_key is None else read_text("the routing key", routing_key)
         return EventFilter(self._scope.tenant, None, key, since=start, until=end, notices=notices)
 
+    def _seen(
+        self, find: Callable[[EventFilter], Sequence[Document]], wanted: EventFilter
+    ) -> Sequence[Document]:
+        """The status is compared last, since a portal sees another than the stored one."""
+        rows = (portal_events.as_seen(self._scope, r) for r in find(replace(wanted, status=None)))
+        return [row for row in rows if row and wanted.status in (None, status_of(row))]
+
     def _with_event_id(self, name: str, wanted: EventFilter, after: Position, limit: int) -> Found:
         if len(after) != 1 or type(start := after[0]) is not int or start < 0:
             raise bad_cursor()
-        rows = self._scope.store.event_browser.with_event_id(name, wanted)
-        rows = [row for row in rows if _is_visible(self._scope, row)]
+        rows = self._seen(partial(self._scope.store.event_browser.with_event_id, name), wanted)
         end = start + limit
-        return Found(rows[start:end], [end] if end < len(rows) else None)
+        return Found([*rows[start:end]], [end] if end < len(rows) else None)
 
     def _delivered_to_portal(
         self, wanted: EventFilter, after: Position | None, limit: int
@@ -245,7 +258,8 @@ class Events:
             scope.tenant, since=wanted.since, until=wanted.until, visible=visible
         )
         deliveries, rest = scope.store.delivery_browser.page(of_portal, after, limit)
-        rows = scope.store.event_browser.matching([one["event"] for one in deliveries], wanted)
+        ids = [one["event"] for one in deliveries]
+        rows = [*self._seen(partial(scope.store.event_browser.matching, ids), wanted)]
         rows.sort(
             key=lambda row: (bookkeeping(row).get("receivedAt"), id_bytes(row["_id"])), reverse=True
         )
@@ -272,15 +286,8 @@ def find_event(
             row = events.get(scope.tenant, row["_id"], whole=True)
     else:
         raise InvalidInput("name the event by either its eventId or its ref")
-    if row is None or not _is_visible(scope, row):
+    if row is None or (row := portal_events.as_seen(scope, row)) is None:
         raise scope.missing("event", name)
     if is_withheld(scope, row):
         return {field: value for field, value in row.items() if field not in ("payload", "headers")}
     return row
-
-
-def _is_visible(scope: Scope, row: Document) -> bool:
-    """A portal sees only the events that have a delivery to the tenant's webhooks."""
-    return not scope.rights.portal or scope.store.delivery_browser.has_any(
-        row["_id"], scope.visible_deliveries()
-    )

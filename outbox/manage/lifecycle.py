@@ -6,10 +6,11 @@ from dataclasses import replace
 from datetime import timedelta
 
 from outbox.endpoints.options import blaming
-from outbox.errors import Conflict, OutboxError
+from outbox.errors import Conflict, Forbidden, OutboxError
 from outbox.manage.bindings import bind
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
+from outbox.manage.token_rules import authorized
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import check_name
 from outbox.model.topology import Binding
@@ -32,13 +33,18 @@ def create(
     store = scope.store
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
-    endpoint = replace(endpoint, created_at=scope.now())
+    endpoint = authorized(scope, None, replace(endpoint, created_at=scope.now()))
     with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
         if not store.endpoint_catalog.insert(endpoint, queue):
             scope.routes_changed()  # an earlier try may have died just before that
             raise Conflict(
                 f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
             )
+        # The count follows the insert, so that requests which race cannot pass the limit together.
+        limit = store.tenants.limits(scope.tenant).max_endpoints
+        if scope.restricted and len(scope.webhook_ids()) > limit:
+            store.endpoint_catalog.delete(endpoint.id)
+            raise Forbidden(f"you may have at most {limit:,} endpoints: delete one first")
         if endpoint.filter:
             scope.routes_changed()  # routing reads the filters with the routes
         if keys:
@@ -59,7 +65,7 @@ def change(
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
     for _ in range(_TRIES):
         check_revision(endpoint, revision)
-        edited = edit(endpoint)
+        edited = authorized(scope, endpoint, edit(endpoint))
         if stored := scope.store.endpoint_catalog.reconfigure(edited):
             return stored
         if not (latest := scope.store.endpoints.load([endpoint.id])):
@@ -98,13 +104,13 @@ def replace_keys(scope: Scope, endpoint: Endpoint, exchange: str, keys: Sequence
 def remove(scope: Scope, endpoint: Endpoint) -> None:
     store = scope.store
     store.bindings.remove_to_endpoint(endpoint.id)
-    scope.routes_changed()
+    store.routes.changed(endpoint.tenant)
     # Should we stop just after the delete, the leader still frees the blocked lines, and ends them.
     once_deleted = scope.now() + timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
     store.deliveries.settle_blocked_lines(endpoint.id, once_deleted)
     store.endpoint_catalog.delete(endpoint.id)
     store.bindings.remove_to_endpoint(endpoint.id)  # any that raced with us
-    scope.routes_changed()
+    store.routes.changed(endpoint.tenant)
     while store.deliveries.fail_for_deleted_endpoint(
         endpoint.id, scope.now(), scope.connection.settings.batch_size
     ):

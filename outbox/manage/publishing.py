@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import count, islice
 
-from outbox.errors import Forbidden, InvalidEvent, OutboxError, RateLimited
+from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLimited
 from outbox.manage.scope import Scope
 from outbox.manage.views import Published
 from outbox.model.fields import read_tenant
@@ -47,6 +47,7 @@ def check_event(scope: Scope, event: NewEvent) -> Drafts:
 def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
     """Store the checked requests of one tenant in order. Each gets its receipts or its refusal."""
     store = scope.publishing_store
+    scope.refuse_if_erased()
     wanted = [_exchanges_of(drafts) for drafts in requests]
     existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
     rate = store.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
@@ -63,6 +64,12 @@ def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
             )
     accepted = [d for index, drafts in enumerate(requests) if index not in refusals for d in drafts]
     new = run(scope.connection.writer.write(accepted, None))
+    try:
+        scope.refuse_if_erased()
+    except Conflict:
+        # The erasure began during the write, and its last pass may have come too early.
+        store.erasure.remove_late(scope.tenant, [accepted[at].document["_id"] for at in new])
+        raise
     position = count()
     return [
         refusals.get(index)

@@ -7,11 +7,12 @@ from outbox.endpoints.webhook.spec import webhook_target
 from outbox.errors import Conflict, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.bindings import Bindings
-from outbox.manage.configuring import configured
+from outbox.manage.configuring import check_options, configured
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
+from outbox.manage.token_rules import default_options
 from outbox.manage.views import BindingInfo
-from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint, Kind
+from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
 from outbox.model.topology import check_binding_key
 from outbox.store.catalog.endpoints import new_endpoint_id
@@ -87,14 +88,14 @@ class Queues:
 
     def _endpoint_for(self, queue: str, target: Target) -> Endpoint:
         scope = self._scope
-        cap = min(scope.highest_cap() or DEFAULT_MAX_CONCURRENCY, DEFAULT_MAX_CONCURRENCY)
+        options = check_options(Kind.WEBHOOK, default_options(scope))
         while True:
             # In this order: whoever takes the name after this look makes our insert fail.
             name = self._free_name(queue)
             if found := self._linked(queue, target.secret["url"], target.secret["method"]):
                 return found
-            new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK, max_concurrency=cap)
-            new = configured(scope, new, target, {})
+            new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
+            new = configured(scope, new, target, options)
             try:
                 return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)
             except Conflict:

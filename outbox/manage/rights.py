@@ -22,6 +22,7 @@ class Rights:
     interface: Interface
     restricted: bool = False
     token: TokenInfo | None = None
+    arrived_at: float | None = None  # when the caller's request did, by `time.monotonic`
 
     @classmethod
     def of_administrator(cls, interface: Interface) -> Self:

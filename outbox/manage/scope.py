@@ -1,12 +1,13 @@
 """Who acts, for which tenant, on which database, and the checks that follow from that."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from outbox.errors import Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
@@ -102,11 +103,23 @@ class Scope:
         entry["unconfirmed"] = True
         entry_id = log.insert(entry)
         try:
+            # An erasure that begins after this check waits until the entry is confirmed.
+            self.refuse_if_erased()
             yield entry["details"]
         except OutboxError:
             log.withdraw(entry_id)
             raise
         log.confirm(entry_id, entry["details"])
+
+    def refuse_if_erased(self) -> None:
+        """A request may have been on its way for as long as the whole erasure took."""
+        arrived_at, now = self.rights.arrived_at, self.now()
+        waited = timedelta(seconds=0 if arrived_at is None else time.monotonic() - arrived_at)
+        if self.connection.store.tenants.erased_since([self.tenant], now - waited):
+            raise Conflict(
+                f"the tenant {self.tenant!r} is being erased, or was during this request: "
+                "nothing was stored"
+            )
 
     def _entry(self, action: str, subject: str, details: Details) -> AuditRow:
         now, kept = self.now(), timedelta(seconds=self.connection.settings.audit_retention)
@@ -155,17 +168,6 @@ class Scope:
         if self.rights.portal:
             raise Forbidden(f"a portal's token cannot {action}")
 
-    def highest_cap(self) -> int | None:
-        """Return the highest `max_concurrency` that the caller may ask for, if it has a limit."""
-        return self.store.tenants.limits(self.tenant).max_concurrency if self.restricted else None
-
-    def check_cap(self, max_concurrency: int) -> None:
-        if (highest := self.highest_cap()) is not None and max_concurrency > highest:
-            raise Forbidden(
-                f"this tenant may ask for a concurrency cap of at most {highest:,}, not "
-                f"{max_concurrency:,}: choose a lower one, or ask the administrator"
-            )
-
     # Which endpoints the caller sees and controls.
 
     def endpoint(self, name: str, *, or_shared: bool = False) -> Endpoint:
@@ -203,6 +205,7 @@ class Scope:
             endpoint is not None
             and endpoint.kind == Kind.WEBHOOK
             and endpoint.tenant != EVERY_TENANT
+            and (endpoint.portal or not self.rights.portal)
         )
 
     def require_control(self, endpoint: Endpoint | None, action: str) -> None:
@@ -210,7 +213,7 @@ class Scope:
             raise Forbidden(f"only the administrator may {action} an endpoint of the deployment")
 
     def webhook_ids(self) -> frozenset[str]:
-        return self.store.tenants.webhook_ids(self.tenant)
+        return self.store.tenants.webhook_ids(self.tenant, portal=self.rights.portal)
 
     def visible_deliveries(self) -> EndpointChoice:
         """Return the endpoints whose deliveries the caller sees."""

@@ -2,18 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 
+from outbox.endpoints.checks import MAX_TIMEOUT, MIN_TIMEOUT
+from outbox.endpoints.options import camel
 from outbox.errors import InvalidInput
 from outbox.manage import erasure, export
+from outbox.manage.lifecycle import MAX_ENDPOINTS
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.scope import Scope
 from outbox.manage.views import Erased, Page, TenantInfo, TenantLimits
+from outbox.model.endpoint import MAX_CONCURRENCY, MAX_RATE_LIMIT, MIN_RATE_LIMIT
 from outbox.model.fields import read_text
-from outbox.store.catalog.tenants import Limits
 from outbox.store.paging import bad_cursor
 
-MAX_CONCURRENCY = 10_000
-MIN_PUBLISH_RATE = 0.001
-MAX_PUBLISH_RATE = 100_000
+# The type, the lowest value and the highest value of each limit.
+RANGES: dict[str, tuple[type, float, float]] = {
+    "max_concurrency": (int, 1, MAX_CONCURRENCY),
+    "publish_rate": (float, MIN_RATE_LIMIT, MAX_RATE_LIMIT),
+    "max_endpoints": (int, 0, MAX_ENDPOINTS),
+    "max_timeout": (float, MIN_TIMEOUT, MAX_TIMEOUT),
+    "test_rate": (float, MIN_RATE_LIMIT, MAX_RATE_LIMIT),
+}
 
 
 class Tenants:
@@ -41,16 +49,25 @@ class Tenants:
         return TenantLimits(name, *scope.store.tenants.limits(name))
 
     def set_limits(
-        self, name: str, *, max_concurrency: int | None = None, publish_rate: float | None = None
+        self,
+        name: str,
+        *,
+        max_concurrency: int | None = None,
+        publish_rate: float | None = None,
+        max_endpoints: int | None = None,
+        max_timeout: float | None = None,
+        test_rate: float | None = None,
     ) -> TenantLimits:
         """Replace the limits on a tenant's tokens. For None the default applies, which "*" sets."""
         scope = self._as_administrator(name, "set a tenant's limits")
-        _check_range("max_concurrency", max_concurrency, (int,), 1, MAX_CONCURRENCY)
-        _check_range("publish_rate", publish_rate, (int, float), MIN_PUBLISH_RATE, MAX_PUBLISH_RATE)
-        with scope.audited(
-            "tenant.limits_set", maxConcurrency=max_concurrency, publishRate=publish_rate
-        ):
-            scope.store.tenants.set_limits(name, Limits(max_concurrency, publish_rate))
+        values = (max_concurrency, publish_rate, max_endpoints, max_timeout, test_rate)
+        limits = {
+            camel(limit): _in_range(limit, value)
+            for limit, value in zip(RANGES, values, strict=True)
+            if value is not None
+        }
+        with scope.audited("tenant.limits_set", **limits):
+            scope.store.tenants.set_limits(name, limits)
         return self.limits(name)
 
     def erase(self, name: str, *, progress: erasure.Progress | None = None) -> Erased:
@@ -76,9 +93,9 @@ class Tenants:
         return self._scope.for_tenant(name)
 
 
-def _check_range(
-    name: str, value: float | None, types: tuple[type, ...], low: float, high: float
-) -> None:
-    if value is not None and not (type(value) in types and low <= value <= high):
-        number = "a number" if float in types else "a whole number"
+def _in_range(name: str, value: float) -> float:
+    kind, low, high = RANGES[name]
+    if type(value) not in (int, kind) or not low <= value <= high:
+        number = "a number" if kind is float else "a whole number"
         raise InvalidInput(f"{name} must be {number} from {low:,} to {high:,}, not {value!r:.40}")
+    return value

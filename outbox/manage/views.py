@@ -81,6 +81,7 @@ class EndpointInfo(View):
     max_concurrency: int
     rate_limit: float | None
     block_on_failure: bool
+    portal: bool  # the customer's portal shows it
     filter: dict[str, Any] | None
     transform: str | None
     timeout: float | str | None
@@ -299,11 +300,14 @@ class TenantInfo(View):
 
 @dataclass(frozen=True)
 class TenantLimits(View):
-    """The limits on a tenant's tokens. `publishRate` is in events a second."""
+    """The limits on a tenant's tokens. Rates are per second, and `maxTimeout` is in seconds."""
 
     tenant: str
-    max_concurrency: int | None
+    max_concurrency: int
     publish_rate: float | None
+    max_endpoints: int
+    max_timeout: float
+    test_rate: float
 
 
 @dataclass(frozen=True)

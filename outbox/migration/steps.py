@@ -7,7 +7,7 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import dead_letters, handlers
+from outbox.migration import dead_letters, handlers, portal
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -17,6 +17,7 @@ Step = Callable[[Store, Settings], None]
 STEPS: dict[str, Step] = {
     "marking the dead letters": dead_letters.convert,
     "binding the handlers of fanout exchanges": handlers.convert,
+    "marking the webhooks that customers made": portal.convert,
 }
 
 # These run beside delivery, so they may read all of the finished history.

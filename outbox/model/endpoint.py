@@ -64,6 +64,8 @@ class Endpoint:
     max_concurrency: int = DEFAULT_MAX_CONCURRENCY
     rate_limit: float | None = None  # deliveries a second
     block_on_failure: bool = False
+    portal: bool = False  # the customer's portal shows it
+    portal_options: frozenset[str] = frozenset()  # the options that were last set in the portal
     state: State = State.ACTIVE
     disabled_reason: str | None = None
     revision: int = 1  # rises with each change of configuration
@@ -93,6 +95,8 @@ class Endpoint:
             max_concurrency=get("maxConcurrency", DEFAULT_MAX_CONCURRENCY),
             rate_limit=get("rateLimit"),
             block_on_failure=get("blockOnFailure", False),
+            portal=get("portal", False),
+            portal_options=frozenset(get("portalOptions", ())),
             state=State(document["state"]),
             disabled_reason=get("disabledReason"),
             revision=get("revision", 1),

@@ -21,7 +21,7 @@ _DECISIVE = (
     *("orderingKey", "notBefore", "expiresAt", "seq"),
 )
 _BY_SPELLING = {name.lower(): name for name in _DECISIVE}
-_KNOWN = frozenset(
+KNOWN_FIELDS = frozenset(
     (
         *_DECISIVE,
         *("_id", "status", "createdAt", "outbox", "claimToken"),
@@ -72,7 +72,7 @@ def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -
     get = doc.get
     if "payloadErasedAt" in doc:
         raise InvalidEvent("its payload was erased, so it cannot be sent")
-    if not _KNOWN.issuperset(doc):
+    if not KNOWN_FIELDS.issuperset(doc):
         _refuse_look_alikes(doc)
     if (routing_key := get("routingKey")) is None:
         raise _no_routing_key(doc)
@@ -149,13 +149,15 @@ def _event_id(doc: Mapping[str, Any]) -> str:
 
 def _refuse_look_alikes(doc: Mapping[str, Any]) -> None:
     for name in doc:
-        meant = None if name in _KNOWN else _BY_SPELLING.get(_SEPARATORS.sub("", name).lower())
+        meant = (
+            None if name in KNOWN_FIELDS else _BY_SPELLING.get(_SEPARATORS.sub("", name).lower())
+        )
         if meant and _is_absent(doc.get(meant)) and not _is_absent(doc[name]):
             raise InvalidEvent(f"{meant} is missing, but there is {name!r:.100}: rename that field")
 
 
 def _no_routing_key(doc: Mapping[str, Any]) -> InvalidEvent:
-    others = [name for name in doc if name not in _KNOWN]
+    others = [name for name in doc if name not in KNOWN_FIELDS]
     if close := difflib.get_close_matches("routingKey", others, 1):
         return InvalidEvent(f"routingKey is missing, but there is {close[0]!r}: rename that field")
     return InvalidEvent('routingKey is missing: add one, such as "order.paid"')

@@ -9,9 +9,12 @@ import pymongo
 from pymongo.collection import Collection
 
 from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_id
+from outbox.model.event import KNOWN_FIELDS
 from outbox.model.names import Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
+from outbox.store.deliveries.rows import of_events
 from outbox.store.events.browse import ERASED_AT, owned_by
+from outbox.store.events.retention import identity_of
 
 ERASED = "erased"
 # These are the outbox's own words, which quote neither a payload nor a handler.
@@ -31,31 +34,35 @@ class Erasure:
         self._attempts = collections.attempts
 
     def erase_payloads(self, event_ids: Sequence[Any], now: datetime) -> None:
-        """No release sends an event whose `headers` is text, even one that knows no erasure."""
-        query = {"_id": among(event_ids), ERASED_AT: ABSENT}
-        update = {"$set": {ERASED_AT: now, "headers": ERASED}, "$unset": unset("payload")}
-        self._events.update_many(query, update, hint=BY_ID)
+        """Keep the outbox's own fields alone, since a producer may have added any other."""
+        kept = dict.fromkeys(KNOWN_FIELDS - {"payload", "headers"} | {"duplicateOf"}, 1)
+        update = [{"$project": kept | {ERASED_AT: {"$ifNull": [f"${ERASED_AT}", now]}}}]
+        self._events.update_many({"_id": among(event_ids)}, update, hint=BY_ID)
 
-    def open_deliveries(self, event_ids: Sequence[Any]) -> list[str]:
+    def identities(self, event_ids: Sequence[Any]) -> list[str]:
+        found = self._events.find({"_id": among(event_ids)}, ["outbox"], hint=BY_ID)
+        return [identity for event in found if (identity := identity_of(event))]
+
+    def open_deliveries(self, identities: Sequence[str]) -> list[str]:
         """Return the deliveries that wait, run, or block their ordering key."""
         is_open = {"status": among([Status.PENDING, Status.CLAIMED])}
-        query = {"event": among(event_ids), "$or": [is_open, {"headOf": PRESENT}]}
-        return self._deliveries.distinct("_id", query)
+        query = of_events(identities) | {"$or": [is_open, {"headOf": PRESENT}]}
+        return [row["_id"] for row in self._deliveries.find(query, ["_id"], hint=BY_ID)]
 
-    def is_being_sent(self, event_ids: Sequence[Any]) -> bool:
-        query = {"event": among(event_ids), "status": Status.CLAIMED}
-        return self._deliveries.find_one(query, {"_id": 1}) is not None
+    def is_being_sent(self, identities: Sequence[str]) -> bool:
+        query = of_events(identities) | {"status": Status.CLAIMED}
+        return self._deliveries.find_one(query, ["_id"], hint=BY_ID) is not None
 
-    def erase_responses(self, event_ids: Sequence[Any]) -> None:
+    def erase_responses(self, event_ids: Sequence[Any], identities: Sequence[str]) -> None:
         """Remove what receivers and handlers said, since they may quote the payload."""
-        of_events = {"event": among(event_ids)}
+        theirs = of_events(identities)
         error = {"lastError": {"$exists": True, "$nin": list(HARMLESS_ERRORS)}}
         erased = {"$set": {"lastError": ERASED}}
-        for rows in _batches(self._deliveries.find(of_events, _DELIVERY_FIELDS)):
+        for rows in _batches(self._deliveries.find(theirs, _DELIVERY_FIELDS, hint=BY_ID)):
             attempts = self._erase_copies_on_endpoints(rows)
             self._attempts.update_many(attempts, {"$unset": unset("response")})
             self._attempts.update_many(attempts | {"error": PRESENT}, {"$set": {"error": ERASED}})
-        self._deliveries.update_many(of_events | error, erased)
+        self._deliveries.update_many(theirs | error, erased, hint=BY_ID)
         # The new revision stops a poller from writing an error that it read before this.
         claimed = {"_id": among(event_ids), "outbox.revision": {"$type": "int"}}
         self._events.update_many(claimed, {"$inc": {"outbox.revision": 1}}, hint=BY_ID)
@@ -64,17 +71,33 @@ class Erasure:
     def remove_tokens(self, tenant: str) -> None:
         self._collections.named("tokens").delete_many({"tenant": tenant})
 
-    def remove_events(self, tenant: str, removed: Callable[[int], object]) -> None:
-        self._remove(self._events, owned_by(tenant), lambda rows: None, removed)
+    def remove_events(self, tenant: str, now: datetime, removed: Callable[[int], object]) -> bool:
+        """Returns whether there were any. One with a live claim stays, without its content.
+
+        Its poller may hold its deliveries in memory, and only the claim shows that they will come.
+        """
+        idle = {"$nor": [{"status": Status.CLAIMED, "claimExpiresAt": {"$gt": now}}]}
+        found = False
+        for rows in self._scan(self._events, owned_by(tenant)):
+            found, ids = True, [row["_id"] for row in rows]
+            count = self._events.delete_many({"_id": among(ids)} | idle, hint=BY_ID).deleted_count
+            if count < len(ids):
+                self.erase_payloads(ids, now)
+            removed(count)
+        return found
+
+    def remove_late(self, tenant: str, event_ids: Sequence[Any]) -> None:
+        """Take back what a request has stored while its tenant was erased."""
+        self._events.delete_many({"_id": among(event_ids)}, hint=BY_ID)
+        self._collections.named("tenants").delete_one({"_id": tenant, "erasingSince": ABSENT})
 
     def remove_deliveries(self, tenant: str, removed: Callable[[int], object]) -> None:
         """Remove those that no worker holds. Attempts go first, so a crash orphans none."""
-
-        def remove_attempts(rows: list[Document]) -> None:
-            self._attempts.delete_many(self._erase_copies_on_endpoints(rows))
-
         idle = {"tenant": tenant, "run": ABSENT}
-        self._remove(self._deliveries, idle, remove_attempts, removed)
+        for rows in self._scan(self._deliveries, idle):
+            self._attempts.delete_many(self._erase_copies_on_endpoints(rows))
+            still = {"_id": among(row["_id"] for row in rows)} | idle
+            removed(self._deliveries.delete_many(still, hint=BY_ID).deleted_count)
 
     def has_deliveries(self, tenant: str) -> bool:
         return self._deliveries.find_one({"tenant": tenant}, {"_id": 1}) is not None
@@ -101,18 +124,14 @@ class Erasure:
         self._collections.endpoints.update_many(copies, {"$set": {"lastError": ERASED}})
         return attempts
 
-    def _remove(
-        self,
-        collection: Collection[Document],
-        query: Document,
-        before: Callable[[list[Document]], object],
-        removed: Callable[[int], object],
-    ) -> None:
-        with pymongo.timeout(_SCAN_TIMEOUT):
-            for rows in _batches(collection.find(query, _DELIVERY_FIELDS, batch_size=_BATCH)):
-                before(rows)
-                still = {"_id": among(row["_id"] for row in rows)} | query
-                removed(collection.delete_many(still, hint=BY_ID).deleted_count)
+    def _scan(self, collection: Collection[Document], query: Document) -> Iterator[list[Document]]:
+        rows = collection.find(query, _DELIVERY_FIELDS, batch_size=_BATCH)
+        while True:
+            with pymongo.timeout(_SCAN_TIMEOUT):
+                batch = list(islice(rows, _BATCH))
+            if not batch:
+                return
+            yield batch
 
 
 def _batches(rows: Iterator[Document]) -> Iterator[list[Document]]:

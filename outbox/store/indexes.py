@@ -3,6 +3,7 @@
 from pymongo import IndexModel
 
 from outbox.model.format import EVENT_ID_INDEX
+from outbox.store.catalog.tenants import REMEMBER_ERASURE
 from outbox.store.collections import (
     PRESENT,
     Document,
@@ -96,6 +97,9 @@ INDEXES: dict[str, list[IndexModel]] = {
     "audit": [
         _index("tenant", "tenant", "_id"),
         IndexModel("expiresAt", name="old", expireAfterSeconds=0),
+    ],
+    "tenants": [
+        IndexModel("erasedAt", name="old", expireAfterSeconds=int(REMEMBER_ERASURE.total_seconds()))
     ],
     "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
     "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],

@@ -10,6 +10,7 @@ from outbox.settings import Settings, load_settings
 from outbox.store import Store
 from outbox.web import api, dashboard, probes, problems, webhooq
 from outbox.web.access import Access
+from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.bodies import LargeBodies
 from outbox.web.middleware import RequestChecks
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
@@ -34,6 +35,7 @@ def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
     app.state.settings = settings
     app.state.store = store
     app.state.slots = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
+    app.state.exports = RequestSlots(MAX_EXPORTS, patience=0)
     app.state.bodies = LargeBodies()
     app.state.access = Access(Admin.from_store(store, settings), settings, slots)
     app.add_middleware(RequestChecks, settings=settings)

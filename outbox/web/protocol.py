@@ -1,4 +1,4 @@
-"""Uvicorn's HTTP protocol, with the limits on a request's head that Uvicorn lacks."""
+"""Uvicorn's HTTP protocol, with the limits on slow clients and large heads that Uvicorn lacks."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from outbox.web.middleware import MAX_HEADER_BYTES
 
 HEADER_TIMEOUT = 10.0
+STALL_TIMEOUT = 60.0
 # This is well above the limit that `RequestChecks` applies, whose answer says what was wrong.
 MAX_HEAD_BYTES = 16 * MAX_HEADER_BYTES
 
@@ -15,6 +16,7 @@ class BoundedProtocol(HttpToolsProtocol):
     """Between requests, a connection has a time and a size in which to send the next head."""
 
     _head_timer: asyncio.TimerHandle | None = None
+    _stall_timer: asyncio.TimerHandle | None = None
     _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -24,6 +26,18 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         super().connection_lost(exc)
+        if self._stall_timer:
+            self._stall_timer.cancel()
+
+    def pause_writing(self) -> None:
+        """`close` would keep the buffer until a reader that has stalled takes it."""
+        super().pause_writing()
+        self._stall_timer = self.loop.call_later(STALL_TIMEOUT, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall_timer:
+            self._stall_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         # The parser keeps all headers and trailers in memory. Only the body resets the count.

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 
+from outbox.errors import InvalidInput
 from outbox.manage import Admin
 from outbox.settings import Settings
 from outbox.web.access import Access, bearer_token
@@ -13,6 +14,8 @@ from outbox.web.bodies import read_body as read_body
 from outbox.web.middleware import host_name
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+_KEY = "Idempotency-Key"
 
 
 class AuthenticatedRoute(APIRoute):
@@ -38,6 +41,14 @@ class AuthenticatedRoute(APIRoute):
 async def authenticate(request: Request) -> Admin:
     access: Access = request.app.state.access
     return await access.admin_for_api(bearer_token(request.headers.get("authorization")))
+
+
+def idempotency_key(request: Request) -> str | None:
+    """The IETF's draft puts the key in quotes, and most clients send it bare."""
+    keys = {text.removeprefix('"').removesuffix('"') for text in request.headers.getlist(_KEY)}
+    if len(keys) > 1 or "" in keys:
+        raise InvalidInput(f"the header {_KEY} is empty or has several values: give one key")
+    return keys.pop() if keys else None
 
 
 def settings_of(request: Request) -> Settings:

@@ -18,12 +18,12 @@ class RequestSlots:
         self._patience = patience
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def take(self, why: str = "too many requests wait for MongoDB") -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(self._patience):
                 await self._free.acquire()
         except TimeoutError:
-            detail = "too many requests wait for MongoDB, and this one was not begun: try again"
+            detail = f"{why}, and this one was not begun: try again"
             raise HTTPException(503, detail) from None
         try:
             yield

@@ -14,7 +14,7 @@ from outbox.manage import Admin
 from outbox.model.headers import is_reserved
 from outbox.model.names import check_name
 from outbox.web.access import bearer_token
-from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, settings_of
+from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, idempotency_key, settings_of
 
 MESSAGE_ID = "x-wq-msg-id"
 
@@ -56,7 +56,7 @@ def declare_or_publish(name: str, request: Request, admin: CallersAdmin) -> Resp
 
 @router.post("/exchange/{name}/publish")
 def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
-    event_id = _header(request, MESSAGE_ID) or str(uuid.uuid4())
+    event_id = _header(request, MESSAGE_ID) or idempotency_key(request) or str(uuid.uuid4())
     with _as_bad_request():
         admin.events.publish(
             _routing_key(request),

@@ -71,6 +71,7 @@ def test_the_portal(browser, serve, admin, receiver, drain):
         "ledger",
         receiver.url("/hooks/ledger"),
         keys=["invoice.paid", "invoice.overdue"],
+        portal=True,
         description="Books payments in our accounting system",
     )
     for event_id, answer in (

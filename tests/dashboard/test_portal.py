@@ -100,7 +100,11 @@ def test_a_customer_subscribes_tests_and_replays_in_their_own_words(
 
 def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, acme, receiver):
     acme.endpoints.add(
-        "shop", receiver.url("/?key=hush"), keys="order.*", headers={"Authorization": "Bearer hush"}
+        "shop",
+        receiver.url("/?key=hush"),
+        keys="order.*",
+        headers={"Authorization": "Bearer hush"},
+        portal=True,
     )
     home = enter(site, acme)
     form = home.follow("Add an endpoint")
@@ -130,7 +134,7 @@ def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, ac
 
 
 def test_only_a_live_link_of_that_tenant_opens_the_portal(site, acme, admin, db, receiver):
-    acme.endpoints.add("shop", receiver.url(), keys="order.paid")
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     stranger = Visitor(site)
     for token in ("", "é", ADMIN_TOKEN, acme.tokens.create().token):
         assert "This link has expired" in stranger.open("/portal", 403, token=token).text
@@ -155,7 +159,7 @@ def test_only_a_live_link_of_that_tenant_opens_the_portal(site, acme, admin, db,
 
 
 def test_a_read_only_link_is_offered_no_button(site, acme, receiver, drain):
-    acme.endpoints.add("shop", receiver.url(), keys="order.paid")
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     acme.events.publish("order.paid")
     receiver.respond = lambda request: 500
     drain()
@@ -217,7 +221,7 @@ def prefixed(request, serve, settings):
 
 
 def test_every_url_and_cookie_stays_under_a_prefix(prefixed, acme, receiver, drain):
-    acme.endpoints.add("shop", receiver.url(), keys="order.paid")
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     acme.events.publish("order.paid")
     drain()
     portal = enter(prefixed, acme, prefix="/a/hooks")
@@ -236,8 +240,33 @@ def test_every_url_and_cookie_stays_under_a_prefix(prefixed, acme, receiver, dra
 
 
 def test_a_form_does_not_drop_an_event_type_that_was_added_since(site, acme, receiver):
-    acme.endpoints.add("shop", receiver.url(), keys="order.paid")
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     stale = enter(site, acme).follow("shop").follow("Edit")
     acme.bindings.add("events", "refund.issued", endpoint="shop")
     assert "have changed" in stale.press("Save", 409, description="Orders").text
     assert [one.key for one in acme.bindings.list()] == ["order.paid", "refund.issued"]
+
+
+def test_no_page_shows_the_staffs_webhook_or_what_their_transform_strips(
+    site, acme, receiver, drain
+):
+    acme.endpoints.add("fraud-desk", receiver.url(), keys="#")
+    transform = "total={{ payload.total }}"
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True, transform=transform)
+    acme.events.publish("order.paid", {"total": 8, "margin": "hush"})
+    drain()
+    home = enter(site, acme)
+    pages = crawl(home)
+    html = "".join(page.response.text for page in pages)
+    assert [word for word in ("total=8", "hush", "fraud-desk") if word in html] == ["total=8"]
+    (link,) = {link["href"] for page in pages for link in page.html.select("a.download")}
+    for url in (link, link.partition("?")[0]):
+        assert home.visitor.open(url).response.text == "total=8"
+
+
+def test_the_form_says_when_the_customer_has_too_many_endpoints(site, admin, acme, receiver):
+    admin.tenants.set_limits("acme", max_endpoints=1)
+    acme.endpoints.add("127.0.0.1", receiver.url())
+    form, typed = enter(site, acme).follow("Add an endpoint"), {"url": receiver.url(), "keys": "#"}
+    assert "127.0.0.1-2" in form.press("Add the endpoint", **typed).text
+    assert "at most 1 endpoints" in form.press("Add the endpoint", 400, **typed).text

@@ -38,6 +38,7 @@ def values(tmp_path):
         "retry_schedule": ["1m", "1h"],
         "description": "For billing",
         "metadata": {"$team": "a.b"},
+        "portal": True,
         "success_statuses": [404, 409],
         "oauth2": {"token_url": URL, "client_id": "shop", "client_secret": "hunter2"},
         "tls": {"ca": local_tls(tmp_path, "a.test")[0].read_text()},
@@ -90,7 +91,7 @@ def test_every_interface_sets_and_removes_every_option(admin, values, server, ou
     flags = TEXTS | {"_".join(place): text for place, text in parts.items()}
     flags["tls_ca"] = f"@{tmp_path / 'ca.pem'}"
     flags = [f"--{name.replace('_', '-')}={text}" for name, text in flags.items()]
-    command("endpoint", "add", "cli", URL, "--key=#", "--block-on-failure", *flags)
+    command("endpoint", "add", "cli", URL, "--key=#", "--block-on-failure", "--portal", *flags)
     shown = command("endpoint", "show", "cli").stdout
     assert ("1m, 1h" in shown, "CN=test CA" in shown, "hunter2" in shown) == (True, True, False)
 
@@ -106,7 +107,9 @@ def test_every_interface_sets_and_removes_every_option(admin, values, server, ou
 
     typed = TEXTS | {".".join(place): text for place, text in parts.items()}
     form = visitor.open("/ui/endpoints/new")
-    form.press("Add the endpoint", name="form", url=URL, block_on_failure="on", **typed)
+    form.press(
+        "Add the endpoint", name="form", url=URL, block_on_failure="on", portal="on", **typed
+    )
     editing = visitor.open("/ui/endpoints/default/form/edit")
     assert "hunter2" not in editing.response.text
     editing.press("Save")

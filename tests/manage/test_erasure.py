@@ -1,6 +1,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import bson
 import pytest
@@ -8,6 +9,8 @@ from bson import ObjectId
 
 from outbox import Conflict, Reject, handler
 from outbox.manage.views import Erased, Replayed
+from outbox.publishing.writer import Writer
+from outbox.store.catalog.configuration import ExchangeCatalog
 from outbox.store.erasure import Erasure
 from tests.manage.helpers import URL, only
 from tests.support.waiting import wait_for
@@ -43,6 +46,7 @@ def test_an_erased_payload_leaves_no_trace_and_is_never_sent(admin, db, drain, r
     admin.events.publish("k", "kept", event_id="other")
     drain()
     admin.events.publish("k", event_id="unclaimed", **content)
+    db.outbox_events.update_many({"headers.x-user": TEXT}, {"$set": {"customer": TEXT}})
     assert traces(db) >= {"outbox_events", "outbox_deliveries", "outbox_attempts"}
 
     for event_id in ("sent", "unrouted", "unclaimed", "sent"):
@@ -143,13 +147,74 @@ def test_erasing_a_tenant_resumes_after_a_crash_and_spares_the_rest(
     steps = []
     assert admin.tenants.erase(customer, progress=steps.append) == steps[-1] == Erased(deliveries=6)
     assert traces(db) == set()
-    assert traces(db, customer) <= {"outbox_audit", "outbox_meta"}
+    assert traces(db, customer) == {"outbox_audit"}
     assert admin.tenants.being_erased() == []
     assert next(iter(admin.for_tenant(customer).audit_log.list())).action == "tenant.erased"
     after = list(admin.tenants.export(customer[:-1]))
     assert [one for one in after if one["type"] not in ("audit", "end")] == [
         one for one in neighbour if one["type"] not in ("audit", "end")
     ]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Has an item for each pass that an erasure has made over the tenant."""
+    made, remove = [], Erasure.remove_deliveries
+    monkeypatch.setattr(Erasure, "remove_deliveries", lambda *a: made.append(remove(*a)))
+    return made
+
+
+def test_an_erasure_waits_for_the_deliveries_of_a_claimed_event(admin, db, store, passes):
+    until = store.clock.now() + timedelta(hours=1)
+    for name, expiry in (("live", until), ("dead", until - timedelta(hours=2))):
+        claim = {"status": "CLAIMED", "claimExpiresAt": expiry}
+        db.outbox_events.insert_one({"_id": name, "tenant": "acme", "payload": TEXT} | claim)
+    with ThreadPoolExecutor() as pool:
+        erasing = pool.submit(admin.tenants.erase, "acme")
+        wait_for(lambda: len(passes) > 3 or erasing.done())
+        assert not erasing.done()
+        assert (db.outbox_events.distinct("_id"), traces(db)) == (["live"], set())
+        db.outbox_deliveries.insert_one(
+            {"_id": "late", "tenant": "acme", "endpoint": "shared", "attempts": 0}
+        )
+        db.outbox_events.update_one({}, {"$set": {"status": "ROUTED"}})
+        assert erasing.result() == Erased(events=2, deliveries=1)
+    assert traces(db, "acme") == {"outbox_audit"}
+
+
+def test_an_erasure_waits_for_a_change_under_way_and_refuses_new_ones(
+    admin, db, passes, monkeypatch
+):
+    acme, insert = admin.for_tenant("acme"), ExchangeCatalog.insert
+    with ThreadPoolExecutor() as pool:
+        erasing = []
+
+        def insert_late(*arguments):
+            erasing.append(pool.submit(admin.tenants.erase, "acme"))
+            wait_for(lambda: len(passes) > 2 or erasing[0].done())
+            for change in (lambda: acme.endpoints.add("a", URL), lambda: acme.events.publish("k")):
+                with pytest.raises(Conflict, match="being erased"):
+                    change()
+            return insert(*arguments)
+
+        monkeypatch.setattr(ExchangeCatalog, "insert", insert_late)
+        acme.exchanges.add(TEXT)
+        erasing[0].result()
+    assert (traces(db), traces(db, "acme")) == (set(), {"outbox_audit"})
+
+
+def test_an_event_that_is_written_just_after_an_erasure_is_taken_back(admin, db, monkeypatch):
+    write = Writer.write
+
+    def write_late(*arguments):
+        admin.tenants.erase("acme")
+        return write(*arguments)
+
+    request = admin.acting_for(None, "api").for_tenant("acme")
+    monkeypatch.setattr(Writer, "write", write_late)
+    with pytest.raises(Conflict, match="erased"):
+        request.events.publish("k", TEXT)
+    assert traces(db) == set()
 
 
 def test_an_export_has_the_whole_history_and_nothing_else(admin, db, customer, monkeypatch):

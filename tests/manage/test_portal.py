@@ -27,7 +27,7 @@ def test_what_a_portal_binds_passes_only_catalogued_types(
         return sorted((r.path, r.headers["outbox-routing-key"]) for r in receiver.requests[before:])
 
     portal.endpoints.add("made", receiver.url("/made"), keys="#")
-    admin.endpoints.add("bound", receiver.url("/bound"), keys="audit")
+    admin.endpoints.add("bound", receiver.url("/bound"), keys="audit", portal=True)
     portal.bindings.add("events", "*.shipped", endpoint="bound")
     assert delivered("order.paid", "order.secret", "arms.shipped", "order.shipped", "audit") == [
         ("/bound", "audit"),
@@ -92,6 +92,78 @@ def test_a_portal_sees_only_what_went_to_its_webhooks(admin, portal, drain, rece
         with pytest.raises(NotFound):
             look()
     assert portal.events.replay("paid-0").as_json() == {"replayed": 2, "skipped": 0}
+
+
+def test_a_portal_knows_nothing_of_the_staffs_webhooks(admin, portal, drain, receiver):
+    receiver.respond = lambda request: 500 if request.path == "/staff" else 200
+    assert portal.endpoints.add("mine", receiver.url(), keys="order.paid", portal=False).portal
+    assert not admin.endpoints.add("staff", receiver.url("/staff"), keys=["#", "secret.*"]).portal
+    admin.events.publish("internal", event_id="internal")
+    admin.events.publish("order.paid", event_id="paid")
+    drain()
+    to_staff = only(admin.deliveries.list(event_id="paid", endpoint="staff")).id
+    endpoints, deliveries = portal.endpoints, portal.deliveries
+    for act in (endpoints.get, endpoints.secret, endpoints.rotate_secret, endpoints.pause,
+                endpoints.delete, endpoints.send_test, endpoints.backfill):  # fmt: skip
+        with pytest.raises(NotFound):
+            act("staff")
+    for look in (
+        lambda: endpoints.update("staff", url=receiver.url("/theirs")),
+        lambda: endpoints.update("staff", portal=True),
+        lambda: portal.bindings.add("events", "order.paid", endpoint="staff"),
+        lambda: portal.events.get("internal"),
+        lambda: portal.events.get("paid", sent_to="staff"),
+        lambda: deliveries.attempts(to_staff),
+        lambda: deliveries.replay(to_staff),
+    ):
+        with pytest.raises(NotFound):
+            look()
+    for listing in (endpoints.list, portal.bindings.list):
+        page = listing(limit=1)
+        assert (len(page.items), page.next_cursor) == (1, None)
+    assert only(deliveries.list()).endpoint == "mine"
+    assert deliveries.replay_matching().as_json() == {"replayed": 0, "skipped": 0}
+
+    assert admin.events.get("paid").status == "FAILED"
+    assert (portal.events.get("paid").status, portal.events.get("paid").last_error) == (
+        "DONE",
+        None,
+    )
+    for by in ({}, {"event_id": "paid"}):
+        assert not portal.events.list(status="FAILED", **by).items
+        assert only(portal.events.list(status="DONE", **by)).event_id == "paid"
+
+    admin.endpoints.update("mine", portal=False)
+    assert not endpoints.list().items
+    assert not portal.events.list().items
+
+
+def test_a_portal_sees_only_what_the_staffs_transform_sends(admin, portal, drain, receiver):
+    portal.endpoints.add("a", receiver.url(), keys="order.paid")
+    admin.endpoints.update("a", transform="{{ payload.total | divided_by: payload.parts }}")
+    for event_id, parts in (("sent", 2), ("broken", 0)):
+        payload = {"total": 8, "parts": parts, "margin": "hush"}
+        admin.events.publish("order.paid", payload, event_id=event_id)
+    drain()
+    sent = only(receiver.requests).body.decode()
+    assert portal.events.get("sent").payload == sent == "4"
+    assert portal.events.get("broken").payload == ""
+    failed = only(portal.deliveries.list(status="FAILED"))
+    assert "divided_by" in only(admin.deliveries.attempts(failed.id)).error
+    for view in (failed, only(portal.deliveries.attempts(failed.id)), portal.endpoints.get("a")):
+        assert "divided_by" not in str(view.as_json())
+    assert failed.last_error == "the transform failed"
+    for probe in (
+        lambda: portal.endpoints.preview(event_id="sent"),
+        lambda: portal.endpoints.preview("a", event_id="sent", transform="{{ payload.margin }}"),
+        lambda: portal.endpoints.update("a", filter={"margin": "hush"}),
+    ):
+        with pytest.raises(Forbidden):
+            probe()
+    assert "hush" in admin.events.get("sent").payload
+    assert admin.events.get("sent", sent_to="a").payload == sent
+    admin.events.erase_payload("sent")
+    assert portal.events.get("sent").payload is None
 
 
 def test_bad_scopes_and_lifetimes_make_no_token(admin):

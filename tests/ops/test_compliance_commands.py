@@ -57,14 +57,14 @@ def test_the_audit_log_names_the_command_line_and_pages(outbox):
 
 
 def test_a_tenants_limits_fall_back_on_the_defaults(outbox):
-    assert outbox("tenant", "limits", "bank").stdout.count("no limit") == 2
+    assert outbox("tenant", "limits", "bank").stdout.count("no limit") == 1
     outbox("tenant", "set-limits", "*", "--max-concurrency", 20, "--publish-rate", 5)
-    outbox("tenant", "set-limits", "bank", "--publish-rate", 0.5)
+    outbox("tenant", "set-limits", "bank", "--publish-rate", 0.5, "--max-endpoints", 7)
     assert (
         "from 1 to" in outbox("tenant", "set-limits", "bank", "--max-concurrency", 0, code=2).stderr
     )
     found = outbox.json("tenant", "limits", "bank")
-    assert (found["maxConcurrency"], found["publishRate"]) == (20, 0.5)
+    assert (found["maxConcurrency"], found["publishRate"], found["maxEndpoints"]) == (20, 0.5, 7)
 
 
 def test_an_export_is_whole_private_and_overwrites_nothing(outbox, delivered, tmp_path):

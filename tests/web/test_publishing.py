@@ -135,3 +135,30 @@ def test_the_largest_requests_fit_in_256_mib_and_hold_nobody_up(stack, db):
         assert [len(ok(answer.result(), 202)) for answer in answers] == [16] * 9
         finish_upload.set()
         ok(stalled.result(), 202)
+
+
+def test_an_idempotency_key_makes_a_repeated_request_harmless(api, db):
+    event = {"routingKey": "k"}
+    large = event | {"payload": "x" * 100_000}
+    for key, body in (("small", event), ("large", large)):
+        answers = [
+            ok(api.post("events", json=body, headers={"Idempotency-Key": spelling}), 202)
+            for spelling in (key, f'"{key}"')
+        ]
+        assert answers == [{"eventId": key, "duplicate": again} for again in (False, True)]
+    for _ in range(2):
+        batch = {"events": [event, event | {"eventId": "own"}, event]}
+        ok(api.post("event-batches", json=batch, headers={"Idempotency-Key": "b"}), 202)
+        ok(api.post("/exchange/events", headers={"x-wq-rkey": "k", "Idempotency-Key": "wq"}), 202)
+    for bad, status in (("", 400), ("x" * 256, 413)):
+        problem(api.post("events", json=event, headers={"Idempotency-Key": bad}), status)
+    ids = sorted(one["eventId"] for one in db.outbox_events.find())
+    assert ids == ["b:0", "b:2", "large", "own", "small", "wq"]
+
+
+def test_no_field_has_a_default_which_would_make_it_required_in_typescript(api):
+    schemas = ok(api.get("openapi.json"))["components"]["schemas"]
+    fields = [field for one in schemas.values() for field in one.get("properties", {}).values()]
+    assert not [field for field in fields if "default" in field]
+    assert schemas["Event"]["required"] == ["routingKey"]
+    assert 'By default `"events"`' in schemas["Event"]["properties"]["exchange"]["description"]

@@ -47,11 +47,11 @@ def test_a_rate_allows_one_second_ahead_and_a_batch_runs_into_debt(store):
 
 def test_a_tenants_token_stays_within_the_highest_cap(api, admin):
     tenant = api.using(admin.for_tenant("acme").tokens.create().token)
-    ok(tenant.post("endpoints", json={"name": "old", "url": URL, "maxConcurrency": 10_000}), 201)
+    admin.for_tenant("acme").endpoints.add("old", URL, max_concurrency=10_000)
     admin.tenants.set_limits("*", max_concurrency=20, publish_rate=5)
     admin.tenants.set_limits("acme", max_concurrency=10)
     limits = ok(tenant.get("tenants/acme/limits"))
-    assert limits == {"tenant": "acme", "maxConcurrency": 10, "publishRate": 5}
+    assert (limits["maxConcurrency"], limits["publishRate"], limits["maxTimeout"]) == (10, 5, 30)
 
     new = {"name": "new", "url": URL}
     assert "at most 10" in problem(tenant.post("endpoints", json=new | {"maxConcurrency": 11}), 403)

@@ -43,6 +43,10 @@ class AuditLog:
     def withdraw(self, entry_id: str) -> None:
         self._entries.delete_one({"_id": entry_id})
 
+    def has_unconfirmed(self, tenant: str, since: datetime) -> bool:
+        query = {"tenant": tenant, "_id": {"$gte": time_prefix(since)}, "unconfirmed": True}
+        return self._entries.find_one(query, ["_id"]) is not None
+
     def page(
         self,
         tenant: str,

@@ -48,12 +48,12 @@ class EndpointCatalog:
         return _page(self._endpoints, "name", _NAMED, _of(tenant), query or {}, after, limit)
 
     @staticmethod
-    def matching(*, search: str | None, kind: str | None, shared: bool) -> Document:
+    def matching(*, search: str | None, portal: bool, shared: bool) -> Document:
         """`search` is a part of the name. `shared` includes the endpoints for every tenant."""
         query: Document = {} if shared else {"tenant": {"$ne": EVERY_TENANT}}
         if search:
             query["name"] = {"$regex": re.escape(search), "$options": "i"}
-        return query | ({"kind": kind} if kind else {})
+        return query | ({"portal": True} if portal else {})
 
     def count(self, tenant: str) -> int:
         return self._endpoints.count_documents({"tenant": tenant})
@@ -158,11 +158,14 @@ class BindingCatalog:
         self,
         tenant: str,
         source: str | None,
-        endpoint_id: str | None,
+        endpoint_ids: Collection[str] | None,
         after: Position | None,
         limit: int,
     ) -> Found:
-        wanted = {"source": source, "endpoint": endpoint_id}
+        wanted = {
+            "source": source,
+            "endpoint": None if endpoint_ids is None else among(endpoint_ids),
+        }
         query = {name: value for name, value in wanted.items() if value is not None}
         return _page(self._bindings, "binding", _BINDING, _of(tenant), query, after, limit)
 
@@ -220,7 +223,8 @@ def _serving(tenant: str) -> Document:
 def _configuration(endpoint: Endpoint) -> Document:
     target = {"target": dict(endpoint.target), "sealed": endpoint.sealed}
     options = {"options": dict(endpoint.options)} if endpoint.options else {}
-    return target | stored_limits(endpoint) | options
+    portal = {"portal": endpoint.portal, "portalOptions": sorted(endpoint.portal_options)}
+    return target | stored_limits(endpoint) | options | portal
 
 
 def _exactly(tenant: str, binding: Binding) -> Document:

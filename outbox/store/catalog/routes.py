@@ -28,6 +28,10 @@ class Routes:
         update = {"$set": {"version": ObjectId()}}
         self._meta.update_one({"_id": _VERSION + tenant}, update, upsert=True)
 
+    def forget(self, tenant: str) -> None:
+        """For a tenant that has no routes left. Having no version is a change of version too."""
+        self._meta.delete_one({"_id": _VERSION + tenant})
+
     def versions(self, tenants: Collection[str]) -> dict[str, object]:
         """A value for each tenant that differs whenever its routes may."""
         query = {"_id": among(_VERSION + tenant for tenant in (*tenants, EVERY_TENANT))}

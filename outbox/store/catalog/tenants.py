@@ -1,5 +1,7 @@
 """What is stored about a tenant as a whole: its limits, and how much of its rate it has used."""
 
+import hashlib
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -7,15 +9,24 @@ from pymongo import WriteConcern
 
 from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT
-from outbox.store.collections import PRESENT, Collections, Document, among, unset
+from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
-# A tenant may run this far ahead of its publish rate.
-BURST = timedelta(seconds=1)
+# A tenant may run this many seconds ahead of its publish rate.
+_PUBLISH_BURST = 1.0
+# The hash of an erased tenant's name is kept for this long, which no request or count outlasts.
+REMEMBER_ERASURE = timedelta(hours=1)
 
 
 class Limits(NamedTuple):
-    max_concurrency: int | None = None
+    max_concurrency: int = 100
     publish_rate: float | None = None
+    max_endpoints: int = 100
+    max_timeout: float = 30
+    test_rate: float = 1
+
+
+_NAMES = ("maxConcurrency", "publishRate", "maxEndpoints", "maxTimeout", "testRate")
+_STORED = dict(zip(_NAMES, Limits._fields, strict=True))
 
 
 class Tenants:
@@ -31,31 +42,36 @@ class Tenants:
         merged: Document = {}
         for row in sorted(found, key=lambda row: row["_id"] == tenant):
             merged |= row
-        return Limits(merged.get("maxConcurrency"), merged.get("publishRate"))
+        return Limits(**{name: merged[key] for key, name in _STORED.items() if key in merged})
 
-    def set_limits(self, tenant: str, limits: Limits) -> None:
-        fields = dict(zip(("maxConcurrency", "publishRate"), limits, strict=True))
-        given = {name: value for name, value in fields.items() if value is not None}
-        update = {"$set": given, "$unset": unset(*fields.keys() - given.keys())}
+    def set_limits(self, tenant: str, limits: Mapping[str, float]) -> None:
+        """`limits` has the stored names. Those that it lacks return to their defaults."""
+        update = {"$set": limits, "$unset": unset(*_STORED.keys() - limits.keys())}
         self._tenants.update_one({"_id": tenant}, update, upsert=True)
         # What was used under the old rate must not be held against the new one.
         affected = {} if tenant == EVERY_TENANT else {"_id": tenant}
-        self._tenants.update_many(affected, {"$unset": unset("publishedUntil")})
+        self._tenants.update_many(affected, {"$unset": unset("publishedUntil", "testedUntil")})
 
     def use_rate(self, tenant: str, seconds: float, now: datetime) -> float:
-        """Spend `seconds` of the tenant's publish rate and return 0, or return how long to wait.
+        """Spend `seconds` of the tenant's publish rate and return 0, or return how long to wait."""
+        return self._spend(tenant, "publishedUntil", seconds, _PUBLISH_BURST, now)
 
-        `publishedUntil` is when the events so far would all have passed at that rate. It is kept
-        in Unix seconds, since one event of a high rate takes less than a date's millisecond.
+    def use_test_rate(self, tenant: str, seconds: float, burst: float, now: datetime) -> float:
+        return self._spend(tenant, "testedUntil", seconds, burst, now)
+
+    def _spend(self, tenant: str, field: str, seconds: float, burst: float, now: datetime) -> float:
+        """`field` holds when the events so far would all have passed at the rate.
+
+        It is kept in Unix seconds, since one event of a high rate takes less than a millisecond.
         """
         start = now.timestamp()
-        last_chance = start + BURST.total_seconds()
-        until = {"$max": ["$publishedUntil", start]}
+        last_chance = start + burst
+        until = {"$max": [f"${field}", start]}
         spent = {"$cond": [{"$lt": [until, last_chance]}, {"$add": [until, seconds]}, until]}
         before = self._usage.find_one_and_update(
-            {"_id": tenant}, [{"$set": {"publishedUntil": spent}}], upsert=True
+            {"_id": tenant}, [{"$set": {field: spent}}], upsert=True
         )
-        ahead: float = (before or {}).get("publishedUntil", start) - last_chance
+        ahead: float = (before or {}).get(field, start) - last_chance
         return max(ahead, 0.001) if ahead >= 0 else 0.0
 
     def names(self, prefix: str, after: str, limit: int) -> list[str]:
@@ -72,8 +88,10 @@ class Tenants:
         ]
         return [row["_id"] for row in self._endpoints.aggregate(stages)]
 
-    def webhook_ids(self, tenant: str) -> frozenset[str]:
-        return frozenset(self._endpoints.distinct("_id", {"tenant": tenant, "kind": Kind.WEBHOOK}))
+    def webhook_ids(self, tenant: str, *, portal: bool) -> frozenset[str]:
+        """With `portal`, return only those that the portal shows."""
+        query = {"tenant": tenant} | ({"portal": True} if portal else {"kind": Kind.WEBHOOK})
+        return frozenset(self._endpoints.distinct("_id", query))
 
     def shared_endpoint_ids(self) -> frozenset[str]:
         """Return the endpoints for every tenant, apart from handlers."""
@@ -83,8 +101,21 @@ class Tenants:
     def begin_erasure(self, tenant: str, now: datetime) -> None:
         self._tenants.update_one({"_id": tenant}, {"$min": {"erasingSince": now}}, upsert=True)
 
-    def end_erasure(self, tenant: str) -> None:
+    def end_erasure(self, tenant: str, now: datetime) -> None:
+        erased = {"$max": {"erasedAt": now}}
+        self._tenants.update_one({"_id": _erasure_id(tenant)}, erased, upsert=True)
         self._tenants.delete_one({"_id": tenant})
+
+    def erased_since(self, tenants: Collection[str], since: datetime) -> set[str]:
+        """Return those of the tenants whose erasure is under way, or ended after `since`."""
+        names = {id_: tenant for tenant in tenants for id_ in (tenant, _erasure_id(tenant))}
+        signs = [{"erasingSince": PRESENT}, {"erasedAt": {"$gt": since}}]
+        found = self._tenants.find({"_id": among(names), "$or": signs}, ["_id"], hint=BY_ID)
+        return {names[row["_id"]] for row in found}
 
     def being_erased(self) -> list[str]:
         return sorted(self._tenants.distinct("_id", {"erasingSince": PRESENT}))
+
+
+def _erasure_id(tenant: str) -> str:
+    return f"erased:{hashlib.sha256(tenant.encode()).hexdigest()}"

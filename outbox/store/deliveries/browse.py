@@ -88,10 +88,6 @@ class DeliveryBrowser:
     def head_of(self, line: str) -> DeliveryRow | None:
         return cast(DeliveryRow | None, self._deliveries.find_one({"headOf": line}))
 
-    def has_any(self, event_id: Any, visible: EndpointChoice) -> bool:
-        query = {"event": {"$eq": event_id}} | visible.condition
-        return self._deliveries.find_one(query, {"_id": 1}) is not None
-
     def failed(self, wanted: DeliveryFilter, limit: int) -> list[ReplayRow]:
         low, high = wanted.id_range
         query: Document = {"status": Status.FAILED, "_id": {"$gte": low, "$lt": high}}

@@ -14,6 +14,7 @@ from pymongo.errors import PyMongoError
 
 from outbox.logs import describe
 from outbox.model.names import EVERY_TENANT
+from outbox.store.catalog.tenants import Tenants
 from outbox.store.collections import Collections, Document
 from outbox.store.monitoring.backlog import Backlog, Backlogs, Count, EventCounts
 
@@ -53,6 +54,7 @@ class Series:
     def __init__(self, collections: Collections) -> None:
         self._points = collections.named("series")
         self._counters = collections.named("counters")
+        self._tenants = Tenants(collections)
 
     def read(self, tenant: str | None, now: datetime, minutes: int) -> list[Point]:
         """Return every one of the last minutes, oldest first. The last is still running."""
@@ -77,6 +79,7 @@ class Series:
         return points
 
     def note_backlogs(self, by_tenant: Mapping[str, tuple[int, float]], now: datetime) -> None:
+        erased = self._tenants.erased_since(by_tenant, now)
         updates = [
             UpdateOne(
                 {"_id": key["_id"]},
@@ -84,6 +87,7 @@ class Series:
                 upsert=True,
             )
             for tenant, (size, age) in by_tenant.items()
+            if tenant not in erased
             for key in [point_key(tenant, now)]
         ]
         self._points.bulk_write(updates, ordered=False)

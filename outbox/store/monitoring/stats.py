@@ -16,6 +16,7 @@ from pymongo.errors import BulkWriteError
 
 from outbox.leader import ElectionEvent
 from outbox.model.names import EVERY_TENANT
+from outbox.store.catalog.tenants import REMEMBER_ERASURE, Tenants
 from outbox.store.collections import Collections, Document, duplicates_in
 from outbox.store.monitoring.backlog import Backlogs
 from outbox.store.monitoring.health import HealthQueries
@@ -55,6 +56,7 @@ class Stats:
     def __init__(self, collections: Collections) -> None:
         self._counters = collections.named("counters")
         self._points = collections.named("series")
+        self._erasures = Tenants(collections)
         self.backlogs = Backlogs(collections)
         self.health = HealthQueries(collections)
         self.series = Series(collections)
@@ -105,12 +107,22 @@ class Stats:
         with self._flushing:
             if self._unconfirmed:
                 self._write(self._unconfirmed)
+            self._drop_erased_tenants(now)
             if batch := self._take(now):
                 self._write(batch)
 
     def totals(self) -> Document:
         """What all processes have flushed, nested by name and label."""
         return self._counters.find_one({"_id": _TOTALS}, {"_id": 0, "marks": 0}) or {}
+
+    def _drop_erased_tenants(self, now: datetime) -> None:
+        """A late point would store the name of a tenant again after its erasure."""
+        with self._lock:
+            tenants = list(islice(self._tenants, _TENANTS_PER_FLUSH))
+        since = self._flushed_at or now - REMEMBER_ERASURE
+        for tenant in self._erasures.erased_since(tenants, since) if tenants else ():
+            with self._lock:
+                del self._tenants[tenant]
 
     def _take(self, now: datetime) -> _Batch | None:
         with self._lock:

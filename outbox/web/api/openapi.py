@@ -1,5 +1,6 @@
 """The OpenAPI document, with our problems in place of FastAPI's own errors."""
 
+import json
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +18,7 @@ _PROBLEMS = {
     "408": "The body took too long to arrive.",
     "409": "It exists already, or its state rules this out.",
     "413": "A size is over its limit.",
-    "429": "The tenant publishes faster than its limit. Wait for `Retry-After` seconds.",
+    "429": "The tenant publishes or tests faster than its limit. Wait for `Retry-After` seconds.",
     "503": "MongoDB is away, or the server is not set up for this. Try again.",
 }
 
@@ -41,6 +42,12 @@ def describe(app: FastAPI, prefix: str) -> dict[str, Any]:
     components["schemas"] |= problem.pop("$defs") | {"Problem": problem}
     for name in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(name, None)
+    for schema in components["schemas"].values():
+        for field in schema.get("properties", {}).values():
+            # Generators of TypeScript take a field with a default for one that is always there.
+            if (default := field.pop("default", None)) is not None:
+                note = f"By default `{json.dumps(default)}`."
+                field["description"] = f"{field.get('description', '')} {note}".lstrip()
     components["responses"] = {
         status: {"description": meaning, "content": content}
         for status, meaning in _PROBLEMS.items()

@@ -18,7 +18,7 @@ from outbox.settings import Settings
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
 from outbox.web.api.json_body import RawJson, read_json
 from outbox.web.bodies import SMALL_BODY, announced_size, read_body
-from outbox.web.route import CallersAdmin, Handler, callers_admin
+from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
 
 _ENVELOPE = 64 * 1024
 
@@ -52,8 +52,9 @@ class Event(Body):
                 raise InvalidEvent("payloadBase64 is not base64 with padding") from None
         return self
 
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in self if name != "payload_base64"}
+    def arguments(self, default_id: str | None) -> dict[str, Any]:
+        fields = {name: value for name, value in self if name != "payload_base64"}
+        return fields | ({"event_id": default_id} if self.event_id is None else {})
 
 
 class Batch(Body):
@@ -78,7 +79,10 @@ class _OneEvent(JsonRoute):
             event = Event.model_validate(value)
         except ValidationError:
             return await self.serve_parsed(request, handle, value)  # FastAPI words the problem.
-        checked = admin, admin.events.check_one(NewEvent(**event.arguments()))
+        checked = (
+            admin,
+            admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request)))),
+        )
         outcome = await request.app.state.writes.submit(
             checked, (admin.tenant, admin.is_restricted)
         )
@@ -92,20 +96,32 @@ class _ManyEvents(JsonRoute):
 
 
 def store_together(requests: list[tuple[Admin, Drafts]]) -> Sequence[Outcome]:
-    """The requests have one tenant and the same limits, so any caller's `Admin` serves for all."""
-    return requests[0][0].events.store_checked([drafts for _, drafts in requests])
+    """The requests have one tenant and the same limits, so the first to arrive acts for all."""
+    first = min((admin for admin, _ in requests), key=lambda admin: admin.arrived_at or 0)
+    return first.events.store_checked([drafts for _, drafts in requests])
 
 
 one, many = json_router("events", _OneEvent), json_router("events", _ManyEvents)
 
 
-@one.post("/events", status_code=202)
-def publish(event: Event, admin: CallersAdmin) -> Published:
+def _documented(meaning: str) -> dict[str, Any]:
+    header = {"name": "Idempotency-Key", "in": "header", "description": meaning}
+    return {"parameters": [header | {"schema": {"type": "string", "minLength": 1}}]}
+
+
+@one.post("/events", status_code=202, openapi_extra=_documented("The default for `eventId`."))
+def publish(event: Event, request: Request, admin: CallersAdmin) -> Published:
     """202 means that a majority of the replica set has stored the event."""
-    return admin.events.publish(**event.arguments())
+    return admin.events.publish(**event.arguments(idempotency_key(request)))
 
 
-@many.post("/event-batches", status_code=202)
-def publish_batch(batch: Batch, admin: CallersAdmin) -> list[Published]:
+@many.post(
+    "/event-batches",
+    status_code=202,
+    openapi_extra=_documented("The default for each `eventId` is `KEY:POSITION`, from 0."),
+)
+def publish_batch(batch: Batch, request: Request, admin: CallersAdmin) -> list[Published]:
     """One answer for each event, in order."""
-    return list(admin.events.publish_many(NewEvent(**e.arguments()) for e in batch.events))
+    key = idempotency_key(request)
+    events = (NewEvent(**e.arguments(key and f"{key}:{at}")) for at, e in enumerate(batch.events))
+    return list(admin.events.publish_many(events))

@@ -1,34 +1,57 @@
 """A tenant as a whole: its limits, its export, its erasure and its audit log."""
 
+import asyncio
 import json
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
+from fastapi import Depends, Request
 from fastapi.responses import StreamingResponse
 from pydantic import Field
+from starlette.types import Send
 
 from outbox.manage import tenants
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import AuditEntry, Page, TenantInfo, TenantLimits
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Time, json_router
 from outbox.web.bodies import SMALL_BODY
+from outbox.web.protocol import STALL_TIMEOUT
 from outbox.web.route import CallersAdmin
 
 router = json_router("tenants")
 
-Cap = Annotated[int, Field(ge=1, le=tenants.MAX_CONCURRENCY)]
-Rate = Annotated[float, Field(ge=tenants.MIN_PUBLISH_RATE, le=tenants.MAX_PUBLISH_RATE)]
+MAX_EXPORTS = 4
+
+
+def _limit(name: str, description: str) -> Any:
+    _, low, high = tenants.RANGES[name]
+    return Field(None, ge=low, le=high, description=description)
 
 
 class NewLimits(Body):
     """The limits on a tenant's tokens. For one that is left out, the default for all applies."""
 
-    max_concurrency: Cap | None = Field(None, description="The highest cap for an endpoint.")
-    publish_rate: Rate | None = Field(None, description="Events a second.")
+    max_concurrency: int | None = _limit("max_concurrency", "The highest cap for an endpoint.")
+    publish_rate: float | None = _limit("publish_rate", "Events a second.")
+    max_endpoints: int | None = _limit("max_endpoints", "The most webhooks.")
+    max_timeout: float | None = _limit("max_timeout", "The longest timeout, in seconds.")
+    test_rate: float | None = _limit("test_rate", "Test events a second.")
 
 
 class JsonLines(StreamingResponse):
     media_type = "application/x-ndjson"
+
+    async def stream_response(self, send: Send) -> None:
+        """A reader that stalls must give back its slot, also under an application's own server."""
+        with suppress(TimeoutError):
+            await super().stream_response(lambda part: asyncio.wait_for(send(part), STALL_TIMEOUT))
+
+
+async def _export_slot(request: Request) -> AsyncIterator[None]:
+    """FastAPI leaves a dependency once the whole response has been sent."""
+    async with request.app.state.exports.take(f"{MAX_EXPORTS} exports are under way already"):
+        yield
 
 
 @router.get("/tenants")
@@ -57,7 +80,9 @@ def set_limits(name: str, limits: NewLimits, admin: CallersAdmin) -> TenantLimit
     return admin.tenants.set_limits(name, **dict(limits))
 
 
-@router.get("/tenants/{name}/export", response_class=JsonLines)
+@router.get(
+    "/tenants/{name}/export", response_class=JsonLines, dependencies=[Depends(_export_slot)]
+)
 def export_tenant(name: Name, admin: CallersAdmin) -> JsonLines:
     """Stream the tenant's history as JSON Lines. A whole export ends with the type `end`."""
     disposition = {"content-disposition": f'attachment; filename="{name}.jsonl"'}

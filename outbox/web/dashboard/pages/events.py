@@ -67,6 +67,6 @@ def show_one(request: PageRequest) -> Response:
 
 def download(request: PageRequest) -> Response:
     """The download never has the producer's content type, which could make a browser run it."""
-    event = request.admin.events.get(ref=request.path("ref"))
+    event = request.admin.events.get(ref=request.path("ref"), sent_to=request.query("sent_to"))
     headers = {"Content-Disposition": f'attachment; filename="{payloads.file_name(event)}"'}
     return Response(payloads.body_of(event), headers=headers, media_type="application/octet-stream")

@@ -39,7 +39,7 @@ def show(request: PortalRequest) -> Response:
 
 def show_one(request: PortalRequest) -> Response:
     delivery = request.admin.deliveries.get(request.path("id"))
-    event = request.admin.events.get(ref=delivery.event_ref)
+    event = request.admin.events.get(ref=delivery.event_ref, sent_to=delivery.endpoint)
     return request.page(
         "delivery",
         history=Histories(request).load(

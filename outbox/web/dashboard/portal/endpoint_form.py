@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from starlette.responses import Response
 
-from outbox.errors import Conflict, InvalidInput, NotFound
+from outbox.errors import Conflict, Forbidden, InvalidInput
 from outbox.manage.views import EndpointInfo
 from outbox.web.dashboard.forms import read_headers, read_revision
 from outbox.web.dashboard.portal.endpoints import subscriptions
@@ -29,18 +29,21 @@ def add(request: PortalRequest) -> Response:
     endpoints = request.admin.endpoints
     options, errors = _read(request)
     if not errors:
-        name = request.form.get("name", "").strip() or _name_for(request, options["url"])
+        typed = request.form.get("name", "").strip()
         try:
-            endpoint = endpoints.add(name, **options)
-        except Conflict as error:
-            if _is_taken(request, name):
-                errors["name"] = f"you have an endpoint called {name!r} already: use another name"
-            else:
-                errors[""] = str(error)
+            endpoint = _add_as_one_of(
+                request, [typed] if typed else _names(options["url"]), options
+            )
+        except Conflict:
+            errors["name"] = f"the name {typed!r} is taken: use another"
+        except Forbidden as error:  # The tenant has as many endpoints as it may.
+            if not request.may_manage:
+                raise
+            errors[""] = str(error)
         except InvalidInput as error:
             errors[_field_of(error)] = str(error)
         else:
-            secret = endpoints.secret(name)
+            secret = endpoints.secret(endpoint.name)
             return request.page("secret", endpoint=endpoint, secret=secret, overlap=None)
     return _form(request, None, request.form, request.form.getlist("keys"), errors)
 
@@ -101,24 +104,24 @@ def _field_of(error: InvalidInput) -> str:
     return field if field in _FIELDS else ""
 
 
-def _name_for(request: PortalRequest, url: str) -> str:
-    """Name an endpoint after its URL's host, with a number if that name is taken."""
+def _names(url: str) -> Iterator[str]:
+    """Yield the URL's host as a name, and then the same with each number."""
     host = ""
     with suppress(ValueError):  # `Admin` refuses such a URL, and says why.
         host = urlsplit(url).hostname or ""
     stem = re.sub(r"[^a-z0-9.]+", "-", host).strip(".-")[:_LONGEST_HOST] or "endpoint"
-    name, numbers = stem, count(2)
-    while _is_taken(request, name):
-        name = f"{stem}-{next(numbers)}"
-    return name
+    yield stem
+    yield from (f"{stem}-{number}" for number in count(2))
 
 
-def _is_taken(request: PortalRequest, name: str) -> bool:
-    try:
-        request.admin.endpoints.get(name)
-    except NotFound:
-        return False
-    return True
+def _add_as_one_of(
+    request: PortalRequest, names: Iterable[str], options: dict[str, Any]
+) -> EndpointInfo:
+    """Only an attempt tells whether a name is free, since some endpoints are hidden."""
+    for name in names:
+        with suppress(Conflict):
+            return request.admin.endpoints.add(name, **options)
+    raise Conflict("the name is taken")
 
 
 def _form(

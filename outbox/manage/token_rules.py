@@ -1,0 +1,139 @@
+"""What a token may make of a webhook. The administrator is bound by none of this."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from outbox.endpoints.headers import is_credential
+from outbox.endpoints.kinds import Target, open_target
+from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
+from outbox.endpoints.urls import MASK, parse_webhook_url
+from outbox.errors import Forbidden, InvalidInput, RateLimited
+from outbox.manage.scope import Scope
+from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
+
+TEST_BURST = 5
+
+_TRANSFORM_FAILED = "the transform failed"
+# A customer may always change the description, and how requests log in at their own receiver.
+_LOCKABLE = [one for one in ALL_OPTIONS if not one.parts and one.name != "description"]
+# The part of each option that lets a request log in at the receiver.
+_LOGINS = {
+    "oauth2": ("clientSecret", "the OAuth2 client secret"),
+    "tls": ("clientKey", "the TLS client key"),
+}
+
+
+def default_options(scope: Scope) -> dict[str, Any]:
+    """Return the options in which a new endpoint of this caller differs from the usual."""
+    if not scope.restricted:
+        return {}
+    limits = scope.store.tenants.limits(scope.tenant)
+    options: dict[str, Any] = {"portal": True} if scope.rights.portal else {}
+    if limits.max_concurrency < DEFAULT_MAX_CONCURRENCY:
+        options["max_concurrency"] = limits.max_concurrency
+    if limits.max_timeout < scope.connection.settings.request_timeout:
+        options["timeout"] = limits.max_timeout
+    return options
+
+
+def locked_options(endpoint: Endpoint) -> set[str]:
+    """Return the options that were set outside the portal, and that a portal cannot change."""
+    locked = {one.name for one in _LOCKABLE if one.value_in(endpoint) != one.default}
+    locked -= endpoint.portal_options
+    # A filter reads the whole payload, so it could probe for what the transform leaves out.
+    return locked | {"portal"} | ({"filter"} if "transform" in locked else set())
+
+
+def shown_error(scope: Scope, endpoint: Endpoint | None, error: str | None) -> str | None:
+    """The error of the staff's transform may quote it, or a value that it would have left out."""
+    is_own = endpoint is not None and "transform" in endpoint.portal_options
+    if scope.rights.portal and not is_own and error and error.startswith(_TRANSFORM_FAILED):
+        return _TRANSFORM_FAILED
+    return error
+
+
+def authorized(scope: Scope, old: Endpoint | None, new: Endpoint) -> Endpoint:
+    """Check a new or changed endpoint, and return it with a note of what the portal has set."""
+    changed = {
+        one.name
+        for one in _LOCKABLE
+        if one.value_in(new) != (one.value_in(old) if old else one.default)
+    }
+    if scope.restricted:
+        _check_limits(scope, old, new)
+    if not scope.rights.portal:
+        return replace(new, portal_options=new.portal_options - changed)
+    if old and (refused := changed & locked_options(old)):
+        raise Forbidden(f"the option {min(refused)} was set for you: ask us to change it")
+    return replace(new, portal=True, portal_options=new.portal_options | changed - {"portal"})
+
+
+def check_test_rate(scope: Scope) -> None:
+    if not scope.restricted:
+        return
+    tenants = scope.store.tenants
+    rate = tenants.limits(scope.tenant).test_rate
+    if wait := tenants.use_test_rate(scope.tenant, 1 / rate, TEST_BURST / rate, scope.now()):
+        raise RateLimited(f"tests are limited to {rate:,g} a second: wait a moment", wait)
+
+
+def check_backfill(scope: Scope, endpoint: Endpoint) -> None:
+    """A binding of the staff may pass internal events, whose history is not the customer's."""
+    if scope.rights.portal and any(
+        binding.endpoint == endpoint.id and binding.only is None
+        for binding in scope.store.routes.bindings(scope.tenant)
+    ):
+        scope.refuse_portal("backfill an endpoint that has a binding from outside the portal")
+
+
+def check_credentials_stay(
+    scope: Scope,
+    old: Endpoint,
+    new: Target,
+    headers: Mapping[str, str] | None,
+    options: Mapping[Option, Any],
+) -> None:
+    """A token cannot read stored credentials, so it must not send them to another server."""
+    if not scope.restricted:
+        return
+    stored = open_target(old, scope.connection.box)
+    if parse_webhook_url(new.secret["url"]).same_server(parse_webhook_url(stored.secret["url"])):
+        return
+    headers = stored.shown["headers"] if headers is None else headers
+    if kept := [*_kept_logins(stored, options), *_kept_headers(headers)]:
+        with blaming("url"):
+            raise InvalidInput(
+                f"the URL names another server, and stored credentials do not follow it: "
+                f"give {' and '.join(kept)} again, or remove what is no longer needed"
+            )
+
+
+def _check_limits(scope: Scope, old: Endpoint | None, new: Endpoint) -> None:
+    """A value that is over its limit already may stay, since the administrator may have set it."""
+    limits = scope.store.tenants.limits(scope.tenant)
+    cap, timeout = new.max_concurrency, new.timeout or scope.connection.settings.request_timeout
+    if cap > limits.max_concurrency and not (old and old.max_concurrency == cap):
+        raise Forbidden(
+            f"the concurrency cap may be at most {limits.max_concurrency:,}, not {cap:,}: "
+            "choose a lower one, or ask the administrator"
+        )
+    if timeout > limits.max_timeout and not (old and old.timeout == new.timeout):
+        raise Forbidden(
+            f"the timeout may be at most {limits.max_timeout:g}s, not {timeout:g}s: "
+            "choose a shorter one, or ask the administrator"
+        )
+
+
+def _kept_logins(stored: Target, options: Mapping[Option, Any]) -> Iterator[str]:
+    given = {option.stored_name: parts or {} for option, parts in options.items() if option.parts}
+    for name, (part, label) in _LOGINS.items():
+        is_kept = name not in given or given[name].get(part) == MASK
+        if is_kept and part in stored.options.get(name, {}):
+            yield label
+
+
+def _kept_headers(headers: Mapping[str, str]) -> Iterator[str]:
+    for name, value in headers.items():
+        if is_credential(name) and str(value).rstrip().endswith(MASK):
+            yield f"the header {name}"

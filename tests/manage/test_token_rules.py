@@ -1,0 +1,131 @@
+"""A token keeps within its limits, and gains nothing by changing what the staff set up."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from outbox import Forbidden, InvalidInput
+from outbox.errors import RateLimited
+from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
+from tests.manage.helpers import URL
+
+ELSEWHERE = "http://127.0.0.1:10/never-called"
+OAUTH2 = {"token_url": URL, "client_id": "shop", "client_secret": "hush"}
+
+
+@pytest.fixture
+def portal(admin):
+    admin.event_types.put("order.paid")
+    link = admin.tokens.create_portal_link(base_url=URL)
+    return admin.acting_for(admin.tokens.verify(link.token), "portal")
+
+
+@pytest.mark.parametrize("headers", [None, {"Authorization": "***"}, {"authorization": "A ***"}])
+def test_no_token_can_send_a_stored_header_to_another_server(admin, portal, headers):
+    stored = {"Authorization": "Bearer hush", "X-Shop": "berlin"}
+    admin.endpoints.add("a", URL, headers=stored, portal=True)
+    for caller in (portal, admin.restricted()):
+        with pytest.raises(InvalidInput, match=r"another server.*header [Aa]uthorization again"):
+            caller.endpoints.update("a", url=ELSEWHERE, headers=headers)
+        caller.endpoints.update("a", url=f"{URL}/new", headers=headers)
+    portal.endpoints.update("a", url=ELSEWHERE, headers={"Authorization": "Bearer theirs"})
+    admin.endpoints.update("a", url=URL, headers=headers)
+
+
+@pytest.mark.parametrize("name", ["oauth2", "tls"])
+def test_no_token_can_take_a_stored_login_to_another_server(admin, portal, pki, name):  # noqa: F811
+    option = {name: {"oauth2": OAUTH2, "tls": pki[1]}[name]}
+    shown = {name: getattr(admin.endpoints.add("a", URL, portal=True, **option), name)}
+    for caller in (portal, admin.restricted()):
+        for kept in ({}, shown):
+            with pytest.raises(InvalidInput, match="another server"):
+                caller.endpoints.update("a", url=ELSEWHERE, **kept)
+    portal.endpoints.update("a", url=ELSEWHERE, **option)
+    admin.endpoints.update("a", url=URL)
+    portal.endpoints.update("a", url=ELSEWHERE, **{name: None})
+
+
+def test_a_token_in_the_path_cannot_be_moved_to_where_it_shows(admin, portal):
+    added = admin.endpoints.add("a", f"{URL}/key/opensesame", portal=True)
+    assert added.destination == f"{URL}/key/***"
+    with pytest.raises(InvalidInput, match="whole URL"):
+        portal.endpoints.update("a", url=f"{URL}/shown/***")
+    assert portal.endpoints.update("a", url=f"{URL}/v2/key/***").destination.endswith("/key/***")
+
+
+def test_a_portal_cannot_backfill_through_a_binding_of_the_staff(admin, portal):
+    portal.endpoints.add("a", URL, keys="order.paid")
+    admin.bindings.add("events", "internal", endpoint="a")
+    with pytest.raises(Forbidden, match="binding from outside"):
+        portal.endpoints.backfill("a")
+    admin.restricted().endpoints.backfill("a")
+    admin.bindings.remove("events", "internal", endpoint="a")
+    portal.endpoints.backfill("a")
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "staffs"),
+    [
+        ("filter", {"total": 1}, {"public": True}),
+        ("transform", "{{ payload | json }}", "{{ payload.id }}"),
+        ("rate_limit", 50, 1),
+        ("timeout", 20, 2),
+        ("metadata", {"team": "billing"}, {"risk": "high"}),
+    ],
+)
+def test_a_portal_changes_its_own_options_but_not_those_of_the_staff(
+    admin, portal, name, theirs, staffs
+):
+    portal.endpoints.add("a", URL, **{name: staffs})
+    admin.endpoints.update("a", description="Saved again.", **{name: staffs})
+    assert getattr(portal.endpoints.update("a", **{name: theirs}), name) == theirs
+    admin.endpoints.update("a", **{name: staffs})
+    for value in (theirs, None):
+        with pytest.raises(Forbidden, match=f"{name} was set for you"):
+            portal.endpoints.update("a", **{name: value})
+    shown = portal.endpoints.update("a", url=ELSEWHERE, description="Mine.")
+    assert getattr(shown, name) == (staffs if name == "rate_limit" else None)
+    assert getattr(admin.endpoints.get("a"), name) == staffs
+    admin.endpoints.update("a", **{name: None})
+    portal.endpoints.update("a", **{name: theirs})
+
+
+def test_default_limits_bind_tokens_and_not_the_administrator(admin, portal):
+    for caller in (portal, admin.restricted()):
+        for option, limit in (({"max_concurrency": 10_000}, "100"), ({"timeout": 300}, "30s")):
+            with pytest.raises(Forbidden, match=f"at most {limit}"):
+                caller.endpoints.add("greedy", URL, **option)
+    admin.endpoints.add("generous", URL, max_concurrency=10_000, timeout=300, portal=True)
+    assert portal.endpoints.update("generous", description="It stays.").max_concurrency == 10_000
+    assert admin.tenants.limits("default").as_json() == {
+        "tenant": "default",
+        "maxConcurrency": 100,
+        "publishRate": None,
+        "maxEndpoints": 100,
+        "maxTimeout": 30,
+        "testRate": 1,
+    }
+
+
+def test_requests_that_race_cannot_pass_the_limits_together(admin, portal, db):
+    def granted(act, refusal):
+        with ThreadPoolExecutor(8) as pool:
+            errors = [one.exception() for one in [pool.submit(act, n) for n in range(16)]]
+        assert all(isinstance(error, refusal | None) for error in errors), errors
+        return errors.count(None)
+
+    admin.tenants.set_limits("*", max_endpoints=3, test_rate=0.001)
+    portal.endpoints.add("a", URL)
+    added = granted(lambda number: portal.endpoints.add(f"n{number}", URL), Forbidden)
+    assert db.outbox_endpoints.count_documents({}) == 1 + added <= 3
+    # The sixth test begins as the burst of five ends.
+    sent = granted(lambda _: portal.endpoints.send_test("a"), RateLimited)
+    assert db.outbox_events.count_documents({}) == sent in (5, 6)
+    admin.endpoints.send_test("a")
+
+
+def test_a_test_event_does_not_name_an_endpoint_for_every_tenant(admin):
+    endpoints = admin.for_tenant("*").endpoints
+    endpoints.add("audit-feed", URL)
+    event = admin.restricted().events.get(endpoints.send_test("audit-feed").event_id)
+    assert "audit-feed" not in str(event.as_json())
