@@ -217,6 +217,16 @@ def test_an_event_that_is_written_just_after_an_erasure_is_taken_back(admin, db,
     assert traces(db) == set()
 
 
+def test_a_late_count_makes_no_chart_point_for_an_erased_tenant(admin, db, store):
+    sampled_at = store.clock.now() - timedelta(seconds=1)
+    for tenant in ("acme", "zeta"):
+        store.stats.attempt(tenant, "succeeded", 0.1, None)
+    admin.tenants.erase("acme")
+    store.stats.flush(store.clock.now())
+    store.stats.series.note_backlogs({"acme": (1, 1.0), "zeta": (1, 1.0)}, sampled_at)
+    assert (traces(db, "acme"), traces(db, "zeta")) == ({"outbox_audit"}, {"outbox_series"})
+
+
 def test_an_export_has_the_whole_history_and_nothing_else(admin, db, customer, monkeypatch):
     monkeypatch.setattr("outbox.manage.export._PAGE", 2)
     *records, end = admin.tenants.export(customer)
