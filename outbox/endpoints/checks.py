@@ -1,6 +1,7 @@
 """The checks of the options' values, with their limits. Each returns the value as it is kept."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -48,6 +49,17 @@ def filter_(value: object) -> dict[str, Any]:
     query = _json_object("the filter", value, MAX_FILTER)
     compile_filter(json.dumps(query))
     return query
+
+
+def form_fields(value: object) -> dict[str, Any]:
+    fields = _json_object("params", value, MAX_METADATA)
+    for name, given in fields.items():
+        values = given if isinstance(given, list) else [given]
+        if not re.fullmatch(r"[\w.:\[\]-]+", name) or not all(type(one) is str for one in values):
+            raise InvalidInput('params takes names and text, as in {"resource": "https://api"}')
+        if re.search("secret|password|assertion$|^refresh_token$|^client_id$", name.lower()):
+            raise InvalidInput(f"params is shown to readers, so it cannot hold {name}")
+    return fields
 
 
 def metadata(value: object) -> dict[str, Any]:

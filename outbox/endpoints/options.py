@@ -84,7 +84,7 @@ class Option:
         value = endpoint.options.get(self.stored_name)
         return json.loads(value) if value and self.type == JsonObject else value
 
-    def _checked_parts(self, given: object) -> dict[str, str] | None:
+    def _checked_parts(self, given: object) -> dict[str, Any] | None:
         names = {name: part for part in self.parts for name in (part.name, part.stored_name)}
         if not isinstance(given, Mapping) or given.keys() - names.keys():
             known = ", ".join(part.name for part in self.parts)
@@ -194,6 +194,11 @@ WEBHOOK_OPTIONS = (
             _part("client_secret", "Client secret", "Its password.", required=True, secret=True),
             _part("scope", "Scope", "Scopes, with spaces between."),
             _part("audience", "Audience", "For servers that ask for one."),
+            Option(
+                "params", JsonObject, "Further fields",
+                'For the token request, such as {"resource": "https://api.example.com"}.',
+                check=checks.form_fields,
+            ),
         ),
     ),
     Option(
@@ -238,6 +243,6 @@ class Options(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     portal: bool
     success_statuses: Sequence[int] | None
-    oauth2: Mapping[str, str] | None
+    oauth2: Mapping[str, Any] | None
     tls: Mapping[str, str] | None
     legacy_signature: Mapping[str, str] | None

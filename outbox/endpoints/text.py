@@ -17,7 +17,7 @@ def from_text(option: Option, text: str) -> Any:
         if option.type in (int, float):
             return option.type(text)
         if option.type == JsonObject or option.parts:
-            return _read_object(what, text)
+            return _read_object(what, text) if text.strip() else ""
         if option.type in (list[int], list[Duration]):
             words = re.findall(r"""[^\s,\[\]"']+""", text)
             words = [] if words == [_EMPTY_LIST] else words

@@ -74,7 +74,7 @@ def facts(info: EndpointInfo) -> Iterator[tuple[str, str]]:
         for part in one.parts:
             if text := value.get(part.stored_name):
                 is_certificate = part.lines and not part.secret
-                yield part.label, _summary(text) if is_certificate else text
+                yield part.label, _summary(text) if is_certificate else to_text(text)
 
 
 def _summary(pem: str) -> str:

@@ -87,7 +87,7 @@ class EndpointInfo(View):
     timeout: float | str | None
     retry_schedule: list[float | str] | None
     success_statuses: list[int] | None
-    oauth2: dict[str, str] | None
+    oauth2: dict[str, Any] | None
     tls: dict[str, str] | None
     legacy_signature: dict[str, str] | None
     description: str | None

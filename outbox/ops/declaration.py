@@ -66,7 +66,7 @@ class EndpointTable(_Table):
     source: str = DEFAULT_EXCHANGE
 
 
-_ALSO_FROM_ENVIRONMENT = {part.name for one in ALL_OPTIONS for part in one.parts}
+_ALSO_FROM_ENVIRONMENT = {part.name for one in ALL_OPTIONS for part in one.parts} - {"params"}
 
 
 def _type_of(option: Option) -> Any:

@@ -40,7 +40,12 @@ def values(tmp_path):
         "metadata": {"$team": "a.b"},
         "portal": True,
         "success_statuses": [404, 409],
-        "oauth2": {"token_url": URL, "client_id": "shop", "client_secret": "hunter2"},
+        "oauth2": {
+            "token_url": URL,
+            "client_id": "shop",
+            "client_secret": "hunter2",
+            "params": {"resource": "urn:a"},
+        },
         "tls": {"ca": local_tls(tmp_path, "a.test")[0].read_text()},
         "legacy_signature": {
             "header": "X-Sig",
@@ -75,6 +80,7 @@ def test_every_interface_sets_and_removes_every_option(admin, values, server, ou
     visitor = Visitor(api.url).sign_in(ADMIN_TOKEN)
     tables = {one.name: values[one.name] for one in ALL_OPTIONS if one.parts}
     parts = {(name, part): text for name, table in tables.items() for part, text in table.items()}
+    parts["oauth2", "params"] = json.dumps(parts["oauth2", "params"])
     admin.endpoints.add("python", URL, **values)
     expected = options_of("python")
     assert {

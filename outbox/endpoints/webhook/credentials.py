@@ -14,7 +14,7 @@ from outbox.endpoints.webhook.spec import check_new_url
 from outbox.errors import InvalidInput
 from outbox.security.guard import Networks
 
-Parts = dict[str, str]
+Parts = dict[str, Any]
 
 
 def merge(option: Option, given: Parts, stored: Parts, allow_networks: Networks) -> Parts:

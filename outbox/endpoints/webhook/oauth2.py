@@ -10,12 +10,17 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_plus, urlencode
 
+from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import Response
 
 MAX_ANSWER = 64 * 1024
 DEFAULT_LIFETIME = 3600.0
 _RENEW_EARLY = 30.0
 _TOKEN = re.compile(r"[!-~]{1,16384}")
+_TOKEN_REFUSALS = (401, 403, 419, 498)  # Some frameworks use the last two for an expired token.
+_LOGIN_REFUSALS = (400, 401, 403, 422)
+# The first two are the standard's.
+_ERROR_FIELDS = ("error", "error_description", "errorCode", "errorSummary", "message", "errors")
 
 # Posts a body with headers to the token URL.
 Post = Callable[[bytes, Mapping[str, str]], Awaitable[Response]]
@@ -28,14 +33,18 @@ class TokenRefused(Exception):
 class AccessTokens:
     """One endpoint's token. Deliveries that need a new one at the same time share one request."""
 
-    def __init__(self, option: Mapping[str, str]) -> None:
-        self._form = {"grant_type": "client_credentials"}
-        self._form |= {name: option[name] for name in ("scope", "audience") if name in option}
-        self._login = {"client_id": option["clientId"], "client_secret": option["clientSecret"]}
-        login = ":".join(map(quote_plus, self._login.values()))
-        self.basic = base64.b64encode(login.encode()).decode()
-        # Servers take the login in a header or in the form. The way that worked is tried first.
-        self._in_form = False
+    def __init__(self, option: Mapping[str, Any]) -> None:
+        form = {"grant_type": "client_credentials"} | option.get("params", {})
+        form |= {name: option[name] for name in ("scope", "audience") if name in option}
+        login = {"client_id": option["clientId"], "client_secret": option["clientSecret"]}
+        self.basic = _base64(":".join(map(quote_plus, login.values())))
+        undecoded = _base64(":".join(login.values()))
+        self._redact = Redactor([self.basic, undecoded, quote_plus(login["client_secret"])])
+        # The standard encodes the login inside the Basic header. Some servers want it in the
+        # form, and some do not decode it. The way that worked is tried first.
+        ways = [(self.basic, form), ("", form | login), (undecoded, form)]
+        self._ways = list({basic: urlencode(form, True) for basic, form in ways}.items())
+        self._has_lifetime = False
         self._token = ""
         self._good_until = 0.0
         self._fetching: asyncio.Task[str] | None = None
@@ -48,9 +57,13 @@ class AccessTokens:
             self._fetching.add_done_callback(self._fetched)
         return await asyncio.shield(self._fetching)
 
-    def refused(self, token: str) -> None:
-        """The receiver answered 401. A late answer about an older token leaves the new alone."""
-        if token == self._token:
+    def note_answer(self, token: str, status: int) -> None:
+        """Drops a token that the receiver refused. An answer about an older one changes nothing.
+
+        A token of unknown lifetime is suspect after a redirect or any 400 or 404 too.
+        """
+        is_suspect = not self._has_lifetime and (300 <= status <= 400 or status == 404)
+        if token == self._token and (status in _TOKEN_REFUSALS or is_suspect):
             self._good_until = 0.0
 
     def _fetched(self, fetching: asyncio.Task[str]) -> None:
@@ -59,37 +72,51 @@ class AccessTokens:
             fetching.exception()  # else logged as never retrieved, when every waiter timed out
 
     async def _fetch(self, post: Post) -> str:
-        began = time.monotonic()
-        status, answer = await self._ask(post, self._in_form)
-        if status in (400, 401, 403):
-            other_way = await self._ask(post, not self._in_form)
-            if other_way[0] == 200:
-                (status, answer), self._in_form = other_way, not self._in_form
-        token = answer.get("access_token")
-        if not 200 <= status < 300:
-            raise TokenRefused(f"HTTP {status} {answer.get('error', '')!s:.100}".strip())
-        if not isinstance(token, str) or not _TOKEN.fullmatch(token):
-            raise TokenRefused("its answer is not JSON with an access_token that can be sent")
-        lifetime = DEFAULT_LIFETIME
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            lifetime = float(answer["expires_in"])
-        self._token, self._good_until = token, began + lifetime - min(_RENEW_EARLY, lifetime / 10)
-        return token
+        began, refusals = time.monotonic(), []
+        for way in self._ways:
+            status, answer = await self._ask(post, *way)
+            token = answer.get("access_token")
+            if 200 <= status < 300 and isinstance(token, str) and _TOKEN.fullmatch(token):
+                self._ways.insert(0, self._ways.pop(self._ways.index(way)))
+                self._keep(token, answer.get("expires_in"), began)
+                return token
+            refusals.append(_refusal(status, answer))
+            if status not in _LOGIN_REFUSALS and not (status < 300 and answer.get("error")):
+                break
+        raise TokenRefused(self._redact("; ".join(dict.fromkeys(refusals))))
 
-    async def _ask(self, post: Post, in_form: bool) -> tuple[int, dict[str, Any]]:
+    def _keep(self, token: str, expires_in: Any, began: float) -> None:
+        lifetime, self._has_lifetime = DEFAULT_LIFETIME, False
+        with suppress(TypeError, ValueError, OverflowError):
+            lifetime, self._has_lifetime = float(expires_in), True
+        self._token, self._good_until = token, began + lifetime - min(_RENEW_EARLY, lifetime / 10)
+
+    async def _ask(self, post: Post, basic: str, form: str) -> tuple[int, dict[str, Any]]:
         headers = {
             "Content-Type": "application/x-www-form-urlencoded",
             "Accept": "application/json",
             "Accept-Encoding": "identity",
         }
-        if not in_form:
-            headers["Authorization"] = f"Basic {self.basic}"
-        form = self._form | self._login if in_form else self._form
+        if basic:
+            headers["Authorization"] = f"Basic {basic}"
         body = b""
-        async with await post(urlencode(form).encode(), headers) as response:
+        async with await post(form.encode(), headers) as response:
             while len(body) <= MAX_ANSWER and (chunk := await response.content.readany()):
                 body += chunk
         with suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(body[:MAX_ANSWER]), dict):
                 return response.status, answer
-        return response.status, {}
+        # A page that is not JSON may be an error, but a successful one may hold a token.
+        said = " ".join(body.decode(errors="replace").split()) if response.status >= 400 else ""
+        return response.status, {"error": said}
+
+
+def _refusal(status: int, answer: Mapping[str, Any]) -> str:
+    if said := [str(answer[name]) for name in _ERROR_FIELDS if answer.get(name)]:
+        return f"HTTP {status} {': '.join(said)}"
+    lack = ", but not JSON with an access_token that can be sent" if status < 300 else ""
+    return f"HTTP {status}{lack}"
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()

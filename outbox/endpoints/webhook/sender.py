@@ -87,10 +87,10 @@ class WebhookSender:
                 response.close()
         if status == 407 and self._connections.proxy and template.address.origin.scheme == "http":
             return PROXY_LOGIN_REFUSED
-        if status == 401 and template.tokens and token:
-            template.tokens.refused(token)
         if status in endpoint.success_statuses:
             return Reply(Outcome.SUCCEEDED, f"HTTP {status}", "", status, excerpt)
+        if template.tokens and token:
+            template.tokens.note_answer(token, status)
         return answered(status, response.headers if response else {}, excerpt, now, redact)
 
     async def close(self) -> None:

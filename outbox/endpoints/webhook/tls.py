@@ -35,7 +35,10 @@ def own_context(ca_file: Path | None, ca: str, certificate: str, key: str) -> ss
     context = default_context(ca_file)
     if ca:
         context.load_verify_locations(cadata=_certificates(ca).decode())
+        # The receiver's owner may have given an intermediate authority, and not its root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if certificate:
+        context.post_handshake_auth = True  # A server may ask only once it has seen the path.
         # OpenSSL reads a key only from a file, so it goes there under a password for this moment.
         password = os.urandom(32).hex().encode()
         encrypted = serialization.load_pem_private_key(key.encode(), None).private_bytes(

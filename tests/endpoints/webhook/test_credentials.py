@@ -5,6 +5,7 @@ import hmac
 import itertools
 import json
 import ssl
+from contextlib import suppress
 from urllib.parse import parse_qsl
 
 import bson
@@ -91,6 +92,36 @@ def test_a_server_that_wants_the_login_in_the_form_gets_it_there(rig, stored, re
     assert [one.path for one in receiver.requests] == ["/token", "/token", "/h", "/token", "/h"]
 
 
+@pytest.mark.parametrize(("status", "answer"), [(403, {}), (400, {}), (403, {"expires_in": 999})])
+def test_the_retry_after_a_refusal_has_a_fresh_token(
+    admin, outbox, add_endpoint, drain, receiver, status, answer
+):
+    issuer = Issuer(receiver, **answer)
+    receiver.respond = lambda r: status if "token-1" in r.headers["authorization"] else issuer(r)
+    params = {"resource": ["urn:a", "urn:b"], "grant_type": "account_credentials"}
+    add_endpoint(oauth2=issuer.option | {"params": params}, retry_schedule=[0])
+    outbox.publish("order.paid", {})
+    drain()
+    sent = [one.headers["authorization"] for one in receiver.requests if one.path == "/hook"]
+    assert sent == ["Bearer token-1", "Bearer token-2"]
+    asked = b"grant_type=account_credentials&resource=urn%3Aa&resource=urn%3Ab"
+    assert receiver.requests[0].body == asked
+    assert [one.status for one in admin.deliveries.list()] == ["DONE"]
+
+
+@pytest.mark.parametrize("refusal", [401, (200, {}, '{"error": "invalid_client"}')], ids=str)
+def test_a_server_that_answers_201_and_does_not_decode_the_login(rig, stored, receiver, refusal):
+    issuer, login = Issuer(receiver), "Basic " + base64.b64encode(b"shop:hunter2 &").decode()
+
+    def respond(request):
+        if request.path != "/token":
+            return issuer(request)
+        return (201, *issuer(request)[1:]) if request.headers["authorization"] == login else refusal
+
+    receiver.respond = respond
+    assert rig.send(stored(receiver.url(), oauth2=issuer.option)).outcome is Outcome.SUCCEEDED
+
+
 @pytest.mark.parametrize(
     ("answer", "said"),
     [
@@ -98,8 +129,13 @@ def test_a_server_that_wants_the_login_in_the_form_gets_it_there(rig, stored, re
         ((200, {}, '{"access_token": "a\\r\\nb: c"}'), "access_token"),
         ((200, {}, " " * oauth2.MAX_ANSWER + '{"access_token": "a"}'), "access_token"),
         ((302, {"Location": "/elsewhere"}, ""), "HTTP 302"),
+        ((200, {}, '{"error": "invalid_code"}'), "HTTP 200 invalid_code"),
+        ((400, {}, '{"error": "a", "error_description": "No scope b"}'), "400 a: No scope b"),
+        ((403, {}, '{"message": "Forbidden host"}'), "HTTP 403 Forbidden host"),
+        ((502, {}, "no healthy\nupstream"), "HTTP 502 no healthy upstream"),
+        ((401, {}, "bad c2hvcDpodW50ZXIyICY= hunter2+%26"), "HTTP 401 bad *** ***"),
     ],
-    ids=range(4),
+    ids=range(9),
 )
 def test_without_a_token_nothing_is_sent(rig, stored, receiver, answer, said):
     endpoint = stored(receiver.url("/h"), oauth2=Issuer(receiver).option)
@@ -148,6 +184,35 @@ def test_a_client_certificate_is_presented_and_its_lack_is_named(rig, stored, pk
         for body in (b"{}", b"x" * 500_000) * 5:
             assert "client certificate" in rig.send(without, body=body).error
     assert len(server.heads) == 1
+
+
+def test_a_delivery_presents_its_certificate_when_asked_after_the_handshake(
+    admin, outbox, drain, pki
+):
+    context, tls = pki
+    context.post_handshake_auth = True
+    clients = []
+
+    def ask_then_answer(connection, head):
+        connection.verify_client_post_handshake()
+        connection.do_handshake()
+        connection.settimeout(0.05)
+        while not connection.getpeercert():
+            with suppress(TimeoutError):
+                assert connection.recv(1)
+        clients.append((connection.getpeercert()["subject"][0][0][1], head))
+        connection.sendall(OK)
+
+    legacy = {"header": "X-Sig", "secret": "hunter2"}
+    with raw_server(ask_then_answer, context) as server:
+        url = f"https://hooks.test:{server.port}/"
+        admin.endpoints.add("a", url, keys="#", tls=tls, legacy_signature=legacy, transform="new")
+        outbox.publish("order.paid", {})
+        drain()
+    ((name, head),) = clients
+    assert name == "shop.test"
+    assert f"X-Sig: {hmac.digest(b'hunter2', b'new', 'sha256').hex()}" in head
+    assert [one.status for one in admin.deliveries.list()] == ["DONE"]
 
 
 def test_a_receiver_that_has_answered_is_not_suspected_of_wanting_a_certificate(rig, stored, pki):
@@ -209,6 +274,8 @@ def test_bad_credentials_are_refused_by_their_field(admin, receiver, pki, tmp_pa
         ({"tls": tls | {"client_cert": other_key}}, "tls.client_cert", "no private key"),
         ({"tls": {"cert": "hunter2"}}, "tls", "client_cert"),
         ({"oauth2": login | {"client_id": ""}}, "oauth2.client_id", "needs"),
+        ({"oauth2": login | {"params": {"password": "hunter2"}}}, "oauth2.params", "shown"),
+        ({"oauth2": login | {"params": {"resource": 1}}}, "oauth2.params", "text"),
         ({"oauth2": login, "headers": {"Authorization": "x"}}, "oauth2.token_url", "remove"),
         (
             {"legacy_signature": {"header": "webhook-id", "secret": "hunter2"}},

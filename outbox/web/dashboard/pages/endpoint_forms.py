@@ -118,7 +118,8 @@ def show_edit(request: PageRequest) -> Response:
         if (value := getattr(endpoint, one.name)) is None or value is False:
             continue
         values[one.name] = to_text(value)
-        values |= {f"{one.name}.{part.name}": value.get(part.stored_name, "") for part in one.parts}
+        for part in one.parts:
+            values[f"{one.name}.{part.name}"] = to_text(value.get(part.stored_name, ""))
     return _form(request, endpoint, values)
 
 
