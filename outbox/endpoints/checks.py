@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any
 
-from outbox.endpoints.filters import compile_filter
+from outbox.endpoints.filters import check_filter
 from outbox.errors import InvalidInput
 from outbox.model.durations import to_seconds
 from outbox.model.topology import check_binding_key
@@ -46,9 +47,19 @@ def text(what: str, limit: int, *, lines: bool = False) -> Callable[[object], st
 
 
 def filter_(value: object) -> dict[str, Any]:
-    query = _json_object("the filter", value, MAX_FILTER)
-    compile_filter(json.dumps(query))
+    query = _json_object("the filter", value, MAX_FILTER, _as_operand)
+    check_filter(query)
     return query
+
+
+def _as_operand(value: object) -> object:
+    """A Python value in a filter stands for what a payload with that value would hold."""
+    from bson import Decimal128
+
+    from outbox.model.payload import to_json
+
+    plain = json.loads(to_json(value, "a value in the filter"))
+    return {"$numberDecimal": plain} if isinstance(value, Decimal | Decimal128) else plain
 
 
 def form_fields(value: object) -> dict[str, Any]:
@@ -110,15 +121,17 @@ def _duration(value: Any) -> float | str:
     return value.total_seconds() if isinstance(value, timedelta) else float(value)
 
 
-def _json_object(what: str, value: object, limit: int) -> dict[str, Any]:
+def _json_object(
+    what: str, value: object, limit: int, convert: Callable[[object], object] | None = None
+) -> dict[str, Any]:
     try:
         if not isinstance(value, Mapping):
             raise TypeError
-        written = json.dumps(dict(value), allow_nan=False, ensure_ascii=False)
+        written = json.dumps(dict(value), allow_nan=False, ensure_ascii=False, default=convert)
         written.encode()
     except (TypeError, ValueError, RecursionError):
         raise InvalidInput(
-            f"{what} must be a JSON object: give a time as text, and no NaN or invalid Unicode"
+            f"{what} must be a JSON object of plain values, with no NaN or invalid Unicode"
         ) from None
     if len(written) > limit:
         raise InvalidInput(f"{what} has {len(written):,} characters: the limit is {limit:,}")

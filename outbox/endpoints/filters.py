@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NoReturn
 
+from outbox.endpoints.filter_values import TYPES, Reader, reader_for
 from outbox.errors import InvalidInput
 from outbox.model.endpoint import Endpoint
 
@@ -23,6 +24,9 @@ _OPERATORS = (*_ORDERS, "$ne", "$in", "$nin", "$exists", "$not", "$elemMatch")
 # BSON's order of types. Values of different rank never match, except inside arrays and objects.
 _RANKS = {type(None): 0, int: 1, float: 1, str: 2, dict: 3, list: 4, bool: 5}
 _BYTES_PARSED_IN_A_STEP = 50
+_STEPS_TO_READ = 4
+# The outbox itself writes these names, for a DBRef, a MinKey and a MaxKey.
+_WRITTEN_NAMES = ("$ref", "$id", "$db", "$minKey", "$maxKey")
 
 
 class OverBudget(Exception):
@@ -64,6 +68,11 @@ def compile_filter(text: str) -> Test:
     return _Compiler().query(json.loads(text))
 
 
+def check_filter(query: dict[str, Any]) -> None:
+    """Also refuses a condition that no event can meet. A stored filter may have one."""
+    _Compiler(is_new=True).query(query)
+
+
 def _parse(body: bytes) -> Any:
     try:
         value = _DECODER.decode(body.decode(json.detect_encoding(body)))
@@ -80,8 +89,9 @@ _DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 class _Compiler:
-    def __init__(self) -> None:
+    def __init__(self, *, is_new: bool = False) -> None:
         self._conditions = 0
+        self._is_new = is_new
 
     def query(self, query: Any) -> Test:
         if not isinstance(query, dict):
@@ -109,7 +119,10 @@ class _Compiler:
 
     def _operators(self, path: tuple[str, ...], operators: dict[str, Any]) -> Test:
         """With an empty path the operators test the value itself, as inside $elemMatch."""
-        return _all([self._operator(path, name, value) for name, value in operators.items()])
+        tests = [self._operator(path, name, value) for name, value in operators.items()]
+        if self._is_new:
+            _check_operands(operators)
+        return _all(tests)
 
     def _operator(self, path: tuple[str, ...], name: str, operand: Any) -> Test:
         self._count()
@@ -163,7 +176,33 @@ class _Compiler:
 
 
 def _has_operators(value: Any) -> bool:
-    return isinstance(value, dict) and next(iter(value), "").startswith("$")
+    first = next(iter(value), "") if isinstance(value, dict) else ""
+    return first.startswith("$") and first not in TYPES and first not in _WRITTEN_NAMES
+
+
+def _check_operands(operators: dict[str, Any]) -> None:
+    for name, operand in operators.items():
+        if (name, operand) in (("$in", []), ("$gt", None), ("$lt", None)):
+            raise InvalidInput(
+                f"the filter's {name} of {json.dumps(operand)} can never match: give it a value"
+            )
+        if name not in ("$not", "$elemMatch"):
+            for value in operand if name in ("$in", "$nin") else [operand]:
+                if not reader_for(value):
+                    _check_plain(value)
+
+
+def _check_plain(value: Any) -> None:
+    if isinstance(value, dict):
+        for name in value:
+            if name.startswith("$") and name not in _WRITTEN_NAMES:
+                raise InvalidInput(
+                    f"the filter's {json.dumps(value):.60} can never match: give a valid "
+                    f"{', '.join(TYPES)} or a plain value, and name an inner field by its path"
+                )
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        _check_plain(item)
 
 
 def _all(tests: list[Test]) -> Test:
@@ -212,12 +251,19 @@ def _reach(value: Any, path: tuple[str, ...], unwind: bool, budget: Budget) -> I
 
 def _comparison(orders: tuple[int, ...], operand: Any) -> Test:
     rank, steps = _RANKS[type(operand)], _steps(operand)
+    read = reader_for(operand, is_bound=orders != (0,))
+    wanted = read and read(operand)
 
     def matches(value: Any, budget: Budget) -> bool:
         if value is _MISSING:
             return operand is None and 0 in orders
         budget.spend(steps)
-        return _RANKS[type(value)] == rank and _compare(value, operand) in orders
+        is_same_type = _RANKS[type(value)] == rank
+        if read and not (is_same_type and rank == _RANKS[int]):
+            budget.spend(_STEPS_TO_READ)
+            if (found := read(value)) is not None:
+                return _sign(found, wanted) in orders
+        return is_same_type and _compare(value, operand) in orders
 
     return matches
 
@@ -226,8 +272,16 @@ def _membership(operands: list[Any]) -> Test:
     nested = [one for one in operands if isinstance(one, dict | list)]
     plain = {(_RANKS[type(one)], one) for one in operands if not isinstance(one, dict | list)}
     steps = _steps(nested)
+    readings: dict[Reader, set[Any]] = {}
+    for one in operands:
+        if read := reader_for(one):
+            readings.setdefault(read, set()).add(read(one))
 
     def matches(value: Any, budget: Budget) -> bool:
+        if readings:
+            budget.spend(_STEPS_TO_READ * len(readings))
+            if any(read(value) in wanted for read, wanted in readings.items()):
+                return True
         if isinstance(value, dict | list):
             budget.spend(steps)
             return any(_compare(value, one) == 0 for one in nested)

@@ -2,15 +2,20 @@
 
 import json
 import random
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from uuid import UUID
 
 import pytest
+from bson import DBRef, Decimal128, ObjectId, json_util
 
 from outbox.endpoints import checks
 from outbox.endpoints.filters import Budget, OverBudget, passed_over
 from outbox.errors import InvalidInput
 from outbox.model.endpoint import Endpoint
+from outbox.model.payload import to_json
 
-SCALARS = [None, True, False, 0, 1, 1.0, -1.5, 2, 2**53 + 1, 2.0**53, "", "a", "B", "1", "é", "😀"]
+SCALARS = [None, True, False, 0, 1, 1.0, -1.5, 2, 2**53 + 1, 2.0**53, "", "a", "B", "01", "é", "😀"]
 NAMES = ["a", "a", "b", "0", "1"]
 COMPARISONS = ["$eq", "$ne", "$gt", "$gte", "$lt", "$lte"]
 
@@ -104,6 +109,15 @@ def test_json_that_is_not_an_object_has_no_fields():
         ({"a": {"$exists": "yes"}}, "true or false"),
         ({str(number): 1 for number in range(65)}, "64 conditions"),
         ({"a": "x" * 9000}, "8,192"),
+        ({"a": {"$in": []}}, "never match"),
+        ({"a": {"$gt": None}}, "never match"),
+        ({"a": {"b": {"$gt": 1}}}, "by its path"),
+        ({"a": {"$gte": {"$date": "yesterday"}}}, "never match"),
+        ({"a": {"$oid": "123"}}, "never match"),
+        ({"a": {"$in": [{"$numberDecimal": "NaN"}]}}, "never match"),
+        ({"a": {"$elemMatch": {"b": {"$eq": {"$binary": {"base64": ""}}}}}}, "never match"),
+        ({"a": [{"$date": 0}]}, "by its path"),
+        ({"a": object()}, "plain values"),
         ({"a." * 40: 1}, "32 parts"),
         ({"a": json.loads("[" * 25 + "]" * 25)}, "20 levels"),
     ],
@@ -123,3 +137,60 @@ def test_a_slow_filter_stops_at_the_budget_and_gives_the_exact_answer_without_on
     budget = Budget()
     for _ in range(500):
         assert passed_over(b'{"items": {"n": -1}, "a": "%s"}' % (b"x" * 1000), slow, budget) == []
+
+
+ID, KEY = ObjectId("65a1b2c3d4e5f60718293a4b"), UUID("8f14e45f-ceea-467f-a0e6-7d1b2c3d4e5f")
+THREE = datetime(2027, 1, 15, 3, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("condition", "matching", "other"),
+    [
+        ({"$gte": 100}, Decimal("150.00"), Decimal("99.99")),
+        ({"$lt": 0}, Decimal128("-1E-7"), "free"),
+        ({"$gte": "100.00"}, Decimal("1E+3"), Decimal("99.00")),
+        ({"$lte": 19.9}, Decimal("19.90"), Decimal("19.900000000000000001")),
+        ({"$gt": Decimal("0.1")}, 0.11, 0.1),
+        ({"$in": [150, "a"]}, Decimal("150.00"), "0150"),
+        ({"$ne": 0}, Decimal("0.01"), Decimal("0.00")),
+        ({"$elemMatch": {"$gt": 9, "$lt": 11}}, [Decimal(10)], [Decimal(2), Decimal(20)]),
+        ({"$numberDecimal": "1.5"}, Decimal("1.50"), Decimal("1.51")),
+        ({"$gt": {"$numberLong": "9007199254740992"}}, 2**53 + 1, 2**53),
+        ("1.1", "1.1", "1.10"),
+        ({"$gte": "2027-01-15T09:00:00+09:00"}, THREE, "2027-01-15T08:59:59+09:00"),
+        ({"$gt": "2027-01-15T03:00:00Z"}, THREE.replace(microsecond=1), THREE),
+        ({"$in": ["2027-01-15 12:00+09:00"]}, THREE, THREE.replace(hour=12)),
+        ({"$lt": "2027-01-15"}, "2027-01-15T08:00:00+09:00", THREE),
+        ({"$lt": THREE}, date(2027, 1, 15), date(2027, 1, 16)),
+        ({"$date": "2027-01-15T03:00:00Z"}, THREE, "soon"),
+        ({"$gte": {"$date": {"$numberLong": "1799982000000"}}}, THREE, THREE.replace(hour=2)),
+        ({"$oid": str(ID).upper()}, ID, ObjectId()),
+        ({"$nin": [{"$oid": str(ID)}]}, ObjectId(), ID),
+        (ID, ID, None),
+        ({"$uuid": KEY.hex}, KEY, UUID(int=1)),
+        (DBRef("orders", ID), DBRef("orders", ID), DBRef("users", ID)),
+    ],
+    ids=lambda value: str(value)[:12] if isinstance(value, dict | str) else "",
+)
+def test_decimals_times_and_ids_compare_by_value(condition, matching, other):
+    verdicts = [matches({"a": condition}, to_json({"a": value})) for value in (matching, other)]
+    assert verdicts == [True, False]
+
+
+def test_a_body_in_extended_json_is_read_like_the_outboxs_own():
+    body = json_util.dumps({"at": THREE, "id": ID, "total": Decimal128("150.00")}).encode()
+    query = {"at": {"$gt": "2027-01-15"}, "id": {"$oid": str(ID)}, "total": {"$gt": 99}}
+    assert [matches(query, body), matches(query | {"total": 1}, body)] == [True, False]
+
+
+def test_a_stored_filter_that_is_now_refused_still_opens():
+    stored = with_filter({"$or": [{"a": {"$eq": {"$date": "x"}}}, {"a": {"$in": []}}, {"b": 1}]})
+    assert [passed_over(body, [stored]) for body in (b'{"b": 1}', b'{"a": 1}')] == [[], ["id"]]
+
+
+def test_a_threshold_routes_published_decimals(outbox, add_endpoint, drain, receiver):
+    add_endpoint(filter={"total": {"$gte": 100}, "at": {"$gte": THREE}})
+    for total in ("150.00", "99.99"):
+        outbox.publish("order.paid", {"total": Decimal(total), "at": THREE})
+    drain()
+    assert [json.loads(request.body)["total"] for request in receiver.requests] == ["150.00"]
