@@ -128,3 +128,27 @@ def test_the_manuals_examples_as_previews_of_a_stored_event(admin, add_endpoint,
     expected = {"specversion": "1.0", "id": "e1", "type": "order.paid", "data": order}
     assert expected.items() <= json.loads(envelope.body).items()
     assert receiver.requests == []
+
+
+@pytest.mark.parametrize(
+    ("source", "count", "result"),
+    [
+        ("{{ payload | json }}", 500_000, None),
+        ("{{ payload.size }}", 5 * 2**20 - 1, b"5242879"),
+        ("{% for n in payload %}{% endfor %}done", 150_000, b"done"),
+    ],
+    ids=["json of 1 MB", "10 MiB", "a long loop"],
+)
+def test_the_limits_follow_the_size_of_the_payload(source, count, result):
+    body = b"[" + b"1," * (count - 1) + b"1]"
+
+    async def scenario():
+        renderers = Renderers()
+        try:
+            return await renderers.apply(
+                "a", source, Event(event_id="e", routing_key="k", body=body)
+            )
+        finally:
+            await renderers.close()
+
+    assert uvloop.run(scenario()).body == (result or body)

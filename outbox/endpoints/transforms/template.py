@@ -1,11 +1,11 @@
-"""Parses and renders templates. Run as a script, this file is the child process that renders.
+"""Checks and renders templates. Run as a module, this file is the child process that renders.
 
 Liquid keeps a template away from Python. The process bounds what Liquid cannot: a chain of
-filters may take any time and memory. The script imports nothing of the outbox's, to start fast.
+filters may take any time and memory. It imports nothing outside this folder, to start fast.
 """
 
 import io
-import json
+import math
 import os
 import pickle
 import re
@@ -14,33 +14,26 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, NoReturn, Self
+from datetime import UTC, datetime
+from typing import Any, TextIO
 
-from liquid import BoundTemplate, Environment, RenderContext, is_undefined
-from liquid.exceptions import LiquidError
+from liquid import RenderContext
+from liquid.exceptions import LiquidError, LoopIterationLimitError
 
-MAX_MEMORY = 512 * 1024 * 1024
-MAX_LOOP_ITERATIONS = 100_000
+from outbox.endpoints.transforms import escaping
+from outbox.endpoints.transforms.language import LIQUID, parse
+from outbox.endpoints.transforms.values import from_json, to_text
+
+# Each limit grows with the payload, so that a large event gets the same template through.
+CPU_SECONDS_PER_MIB = 5
+MAX_MEMORY, MEMORY_PER_BYTE = 512 * 1024 * 1024, 100
+MAX_LOOP_ITERATIONS = 100_000  # and one for each byte
 OUTPUT_ALLOWANCE = 256 * 1024  # bytes, beyond twice the payload's size
 # After this much work the child leaves the rest of a batch, so that another tenant gets a turn.
 TURN_SECONDS = 0.05
+TURN_BYTES = 1024 * 1024
 
 _CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(;[ -~]{1,100})?", re.ASCII)
-
-
-class _Number(float):
-    """A JSON number with a fraction or an exponent, which prints with the digits that it had."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 class _Fields(dict[str, Any]):
@@ -55,87 +48,71 @@ class _Fields(dict[str, Any]):
 
 
 class _Output(io.StringIO):
-    def __init__(self, limit: int) -> None:
-        super().__init__()
-        self._limit = self._left = limit
+    def __init__(self, limit: float = math.inf) -> None:
+        self.pieces: list[str] = []
+        self._limit, self._size = limit, 0
 
     def write(self, text: str) -> int:
-        self._left -= len(text.encode())
-        if self._left < 0:
+        self._size += len(text)
+        self.check_size(self._size)
+        self.pieces.append(text)
+        return len(text)
+
+    def check_size(self, size: int) -> None:
+        if size > self._limit:
             raise ValueError(f"its output is over {self._limit:,} bytes, the limit for this event")
-        return super().write(text)
+
+    def getvalue(self) -> str:
+        return escaping.combined(self.pieces)
 
 
-class _Liquid(Environment):
-    loop_iteration_limit = MAX_LOOP_ITERATIONS
+class _Context(RenderContext):
+    max_iterations = MAX_LOOP_ITERATIONS
 
+    def get_buffer(self, buf: TextIO | None = None) -> io.StringIO:
+        return _Output()
 
-def _to_json(value: Any) -> str:
-    if is_undefined(value):
-        return "null"
-    if isinstance(value, _Number):
-        return value.text
-    if isinstance(value, dict):
-        members = (f"{_to_json(name)}:{_to_json(item)}" for name, item in value.items())
-        return "{" + ",".join(members) + "}"
-    if isinstance(value, list | tuple | range):
-        return "[" + ",".join(map(_to_json, value)) + "]"
-    # Half a surrogate pair has no UTF-8 form, so it stays an escape.
-    written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return written.encode(errors="backslashreplace").decode()
-
-
-_LIQUID = _Liquid()
-_LIQUID.add_filter("json", _to_json)
-del _LIQUID.tags["include"], _LIQUID.tags["render"]
+    def raise_for_loop_limit(self, length: int = 1) -> None:
+        if math.prod((loop.length for loop in self.loops), start=length) > self.max_iterations:
+            raise LoopIterationLimitError("loop iteration limit reached", token=None)
 
 
 def find_mistake(source: str) -> str | None:
     try:
-        used = _LIQUID.from_string(source).analyze().filters
+        used = LIQUID.from_string(source).analyze().filters
     except (LiquidError, RecursionError) as error:
         return _explain(error)
-    unknown = used.keys() - _LIQUID.filters.keys()
+    unknown = used.keys() - LIQUID.filters.keys()
     return f"there is no filter {min(unknown)!r:.40}" if unknown else None
 
 
 def render(source: str, body: bytes, event: dict[str, Any]) -> tuple[bytes, str]:
     """The new body and its content type, which the template may assign to `content_type`."""
-    template, output = _parse(source), _Output(OUTPUT_ALLOWANCE + 2 * len(body))
+    template, output = parse(source), _Output(OUTPUT_ALLOWANCE + 2 * len(body))
+    now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
     variables = {"payload": _read_payload(body), "event": _Fields(event)}
-    context = RenderContext(template, globals=variables)
+    context = _Context(template, globals=variables | {"now": now, "today": now[:10]})
+    context.max_iterations += len(body)
     template.render_with_context(context, output)
-    text, content_type = output.getvalue(), context.locals.get("content_type")
-    if content_type is None:
-        try:
-            json.loads(text, parse_int=str, parse_constant=_refuse_constant)
-            content_type = "application/json"
-        except ValueError:
-            content_type = "text/plain; charset=utf-8"
-    if not isinstance(content_type, str) or not _CONTENT_TYPE.fullmatch(content_type):
+    declared = to_text(context.locals.get("content_type"))
+    if declared and not _CONTENT_TYPE.fullmatch(declared):
         raise ValueError("content_type must be a media type, such as application/json")
-    return text.encode(), content_type
-
-
-@lru_cache(maxsize=256)
-def _parse(source: str) -> BoundTemplate:
-    return _LIQUID.from_string(source)
+    text, content_type = escaping.finish(output.pieces, str(declared))
+    # Half a surrogate pair has no UTF-8 form, so it stays an escape.
+    output.check_size(len(result := text.encode(errors="backslashreplace")))
+    return result, content_type
 
 
 def _read_payload(body: bytes) -> Any:
     try:
-        return json.loads(body, parse_float=_Number, parse_constant=_refuse_constant)
+        return from_json(body)
     except ValueError:
         return body.decode(errors="replace") or None
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(name)
-
-
 def _explain(error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return f"it needs over {MAX_MEMORY >> 20} MiB of memory, the limit"
+        return "it needs more memory than the limit for this event"
     if isinstance(error, RecursionError):
         return "it, or the payload, is nested too deeply"
     if not isinstance(error, LiquidError):
@@ -150,24 +127,29 @@ def _serve(max_cpu_seconds: float) -> None:
     """Each answer is the result or an error's text, the turn's CPU time, and whether it ended."""
     import resource
 
-    with suppress(ValueError):  # macOS does not limit a process's memory
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    _, most_memory = resource.getrlimit(resource.RLIMIT_AS)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     os.nice(5)
     link = socket.socket(fileno=0)
     requests = link.makefile("rb")
     while requests.peek(1):
-        batch, began = pickle.load(requests), time.process_time()
+        batch, began, sent = pickle.load(requests), time.process_time(), 0
         for number, job in enumerate(batch, 1):
+            size = len(job[1])
+            memory = MAX_MEMORY + MEMORY_PER_BYTE * size
+            with suppress(ValueError):  # macOS does not limit a process's memory
+                resource.setrlimit(resource.RLIMIT_AS, (memory, most_memory))
+            seconds = max_cpu_seconds + CPU_SECONDS_PER_MIB * size / 2**20
             # The timer counts CPU time, so a busy machine fails no template. It ends the process.
-            signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             try:
                 result: object = render(*job)
             except Exception as error:
                 result = _explain(error)
             signal.setitimer(signal.ITIMER_PROF, 0)
             spent = time.process_time() - began
-            is_last = number == len(batch) or spent > TURN_SECONDS
+            sent += len(result[0]) if isinstance(result, tuple) else 0
+            is_last = number == len(batch) or spent > TURN_SECONDS or sent > TURN_BYTES
             answer = pickle.dumps((result, spent, is_last))
             link.sendall(len(answer).to_bytes(4) + answer)
             if is_last:
