@@ -165,3 +165,30 @@ def test_default_retries_double_with_jitter_and_span_about_three_days():
     assert waits[-1] == 0  # the twentieth failure is the last
     assert 2.5 < sum(waits) / 86400 < 3.5
     assert len({wait_after(3) for _ in range(10)}) > 1
+
+
+@pytest.mark.parametrize(
+    ("endpoints", "answer", "status"), [(1, 200, "DONE"), (2, 200, "DONE"), (1, 500, "FAILED")]
+)
+def test_an_event_whose_end_a_validator_refuses_waits_alone_and_is_named(
+    db, outbox, drain, receiver, add_endpoint, caplog, monkeypatch, endpoints, answer, status
+):
+    for number in range(endpoints):
+        add_endpoint(f"hook-{number}")
+    receiver.respond = lambda request: answer
+    for number in range(5):
+        outbox.publish("a", event_id=f"e{number}")
+    db.command(
+        "collMod", "outbox_events", validator={"$nor": [{"eventId": "e2", "status": status}]}
+    )
+    drain(max_attempts=1)
+    assert count(db.outbox_deliveries, status) == 5 * endpoints
+    waiting = {"routingKey": "a", "status": {"$ne": status}}
+    assert db.outbox_events.distinct("eventId", waiting) == ["e2"]
+    assert {line.eventId for line in caplog.records if "validator" in line.getMessage()} == {"e2"}
+
+    db.command("collMod", "outbox_events", validator={})
+    monkeypatch.setattr("outbox.store.events.locks._RETRY_REFUSED_AFTER", 0)
+    drain(finish=True)
+    assert count(db.outbox_events, status) == 5
+    assert len(receiver.requests) == 5 * endpoints

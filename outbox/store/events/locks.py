@@ -2,6 +2,7 @@
 
 MongoDB makes a plain write wait for such a document, for up to a minute. So a write gets only a
 short time. If it runs out, probes find the held documents, and the write is repeated without them.
+An event whose write MongoDB refuses, as a user's collection validator may, is left out likewise.
 """
 
 import logging
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pymongo
 from pymongo import UpdateMany
-from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError
+from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError, WriteError
 
 from outbox.model.delivery import id_bytes
 from outbox.store.collections import BY_ID, Collections, among, is_standalone
@@ -31,6 +32,7 @@ _SLOW_FACTOR = 4
 # With more held events than this in one write, all of that tenant's events in it wait.
 _MAX_NAMED = 8
 _LOG_EVERY = 60.0
+_RETRY_REFUSED_AFTER = 10.0
 _WRITE_CONFLICT = 112
 
 
@@ -45,14 +47,52 @@ class EventLocks:
         self._events = collections.events
         self._wary_until = self._slow_until = 0.0
         self._logged_at: dict[bytes, float] = {}
+        self._refused_at: dict[bytes, float] = {}
 
     def write_around(
         self, events: Sequence[EventRef], write: Callable[[list[Any]], T]
     ) -> tuple[T, list[EventRef]]:
-        """Call `write` with the ids that are not held. Returns its result and the held events.
+        """Call `write` with the ids that can be written. Returns its result and the other events.
 
-        `write` may be called twice, so it must be safe to repeat.
+        `write` may be called several times, so it must be safe to repeat.
         """
+        since = time.monotonic() - _RETRY_REFUSED_AFTER
+        refused: list[EventRef] = []
+        while True:
+            if self._refused_at:
+                known = {id_: at for id_, at in self._refused_at.copy().items() if at > since}
+                self._refused_at = known
+                refused += [event for event in events if id_bytes(event.document_id) in known]
+                events = [event for event in events if id_bytes(event.document_id) not in known]
+            try:
+                result, held = self._write_skipping_locked(events, write)
+            except (WriteError, BulkWriteError) as error:
+                self._find_refused(events, write, error)
+            else:
+                return result, held + refused
+
+    def _find_refused(
+        self, events: Sequence[EventRef], write: Callable[[list[Any]], T], error: OperationFailure
+    ) -> None:
+        """One document that is refused stops a write half way, so write the events in halves."""
+        details = error.details or {}
+        refusals = details.get("writeErrors", [details])
+        if error.timeout or not refusals or not events:
+            raise error
+        if half := len(events) // 2:
+            for some in (events[:half], events[half:]):
+                try:
+                    self._write_skipping_locked(some, write)
+                except (WriteError, BulkWriteError) as narrower:
+                    self._find_refused(some, write, narrower)
+            return
+        self._refused_at[id_bytes(events[0].document_id)] = time.monotonic()
+        problem = f"MongoDB refuses to update it ({refusals[0].get('errmsg')!s:.200})"
+        self._name(events[0], f"{problem}: check the collection's validator and unique indexes")
+
+    def _write_skipping_locked(
+        self, events: Sequence[EventRef], write: Callable[[list[Any]], T]
+    ) -> tuple[T, list[EventRef]]:
         ids = [event.document_id for event in events]
         if not events or not self._has_transactions:
             return write(ids), []
@@ -90,7 +130,7 @@ class EventLocks:
                 held += some
         for event in held:
             self._wary_until = time.monotonic() + _WARY_FOR
-            self._name(event)
+            self._name(event, "an open transaction holds it: commit or abort that transaction")
         return held + [event for some in suspects for event in some]
 
     def _conflicts(self, events: Sequence[EventRef]) -> bool:
@@ -111,15 +151,16 @@ class EventLocks:
                 return True
         return False
 
-    def _name(self, event: EventRef) -> None:
+    def _name(self, event: EventRef, problem: str) -> None:
         now, key = time.monotonic(), id_bytes(event.document_id)
-        self._logged_at = {id_: at for id_, at in self._logged_at.items() if at > now - _LOG_EVERY}
+        logged = self._logged_at.copy().items()  # Other threads may be adding to it.
+        self._logged_at = {id_: at for id_, at in logged if at > now - _LOG_EVERY}
         if key not in self._logged_at:
             self._logged_at[key] = now
             log.warning(
-                "an open transaction holds the event with _id %.100r, which waits while the others "
-                "go on: commit or abort that transaction",
+                "the event with _id %.100r waits while the others go on, since %s",
                 event.document_id,
+                problem,
                 extra={"eventId": event.event_id, "tenant": event.tenant},
             )
 
