@@ -3,6 +3,9 @@
 Starts and records are each written by one call at a time, which takes all that has gathered
 during the last. Jobs that were started together wait a moment to be recorded together. So a lone
 claim never waits, and a crowd shares its writes.
+
+A transform is rendered before the start, so a delivery that has started is on the wire. Until then
+it can be cancelled, and a pause or an erasure still stops it.
 """
 
 import asyncio
@@ -17,8 +20,9 @@ from typing import Protocol, TypeVar
 
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record, report
+from outbox.delivery.room import Room
 from outbox.delivery.senders import Senders
-from outbox.delivery.starting import start
+from outbox.delivery.starting import start, start_rendered
 from outbox.handlers import Handler
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
@@ -75,11 +79,16 @@ class Engine:
         self._unwanted: deque[Claim] = deque()  # Another worker should take these.
         self._starting: list[Claim] = []
         self._starting_since: float | None = None
-        self._used_slots = 0
+        self._room = Room(settings)
         self._needed_slots = 1  # Nothing is started until this many are free.
         self._full_since: float | None = None
-        self._active: dict[str, Job] = {}  # These are started and not yet recorded, by delivery id.
+        self._active: dict[
+            str, Job
+        ] = {}  # These hold room until they are recorded, by delivery id.
         self._repeats: dict[str, list[Claim]] = {}  # These messages are for active deliveries.
+        self._renders: set[asyncio.Task[None]] = set()
+        self._rendered: list[Job] = []
+        self._has_rendered = asyncio.Event()
         self._sends: set[asyncio.Task[None]] = set()
         self._ended: list[Job] = []
         self._can_start, self._can_record = asyncio.Event(), asyncio.Event()
@@ -101,8 +110,7 @@ class Engine:
 
     def excess(self) -> int:
         """How many submitted claims have no slot yet."""
-        taken = len(self._waiting) + len(self._starting) + self._used_slots
-        return max(0, taken - self._settings.worker_slots)
+        return max(0, len(self._waiting) + len(self._starting) - self._room.free_slots())
 
     def is_stuck(self) -> bool:
         """Whether a message that came now would have to wait: for a slot, or for MongoDB."""
@@ -135,14 +143,16 @@ class Engine:
         self._thread.stop()
 
     async def _open(self, handlers: Mapping[str, Handler]) -> None:
-        self._senders = Senders(self._store, self._settings, self._worker, handlers)
-        loops = (self._start_claims(), self._record_outcomes(), self._keep_alive())
-        self._loops = [asyncio.create_task(loop) for loop in loops]
+        self._senders = Senders(self._store, self._settings, self._worker, handlers, self._room)
+        loops = (self._start_claims, self._start_rendered, self._record_outcomes, self._keep_alive)
+        self._loops = [asyncio.create_task(loop()) for loop in loops]
 
     async def _close(self, timeout: float) -> None:
         self._stopping = True
         self._drained.clear()  # Claims may have come since `stop_sending`.
         self._can_start.set()
+        for render in self._renders:
+            render.cancel()
         await self._wait_until_drained(timeout)
         for send in self._sends:
             send.cancel()
@@ -170,7 +180,7 @@ class Engine:
                 self._drained.set()
 
     def _next_claims(self) -> list[Claim]:
-        free = self._settings.worker_slots - self._used_slots
+        free = self._room.free_slots()
         if self._stopping:
             return _emptied(self._unwanted) + _emptied(self._waiting)
         if free < self._needed_slots:
@@ -189,28 +199,67 @@ class Engine:
     async def _start(self, claims: list[Claim]) -> None:
         store, settings = self._store, self._settings
         run_id = new_token(store.clock.estimate())
-        room = settings.worker_slots - self._used_slots
+        room = self._room.free_slots()
         work = partial(start, store, settings, claims, run_id, self._worker)
-        jobs, too_large, unwanted = await self._persist(
+        jobs, to_render, too_large, unwanted = await self._persist(
             partial(work, room=room, passes_on=self._passes_on)
         )
-        if jobs:
-            self._observer.started([job.claim for job in jobs])
-        self._launch(jobs)
+        self._admit(jobs + to_render)
+        for job in to_render:
+            self._renders.add(render := asyncio.create_task(self._senders.render(job)))
+            render.add_done_callback(partial(self._on_rendered, job))
+            if self._stopping:
+                render.cancel()
         self._unwanted.extend(unwanted)
         if too_large:
             self._waiting.extendleft(claim for claim, _ in reversed(too_large))
             self._needed_slots = too_large[0][1]
-        if len(jobs) < len(claims):
-            kept = {*(job.claim for job in jobs), *(claim for claim, _ in too_large), *unwanted}
-            over = set(claims) - kept
+        kept = [*(job.claim for job in to_render), *(claim for claim, _ in too_large), *unwanted]
+        self._on_started(jobs, set(claims).difference(kept))
+
+    def _on_rendered(self, job: Job, render: asyncio.Task[None]) -> None:
+        self._renders.discard(render)
+        self._rendered.append(job)
+        self._has_rendered.set()
+
+    async def _start_rendered(self) -> None:
+        store, settings = self._store, self._settings
+        while True:
+            await self._has_rendered.wait()
+            self._has_rendered.clear()
+            jobs, self._rendered = self._rendered, []
+            claims = [job.claim for job in jobs]
+            if self._stopping:
+                await self._hand_back(claims)
+            else:
+                run_id = new_token(store.clock.estimate())
+                work = partial(start_rendered, store, settings, jobs, run_id, self._worker)
+                self._on_started(await self._persist(work), set(claims))
+            self._dismiss([job for job in jobs if not job.is_started])
+
+    def _on_started(self, jobs: list[Job], tried: set[Claim]) -> None:
+        if started := [job.claim for job in jobs]:
+            self._observer.started(started)
+        self._launch(jobs)
+        if over := tried.difference(started):
             self._observer.finished([Report(claim, None, "its claim is over") for claim in over])
+
+    def _admit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._active[job.run.delivery_id] = job
+            self._room.take(job)
+
+    def _dismiss(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._active.pop(job.run.delivery_id, None)
+            self._room.give_back(job)
+            job.event = None  # Its body must leave memory along with its room.
+            self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
+        self._can_start.set()
 
     def _launch(self, jobs: list[Job]) -> None:
         together: set[asyncio.Task[None]] = set()
         for job in jobs:
-            self._active[job.run.delivery_id] = job
-            self._used_slots += job.slots
             send = asyncio.create_task(self._send(job))
             self._sends.add(send)
             together.add(send)
@@ -226,7 +275,7 @@ class Engine:
     async def _send(self, job: Job) -> None:
         began = time.monotonic()
         # After a long pause of this process the claim may be another's: then it must not send.
-        if job.decision or self._stopping or began >= job.safe_until:
+        if job.decision or job.reply or self._stopping or began >= job.safe_until:
             return
         if job.endpoint and job.event:
             job.reply = _CUT_OFF  # This stands if the attempt is cancelled.
@@ -258,16 +307,13 @@ class Engine:
                 self._can_record.set()
             work = partial(record, self._store, self._settings, jobs, self._worker)
             successors = await self._persist(partial(work, go_on=not self._stopping))
-            for job in jobs:
-                self._active.pop(job.run.delivery_id, None)
-                self._used_slots -= job.slots
-                self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
+            self._dismiss(jobs)
+            self._admit(successors)
             for job in successors:
                 self._observer.received(job.claim)
             self._launch(successors)
             started = {job.run.delivery_id for job in successors}
             self._observer.finished([report(job, started) for job in jobs])
-            self._can_start.set()
 
     async def _keep_alive(self) -> None:
         timeout = self._settings.claim_timeout
@@ -282,8 +328,11 @@ class Engine:
         timeout = self._settings.claim_timeout
         safe_until = time.monotonic() + timeout
         until = self._store.clock.now() + timedelta(seconds=timeout)
-        ours = self._store.deliveries.extend_if_running([job.run for job in jobs], until)
-        for job in jobs:
+        running = [job for job in jobs if job.is_started]
+        deliveries = self._store.deliveries
+        deliveries.extend_if_unstarted([job.claim for job in jobs if not job.is_started], until)
+        ours = deliveries.extend_if_running([job.run for job in running], until) if running else ()
+        for job in running:
             if job.run.delivery_id in ours:
                 job.safe_until = max(job.safe_until, safe_until)
             else:

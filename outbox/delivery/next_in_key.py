@@ -23,13 +23,13 @@ READ_AHEAD_FOR = 0.04
 
 
 def may_go_on(job: Job, settings: Settings) -> bool:
-    """Rates and probes are the poller's to grant, so a line that has either goes back to it."""
+    """Rates and probes are the poller's to grant, and a transform must come before the start."""
     now, endpoint = time.monotonic(), job.endpoint
     return (
         job.run.line is not None
         and job.decision == DONE
         and endpoint is not None
-        and not endpoint.rate_limit
+        and not (endpoint.rate_limit or endpoint.transform)
         and endpoint.probe_at is None
         and not job.lost
         and now < min(job.turn_ends, job.safe_until - settings.claim_timeout / 3)

@@ -102,7 +102,8 @@ def _is_recorded(run: Run, reply: Reply) -> bool:
 
 def report(job: Job, started: Container[str]) -> Report:
     """`started` holds the ids of the successors that recording started."""
-    decision, heir = job.decision or HAND_BACK, job.successor and job.successor.run.delivery_id
+    decision = job.decision or HAND_BACK
+    next_id = job.successor.run.delivery_id if job.successor else ""
     succeeded: bool | None
     if job.reply is not None:
         succeeded, summary = job.reply.outcome is Outcome.SUCCEEDED, job.reply.summary
@@ -116,7 +117,7 @@ def report(job: Job, started: Container[str]) -> Report:
         job.duration,
         job.run.tenant,
         due_in=decision.wait if waits else None,
-        successor=heir if heir in started else None,
+        successor=next_id if next_id in started else None,
         unsettled=not (waits or job.settled),
     )
 

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 from pymongo.errors import PyMongoError
 
+from outbox.delivery.room import Room
 from outbox.delivery.stalls import StallDetector
 from outbox.endpoints.faults import NO_LIBRARY, missing_library
 from outbox.endpoints.handler.isolation import IsolatedRunner
@@ -31,20 +32,42 @@ class Senders:
     """Make and use it on one event loop."""
 
     def __init__(
-        self, store: Store, settings: Settings, worker: str, handlers: Mapping[str, Handler]
+        self,
+        store: Store,
+        settings: Settings,
+        worker: str,
+        handlers: Mapping[str, Handler],
+        room: Room,
     ) -> None:
         self._settings = settings
         self._box = SecretBox.from_settings(settings)
         self._clock = store.clock
         self._handlers = handlers
         self._endpoints = store.endpoints
-        self._renderers = Renderers()
+        self._room = room
+        self._renderers = Renderers(room)
         self._senders: dict[str, Sender] = {}  # by class, since kinds may share one
         self._by_kind: dict[str, Sender] = {}
         self._sender_for(Kind.WEBHOOK)  # so that a bad proxy or CA file stops the worker's start
         self._runner = HandlerRunner(store, settings, worker, handlers)
         self._stalls = StallDetector()
         self._isolated = IsolatedRunner(settings, worker)
+
+    async def render(self, job: Job) -> None:
+        """Give the job's event the body that its endpoint's transform makes, or give it a reply."""
+        endpoint, event = job.endpoint, job.event
+        if not (endpoint and endpoint.transform and event):
+            return
+        try:
+            job.event = await self._renderers.apply(
+                endpoint.tenant, endpoint.transform, event, endpoint.id
+            )
+            self._room.take_output(job, len(job.event.body))
+        except TransformFailed as error:
+            job.reply = Reply(Outcome.REJECTED, "the transform failed", str(error))
+        except Exception as error:
+            job.reply = _own_fault(event, error)
+        job.transform = endpoint.transform
 
     async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         """Returns None if nothing was sent, and the claim is to be handed back."""
@@ -53,9 +76,8 @@ class Senders:
                 if reply := await self._send(job, endpoint, job.event):
                     record_reply(event, reply)
                 return reply
-        except Exception as error:  # such as no memory, thread or process to be had
-            log.exception("could not make the attempt", extra={"eventId": event.event_id})
-            return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")
+        except Exception as error:
+            return _own_fault(event, error)
 
     async def close(self) -> None:
         self._stalls.close()
@@ -89,11 +111,6 @@ class Senders:
             if library and (missing := missing_library(*library)):
                 return missing
             sender = self._sender_for(endpoint.kind)
-        if template := endpoint.transform:
-            try:
-                event = await self._renderers.apply(endpoint.tenant, template, event)
-            except TransformFailed as error:
-                return Reply(Outcome.REJECTED, "the transform failed", str(error))
         stalls = self._stalls.count()
         reply = await sender.send(endpoint, event, self._clock.estimate())
         unanswered = reply.outcome is Outcome.FAILED and reply.status_code is None
@@ -107,3 +124,9 @@ class Senders:
         if problem != endpoint.problem:
             with suppress(PyMongoError):  # the next attempt tries again
                 await asyncio.to_thread(self._endpoints.note_problem, endpoint.id, problem)
+
+
+def _own_fault(event: Event, error: Exception) -> Reply:
+    """For example, there was no memory, thread or process to be had."""
+    log.error("could not make the attempt", exc_info=error, extra={"eventId": event.event_id})
+    return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")

@@ -37,6 +37,7 @@ _ANY_SIZE = 1 << 30
 
 class Started(NamedTuple):
     jobs: list[Job]  # A job that has a decision already must not be sent.
+    to_render: list[Job]  # These have a transform, and are left for `start_rendered`.
     too_large: list[tuple[Claim, int]]  # These did not fit, each with the slots that it needs.
     unwanted: list[Claim]  # Another worker should take these.
 
@@ -61,7 +62,7 @@ def start(
         lambda: {row["_id"]: row for row in store.delivery_queries.startable(ids, run_id)},
         lambda: store.endpoints.load({id_[IDENTITY_LENGTH + 1 :] for id_ in ids}),
     )
-    result = Started([], [], [])
+    result = Started([], [], [], [])
     for claim in claims:
         if (row := rows.get(claim.delivery_id)) is None or not _may_start(claim, row):
             continue
@@ -77,15 +78,42 @@ def start(
             run = to_run(row, run_id, claim.token, row["attempts"], now)
             job = Job(claim, run, read_at + settings.claim_timeout, endpoint, slots=slots)
             job.read_at, job.turn_ends = read_at, read_at + LINE_TURN
-            result.jobs.append(job)
-    if not (jobs := result.jobs):
+            renders = endpoint and endpoint.transform and not ("run" in row or _obstacle(job, now))
+            (result.to_render if renders else result.jobs).append(job)
+    runs = [job.run for job in result.jobs]
+    if not (event_ids := [job.run.event_document_id for job in result.jobs + result.to_render]):
         return result
     until = now + timedelta(seconds=settings.claim_timeout)
     ours, events = store.overlap(
-        lambda: store.deliveries.start_if_claimed([job.run for job in jobs], worker, until),
-        lambda: load_events(store, [job.run.event_document_id for job in jobs]),
+        lambda: store.deliveries.start_if_claimed(runs, worker, until) if runs else set(),
+        lambda: load_events(store, event_ids),
     )
-    return result._replace(jobs=ready_to_send(jobs, ours, events or {}, now))
+    for job in result.to_render:
+        event = _event_of(job, events or {})
+        job.event = event if isinstance(event, Event) else None
+    return result._replace(jobs=ready_to_send(result.jobs, ours, events or {}, now))
+
+
+def start_rendered(
+    store: Store, settings: Settings, jobs: Sequence[Job], run_id: str, worker: str
+) -> list[Job]:
+    """Start the jobs whose transform is rendered, and return those that were still unstarted.
+
+    Rendering may have taken long, so each event and each endpoint is read again.
+    """
+    read_at, now = time.monotonic(), store.clock.now()
+    runs, until = [job.run for job in jobs], now + timedelta(seconds=settings.claim_timeout)
+    for run in runs:
+        run.id, run.started_at = run_id, now
+    ours, events, endpoints = store.overlap(
+        lambda: store.deliveries.start_if_claimed(runs, worker, until),
+        lambda: load_events(store, [run.event_document_id for run in runs]),
+        lambda: store.endpoints.load({run.endpoint_id for run in runs}),
+    )
+    for job in jobs:
+        job.endpoint = (endpoints or {}).get(job.run.endpoint_id)
+        job.read_at, job.safe_until = read_at, read_at + settings.claim_timeout
+    return ready_to_send(jobs, ours, events or {}, now)
 
 
 def load_events(store: Store, document_ids: Sequence[Any]) -> Events:
@@ -103,14 +131,25 @@ def ready_to_send(jobs: Sequence[Job], ours: set[str], events: Events, now: date
     """Give each job that was started its event, or the decision that it must not be sent."""
     started = [job for job in jobs if job.run.delivery_id in ours]
     for job in started:
-        run = job.run
-        event = events.get((run.delivery_id[:TOKEN_LENGTH], id_bytes(run.event_document_id)))
-        if isinstance(event, Event):
-            job.event = event if run.attempt == 1 else replace(event, attempt=run.attempt)
-            job.decision = _obstacle(job, now)
-        else:
-            job.decision = _unsendable(event or EVENT_DELETED)
+        job.is_started, event = True, _event_of(job, events)
+        job.decision = _obstacle(job, now) if isinstance(event, Event) else _unsendable(event)
+        if job.endpoint and (job.endpoint.transform or None) != job.transform:
+            job.decision = job.decision or HAND_BACK  # The transform changed a moment ago.
+        if job.decision:
+            job.reply = None
+        elif isinstance(event, Event):
+            job.event = job.event or event
     return started
+
+
+def _event_of(job: Job, events: Events) -> Event | str:
+    """The job's event, or why it cannot be sent."""
+    run = job.run
+    key = (run.delivery_id[:TOKEN_LENGTH], id_bytes(run.event_document_id))
+    event = events.get(key, EVENT_DELETED)
+    if isinstance(event, Event) and run.attempt > 1:
+        return replace(event, attempt=run.attempt)
+    return event
 
 
 def _may_start(claim: Claim, row: DeliveryRow) -> bool:

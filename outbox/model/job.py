@@ -1,4 +1,4 @@
-"""A started claim, as it passes through a worker."""
+"""A claim, as it passes through a worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +31,11 @@ class Job:
     # Recording finished its event too, so nothing has to follow.
     settled: bool = False
     slots: int = 1
+    # A job with a transform starts only once that is rendered. Then `transform` is the template,
+    # and `event` has the output as its body, or `reply` says why there is none.
+    is_started: bool = False
+    transform: str | None = None
+    output_size: int = 0
     # These are on the monotonic clock. `turn_ends` limits how long the worker stays on one line.
     read_at: float = 0.0
     turn_ends: float = 0.0

@@ -1,7 +1,7 @@
-"""Runs templates in a few child processes, in such a way that no tenant can hold up another.
+"""Runs templates in a few child processes, in such a way that no template can hold up another.
 
-Tenants take turns, and each has at most one child at a time. Those whose templates were slow
-lately share a single child between them.
+Endpoints take turns, each with one child at a time, and a tenant's endpoints use at most two.
+Those whose templates were slow lately share a single child, at which their tenants take turns.
 """
 
 import asyncio
@@ -13,9 +13,11 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 from outbox.endpoints.headers import is_credential
 from outbox.errors import InvalidInput
@@ -27,6 +29,7 @@ MAX_CPU_SECONDS = 1.0
 # A worker does not import this module, which would load Liquid.
 _MODULE = "outbox.endpoints.transforms.template"
 _ROOT = str(Path(__file__).parents[3])
+_CHILDREN_PER_TENANT = 2
 _BATCH_EVENTS = 64
 _BATCH_BYTES = 1024 * 1024
 _SLOW_TURN_SECONDS = 0.2
@@ -100,25 +103,36 @@ class _Child:
         return self._process.wait()
 
 
+class Budget(Protocol):
+    """Says whether there is memory for more of an endpoint's output."""
+
+    def may_render(self, endpoint_id: str) -> bool: ...
+
+    async def wait_to_render(self, endpoint_id: str) -> None: ...
+
+
 class Renderers:
     """Make and use it on one event loop. Children start when they are first needed."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[str, deque[_Job]] = {}  # by tenant
+    def __init__(self, budget: Budget | None = None) -> None:
+        self._budget = budget
+        self._waiting: dict[tuple[str, str], deque[_Job]] = {}  # by tenant and endpoint id
+        self._slow_until: dict[tuple[str, str], float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle: list[_Child] = []
         self._children = asyncio.Semaphore(MAX_CHILDREN)
         self._slow_child = asyncio.Lock()
-        self._slow_until: dict[str, float] = {}
+        # Each tenant has one share for its slow endpoints, and one for its others.
+        self._shares = WeakValueDictionary[tuple[str, bool], asyncio.Semaphore]()
 
-    async def apply(self, owner: str, source: str, event: Event) -> Event:
-        """The event with its new body. `owner` is the tenant that wrote the template."""
-        if owner not in self._waiting:
-            self._waiting[owner] = deque()
-            self._tasks.add(task := asyncio.create_task(self._serve(owner)))
+    async def apply(self, tenant: str, source: str, event: Event, endpoint_id: str = "") -> Event:
+        """The event with its new body. `tenant` is the one that wrote the template."""
+        if (key := (tenant, endpoint_id)) not in self._waiting:
+            self._waiting[key] = deque()
+            self._tasks.add(task := asyncio.create_task(self._serve(*key)))
             task.add_done_callback(self._tasks.discard)
         job = _Job((source, event.body, _fields(event)), asyncio.get_running_loop().create_future())
-        self._waiting[owner].append(job)
+        self._waiting[key].append(job)
         result = await job.done
         if isinstance(result, Exception):
             raise result
@@ -133,35 +147,39 @@ class Renderers:
         while self._idle:
             self._idle.pop().close()
 
-    async def _serve(self, owner: str) -> None:
-        jobs = self._waiting[owner]
+    async def _serve(self, tenant: str, endpoint_id: str) -> None:
+        key, budget = (tenant, endpoint_id), self._budget
+        jobs = self._waiting[key]
         try:
             while jobs:
-                if self._slow_until.get(owner, 0) > time.monotonic():
-                    async with self._slow_child:
-                        spent = await self._take_turn(jobs)
-                else:
-                    self._slow_until.pop(owner, None)
-                    spent = await self._take_turn(jobs)
-                if spent > _SLOW_TURN_SECONDS:
-                    self._slow_until[owner] = time.monotonic() + _SLOW_FOR_SECONDS
+                if budget:
+                    await budget.wait_to_render(endpoint_id)
+                if not (is_slow := self._slow_until.get(key, 0) > time.monotonic()):
+                    self._slow_until.pop(key, None)
+                share = asyncio.Semaphore(1 if is_slow else _CHILDREN_PER_TENANT)
+                share = self._shares.setdefault((tenant, is_slow), share)
+                async with share, self._slow_child if is_slow else nullcontext(), self._children:
+                    if budget and not budget.may_render(endpoint_id):
+                        continue
+                    if await self._take_turn(jobs) > _SLOW_TURN_SECONDS:
+                        self._slow_until[key] = time.monotonic() + _SLOW_FOR_SECONDS
+                    await asyncio.sleep(0)  # The callers count their output before the next turn.
         except Exception as error:  # such as no process to be had, which is no template's fault
             for job in jobs:
                 job.finish(error)
         finally:
-            del self._waiting[owner]
+            del self._waiting[key]
 
     async def _take_turn(self, jobs: deque[_Job]) -> float:
-        async with self._children:
-            child = self._idle.pop() if self._idle else _Child()
-            try:
-                spent = await child.take_turn(jobs)
-            except BaseException:
-                child.close()
-                raise
-            if child.is_alive:
-                self._idle.append(child)
-            return spent
+        child = self._idle.pop() if self._idle else _Child()
+        try:
+            spent = await child.take_turn(jobs)
+        except BaseException:
+            child.close()
+            raise
+        if child.is_alive:
+            self._idle.append(child)
+        return spent
 
 
 def _may_hold_liquid(folder: str) -> bool:

@@ -168,6 +168,10 @@ class DeliveryStates:
         ]
         return self._still_ours(runs, self._write(writes) == len(runs))
 
+    def extend_if_unstarted(self, claims: Iterable[Claim], until: datetime) -> None:
+        """Keep alive the claims that wait in a worker for their transform."""
+        self._write([(query, {"$max": {"claimExpiresAt": until}}) for query in _unstarted(claims)])
+
     def extend_if_running(self, runs: Sequence[Run], until: datetime) -> set[str]:
         """Keep the claims alive, and return the ids of the deliveries that are still ours."""
         update = {"$max": {"claimExpiresAt": until}}
