@@ -312,8 +312,7 @@ class Engine:
             for job in successors:
                 self._observer.received(job.claim)
             self._launch(successors)
-            started = {job.run.delivery_id for job in successors}
-            self._observer.finished([report(job, started) for job in jobs])
+            self._observer.finished([report(job) for job in jobs])
 
     async def _keep_alive(self) -> None:
         timeout = self._settings.claim_timeout

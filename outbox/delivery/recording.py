@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -100,10 +100,8 @@ def _is_recorded(run: Run, reply: Reply) -> bool:
     return reply.outcome is not Outcome.UNAVAILABLE or run.own_faults < MAX_RECORDED_OWN_FAULTS
 
 
-def report(job: Job, started: Container[str]) -> Report:
-    """`started` holds the ids of the successors that recording started."""
+def report(job: Job) -> Report:
     decision = job.decision or HAND_BACK
-    next_id = job.successor.run.delivery_id if job.successor else ""
     succeeded: bool | None
     if job.reply is not None:
         succeeded, summary = job.reply.outcome is Outcome.SUCCEEDED, job.reply.summary
@@ -117,7 +115,7 @@ def report(job: Job, started: Container[str]) -> Report:
         job.duration,
         job.run.tenant,
         due_in=decision.wait if waits else None,
-        successor=next_id if next_id in started else None,
+        successor=job.successor.claim if job.successor and job.successor.is_started else None,
         unsettled=not (waits or job.settled),
     )
 

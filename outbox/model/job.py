@@ -56,5 +56,5 @@ class Report(NamedTuple):
     duration: float = 0.0
     tenant: str = ""  # This is empty if the worker did not start the claim.
     due_in: float | None = None  # The delivery waits again, and is due after this many seconds.
-    successor: str | None = None  # This delivery took over its place at the head of the line.
+    successor: Claim | None = None  # This claim took over its place at the head of the line.
     unsettled: bool = False  # Its event's status, or its line's next head, has yet to follow.
