@@ -118,7 +118,7 @@ def test_a_real_worker_backfills_filters_and_transforms(
     children = [
         one
         for one in psutil.Process(worker.pid).children(True)
-        if "template.py" in str(one.cmdline())
+        if "transforms.template" in str(one.cmdline())
     ]
     assert len(children) == 1
     psutil.Process(children[0].ppid()).kill()
