@@ -25,7 +25,7 @@ def announce_failed_deliveries(
         fields = {"eventId": row["eventId"], "tenant": row["tenant"]}
         log.warning("the delivery %s is FAILED: %s", row["_id"], row["reason"], extra=fields)
         if not row.get("system"):  # A notice about a notice could go on for ever.
-            new.append(notices.delivery_failed(row, endpoints.get(row["endpoint"])))
+            new.append(notices.delivery_failed(row, endpoints.get(row.get("endpoint", ""))))
     _publish(store, new, now)
 
 

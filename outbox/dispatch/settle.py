@@ -67,7 +67,8 @@ def _announce_failures(store: Store, changed: list[DeliveryRow], now: datetime) 
         if row["status"] == Status.FAILED and row["reason"] != Reason.CANCELLED
     ]
     failed = [row for row in store.delivery_queries.read(ids) if row["status"] == Status.FAILED]
-    endpoints = store.endpoints.load({row["endpoint"] for row in failed}, with_target=False)
+    named = {row["endpoint"] for row in failed if "endpoint" in row}
+    endpoints = store.endpoints.load(named, with_target=False)
     announce_failed_deliveries(store, failed, endpoints, now)
     blockers = {id_ for id_, endpoint in endpoints.items() if endpoint.block_on_failure}
     may_block = [row for row in failed if row["reason"] not in _NEVER_BLOCK]

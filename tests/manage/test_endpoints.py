@@ -140,7 +140,7 @@ def test_deleting_ends_every_pending_delivery_with_a_reason(settings, drain, db)
         assert ended == [("FAILED", "the endpoint was deleted", None)] * 5
         assert db.outbox_bindings.count_documents({}) == 0
         drain()
-        assert {event.status for event in admin.events.list()} == {"FAILED"}
+        assert {event.status for event in admin.events.list(notices=False)} == {"FAILED"}
         with pytest.raises(NotFound):
             admin.endpoints.delete("a")
 

@@ -69,7 +69,9 @@ def test_from_a_failing_receiver_to_a_replayed_event(outbox, stack, receiver):
     assert outbox.json("cancel", "e3") == {"cancelled": 1, "missed": 0}
     assert "no waiting delivery" in outbox("cancel", "e3", code=1).stderr
     outbox("endpoint", "resume", "shop")
-    outbox("replay", "e3", "--endpoint", "shop")
+    assert "was cancelled" in outbox("replay", "e3", "--endpoint", "shop", code=1).stderr
+    assert outbox.json("replay", "--status", "FAILED")["replayed"] == 0
+    assert outbox.json("replay", "--status", "FAILED", "--include-cancelled")["replayed"] == 1
     becomes("e3", "DONE")
 
     wait_for(lambda: sum(point["succeeded"] for point in outbox.json("status")["series"]) >= 4)

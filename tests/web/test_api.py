@@ -137,8 +137,12 @@ def test_finding_replaying_and_cancelling(api, admin, db, settings, receiver):
     assert ok(api.post(f"{path}/replay"))["status"] == "PENDING"
     assert ok(api.post(f"{path}/cancel"))["reason"] == "cancelled"
     problem(api.post(f"{path}/cancel"), 409)
-    assert ok(api.post("event-replays/e%2F1")) == {"replayed": 1, "skipped": 0}
     assert ok(api.post("delivery-replays", json={"endpoint": "a"}))["replayed"] == 2
+    replay = f"event-replays/{quote(last['items'][0]['eventId'], safe='')}"
+    problem(api.post(replay), 409)
+    assert ok(api.post(f"{replay}?includeCancelled=true")) == {"replayed": 1, "skipped": 0}
+    ok(api.post(f"{path}/cancel"))
+    assert ok(api.post("delivery-replays", json={"includeCancelled": True}))["replayed"] == 1
     assert ok(api.post("event-replays", json={"routingKey": "lost"}))["replayed"] == 1
     (lost,) = ok(api.get("events?status=PENDING&routingKey=lost"))["items"]
     assert ok(api.get(f"event-documents/{lost['ref']}")) == admin.events.get("lost").as_json()
