@@ -13,27 +13,26 @@ def collecting(name, **options):
     return seen
 
 
-def publish_as_token(db, outbox, event_id, tenant):
-    outbox.publish("a", event_id=event_id, tenant=tenant)
-    db.outbox_events.update_one({"eventId": event_id}, {"$set": {"byTenant": True}})
+def publish_as_token(admin, event_id, tenant):
+    admin.for_tenant(tenant).restricted().events.publish("a", event_id=event_id)
 
 
-def test_a_handler_gets_every_tenants_events_but_not_what_customers_publish(db, outbox, drain):
+def test_a_handler_gets_every_tenants_events_but_not_what_customers_publish(admin, outbox, drain):
     usual, every = collecting("usual"), collecting("every", tenant="*")
     acme, default = collecting("acme", tenant="acme"), collecting("default", tenant="default")
     outbox.publish("a", event_id="ours")
     outbox.publish("a", event_id="for-acme", tenant="acme")
-    publish_as_token(db, outbox, "our-token", "default")
-    publish_as_token(db, outbox, "forged", "acme")
+    publish_as_token(admin, "our-token", "default")
+    publish_as_token(admin, "forged", "acme")
     drain()
     assert sorted(usual) == ["for-acme", "our-token", "ours"]
     assert sorted(every) == ["for-acme", "forged", "our-token", "ours"]
     assert (sorted(acme), sorted(default)) == (["for-acme", "forged"], ["our-token", "ours"])
 
 
-def test_a_backfill_passes_over_what_customers_published_too(db, admin, outbox, drain):
+def test_a_backfill_passes_over_what_customers_published_too(admin, outbox, drain):
     outbox.publish("a", event_id="for-acme", tenant="acme")
-    publish_as_token(db, outbox, "forged", "acme")
+    publish_as_token(admin, "forged", "acme")
     drain()
     seen = collecting("ledger")
     drain()
@@ -56,7 +55,7 @@ def test_a_handlers_keys_hold_whatever_a_tenant_makes_of_its_exchange(admin, out
     assert sorted(seen) == ["acme", "default"]
 
 
-def test_a_handler_is_managed_by_its_name_alone(db, admin, outbox, drain):
+def test_a_handler_is_managed_by_its_name_alone(store, admin, outbox, drain):
     seen = collecting("ledger")
     drain()
     admin.endpoints.pause("ledger")
@@ -66,6 +65,9 @@ def test_a_handler_is_managed_by_its_name_alone(db, admin, outbox, drain):
     admin.endpoints.resume("ledger")
     drain()
     assert seen == ["e"]
+    before = store.routes.versions(["acme"])
+    admin.endpoints.delete("ledger")
+    assert store.routes.versions(["acme"]) != before
 
 
 def test_waiting_deliveries_follow_a_handler_that_now_serves_every_tenant(
