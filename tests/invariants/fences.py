@@ -47,8 +47,8 @@ def _claim_for_any_partition(monkeypatch):
     monkeypatch.setattr(Partition, "owns", lambda partition, tenant: True)
 
 
-def _remove_what_is_open(monkeypatch):
-    monkeypatch.setattr(retention, "_CLOSED", {"attempts": {"$exists": True}})
+def _replay_without_keeping(monkeypatch):
+    monkeypatch.setattr(retention.Retention, "keep", lambda self, ids, now: self._stored(ids))
 
 
 REMOVALS = {
@@ -58,5 +58,5 @@ REMOVALS = {
     "own run": _drop_from(states, "_running", "run"),
     "still expired": _drop_from(states, "_expired", "claimExpiresAt"),
     "in turn": _route_out_of_turn,
-    "closed": _remove_what_is_open,
+    "kept first": _replay_without_keeping,
 }

@@ -62,7 +62,7 @@ class Ledger:
         for id_, row in self.deliveries.items():
             assert row["status"] in FINISHED, "a delivery was stranded"
             assert not row.keys() & {"settleAt", "headOf"}, "a delivery was never settled"
-            if id_ not in self._replayed:  # retention may have met the replay half way
+            if id_ not in self._replayed and row["eventId"] in self.events:
                 made = {attempt_id(id_, number) for _, number in self._started[id_]}
                 assert made <= attempts, "an attempt was not recorded"
                 arrived = self.replies[id_][Outcome.SUCCEEDED]
@@ -166,7 +166,10 @@ class Ledger:
                 has_arrived = len(ids) == 1 and self.replies[min(ids)][Outcome.SUCCEEDED]
                 assert ids <= self._ended or has_arrived, "an event ended before its deliveries"
         for row in self.deliveries.values():
-            assert row["eventId"] in self.events, "retention removed an event that has a delivery"
+            is_kept = row["eventId"] in self.events
+            assert is_kept or row["status"] in FINISHED, "an open delivery has lost its event"
+        for (event_id, _), id_ in self._ids.items():
+            assert event_id not in self.events or id_ in self.deliveries, "a kept event lost a part"
 
     def _bound(self, event_id):
         document = self.inserted[event_id]

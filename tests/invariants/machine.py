@@ -252,10 +252,14 @@ class Outbox(RuleBasedStateMachine):
     @only_if(lambda self: self._with_status(*FINISHED))
     def replay(self, pick=0):
         row = _pick(self._with_status(*FINISHED), pick)
-        replay = partial(self.rig.store.deliveries.replay_if_finished, include_cancelled=True)
-        self._act(
-            Role("replay"), partial(replay, [row["_id"]], row["status"], self.rig.clock.now())
-        )
+        store, now = self.rig.store, self.rig.clock.now()
+
+        def reopen():
+            if store.retention.keep([row["event"]], now):
+                replay = store.deliveries.replay_if_finished
+                replay([row["_id"]], row["status"], now, include_cancelled=True)
+
+        self._act(Role("replay"), reopen)
 
     @rule(pick=PICK)
     @only_if(lambda self: self.ledger.deliveries)

@@ -126,8 +126,8 @@ class Rig:
         return recover(MongoRecoveryStore(self.store, self.settings), publisher, **options)
 
     def remove_finished(self):
-        now = self.clock.now()
-        return self.store.retention.remove_events(now, now, 100)
+        now, remove = self.clock.now(), self.store.retention.remove_events
+        return remove(now, now, 100) | remove(now, now, 100, dead_letters=True)
 
     def drain(self, outcome=Outcome.SUCCEEDED):
         """Work until nothing is due. Returns the eventIds that were sent, in order."""

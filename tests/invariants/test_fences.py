@@ -79,7 +79,7 @@ def play(outbox, history):
         ("own run", late_outcome, "a claim that is not its own"),
         ("still expired", late_keep_alive, "a live claim was taken"),
         ("in turn", takeover, "routed past an earlier one"),
-        ("closed", replay_during_retention, "retention removed an open delivery"),
+        ("kept first", replay_during_retention, "an open delivery has lost its event"),
     ],
 )
 def test_a_rule_breaks_without_its_fence(new_machine, monkeypatch, fence, history, broken_rule):
