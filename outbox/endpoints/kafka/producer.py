@@ -1,9 +1,11 @@
 """One endpoint's Kafka producer, and the thread that collects its acknowledgements."""
 
 import asyncio
+import ssl
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer
@@ -15,7 +17,9 @@ DEFAULT_MAX_MESSAGE_BYTES = 1_048_588  # A broker has the same default.
 _POLL_SECONDS = 0.2
 
 
-def producer_config(target: Mapping[str, Any], timeout: float, ca_file: object) -> dict[str, Any]:
+def producer_config(
+    target: Mapping[str, Any], timeout: float, ca_file: Path | None
+) -> dict[str, Any]:
     login = "username" in target
     config = {
         "client.id": "celery-mongo-outbox",
@@ -25,10 +29,15 @@ def producer_config(target: Mapping[str, Any], timeout: float, ca_file: object) 
         "topic.metadata.propagation.max.ms": 1000,
         "message.max.bytes": DEFAULT_MAX_MESSAGE_BYTES,
         "linger.ms": 1,
+        # A broker applies a topic's size limit to the whole batch. A larger message goes alone.
+        "batch.size": 16_384,
         "log_level": 2,  # Errors go into the attempt, and not to stderr at each reconnection.
     }
-    if ca_file:
-        config["ssl.ca.location"] = str(ca_file)
+    if ca_file and not {"ssl.ca.location", "ssl.ca.pem"} & target["producerOptions"].keys():
+        # Once it is given an authority, librdkafka no longer looks for the system's.
+        system = ssl.get_default_verify_paths()
+        config["ssl.ca.location"] = system.cafile or system.capath or str(ca_file)
+        config["ssl.ca.pem"] = ca_file.read_text("ascii", "ignore")
     if login:
         config["sasl.mechanism"] = target.get("saslMechanism", "PLAIN")
         config |= {"sasl.username": target["username"], "sasl.password": target["password"]}

@@ -24,7 +24,8 @@ _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 class _Connection:
     producer: TopicProducer
     redact: Redactor
-    max_message_bytes: object
+    max_message_bytes: int
+    max_batch_bytes: int
     sending: int = 0
     last_used: float = 0.0
 
@@ -78,7 +79,8 @@ class KafkaSender:
             self._connections[key] = _Connection(
                 TopicProducer(target["topic"], config),
                 Redactor([target.get("password", ""), *(o for o in options if isinstance(o, str))]),
-                config["message.max.bytes"],
+                int(config["message.max.bytes"]),
+                int(config["batch.size"]),
             )
         return self._connections[key]
 
@@ -98,6 +100,9 @@ def _failure(error: Exception, connection: _Connection, event: Event) -> Reply:
         detail = connection.redact(f"{type(error).__name__}: {error}")
         return Reply(Outcome.FAILED, "Kafka did not take the message", detail)
     if cause.code() in _TOO_LARGE:
+        if len(event.body) < min(connection.max_batch_bytes, connection.max_message_bytes):
+            advice = "raise the topic's max.message.bytes, or lower the producer option batch.size"
+            return Reply(Outcome.DECLINED, "this message, or its batch, was too large", advice)
         return Reply(
             Outcome.REJECTED,
             "Kafka cannot carry this event",

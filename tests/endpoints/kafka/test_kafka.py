@@ -1,16 +1,21 @@
 import asyncio
 import json
 import signal
+import socket
+import ssl
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException, Producer
 
-from outbox.endpoints.kafka import sender
+from outbox.endpoints.kafka import producer, sender
 from outbox.endpoints.kafka.producer import producer_config
 from outbox.endpoints.kafka.sender import KafkaSender
 from outbox.endpoints.kafka.spec import kafka_target
 from outbox.endpoints.options import InvalidOption
 from outbox.local.ports import free_port
 from outbox.model.reply import Outcome
+from tests.support.waiting import wait_for
+from tests.support.wire import local_tls
 
 
 @pytest.fixture
@@ -54,6 +59,64 @@ def test_a_message_over_the_limit_fails_for_good_until_the_limit_is_raised(rig, 
     assert (reply.outcome, "message.max.bytes = 1048588" in reply.error) == (Outcome.REJECTED, True)
     raised = kafka_target(**kafka_topic.fields, producer_options={"message.max.bytes": 2_000_000})
     assert rig.send(rig.endpoint(raised, "kafka"), body=body).outcome is Outcome.SUCCEEDED
+
+
+@pytest.mark.parametrize("sizes", [[100_000] * 10, [1000] * 30 + [300_000] + [1000] * 30], ids=len)
+def test_a_large_event_shares_its_batch_with_no_other(rig, kafka_topic, monkeypatch, sizes):
+    """The mock cluster has no size limits, so the producer's statistics show the batches."""
+    batches = []
+
+    def note(text):
+        if topic := json.loads(text)["topics"].get(kafka_topic.name):
+            batches.append(topic["batchsize"])
+
+    watching = {"stats_cb": note, "statistics.interval.ms": 10, "linger.ms": 200}
+    monkeypatch.setattr(producer, "Producer", lambda config: Producer(config | watching))
+    endpoint = rig.endpoint(kafka_target(**kafka_topic.fields), "kafka")
+
+    async def send_all():
+        sends = (rig.sending(endpoint, body=b"x" * size, ordering_key="a") for size in sizes)
+        return await asyncio.gather(*sends)
+
+    assert {reply.outcome for reply in rig.run(send_all())} == {Outcome.SUCCEEDED}
+    wait_for(lambda: sum(one["sum"] for one in batches) >= sum(sizes))
+    assert max(one["max"] for one in batches) < 1.01 * max(sizes)
+
+
+def test_a_refusal_for_size_is_final_only_for_an_event_that_went_alone(rig, monkeypatch):
+    async def refuse(*_):
+        raise KafkaException(KafkaError(KafkaError.MSG_SIZE_TOO_LARGE))
+
+    monkeypatch.setattr(producer.TopicProducer, "produce", refuse)
+    for options, size, outcome in [
+        ({}, 300_000, Outcome.REJECTED),
+        ({}, 1000, Outcome.DECLINED),
+        ({"batch.size": "1000000"}, 300_000, Outcome.DECLINED),
+    ]:
+        target = kafka_target(f"127.0.0.1:{free_port()}", "t", producer_options=options)
+        assert rig.send(rig.endpoint(target, "kafka"), body=b"x" * size).outcome is outcome
+
+
+@pytest.mark.parametrize("signer", ["system", "private", "stranger"])
+def test_the_ca_file_adds_to_the_systems_authorities(tmp_path, monkeypatch, signer):
+    made = {}
+    for name in ("system", "private", "stranger"):
+        (tmp_path / name).mkdir()
+        made[name] = local_tls(tmp_path / name, "localhost")
+    monkeypatch.setenv("SSL_CERT_FILE", str(made["system"][0]))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        target = kafka_target(f"localhost:{server.getsockname()[1]}", "t", security_protocol="ssl")
+        config = producer_config(target.secret, 60, made["private"][0])
+        client = Producer(config | {"broker.address.family": "v4"})
+        client.produce("t", b"")
+        try:
+            with made[signer][1].wrap_socket(server.accept()[0], server_side=True) as connection:
+                heard = connection.recv(1000).decode("latin-1")
+        except ssl.SSLError as error:
+            heard = error.reason
+        client.purge()
+    assert ("UNKNOWN_CA" if signer == "stranger" else "celery-mongo-outbox") in heard
 
 
 def test_a_failure_names_its_cause(rig, make_rig, kafka_topic):
