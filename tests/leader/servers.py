@@ -103,7 +103,7 @@ class MySql(Server):
 
 
 class Etcd(Process):
-    def __init__(self, folder, *, certificate=None):
+    def __init__(self, folder, *flags, certificate=None):
         self.url = f"{'https' if certificate else 'http'}://{LOOPBACK}:{free_port()}"
         peer = f"http://{LOOPBACK}:{free_port()}"
         argv = [
@@ -117,6 +117,7 @@ class Etcd(Process):
             # A short election timeout lowers etcd's shortest lease to one second.
             "--heartbeat-interval=50",
             "--election-timeout=500",
+            *flags,
         ]
         if certificate:
             cert, key = certificate

@@ -45,14 +45,18 @@ def test_a_member_that_is_down_is_passed_over_and_prefixes_keep_apart(etcd_serve
         assert Election(EtcdLeases(urls, timeout=60), f"{name}/record").run(int) == Elected(0)
 
 
+def require_a_user(server, **tls):
+    for path, body in [
+        ("user/add", {"name": "root", "password": "p@ss,secret"}),
+        ("user/grant", {"user": "root", "role": "root"}),
+        ("enable", {}),
+    ]:
+        requests.post(f"{server.url}/v3/auth/{path}", json=body, **tls).raise_for_status()
+
+
 def test_a_user_signs_in_and_does_so_again_when_the_token_is_void(tmp_path):
     with Etcd(tmp_path) as server:
-        for path, body in [
-            ("user/add", {"name": "root", "password": "p@ss,secret"}),
-            ("user/grant", {"user": "root", "role": "root"}),
-            ("enable", {}),
-        ]:
-            requests.post(f"{server.url}/v3/auth/{path}", json=body).raise_for_status()
+        require_a_user(server)
         for user in ("", "root:wrong-secret@"):
             backend = EtcdLeases(server.url.replace("//", f"//{user}"), timeout=60)
             error = Election(backend, "job").run(pytest.fail).error
@@ -66,7 +70,7 @@ def test_a_user_signs_in_and_does_so_again_when_the_token_is_void(tmp_path):
 
 def test_tls_with_a_client_certificate(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /O=test"
+    request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=app"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
     subprocess.run([*request.split(), *names], check=True, capture_output=True)
     with Etcd(tmp_path, certificate=(cert, key)) as server:
@@ -75,6 +79,14 @@ def test_tls_with_a_client_certificate(tmp_path):
         for partial in ({"ca_file": cert}, {"cert_file": cert, "key_file": key}):
             result = Election(EtcdLeases(server.url, **partial), "job").run(pytest.fail)
             assert type(result.error) is BackendError
+        require_a_user(server, verify=str(cert), cert=(str(cert), str(key)))
+        assert "has a common name" in str(Election(backend, "job").run(pytest.fail).error)
+
+
+def test_a_gateway_that_is_off_is_named(tmp_path):
+    with Etcd(tmp_path, "--enable-grpc-gateway=false") as server:
+        result = Election(EtcdLeases(server.url, timeout=60), "job").run(pytest.fail)
+    assert "enable-grpc-gateway: true" in str(result.error)
 
 
 @pytest.mark.parametrize("bad", ["etcd:2379", "", None, "http://u:secret@h:port", "http://a,b"])

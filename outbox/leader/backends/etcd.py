@@ -30,6 +30,14 @@ from outbox.leader.outcomes import BackendError, T
 File = str | os.PathLike[str]
 
 _NEEDS_SIGN_IN = ("user name is empty", "invalid auth token", "revision of auth store is old")
+# The keys are words of etcd's answer.
+_ADVICE = {
+    "CommonName": "with authentication on, its HTTP gateway refuses a client certificate that has "
+    "a common name, so use one without, and put a user and password in the URL",
+    "404 page not found": "its HTTP gateway is off, so set enable-grpc-gateway: true in its "
+    "configuration file",
+    "": "check that it is reachable, has a quorum and admits this user",
+}
 
 
 class EtcdLeases(RecordLeases):
@@ -153,9 +161,10 @@ class _Member:
             self._sign_in()
             return request(self._client)
         except Etcd3Exception as error:
+            said = (error.detail_text or "").strip()
+            advice = next(advice for words, advice in _ADVICE.items() if words in said)
             raise BackendError(
-                f"etcd at {self._address.hostname}:{self._client.port} failed: check that it is "
-                f"reachable, has a quorum and admits this user ({error.detail_text})"
+                f"etcd at {self._address.hostname}:{self._client.port} failed: {advice} ({said})"
             ) from error
 
     def _sign_in(self) -> None:
