@@ -56,6 +56,12 @@ def read_env_files(prefix: str = "") -> dict[str, str]:
 def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
     data, values = path.read_bytes(), {}
     stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    if line := _line_in_another_encoding(data, stream):
+        raise ConfigurationError(
+            f"{path}, line {line}: this line has another encoding than the file, or a byte order "
+            "mark: type it again, and save the file as UTF-8"
+        )
+    stream.seek(0)
     for entry in parse_stream(stream):
         text = entry.original.string
         line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
@@ -70,6 +76,17 @@ def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
                 )
             values[entry.key.upper()] = entry.value
     return values
+
+
+def _line_in_another_encoding(data: bytes, stream: io.TextIOWrapper) -> int | None:
+    """Find a setting that `>>` appended, which would be read as some other name."""
+    if not stream.encoding.startswith("utf-8") and PREFIX.encode() in data:
+        return data.partition(PREFIX.encode())[0].count(b"\n") + 1
+    for number, line in enumerate(stream, 1):
+        plain = re.sub("[\0\ufeff]", "", line)
+        if plain != line and PREFIX in plain.partition("#")[0].upper():
+            return number
+    return None
 
 
 def _warn_of_typos(names: set[str]) -> None:

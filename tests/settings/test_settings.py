@@ -143,6 +143,25 @@ def test_the_file_as_editors_save_it(encoding, end):
     assert (settings.api_token.get_secret_value(), settings.batch_size) == ("é${x}", 7)
 
 
+@pytest.mark.parametrize(
+    ("first", "appended"),
+    [
+        ("utf-8", "utf-16"),
+        ("utf-8", "utf-16-le"),
+        ("utf-8-sig", "utf-8-sig"),
+        ("utf-16", "utf-16"),
+        ("utf-16", "utf-8"),
+    ],
+)
+def test_a_setting_appended_in_another_encoding_is_refused_by_its_line(first, appended):
+    start = "A=1\r\nOUTBOX_BATCH_SIZE=7\r\n".encode(first)
+    Path(".env").write_bytes(start + "OUTBOX_MAX_ATTEMPTS=3\r\n".encode(appended))
+    with pytest.raises(ConfigurationError, match=r"line 3: .*encoding"):
+        load_settings()
+    Path(".env").write_bytes(start + "THEIRS=3\r\n".encode(appended))
+    assert load_settings().batch_size == 7
+
+
 def test_only_our_own_lines_have_to_be_readable(db):
     theirs = "# Café\nSHOP_NAME=Café\nno value here\n".encode("latin-1")
     Path(".env").write_bytes(theirs + b"OUTBOX_COLLECTION_PREFIX=shop_\n")
