@@ -5,11 +5,16 @@ import select
 import signal
 import socket
 import time
+import uuid
 from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 
 import kombu
 import pytest
 import redis
+from celery import Celery
+from celery.worker.consumer.tasks import Tasks
+from kombu.transport import pyamqp
 
 from outbox import ConfigurationError
 from outbox.celery import configuration
@@ -181,6 +186,18 @@ def test_tls_and_transport_options_reach_every_connection(
     delivers()
     with redis.Redis(port=server.port, host="127.0.0.1") as client:
         assert client.acl_log() == []  # nothing has touched a key without the prefix
+
+
+@pytest.mark.compat
+def test_a_quorum_queue_accepts_the_workers_prefetch_limit(rabbitmq_server, monkeypatch):
+    # This is what kombu 5.5 and 5.6 say of RabbitMQ 4.
+    monkeypatch.setattr(pyamqp.Transport, "qos_semantics_matches_spec", lambda *_: False)
+    queue = kombu.Queue(uuid.uuid4().hex, queue_arguments={"x-queue-type": "quorum"})
+    with connect(Settings(broker_url=rabbitmq_server.url)) as connection:
+        worker = SimpleNamespace(connection=connection, app=Celery(set_as_current=False))
+        connection.default_channel.basic_qos(0, 10, Tasks(worker).qos_global(worker))
+        with connection.Consumer(queue):
+            assert queue(connection.default_channel).queue_declare().consumer_count == 1
 
 
 @pytest.mark.compat

@@ -28,6 +28,8 @@ _failed_at: dict[str, float] = {}
 class Connection(kombu.Connection):  # type: ignore[misc]
     """The connection uses our Redis transport under the usual scheme, which Flower reads."""
 
+    # Celery then limits the prefetch for each consumer. Quorum queues refuse a global limit.
+    qos_semantics_matches_spec = True
     _outranked = False
     _probe_after = float("inf")
 
