@@ -3,7 +3,7 @@
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, Field, SecretStr, ValidationError, model_validator
 
@@ -38,6 +38,14 @@ MongoUrl = Annotated[SecretStr, starting("mongodb://", "mongodb+srv://")]
 BrokerUrl = Annotated[
     SecretStr, starting("redis://", "rediss://", "sentinel://", "amqp://", "amqps://", "pyamqp://")
 ]
+
+
+class MongoArguments(SecretStr):
+    """A `mongo_url` that names only the database. The rest is in arguments for `MongoClient`."""
+
+    def __init__(self, database: str, arguments: dict[str, Any]) -> None:
+        super().__init__(f"mongodb:///{quote(database, safe='')}")
+        self.arguments = arguments
 
 
 class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
@@ -127,6 +135,13 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     def database_name(self) -> str:
         address = self.mongo_url.get_secret_value().partition("://")[2].partition("?")[0]
         return unquote(address.partition("/")[2]) or "outbox"
+
+    def mongo_arguments(self, **more: Any) -> dict[str, Any]:
+        """The keywords for a `MongoClient`. They hold the password."""
+        url = self.mongo_url
+        if isinstance(url, MongoArguments):
+            return url.arguments | more
+        return {"host": url.get_secret_value()} | more
 
     def lease_name(self, job: Literal["poll", "recover"]) -> str:
         return f"{self.environment}:outbox:{job}"

@@ -86,10 +86,11 @@ class Store:
         """With a client of its own, on which every call ends within OUTBOX_MONGO_TIMEOUT."""
         try:
             client: MongoClient[Any] = MongoClient(
-                settings.mongo_url.get_secret_value(),
-                timeoutMS=settings.mongo_timeout * 1000,
-                appname="celery-mongo-outbox",
-                connect=False,
+                **settings.mongo_arguments(
+                    timeoutMS=settings.mongo_timeout * 1000,
+                    appname="celery-mongo-outbox",
+                    connect=False,
+                )
             )
             return cls(client[settings.database_name], settings)
         except (InvalidMongoOptions, ValueError) as error:

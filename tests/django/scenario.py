@@ -1,6 +1,7 @@
 """Django can be set up only once in a process, so test_django.py runs this as a script."""
 
 import os
+from contextlib import closing
 from decimal import Decimal
 
 import django
@@ -23,6 +24,8 @@ from pymongo import MongoClient  # noqa: E402
 from outbox import ConfigurationError, Outbox  # noqa: E402
 from outbox.django import handler, publish  # noqa: E402
 from outbox.django.database import mongo_url  # noqa: E402
+from outbox.settings import Settings  # noqa: E402
+from outbox.store import Store  # noqa: E402
 from outbox.testing import assert_not_published, assert_published, drain  # noqa: E402
 
 
@@ -117,18 +120,30 @@ with pytest.raises(ConfigurationError, match="must take"):
 with pytest.raises(ConfigurationError, match="'sql' is sqlite"):
     publish("a", using="sql")
 
-for given, url in [
-    ({"HOST": "", "PORT": 27018}, "mongodb://localhost:27018/shop"),
-    ({"HOST": "a,b:1,[::1]", "PORT": 2}, "mongodb://a:2,b:1,[::1]:2/shop"),
-    ({"HOST": "mongodb+srv://a.example", "PORT": 2}, "mongodb+srv://a.example/shop"),
-    (
-        {"HOST": "a,b", "USER": "ada", "PASSWORD": "p@ss", "OPTIONS": {"tls": True}},
-        "mongodb://ada:p%40ss@a,b/shop?tls=true&authSource=admin",
-    ),
-    ({"HOST": "mongodb://u:p@a/users?w=1"}, "mongodb://u:p@a/shop?w=1&authSource=users"),
-    ({"HOST": "mongodb+srv://u:p@a.example/"}, "mongodb+srv://u:p@a.example/shop"),
-]:
-    blank = {"NAME": "shop", "PORT": "", "USER": "", "PASSWORD": "", "OPTIONS": {}}
+
+def workers_store(**given):
+    blank = {"PORT": "", "USER": "", "PASSWORD": "", "OPTIONS": {}}
     connection.settings_dict.update(blank | given)
-    assert mongo_url() == url, mongo_url()
+    return closing(Store.connect(Settings(mongo_url=mongo_url()).changed(mongo_timeout=60)))
+
+
+# The user is defined in `admin`, and not in the database that NAME gives.
+user, address = db.name, ":".join(map(str, db.client.address))
+db.client.admin.command("createUser", user, pwd="p@ss", roles=[])
+login = {"HOST": address, "USER": user, "PASSWORD": "p@ss"}
+for given in [
+    login | {"OPTIONS": {"authMechanism": "SCRAM-SHA-256", "appName": "shop"}},
+    login | {"HOST": [db.client.address[0]], "PORT": str(db.client.address[1])},
+    {"HOST": f"mongodb://{user}@{address}", "PASSWORD": "p@ss"},
+    {"HOST": f"mongodb://{user}:p%40ss@{address}/admin"},
+]:
+    with workers_store(**given) as store:
+        users = store.collections.db.command("connectionStatus")["authInfo"]["authenticatedUsers"]
+        assert (store.collections.db.name, users) == (db.name, [{"user": user, "db": "admin"}])
+db.client.admin.command("dropUser", user)
+
+kerberos = {"authMechanism": "GSSAPI", "authMechanismProperties": {"SERVICE_NAME": "a,b"}}
+with workers_store(**login, OPTIONS=kerberos) as store:
+    credentials = store.collections.db.client.options.pool_options._credentials
+    assert credentials.mechanism_properties.service_name == "a,b"
 print("all held")

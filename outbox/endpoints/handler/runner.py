@@ -51,8 +51,7 @@ class HandlerRunner:
         self._threads = DaemonThreads("outbox-handler")
         self._loop: LoopThread | None = None
         # Handlers get clients of their own, since OUTBOX_MONGO_TIMEOUT must not limit them.
-        self._url = settings.mongo_url.get_secret_value()
-        self._app_name = handler_app_name(worker)
+        self._client_arguments = settings.mongo_arguments(appname=handler_app_name(worker))
         self._client: MongoClient[Any] | None = None
         self._async_client: AsyncMongoClient[Any] | None = None
         # The application's own clients, by the `client=` function that gave each.
@@ -145,7 +144,7 @@ class HandlerRunner:
                     self._keep(handler, handler.client, handler.client(), MongoClient)
                 return self._their_clients[handler.client]
             if (client := self._client) is None and handler.transactional:
-                client = self._client = JoiningClient(self._url, appname=self._app_name)
+                client = self._client = JoiningClient(**self._client_arguments)
             return client
 
     async def _async_client_for(self, handler: Handler) -> Any:
@@ -157,7 +156,7 @@ class HandlerRunner:
                     self._keep(handler, handler.client, client, AsyncMongoClient)
             return self._their_clients[handler.client]
         if handler.transactional and self._async_client is None:
-            self._async_client = AsyncJoiningClient(self._url, appname=self._app_name)
+            self._async_client = AsyncJoiningClient(**self._client_arguments)
             self._its_loop = asyncio.get_running_loop()
         return self._async_client
 
