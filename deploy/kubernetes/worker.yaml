@@ -4,6 +4,8 @@ metadata:
   name: outbox-worker
 spec:
   replicas: 2
+  # A worker that must migrate the database is not ready until all old workers have stopped.
+  strategy: {type: Recreate}
   selector:
     matchLabels: {app.kubernetes.io/component: worker}
   template:

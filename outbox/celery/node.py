@@ -20,7 +20,7 @@ from outbox.delivery.readiness import Readiness
 from outbox.dispatch.poller import Poller
 from outbox.endpoints.handler.declaring import Declarations
 from outbox.handlers import load_handlers
-from outbox.leader import Elected, Failed
+from outbox.leader import BackendError, Elected, Failed
 from outbox.logs import Outage
 from outbox.migration import convert_history, migrate
 from outbox.model.backoff import backoff
@@ -143,7 +143,7 @@ class Node:
                 migrate(self._store, self._settings, exit_if_asked=exit_if_asked)
                 self._declarations.declare()
                 self._report()
-            except PyMongoError as error:
+            except (PyMongoError, BackendError) as error:
                 outage.failed(error)
                 time.sleep(backoff(outage.failures, *_RETRY_WAIT))
                 exit_if_asked()
@@ -157,7 +157,7 @@ class Node:
             try:
                 convert_history(self._store, self._settings)
                 return
-            except PyMongoError as error:
+            except (PyMongoError, BackendError) as error:
                 outage.failed(error)
                 self._stopping.wait(backoff(outage.failures, *_RETRY_WAIT))
 

@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 
 import pymongo
 
-from outbox.leader import Election
+from outbox.leader import Election, LeaseLost
 from outbox.migration import indexes
 from outbox.migration.steps import HISTORY_STEPS, STEPS
 from outbox.model.format import FORMAT_VERSION
@@ -58,17 +59,15 @@ def _convert(
     """Run the actions under the lease. Yields a reason to wait while another process has it."""
     election = Election(store.leases, "outbox:migrate", lease_time=settings.lease_time)
     while part in store.schema.unconverted():
-        with election.hold() as lease:
+        with suppress(LeaseLost), election.hold() as lease:
             if lease and part in store.schema.unconverted():
                 for name, action in actions.items():
-                    if lease.lost:
-                        break
+                    lease.check()
                     report(f"migrating to format {FORMAT_VERSION}: {name}")
                     with pymongo.timeout(_STEP_TIMEOUT):
                         action()
-                else:
-                    store.schema.mark_converted(part)
-                    return
+                store.schema.mark_converted(part)
+                return
         yield "another process is migrating the database: waiting for it"
 
 

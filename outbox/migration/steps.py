@@ -7,7 +7,7 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import dead_letters, handlers, portal
+from outbox.migration import body_sizes, dead_letters, erased_headers, handlers, portal, shown_urls
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -18,7 +18,12 @@ STEPS: dict[str, Step] = {
     "marking the dead letters": dead_letters.convert,
     "binding the handlers of fanout exchanges": handlers.convert,
     "marking the webhooks that customers made": portal.convert,
+    "masking the tokens in webhook URLs": shown_urls.convert,
+    "measuring the bodies of open deliveries": body_sizes.convert_open,
 }
 
 # These run beside delivery, so they may read all of the finished history.
-HISTORY_STEPS: dict[str, Step] = {}
+HISTORY_STEPS: dict[str, Step] = {
+    "measuring the bodies of finished deliveries": body_sizes.convert_finished,
+    "removing the headers of erased events": erased_headers.convert,
+}
