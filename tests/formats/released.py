@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import io
+import re
 import subprocess
 import tarfile
 from datetime import UTC, datetime, timedelta
@@ -21,6 +22,7 @@ SECRET = "whsec_" + base64.b64encode(b"thirty-two bytes of test secret!").decode
 SLACK_PATH = "/services/T0001/a8Xk2LmQ9zPw4RtY7uBn3CvE"
 # A sample is loaded as if it were this old, so its claims have expired and its retries are due.
 AGE = timedelta(hours=1)
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+\+00:00")
 _JSON = json_util.JSONOptions(tz_aware=True)
 
 
@@ -73,6 +75,8 @@ def source_of(release, folder):
 def _shifted(value, shift):
     if isinstance(value, dict):
         return {name: _shifted(one, shift) for name, one in value.items()}
+    if isinstance(value, str):  # An enqueued task has its `eta` inside the payload.
+        return _TIME.sub(lambda at: (datetime.fromisoformat(at[0]) + shift).isoformat(), value)
     return value + shift if isinstance(value, datetime) else value
 
 

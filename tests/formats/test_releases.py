@@ -133,8 +133,12 @@ def test_all_that_was_open_is_delivered(
     if not is_first:
         assert (len(sqs.receive()), len(kafka_topic.receive())) == (1, 1)
         effects += [("task", f"{state}-{one}") for state in ("routed", "pending") for one in TASKS]
-    wait_for(lambda: db.effects.count_documents({}) >= len(effects))
-    assert sorted((one["by"], one["value"]) for one in db.effects.find()) == sorted(effects)
+
+    def seen():
+        return Counter((one["by"], one["value"]) for one in db.effects.find())
+
+    wait_for(lambda: seen() >= Counter(effects), message=lambda: str(Counter(effects) - seen()))
+    assert seen() == Counter(effects)
     assert admin.events.get("expiring").status == "FAILED"
     assert "Traceback" not in worker.log
 
