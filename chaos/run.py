@@ -128,9 +128,9 @@ def _open_events(cluster: Cluster) -> int:
 
 
 def _open_claims(cluster: Cluster) -> int:
-    """Count the deliveries that are claimed, ready or scheduled, each through its own index."""
+    """Count the deliveries that are claimed, or that wait in a lane."""
     deliveries = cluster.db.outbox_deliveries
-    queries = [{field: {"$exists": True}} for field in ("claimExpiresAt", "readyFor", "wakeAt")]
+    queries = [{"status": "CLAIMED"}, {"lane": {"$exists": True}}]
     return wait_for(lambda: [sum(map(deliveries.count_documents, queries))], "MongoDB")[0]
 
 

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,6 +14,7 @@ from pymongo.errors import PyMongoError
 
 from outbox.celery.task_events import TaskEvents
 from outbox.celery.transport.connection import broker_label
+from outbox.celery.transport.hints import HintChannel
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
 from outbox.delivery.readiness import Readiness
@@ -24,6 +25,8 @@ from outbox.leader import BackendError, Elected, Failed
 from outbox.logs import Outage
 from outbox.migration import convert_history, migrate
 from outbox.model.backoff import backoff
+from outbox.model.delivery import Claim
+from outbox.model.job import Report
 from outbox.recovery.job import RecoveryJob
 from outbox.settings import Settings
 from outbox.store import Store
@@ -57,7 +60,8 @@ class Node:
         self._left = threading.Event()
         self._recovering = threading.Lock()
         self._noted_tick: float | None = None
-        self.poller = Poller(store, lambda: KombuPublisher(settings), settings, name)
+        self._hints = HintChannel(settings)
+        self.poller = Poller(store, lambda: KombuPublisher(settings), self._hints, settings, name)
         self._readiness = Readiness(store, settings, name, self._handlers)
         self._returner = KombuPublisher(settings)
         self._started_at: datetime | None = None
@@ -70,9 +74,7 @@ class Node:
         publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
         self._recovery = RecoveryJob(store, publisher, settings, name)
         self.monitor = TaskEvents(app, settings, hostname)
-        self.engine = Engine(
-            store, settings, name, self._handlers, self.monitor, self._readiness.passes_on
-        )
+        self.engine = Engine(store, settings, name, self._handlers, self, self._readiness.passes_on)
         self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
         self._heart.start()
@@ -85,6 +87,16 @@ class Node:
             sorted(handler.name for handler in self._handlers.values()),
             settings.lease_name("poll"),
         )
+
+    def received(self, claim: Claim) -> None:
+        self.monitor.received(claim)
+
+    def started(self, claims: Sequence[Claim]) -> None:
+        self._hints.started(claims)
+
+    def finished(self, reports: Sequence[Report]) -> None:
+        self._hints.finished(reports)
+        self.monitor.finished(reports)
 
     def recover(self) -> dict[str, int] | str:
         if self._stopping.is_set() or not self._recovering.acquire(blocking=False):
@@ -131,6 +143,7 @@ class Node:
                 self._report()  # It offers no slots now, so the next poller does not count on any.
             self.poller.call_successor()
         self.engine.stop(timeout)
+        self._hints.close()
         self.monitor.stop()
         self._left.set()
         self._heart.join(self._settings.mongo_timeout)

@@ -266,10 +266,7 @@ class Engine:
             send.add_done_callback(partial(self._sent, job, together))
 
     async def _hand_back(self, claims: list[Claim]) -> None:
-        store = self._store
-        await self._persist(
-            lambda: store.deliveries.release_if_unstarted(claims, store.clock.now())
-        )
+        await self._persist(lambda: self._store.deliveries.release_if_unstarted(claims))
         self._observer.finished([Report(one, None, "handed back", due_in=0) for one in claims])
 
     async def _send(self, job: Job) -> None:

@@ -1,95 +1,120 @@
 """Claiming events, and sorting out those that may not be routed: malformed, or out of turn."""
 
 import time
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import id_bytes, identity
-from outbox.model.event import ordering_key_of, parse_event
+from outbox.model.event import parse_event
 from outbox.model.names import Status
 from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import Routable
-from outbox.store.events.candidates import Candidate, can_address, tenant_of
+from outbox.store.events.candidates import Candidate, Skip, can_address
 from outbox.store.events.claiming import EventClaimer
-from outbox.store.events.queries import Skip
 from outbox.store.events.states import DUPLICATE, EventClaim
+
+_ORDER_QUERIES = 3
+_MAX_EXTRA_BYTES = 16 * 1024 * 1024
+
+
+class Taken(NamedTuple):
+    events: list[Routable]  # Those with one ordering key are in its order.
+    out_of_turn: list[Routable]  # These were claimed, but an earlier event of their key was not.
+    by_identity: dict[str, Candidate]
+    rejected: int
+    more: bool
 
 
 class Intake:
     """Each poller has its own. All that it remembers may be lost."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store, self._settings = store, settings
         self._claimer = EventClaimer(store.events, store.event_queries, store.event_locks)
         # Each (tenant, ordering key) waits for a claimed or stuck event, until a monotonic time.
         self.blocked: dict[tuple[str, str], float] = {}
 
     def to_skip(self) -> Skip:
-        self.blocked = {key: at for key, at in self.blocked.items() if at > time.monotonic()}
+        now = time.monotonic()
+        self.blocked = {key: at for key, at in list(self.blocked.items()) if at > now}
         return Skip(self._claimer.set_aside(), list(self.blocked))
 
-    def take(
-        self, settings: Settings, claim: EventClaim, candidates: Sequence[Candidate]
-    ) -> tuple[list[Routable], int]:
-        """Return the events that can be routed, in order, and how many failed as malformed."""
-        store = self._store
+    def block(self, tenant: str, ordering_key: str | None) -> None:
+        if ordering_key is not None:
+            self.blocked[tenant, ordering_key] = time.monotonic() + self._settings.poll_interval
+
+    def take(self, claim: EventClaim, wanted: Sequence[Candidate]) -> Taken:
+        store, skipped = self._store, self.to_skip()
+        candidates = self._in_turn(claim, wanted)
         found: dict[bytes, Routable] = {}
         malformed: dict[str, list[Any]] = defaultdict(list)
         for document in self._claimer.claim(claim, candidates):
             try:
-                found[id_bytes(document["_id"])] = self._read(settings, document, claim)
+                found[id_bytes(document["_id"])] = self._read(document, claim)
             except InvalidEvent as error:
                 malformed[storable(str(error))].append(document["_id"])
         for problem, ids in malformed.items():
             rejected = store.events.end_if_claimed(ids, claim, Status.FAILED, problem)
             store.stats.count("events", rejected, outcome="malformed")
-        order = (id_bytes(one.document_id) for one in candidates if can_address(one.document_id))
-        routable = [found[key] for key in order if key in found]
-        return routable, sum(map(len, malformed.values()))
+        events, out_of_turn, by_identity, stopped = [], [], {}, set()
+        for candidate in candidates:
+            if (event := found.get(candidate.name)) is None:
+                stopped.add(candidate.line)
+            elif candidate.line and candidate.line in stopped:
+                out_of_turn.append(event)
+            else:
+                events.append(event)
+                by_identity[event.identity] = candidate
+        rejected = sum(map(len, malformed.values())) + self._claimer.take_rejected()
+        # A search is only worth repeating if it can give another answer.
+        has_news = bool(found or rejected) or self.to_skip() != skipped
+        is_whole = {one.name for one in wanted} <= {one.name for one in by_identity.values()}
+        return Taken(events, out_of_turn, by_identity, rejected, has_news and not is_whole)
 
-    def in_turn(
-        self, settings: Settings, claim: EventClaim, events: list[Routable], busy: Collection[str]
-    ) -> list[Routable]:
-        """Leave out each event that an earlier, unrouted one with its ordering key must go before.
+    def _in_turn(self, claim: EventClaim, wanted: Sequence[Candidate]) -> list[Candidate]:
+        """Replace the events of each ordering key by as many of its oldest unrouted ones.
 
-        That one may be claimed by a poller that died, or have been committed during our search.
-        Each `busy` tenant gets a query of its own, so that no query reads through its backlog.
+        They may have another routing key, or be claimed by a poller that died. Then the key waits.
         """
-        groups: dict[str | None, dict[bytes, Routable]] = defaultdict(dict)
-        for event in events:
-            if event.ordering_key is not None:
-                group = event.tenant if event.tenant in busy else None
-                groups[group][id_bytes(event.document_id)] = event
-        cleared = [event for event in events if event.ordering_key is None]
-        for group_events in groups.values():
-            cleared += self._first_of_their_keys(settings, claim, group_events)
-        return cleared
-
-    def _first_of_their_keys(
-        self, settings: Settings, claim: EventClaim, events: dict[bytes, Routable]
-    ) -> list[Routable]:
-        keys = {(event.tenant, event.ordering_key or "") for event in events.values()}
-        cleared: list[Routable] = []
+        counts = Counter(one.line for one in wanted if one.line)
+        room = sum(one.size for one in wanted if one.line) + _MAX_EXTRA_BYTES
+        oldest: dict[tuple[str, str], list[Candidate]] = defaultdict(list)
         stopped = set()
-        for row in self._store.event_queries.unrouted_in_order(keys, len(events)):
-            key = (tenant_of(row) or "", ordering_key_of(row) or "")
-            if row.get("claimToken") != claim.token:
-                stopped.add(key)
-                if row.get("status") == Status.CLAIMED or self._claimer.is_stuck(row["_id"]):
-                    self.blocked[key] = time.monotonic() + settings.poll_interval
-            elif key not in stopped and (event := events.get(id_bytes(row["_id"]))):
-                cleared.append(event)
-        return cleared
+        for _ in range(_ORDER_QUERIES):  # A few long keys may fill the answer to one query.
+            if not (lines := counts.keys() - oldest.keys()):
+                break
+            rows = self._store.event_queries.unrouted_in_order(
+                lines, sum(counts[line] for line in lines)
+            )
+            for row in rows:
+                if not can_address(row["_id"]):
+                    continue
+                line = (event := Candidate.of(row)).line
+                if line is None or line not in lines or line in stopped:
+                    continue
+                is_taken = (
+                    row.get("status") == Status.CLAIMED and row.get("claimToken") != claim.token
+                )
+                if is_taken or self._claimer.is_stuck(row["_id"]):
+                    self.block(*line)
+                elif len(oldest[line]) < counts[line] and (room := room - event.size) >= 0:
+                    oldest[line].append(event)
+                    continue
+                stopped.add(line)
+                oldest.setdefault(line, [])
+        next_of = {line: iter(events) for line, events in oldest.items()}
+        found = (next(next_of.get(one.line, iter(())), None) if one.line else one for one in wanted)
+        return list(filter(None, found))
 
-    def _read(self, settings: Settings, document: Document, claim: EventClaim) -> Routable:
-        event = parse_event(document, max_payload=settings.max_payload)
+    def _read(self, document: Document, claim: EventClaim) -> Routable:
+        event = parse_event(document, max_payload=self._settings.max_payload)
         ours, key = document["outbox"], (event.tenant, event.event_id)
         if (ours["tenant"], ours.get("eventId")) != key:
             try:

@@ -5,14 +5,27 @@ Two pollers that divided the tenants differently would both claim for some, and 
 
 from collections import Counter
 from datetime import timedelta
+from typing import NamedTuple
 
 from outbox.leader import Lease
+from outbox.model.names import partition_of
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
 
 # A worker that has had no tick for this many rounds of all workers may be cut off from the broker.
 _ROUNDS_WITHOUT_TICK = 3
+
+
+class Partition(NamedTuple):
+    """The share of the tenants that one poller serves."""
+
+    slot: int = 0
+    of: int = 1
+
+    def owns(self, tenant: str) -> bool:
+        """Any poller may take an event whose tenant is malformed, since that only fails it."""
+        return self.of == 1 or not tenant or partition_of(tenant, self.of) == self.slot
 
 
 def agreed(settings: Settings, workers: list[WorkerRow]) -> int:
@@ -35,16 +48,9 @@ def others_agree(store: Store, lease: Lease, count: int) -> bool:
         for holder in store.leases.snapshot(lease.name)
         if holder.name == lease.name and holder.fencing_number != lease.fencing_number
     ]
-    if not others:
-        return True
-    workers = {row.name: row for row in store.workers.named(holder.node for holder in others)}
-    for holder in others:
-        worker = workers.get(holder.node)
-        # A worker of release 0.1 announces nothing, and polls for every tenant.
-        unannounced = count if worker and worker.pollers > 1 else 1
-        if (worker.polls if worker else {}).get(holder.fencing_number, unannounced) != count:
-            return False
-    return True
+    workers = store.workers.named(holder.node for holder in others) if others else []
+    announced = {number: of for worker in workers for number, of in worker.polls.items()}
+    return all(announced.get(holder.fencing_number, count) == count for holder in others)
 
 
 def holds_too_many(store: Store, settings: Settings, node: str, workers: list[WorkerRow]) -> bool:

@@ -9,16 +9,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from typing import Protocol
 
 from outbox.dispatch import partitions
-from outbox.dispatch.loop import PollLoop
-from outbox.dispatch.result import TickPublisher
-from outbox.dispatch.tenant_turns import Partition
+from outbox.dispatch.dispatcher import Dispatcher
+from outbox.dispatch.partitions import Partition
+from outbox.dispatch.sending import ClosablePublisher
+from outbox.dispatch.upkeep import Upkeep
+from outbox.dispatch.watcher import watch_inserts
 from outbox.leader import Election, Failed, Lease, current_lease
 from outbox.logs import Outage, describe
+from outbox.model.hints import Hints
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.monitoring.workers import WorkerRow
+from outbox.store.monitoring.workers import Capacity, WorkerRow
 
 log = logging.getLogger(__name__)
 
@@ -28,23 +32,36 @@ _HANDOVER_TICKS = 3
 _TICKS_BETWEEN_HANDOVERS = 3
 
 
+class TickPublisher(ClosablePublisher, Protocol):
+    def tick(self) -> None:
+        """Ask a worker to try for the poll lease."""
+
+
+class HintChannel(Protocol):
+    def send(self, hints: Hints) -> None: ...
+
+    def listen(self, tell: Callable[[Hints], None], ended: threading.Event) -> None: ...
+
+
 class Poller:
     def __init__(
         self,
         store: Store,
         new_publisher: Callable[[], TickPublisher],
+        hints: HintChannel,
         settings: Settings,
         node: str,
     ) -> None:
         self._store = store
         self._new_publisher = new_publisher
+        self._hints = hints
         self._settings = settings
         self._node = node
         self._outage = Outage(log, "try for the lease")
         self._lock = threading.Lock()
         self._contending = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._loops: dict[int, PollLoop] = {}  # By fencing number.
+        self._loops: dict[int, Dispatcher] = {}  # By fencing number.
         self._stopping = False
         self._handed_over_at = float("-inf")
         self.last_tick: float | None = None  # On the monotonic clock.
@@ -73,7 +90,7 @@ class Poller:
             self._stopping = True
             loops, threads = list(self._loops.values()), list(self._threads)
         for loop in loops:
-            loop.end()
+            loop.close()
         for thread in threads:
             thread.join(self._settings.mongo_timeout + self._settings.broker_timeout)
         return bool(loops)
@@ -129,15 +146,24 @@ class Poller:
         partition, name = Partition(lease.slot, count), lease.name
         if count > 1:
             name += f" for partition {lease.slot + 1} of {count}"
+        store, ended = self._store, threading.Event()
+
+        def capacity() -> Capacity:
+            workers = store.workers.alive(now := store.clock.now())
+            store.workers.note_pulse("poll", self._node, now)
+            if not self._stays(lease, count, workers):
+                loop.close()
+            return Capacity.of(workers)
+
         with closing(self._new_publisher()) as publisher:
-            loop = PollLoop(
-                self._store,
-                publisher,
+            loop = Dispatcher(
+                store,
                 self._settings,
-                self._node,
+                publisher,
+                capacity,
                 partition,
-                lambda: lease.lost,
-                lambda workers: self._stays(lease, count, workers),
+                lease_lost=lambda: lease.lost,
+                send_hints=self._hints.send if count > 1 else lambda hints: None,
             )
             with self._lock:
                 if self._stopping:
@@ -147,9 +173,18 @@ class Poller:
                 "elected: holds the lease %s with fencing number %d", name, lease.fencing_number
             )
             outcome.set_result("elected")
+            jobs: dict[str, Callable[[], None]] = {
+                "watch": lambda: watch_inserts(store, partition, loop.tell, ended),
+                "hints": lambda: self._hints.listen(loop.tell, ended),
+            }
+            if partition.slot == 0:
+                jobs["upkeep"] = lambda: Upkeep(store, self._settings, loop.outage).run(ended)
+            for job, work in jobs.items():
+                threading.Thread(target=work, name=f"outbox-{job}", daemon=True).start()
             try:
-                loop.serve()
+                loop.run()
             finally:
+                ended.set()
                 with self._lock:
                     del self._loops[lease.fencing_number]
                 log.info("no longer holds the lease %s", name)

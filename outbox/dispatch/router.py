@@ -3,8 +3,6 @@
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
-from functools import partial
 from typing import NamedTuple
 
 from outbox.endpoints.filters import Budget, OverBudget, passed_over
@@ -15,7 +13,6 @@ from outbox.model.tasks import TASKS_TENANT
 from outbox.routing import RoutingTable
 from outbox.store import Store
 from outbox.store.deliveries.rows import Routable
-from outbox.threads import DaemonThreads
 
 _MAX_TABLES = 10_000
 # This covers a writer that died between changing a binding and raising the version.
@@ -35,22 +32,19 @@ class _Loaded(NamedTuple):
     filtering: Mapping[str, Endpoint]
 
 
-class _SlowVerdict(NamedTuple):
-    question: tuple[str, object]  # The event's identity, and the version of its tenant's routes.
-    answer: Future[list[str]]  # The endpoints that said no.
-
-
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._tables: OrderedDict[str, _Loaded] = OrderedDict()
-        self._threads = DaemonThreads("outbox-filter")
-        self._slow: dict[str, _SlowVerdict] = {}  # Each tenant has at most one.
+        # These endpoints said no, by the event's identity and the version of its tenant's routes.
+        self._slow_verdicts: dict[tuple[str, object], list[str]] = {}
 
-    def refresh(self, store: Store, tenants: Collection[str]) -> None:
+    def refresh(self, tenants: Collection[str]) -> None:
         """Read the routes of those tenants whose version has changed."""
+        store = self._store
         if TASKS_TENANT in tenants and TASKS_TENANT not in self._tables:
             declare_task_endpoint(store)  # An enqueued task then waits for a worker with the app.
-        for tenant, version in store.routes.versions(tenants).items():
+        for tenant, version in store.routes.versions(tenants).items() if tenants else ():
             now = time.monotonic()
             loaded = self._tables.get(tenant)
             if loaded is None or loaded.version != version or now - loaded.at > _RELOAD_AFTER:
@@ -61,43 +55,30 @@ class Router:
         while len(self._tables) > _MAX_TABLES:
             self._tables.popitem(last=False)
 
-    def route(self, store: Store, event: Routable, budget: Budget | None) -> Route | None:
-        """None if the event's filters take more time than its tenant has left in this pass."""
+    def route(self, event: Routable, budget: Budget) -> Route | None:
+        """None if the event's filters take more steps than the budget has left."""
         if event.exchange == SYSTEM_EXCHANGE and event.routing_key.startswith(TEST_KEY_PREFIX):
-            found = store.endpoints.load([event.routing_key.removeprefix(TEST_KEY_PREFIX)]).values()
-            return Route(
-                event, tuple(e.id for e in found if e.tenant in (event.tenant, EVERY_TENANT))
-            )
+            found = self._store.endpoints.load([event.routing_key.removeprefix(TEST_KEY_PREFIX)])
+            ours = (one.id for one in found.values() if one.tenant in (event.tenant, EVERY_TENANT))
+            return Route(event, tuple(ours))
         loaded = self._tables[event.tenant]
         bound, distrusting = loaded.table.reach(event)
         if not loaded.filtering:
             return Route(event, bound, distrusting)
-        slow = self._slow.get(event.tenant)
-        if slow and slow.question == (event.identity, loaded.version):
-            if not slow.answer.done():
-                return None
-            refusing = set(self._slow.pop(event.tenant).answer.result())
-        else:
+        if (refusing := self._slow_verdicts.pop((event.identity, loaded.version), None)) is None:
             try:
-                refusing = set(passed_over(event.body, self._filtering(event), budget))
+                refusing = passed_over(event.body, _filtering(loaded, bound), budget)
             except OverBudget:
                 return None
-        return Route(
-            event,
-            tuple(id_ for id_ in bound if id_ not in refusing),
-            (*distrusting, *sorted(refusing)),
-        )
+        passed = tuple(sorted(set(bound).difference(refusing)))
+        return Route(event, passed, (*distrusting, *sorted(refusing)))
 
-    def judge_aside(self, event: Routable) -> Future[list[str]]:
-        """Apply the filters of an event that is too slow for any pass, on a thread of their own."""
-        slow = self._slow.get(event.tenant)
-        if slow is None or slow.answer.done():
-            answer = self._threads.submit(partial(passed_over, event.body, self._filtering(event)))
-            question = (event.identity, self._tables[event.tenant].version)
-            self._slow[event.tenant] = slow = _SlowVerdict(question, answer)
-        return slow.answer
-
-    def _filtering(self, event: Routable) -> list[Endpoint]:
+    def apply_slow_filters(self, event: Routable) -> None:
+        """Take as long as the event's filters need, and keep the verdict for `route`."""
         loaded = self._tables[event.tenant]
-        bound = loaded.table.reach(event).endpoint_ids
-        return [loaded.filtering[id_] for id_ in bound if id_ in loaded.filtering]
+        endpoints = _filtering(loaded, loaded.table.reach(event).endpoint_ids)
+        self._slow_verdicts[event.identity, loaded.version] = passed_over(event.body, endpoints)
+
+
+def _filtering(loaded: _Loaded, bound: Collection[str]) -> list[Endpoint]:
+    return [loaded.filtering[id_] for id_ in bound if id_ in loaded.filtering]

@@ -4,19 +4,21 @@ Every step may be repeated, by any process, at any time.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
 from outbox.delivery.recording import finish_sole_events
+from outbox.dispatch.commands import RoutedEvent
 from outbox.dispatch.notices import announce_failed_deliveries
 from outbox.model.delivery import IDENTITY_LENGTH, Reason, id_bytes
 from outbox.model.names import Status
 from outbox.store import Store
 from outbox.store.deliveries.queries import Tally
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import DeliveryRow, lane_of
 from outbox.store.events.locks import EventRef
-from outbox.store.events.states import PAST_ROUTING, StatusChange
+from outbox.store.events.states import PAST_ROUTING, EventClaim, StatusChange
 
 # These say nothing about the event, or are the operator's own word to go on.
 _NEVER_BLOCK = (Reason.CANCELLED, Reason.UNSENDABLE, Reason.EXPIRED)
@@ -26,28 +28,56 @@ _LATER = timedelta(seconds=1)
 
 class Settled(NamedTuple):
     deliveries: int
-    promoted: int  # This many became the head of their line, and can be claimed now.
+    due: list[str]  # In these lanes a delivery became the head of its line, or was reopened.
 
 
-def settle(store: Store, now: datetime, limit: int) -> Settled:
-    changed = store.delivery_queries.unsettled(now, limit)
+def settle(store: Store, now: datetime, limit: int, ids: Sequence[str] = ()) -> Settled:
+    """Follow up on the changed deliveries with these ids, or else on the oldest."""
+    changed = store.delivery_queries.unsettled(now, limit, ids)
     if not changed:
-        return Settled(0, 0)
+        return Settled(0, [])
     blocking = _announce_failures(store, changed, now)
     ended = [row for row in changed if "headOf" in row and row["status"] in _ENDED]
     store.deliveries.release_heads([row for row in ended if row["_id"] not in blocking])
-    promoted = promote(store, {row["line"] for row in changed if "line" in row}, now)
+    # A replayed delivery goes before a later one of its key that is not due yet.
+    if rejoined := {row["line"] for row in changed if "waitingIn" in row and "revision" in row}:
+        store.deliveries.demote_if_untried(store.delivery_queries.overtaken_heads(rejoined), now)
+    due = promote(store, {row["line"] for row in changed if "line" in row})
     # One without a revision has only just joined its line, so its event has nothing to follow yet.
     unfinished = _roll_up(store, [row for row in changed if "revision" in row], now)
     store.deliveries.mark_settled([row for row in changed if row["_id"] not in unfinished])
-    return Settled(len(changed), promoted)
+    return Settled(len(changed), list({*due, *(row["lane"] for row in changed if "lane" in row)}))
 
 
-def promote(store: Store, lines: Collection[str], now: datetime) -> int:
-    """Give each of these lines a head if it has none, and return how many got one."""
+def promote(store: Store, lines: Collection[str]) -> set[str]:
+    """Give each of these lines a head if it has none, and return the lanes of the new heads."""
     heads = store.delivery_queries.next_heads(lines) if lines else []
-    store.deliveries.promote_if_headless(heads, now)
-    return len(heads)
+    store.deliveries.promote_if_headless([row["_id"] for row in heads])
+    return {lane_of(row["endpoint"], row["tenant"]) for row in heads}
+
+
+def mark_routed(store: Store, events: Sequence[RoutedEvent], time: EventClaim) -> list[RoutedEvent]:
+    """End the claims on events whose deliveries are stored. Returns those that are locked."""
+    groups: dict[tuple[str, tuple[str, ...]], list[EventRef]] = defaultdict(list)
+    for event in events:
+        groups[event.token if event.filtered_by else "", event.filtered_by].append(event.ref)
+    held: list[EventRef] = []
+    for (token, filtered_by), refs in groups.items():
+        if filtered_by:
+            held += end_claims(store, refs, time._replace(token=token), Status.ROUTED, filtered_by)[
+                1
+            ]
+        else:
+            write = partial(store.events.mark_routed_if_claimed, tokens={e.token for e in events})
+            held += store.event_locks.write_around(refs, write)[1]
+    return [event for event in events if event.ref in held]
+
+
+def end_claims(
+    store: Store, events: list[EventRef], claim: EventClaim, status: Status, by: Sequence[str]
+) -> tuple[int, list[EventRef]]:
+    write = partial(store.events.end_if_claimed, claim=claim, status=status, filtered_by=by)
+    return store.event_locks.write_around(events, write)
 
 
 def outcome_of(tally: Tally) -> tuple[Status, str | None]:
@@ -88,7 +118,7 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
     event_ids = [rows[0]["event"] for rows in by_event.values()]
     # The revision is read before the deliveries, so a write from an outdated count cannot match.
     states = store.event_queries.states(event_ids)
-    tallies = store.delivery_queries.tallies(event_ids)
+    tallies = store.delivery_queries.tallies(by_event)
     changes: dict[bytes, StatusChange] = {}
     refs, later = [], []
     for identity, rows in by_event.items():

@@ -37,11 +37,11 @@ class Budget:
     """Bounds the work that filters may do, in steps of about half a microsecond."""
 
     def __init__(self, steps: float = 50_000) -> None:
-        self._left = steps
+        self.left = steps
 
     def spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._left < 0:
+        self.left -= steps
+        if self.left < 0:
             raise OverBudget
 
 

@@ -63,6 +63,7 @@ class Deliveries:
             wanted = replace(wanted, event_identity=identity)
         store = scope.store
         is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
+        is_open |= wanted.status is Status.FAILED and scope.tenant == EVERY_TENANT
         if is_open and not (wanted.endpoint_id or wanted.event_identity):
             ids = None if scope.tenant == EVERY_TENANT else store.endpoint_catalog.ids(scope.tenant)
             found = store.delivery_browser.page_of_open(wanted, ids, after, limit)
@@ -255,6 +256,6 @@ def _waiting(row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> Wait
         return "held"
     if "waitingIn" in row:
         return "behind_key"
-    if "wakeAt" in row and row["wakeAt"] > now:
+    if row["dueAt"] > now:
         return "retry" if row["attempts"] else "not_before"
     return "ready"

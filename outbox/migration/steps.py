@@ -7,7 +7,15 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import body_sizes, dead_letters, erased_headers, handlers, portal, shown_urls
+from outbox.migration import (
+    body_sizes,
+    dead_letters,
+    erased_headers,
+    handlers,
+    lanes,
+    portal,
+    shown_urls,
+)
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -15,6 +23,7 @@ Step = Callable[[Store, Settings], None]
 
 # These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
 STEPS: dict[str, Step] = {
+    "putting the waiting deliveries in lanes": lanes.convert,
     "marking the dead letters": dead_letters.convert,
     "binding the handlers of fanout exchanges": handlers.convert,
     "marking the webhooks that customers made": portal.convert,

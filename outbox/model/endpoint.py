@@ -142,6 +142,10 @@ class Endpoint:
         notes = {name: self.options[name] for name in sorted(NOTES) if name in self.options}
         return notes | ({"metadata": json.loads(notes["metadata"])} if "metadata" in notes else {})
 
+    @property
+    def is_active(self) -> bool:
+        return self.state is State.ACTIVE
+
     def is_held(self, now: datetime) -> bool:
         """Whether nothing at all may be sent now."""
         return self.state is not State.ACTIVE or (

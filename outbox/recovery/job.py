@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from outbox.dispatch.result import ClosablePublisher
+from outbox.dispatch.sending import ClosablePublisher
 from outbox.dispatch.settle import settle
 from outbox.leader import Elected, Election, Failed, Skipped, current_lease
 from outbox.logs import Outage

@@ -1,6 +1,7 @@
 """The collections, with the options that every read and write needs."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from bson import CodecOptions, DatetimeConversion
@@ -56,6 +57,16 @@ class Collections:
 
     def named(self, name: str) -> Collection[Document]:
         return self.db[self.prefix + name]
+
+    def snapshot_of(self, collection: Collection[Document]) -> Collection[Document]:
+        """Without a snapshot, a scan could miss a document that changes meanwhile."""
+        if self.is_standalone:
+            return collection
+        return collection.with_options(read_concern=ReadConcern("snapshot"))
+
+    @cached_property
+    def is_standalone(self) -> bool:
+        return is_standalone(self.db)
 
 
 def is_standalone(db: Database[Any]) -> bool:

@@ -9,14 +9,15 @@ from outbox.store.collections import (
     Document,
     among,
 )
-from outbox.store.events.states import DEAD_LETTER, TO_ROUTE
-from outbox.store.monitoring.backlog import UNROUTED_WITHOUT_FILTER
+from outbox.store.events.states import DEAD_LETTER, QUEUED, TO_ROUTE
 from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
 
 _FORGET_WORKERS_AFTER = 3600
 _FORGET_TOKENS_AFTER = 86_400
-_FAILED = {"status": "FAILED"}
+# A DONE delivery has a claim for the moment in which it hands its line to the next.
+_OPEN = {"$or": [{"status": among(["PENDING", "CLAIMED", "FAILED"])}, {"claimExpiresAt": PRESENT}]}
+_UNSETTLED = {"$or": [{"settleAt": PRESENT}, {"status": "PENDING", "expiresAt": PRESENT}]}
 
 
 def _index(name: str, *fields: str, unique: bool = False) -> IndexModel:
@@ -29,52 +30,40 @@ def _partial(name: str, *fields: str, unique: bool = False) -> IndexModel:
     return IndexModel(keys, name=name, unique=unique, partialFilterExpression={fields[0]: PRESENT})
 
 
+def _only(name: str, only: Document, *fields: str) -> IndexModel:
+    return IndexModel(list(fields), name=name, partialFilterExpression=only)
+
+
 def _by_time(name: str, *fields: str, only: Document | None = None) -> IndexModel:
     """For listings. It holds an event from its first claim on, so a producer does not pay."""
-    keys = [(field, 1) for field in (*fields, "outbox.receivedAt", "_id")]
     claimed = {"outbox.receivedAt": PRESENT} | (only or {})
-    return IndexModel(keys, name=name, partialFilterExpression=claimed)
+    return _only(name, claimed, *fields, "outbox.receivedAt", "_id")
 
 
 INDEXES: dict[str, list[IndexModel]] = {
     "events": [
         EVENT_ID_INDEX,
-        _index("queue", "status", "seq", "_id"),
-        IndexModel(["tenant", "seq", "_id"], name="to_route", partialFilterExpression=TO_ROUTE),
-        _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
-        IndexModel(
-            [DEAD_LETTER, "retainFrom"],
-            name="retained",
-            partialFilterExpression={"retainFrom": PRESENT},
+        _only("queue", QUEUED, "status", "tenant", "routingKey", "seq", "_id"),
+        _only(
+            "in_order", TO_ROUTE | {"orderingKey": PRESENT}, "tenant", "seq", "_id", "orderingKey"
         ),
+        _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
+        _only("retained", {"retainFrom": PRESENT}, DEAD_LETTER, "retainFrom"),
         _by_time("received"),
         _by_time("tenant", "outbox.tenant"),
         _by_time("routing_key", "routingKey"),
         _by_time("ordering_key", "orderingKey", only={"orderingKey": PRESENT}),
-        IndexModel(
-            ["status", "filteredBy", "exchange", "outbox.tenant"],
-            name="unrouted",
-            partialFilterExpression=UNROUTED_WITHOUT_FILTER,
-        ),
-        _by_time("troubled", "status", only={"status": among(["FAILED", "UNROUTED"])}),
+        _by_time("troubled", "status", only={"status": among(["FAILED", "ROUTED", "UNROUTED"])}),
     ],
     "deliveries": [
-        _index("event", "event"),
-        _index("endpoint", "endpoint", "status", "_id"),
-        _partial("ready", "readyFor", "dueAt", "_id"),
-        _partial("later", "wakeAt"),
-        _partial("claimed", "claimExpiresAt", "endpoint", "worker"),
-        _partial("unsettled", "settleAt"),
+        _index("endpoint", "endpoint", "_id"),
+        _index("tenant", "tenant", "_id"),
+        _partial("due", "lane", "dueAt", "seq", "event"),
+        _only("open", _OPEN, "status", "endpoint", "_id"),
+        _only("failed", {"status": "FAILED"}, "tenant", "_id"),
+        _only("unsettled", _UNSETTLED, "settleAt", "expiresAt"),
         _partial("waiting", "waitingIn", "seq", "event", "_id"),
         _partial("head", "headOf", unique=True),
-        _index("tenant", "tenant", "_id"),
-        IndexModel(["status", "_id"], name="failed", partialFilterExpression=_FAILED),
-        IndexModel(["tenant", "status"], name="tenant_failed", partialFilterExpression=_FAILED),
-        IndexModel(
-            "expiresAt",
-            name="expiry",
-            partialFilterExpression={"expiresAt": PRESENT, "status": "PENDING"},
-        ),
     ],
     "attempts": [],
     "endpoints": [

@@ -6,7 +6,6 @@ from bson import CodecOptions
 from outbox.manage.paging import read_cursor
 from outbox.store import paging as browse
 from outbox.store.deliveries import browse as browse_deliveries
-from outbox.store.events import browse as browse_events
 from tests.manage.helpers import everything
 from tests.manage.history import fill, time_of
 
@@ -17,7 +16,6 @@ PERIODS = ({}, {"since": time_of(100), "until": time_of(300)}, {"since": time_of
 def cramped(admin, db, monkeypatch):
     """A small history with small bounds, so that pages end in every possible way."""
     monkeypatch.setattr(browse, "WINDOWS", (2, 60))
-    monkeypatch.setattr(browse_events, "_FEW", 30)
     monkeypatch.setattr(browse_deliveries, "_MERGEABLE", 2)
     fill(admin, db, 400)
 

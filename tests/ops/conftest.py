@@ -26,8 +26,8 @@ class Seeder:
     def deliveries(self, endpoint, place, count=1, age=0):
         due = self.now - timedelta(seconds=age)
         fields = {
-            "ready": {"status": "PENDING", "readyFor": endpoint},
-            "later": {"status": "PENDING", "wakeAt": due},
+            "ready": {"status": "PENDING", "lane": f"{endpoint}:default"},
+            "later": {"status": "PENDING", "lane": f"{endpoint}:default"},
             "waiting": {"status": "PENDING", "waitingIn": f"{endpoint}:t:key"},
             "claimed": {"status": "CLAIMED", "claimExpiresAt": due},
             "failed": {"status": "FAILED", "tenant": "default"},

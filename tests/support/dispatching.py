@@ -1,11 +1,13 @@
 import base64
+from concurrent.futures import Executor
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from outbox.delivery.starting import start
-from outbox.dispatch.context import Context, DispatchState
-from outbox.dispatch.dispatch import dispatch
+from outbox.dispatch.dispatcher import Dispatcher
+from outbox.dispatch.partitions import Partition
+from outbox.store.events.candidates import Search, Skip
 from outbox.store.events.claiming import EventClaimer
-from outbox.store.events.queries import Skip
 from outbox.store.monitoring.workers import Capacity
 
 SECRET = "whsec_" + base64.b64encode(b"thirty-two bytes of test secret!").decode()
@@ -23,25 +25,59 @@ class Outlet:
         return {c.delivery_id: OSError("no route") for c in claims if c.event_id in self.failing}
 
 
+class Inline(Executor):
+    """Runs each of the scheduler's commands at once, on the caller's thread."""
+
+    def submit(self, fn, /, *args):
+        fn(*args)
+
+
+class Round(NamedTuple):
+    published: tuple[str, ...]  # eventIds
+    claims: list
+    more: bool
+
+
+def dispatch(store, settings, publisher, capacity, partition=None, **options):
+    """Run a new poller until it has nothing to do. Returns whether it did anything."""
+    poller = Dispatcher(
+        store,
+        settings,
+        publisher,
+        lambda: capacity,
+        partition or Partition(),
+        threads=Inline(),
+        **options,
+    )
+    poller.run(until=lambda: True)
+    return poller.progress > 0
+
+
 class Leader:
-    """Runs single dispatch passes on the real store."""
+    """A poller on the real store, for which no worker starts or finishes anything."""
 
     def __init__(self, store, settings, slots=1000, partition=None):
-        self.store = store
-        self.settings = settings
+        self.store, self.settings, self.partition = store, settings, partition
         self.outlet = Outlet()
-        self.state = DispatchState(store, Capacity(slots), partition)
+        self.capacity = Capacity(slots)
 
-    def run(self, clock=None, lease_lost=lambda: False, **overrides):
-        settings = self.settings.changed(**overrides)
-        clock = clock or self.store.clock
-        return dispatch(Context(self.store, self.outlet, clock, settings, self.state, lease_lost))
+    def run(self, lease_lost=lambda: False, **overrides):
+        settings, before = self.settings.changed(**overrides), len(self.outlet.sent)
+        more = dispatch(
+            self.store, settings, self.outlet, self.capacity, self.partition, lease_lost=lease_lost
+        )
+        claims = self.outlet.sent[before:]
+        return Round(tuple(claim.event_id for claim in claims), claims, more)
+
+    def run_to_the_end(self, **overrides):
+        while self.run(**overrides).more:
+            pass
 
 
 def claim_events(store, claim, limit):
     """Claim pending events and do no more, as a poller does that then dies."""
-    candidates = store.event_queries.pending_except([], Skip([], []), limit)
-    EventClaimer(store.events, store.event_queries, store.event_locks).claim(claim, candidates)
+    found = store.event_queries.pending(Search(None, [], (), limit), Skip([], []))
+    EventClaimer(store.events, store.event_queries, store.event_locks).claim(claim, found.events)
 
 
 def start_claims(store, settings, claims, run_id, worker="worker"):

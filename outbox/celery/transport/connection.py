@@ -119,7 +119,7 @@ class LazyProducer:
     def close(self) -> None:
         producer, self._producer = self._producer, None
         if producer is not None:
-            _discard(producer.connection, self._settings)
+            discard(producer.connection, self._settings)
 
 
 @contextmanager
@@ -128,7 +128,7 @@ def opened(settings: Settings, url: str) -> Iterator[Connection]:
     try:
         yield connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
     finally:
-        _discard(connection, settings)
+        discard(connection, settings)
 
 
 def round_trip(connection: Connection, settings: Settings) -> None:
@@ -176,7 +176,7 @@ def _works(settings: Settings, url: str) -> bool:
     return True
 
 
-def _discard(connection: Any, settings: Settings) -> None:
+def discard(connection: Any, settings: Settings) -> None:
     """Drop a connection without waiting for a dead broker."""
     with suppress(Exception):
         connection.collect(socket_timeout=settings.broker_timeout)

@@ -14,7 +14,7 @@ from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT
 from outbox.store.catalog.endpoints import to_endpoint
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import DeliveryRow, of_endpoints
 
 _RECEIVED = "outbox.receivedAt"
 
@@ -40,8 +40,8 @@ class Backfills:
 
     def has_backlog(self, endpoint_id: str, size: int, now: datetime) -> bool:
         """Whether this many deliveries are due. Those that are due later are in nobody's way."""
-        due = {"readyFor": endpoint_id, "dueAt": {"$lte": now}}
-        return self._deliveries.count_documents(due, limit=size, hint="ready") == size
+        due = {"lane": of_endpoints([endpoint_id]), "dueAt": {"$lte": now}}
+        return self._deliveries.count_documents(due, limit=size, hint="due") == size
 
     def not_yet_stored(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
         stored = set(self._deliveries.distinct("_id", {"_id": among(row["_id"] for row in rows)}))

@@ -92,16 +92,16 @@ class DeliveryBrowser:
         low, high = wanted.id_range
         query: Document = {"status": Status.FAILED, "_id": {"$gte": low, "$lt": high}}
         query |= _owned_by(wanted.tenant) | wanted.visible.condition
-        index = "failed" if wanted.tenant == EVERY_TENANT else "tenant_failed"
         if wanted.endpoint_id:
-            query["endpoint"], index = wanted.endpoint_id, "endpoint"
+            query["endpoint"] = wanted.endpoint_id
+        index = "open" if wanted.endpoint_id or wanted.tenant == EVERY_TENANT else "failed"
         found = self._deliveries.find(query, _REPLAY_FIELDS, limit=limit, hint=index)
         return cast(list[ReplayRow], list(found.batch_size(limit)))
 
     def page(
         self, wanted: DeliveryFilter, after: Position | None, limit: int
     ) -> RowPage[DeliveryRow]:
-        """The newest come first. For an open status and no endpoint, `page_of_open` is quicker."""
+        """The newest come first. See also `page_of_open`."""
         query = _owned_by(wanted.tenant)
         scans = [self._scan("tenant", dict(query))] if query else []
         query |= wanted.visible.condition
@@ -109,28 +109,27 @@ class DeliveryBrowser:
             query["status"] = wanted.status
         if wanted.endpoint_id:
             query["endpoint"] = wanted.endpoint_id
-            equal = {"endpoint": wanted.endpoint_id, "status": wanted.status or among(STATUSES)}
-            scans.insert(0, self._scan("endpoint", equal))
-        elif wanted.status is Status.FAILED:
-            scans.insert(0, self._scan("failed", {"status": Status.FAILED}))
+            scans.insert(0, self._scan(*_of_endpoint(wanted)))
+        elif wanted.status is Status.FAILED and scans:
+            scans = [self._scan("failed", {"tenant": wanted.tenant, "status": Status.FAILED})]
         return self._walk(scans or [self._scan(BY_ID, {})], query, wanted, after, limit)
 
     def page_of_open(
         self, wanted: DeliveryFilter, ids: Sequence[str] | None, after: Position | None, limit: int
     ) -> RowPage[DeliveryRow]:
-        """Merge the endpoints' own ranges, since an index on status would slow every delivery."""
+        """A page of any status but DONE, which merges the ranges of the endpoints that have it."""
         endpoints = {"$gt": ""} if ids is None else among(ids)
         # Before MongoDB 7.1, `distinct` takes no hint.
         stages: list[Document] = [
             {"$match": {"endpoint": endpoints, "status": wanted.status}},
             {"$group": {"_id": "$endpoint"}},
         ]
-        found = self._deliveries.aggregate(stages, hint="endpoint")
+        found = self._deliveries.aggregate(stages, hint="open")
         busy = [row["_id"] for row in found if row["_id"] in wanted.visible]
         pages = []
         for start in range(0, len(busy), _MERGEABLE):
             equal = {"endpoint": among(busy[start : start + _MERGEABLE]), "status": wanted.status}
-            scans = [self._scan("endpoint", equal)]
+            scans = [self._scan("open", equal)]
             if owner := _owned_by(wanted.tenant):
                 scans.append(self._scan("tenant", owner))
             pages.append(self._walk(scans, equal | owner, wanted, after, limit))
@@ -161,7 +160,7 @@ class DeliveryBrowser:
         found = self._deliveries.find(
             query, _REPLAY_FIELDS | {"tenant": 1}, sort=[("_id", 1)], limit=limit
         )
-        return list(found.hint("endpoint").batch_size(limit))
+        return list(found.hint(_of_endpoint(wanted)[0]).batch_size(limit))
 
     def _scan(self, index: str, equal: Document) -> TextScan:
         return TextScan(self._deliveries, index, equal, _ORDER)
@@ -178,6 +177,13 @@ class DeliveryBrowser:
         return walk(
             scans, query, None, _below(after, high), limit, floor=[low], round_cursor=_round_cursor
         )
+
+
+def _of_endpoint(wanted: DeliveryFilter) -> tuple[str, Document]:
+    """The index that has the wanted deliveries of one endpoint, and the range of it."""
+    if wanted.status in (None, Status.DONE):
+        return "endpoint", {"endpoint": wanted.endpoint_id}
+    return "open", {"endpoint": wanted.endpoint_id, "status": wanted.status}
 
 
 def _below(after: Position | None, ceiling: str) -> Position:

@@ -6,38 +6,23 @@ from typing import Any, NamedTuple
 
 from outbox.model.delivery import IDENTITY_LENGTH, NOT_DEAD
 from outbox.model.names import Status
-from outbox.store.collections import ABSENT, BY_ID, Collections, Document, among
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.deliveries.rows import DeliveryRow, of_events
 
 _ONE_BATCH = 100_000
 _PROBE_SEARCH = 1000
-_TO_CLAIM: Document = {"$project": dict.fromkeys(("readyFor", "eventId", "size", "headOf"), 1)}
+_TO_CLAIM: Document = {"$project": dict.fromkeys(("lane", "dueAt", "eventId", "size", "headOf"), 1)}
+_TO_COUNT = ("endpoint", "tenant", "size", "line", "worker", "claimTokens", "claimExpiresAt")
 _TO_START = (
     *("event", "endpoint", "tenant", "createdAt", "expiresAt", "claimTokens", "run", "startedBy"),
     *("attempts", "failures", "crashes", "ownFaults", "size", "line", "sole", "revision"),
 )
 _TO_SETTLE = (
-    "event",
-    "eventId",
-    "tenant",
-    "status",
-    "revision",
-    "sole",
-    "line",
-    "headOf",
-    "reason",
+    *("event", "eventId", "tenant", "status", "revision", "sole", "reason"),
+    *("lane", "line", "headOf", "waitingIn"),
 )
-
-
-class Outstanding(NamedTuple):
-    """The open claims on one endpoint that one worker, or none yet, has started."""
-
-    endpoint_id: str
-    worker: str | None
-    claims: int
-    slots: int
-    recent: int
-    earliest_expiry: datetime
+# A head that has passed its place on is DONE a moment before its claim ends.
+_CLAIMS: Document = {"status": among([Status.CLAIMED, Status.DONE]), "claimExpiresAt": PRESENT}
 
 
 class Tally(NamedTuple):
@@ -53,70 +38,62 @@ class Tally(NamedTuple):
 
 class DeliveryQueries:
     def __init__(self, collections: Collections) -> None:
+        self._collections = collections
         self._deliveries = collections.deliveries
 
     def read(self, ids: Collection[str]) -> list[DeliveryRow]:
         return self._rows({"_id": among(ids)}, BY_ID) if ids else []
 
-    def outstanding(
-        self, since: datetime | None, recent: datetime, slot_bytes: float | None
-    ) -> list[Outstanding]:
-        """Count the claims that expire after `since`. Only `slot_bytes` makes it read documents."""
-        slots = {"$max": [1, {"$ceil": {"$divide": ["$size", slot_bytes]}}]} if slot_bytes else 1
-        group = {
-            "_id": ["$endpoint", "$worker"],
-            "claims": {"$sum": 1},
-            "slots": {"$sum": slots},
-            "recent": {"$sum": {"$toInt": {"$gt": ["$claimExpiresAt", recent]}}},
-            "earliest": {"$min": "$claimExpiresAt"},
-        }
-        stages: list[Document] = [{"$match": _claimed_since(since)}, {"$group": group}]
-        return [
-            Outstanding._make(
-                (*row["_id"], row["claims"], int(row["slots"]), row["recent"], row["earliest"])
-            )
-            for row in self._deliveries.aggregate(stages, hint="claimed", batchSize=_ONE_BATCH)
-        ]
+    def claims(self) -> list[DeliveryRow]:
+        """The open claims at one moment, so that a line is not missed as it passes its place on."""
+        deliveries = self._collections.snapshot_of(self._deliveries)
+        found: Any = deliveries.find(_CLAIMS, _TO_COUNT, batch_size=_ONE_BATCH, hint="open")
+        return list(found)
 
     def open_claims(self) -> int:
-        return self._deliveries.count_documents(_claimed_since(None), hint="claimed")
+        return self._deliveries.count_documents(_CLAIMS, hint="open")
 
-    def ready_endpoints(self) -> list[str]:
-        """The endpoints that have a ready delivery. Each costs one index key."""
+    def claimed_with(self, ids: Collection[str], token: str) -> set[str]:
+        query = {"_id": among(ids), "claimTokens": token}
+        return {row["_id"] for row in self._rows(query, BY_ID, ["_id"])} if ids else set()
+
+    def due_lanes(self, until: datetime) -> dict[str, datetime]:
+        """When each lane's first delivery is due, if that is by `until`. Each costs one key."""
         stages: list[Document] = [
-            {"$match": {"readyFor": {"$gt": ""}}},
-            {"$sort": {"readyFor": 1}},
-            {"$group": {"_id": "$readyFor"}},
+            {"$match": {"lane": {"$gt": ""}}},
+            {"$sort": {"lane": 1, "dueAt": 1}},
+            {"$group": {"_id": "$lane", "due": {"$first": "$dueAt"}}},
+            {"$match": {"due": {"$lte": until}}},
         ]
-        found = self._deliveries.aggregate(stages, hint="ready", batchSize=_ONE_BATCH)
-        return sorted(row["_id"] for row in found)
+        found = self._deliveries.aggregate(stages, hint="due", batchSize=_ONE_BATCH)
+        return {row["_id"]: row["due"] for row in found}
 
-    def ready(self, wanted: Mapping[str, int]) -> list[DeliveryRow]:
-        """The oldest ready deliveries of each endpoint, as many as are wanted of it."""
+    def first_due(self, counts: Mapping[str, int], until: datetime) -> list[DeliveryRow]:
+        """The first deliveries of each lane that are due by `until`, as many as are wanted."""
         return self._each(
-            "ready",
+            "due",
             [
                 [
-                    {"$match": {"readyFor": id_}},
-                    {"$sort": {"dueAt": 1, "_id": 1}},
+                    {"$match": {"lane": lane, "dueAt": {"$lte": until}}},
+                    {"$sort": {"dueAt": 1, "seq": 1, "event": 1}},
                     {"$limit": count},
                     _TO_CLAIM,
                 ]
-                for id_, count in wanted.items()
+                for lane, count in counts.items()
             ],
         )
 
-    def newest_untried(self, endpoint_id: str) -> list[DeliveryRow]:
-        """The newest ready delivery that has never failed, if a short search finds one."""
+    def newest_untried(self, lane: str, now: datetime) -> list[DeliveryRow]:
+        """The newest due delivery that has never failed, if a short search finds one."""
         stages: list[Document] = [
-            {"$match": {"readyFor": endpoint_id}},
-            {"$sort": {"dueAt": -1, "_id": -1}},
+            {"$match": {"lane": lane, "dueAt": {"$lte": now}}},
+            {"$sort": {"dueAt": -1, "seq": -1, "event": -1}},
             {"$limit": _PROBE_SEARCH},
             {"$match": {"failures": ABSENT}},
             {"$limit": 1},
             _TO_CLAIM,
         ]
-        return self._each("ready", [stages])
+        return self._each("due", [stages])
 
     def next_in_lines(self, lines: Collection[str]) -> list[DeliveryRow]:
         """The first waiting delivery of each line that has one."""
@@ -140,21 +117,36 @@ class DeliveryQueries:
     def expired_claims(
         self, now: datetime, limit: int, exclude: Collection[str] = ()
     ) -> list[DeliveryRow]:
-        query: Document = {"claimExpiresAt": {"$lte": now}}
+        query = _CLAIMS | {"claimExpiresAt": {"$lte": now}}
         if exclude:
             query["_id"] = {"$nin": list(exclude)}
-        return self._rows(query, "claimed", None, limit, [("claimExpiresAt", 1)])
+        return self._rows(query, "open", None, limit, [("claimExpiresAt", 1)])
 
-    def unsettled(self, now: datetime, limit: int) -> list[DeliveryRow]:
+    def unsettled(self, now: datetime, limit: int, ids: Collection[str] = ()) -> list[DeliveryRow]:
+        if ids:
+            return self._rows({"_id": among(ids), "settleAt": PRESENT}, BY_ID, _TO_SETTLE)
         return self._rows({"settleAt": {"$lte": now}}, "unsettled", _TO_SETTLE, limit)
 
-    def next_heads(self, lines: Collection[str]) -> list[str]:
+    def next_heads(self, lines: Collection[str]) -> list[DeliveryRow]:
         """The first waiting delivery of each of these lines that has no head."""
         heads = self._deliveries.find({"headOf": among(lines)}, {"headOf": 1, "_id": 0})
         headless = set(lines) - {row["headOf"] for row in heads.hint("head")}
-        return [row["_id"] for row in self.next_in_lines(headless)] if headless else []
+        return self.next_in_lines(headless) if headless else []
 
-    def tallies(self, event_ids: Sequence[Any]) -> dict[str, Tally]:
+    def overtaken_heads(self, lines: Collection[str]) -> list[str]:
+        """The untried heads of these lines before which a waiting delivery belongs."""
+        heads = self._rows({"headOf": among(lines), "attempts": 0}, "head", ["line"])
+        ids = [row["_id"] for row in heads]
+        rivals = self.next_in_lines([row["line"] for row in heads]) if heads else []
+        stages: list[Document] = [
+            {"$match": {"_id": among([*ids, *(row["_id"] for row in rivals)])}},
+            {"$sort": {"seq": 1, "event": 1}},
+            {"$group": {"_id": "$line", "first": {"$first": "$_id"}}},
+        ]
+        firsts = {row["first"] for row in self._deliveries.aggregate(stages)} if heads else ()
+        return [id_ for id_ in ids if id_ not in firsts]
+
+    def tallies(self, identities: Collection[str]) -> dict[str, Tally]:
         """Each event's tally, keyed by the event's identity."""
         failed = {"$eq": ["$status", Status.FAILED]}
         dead = {"$and": [failed, {"$not": {"$in": ["$reason", NOT_DEAD]}}]}
@@ -169,8 +161,8 @@ class DeliveryQueries:
             "error": {"$max": {"$cond": [failed, "$lastError", None]}},
             "open_sole": {"$max": {"$cond": [open_sole, "$_id", None]}},
         }
-        stages: list[Document] = [{"$match": {"event": among(event_ids)}}, {"$group": group}]
-        rows = self._deliveries.aggregate(stages, hint="event", batchSize=len(event_ids) + 1)
+        stages: list[Document] = [{"$match": of_events(identities)}, {"$group": group}]
+        rows = self._deliveries.aggregate(stages, hint=BY_ID, batchSize=len(identities) + 1)
         return {row.pop("_id"): Tally(**row) for row in rows}
 
     def _each(self, index: str, pipelines: list[list[Document]]) -> list[Any]:
@@ -190,7 +182,3 @@ class DeliveryQueries:
     ) -> list[Any]:
         find = self._deliveries.find
         return list(find(query, fields, sort=order, limit=limit, batch_size=limit, hint=index))
-
-
-def _claimed_since(time: datetime | None) -> Document:
-    return {"claimExpiresAt": {"$gte": time or datetime.min}}  # noqa: DTZ901

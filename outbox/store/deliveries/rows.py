@@ -31,8 +31,7 @@ class DeliveryRow(TypedDict, total=False):
     reason: Reason
     lastError: str
     finishedAt: datetime
-    readyFor: str
-    wakeAt: datetime
+    lane: str
     waitingIn: str
     line: str
     seq: Any
@@ -68,9 +67,18 @@ class Routable(NamedTuple):
     by_tenant: bool = False
 
 
+def lane_of(endpoint_id: str, tenant: str) -> str:
+    """Name the queue in which one tenant's events wait for one endpoint."""
+    return f"{endpoint_id}:{tenant}"
+
+
+# The same name, as MongoDB computes it from a stored delivery.
+OWN_LANE = {"$concat": ["$endpoint", ":", "$tenant"]}
+
+
 def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> DeliveryRow:
-    """The delivery is ready, scheduled or behind its key."""
-    due = max(now, event.not_before or now)
+    """The delivery waits in its lane, or behind its ordering key."""
+    lane = lane_of(endpoint_id, event.tenant)
     row: DeliveryRow = {
         "_id": delivery_id(event.identity, endpoint_id),
         "event": event.document_id,
@@ -80,7 +88,8 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
         "endpoint": endpoint_id,
         "status": Status.PENDING,
         "createdAt": now,
-        "dueAt": due,
+        "dueAt": max(now, event.not_before or now),
+        "seq": event.seq,
         "attempts": 0,
         "size": len(event.body),
     }
@@ -90,13 +99,10 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
         row["expiresAt"] = event.expires_at
     if event.exchange == SYSTEM_EXCHANGE:
         row["system"] = True
-    if event.ordering_key is not None:
-        line = f"{endpoint_id}:{event.tenant}:{event.ordering_key}"
-        row.update({"line": line, "waitingIn": line, "seq": event.seq})
-    elif due > now:
-        row["wakeAt"] = due
+    if event.ordering_key is None:
+        row["lane"] = lane
     else:
-        row["readyFor"] = endpoint_id
+        row["line"] = row["waitingIn"] = f"{lane}:{event.ordering_key}"
     return row
 
 
@@ -126,13 +132,15 @@ def of_events(identities: Iterable[str]) -> dict[str, Any]:
     return {"_id": {"$in": [Regex(f"^{identity}") for identity in identities]}}
 
 
-def is_ready(row: DeliveryRow) -> bool:
-    return "readyFor" in row
+def of_endpoints(ids: Iterable[str]) -> dict[str, Any]:
+    """Match the names of these endpoints' lanes, or of their lines."""
+    return {"$in": [Regex(f"^{id_}:") for id_ in ids]}
 
 
-def claim_new(row: DeliveryRow, token: str, until: datetime) -> Claim:
-    """Let a ready delivery be inserted as claimed, which saves a write."""
-    del row["readyFor"]
-    row.update({"status": Status.CLAIMED, "attempts": 1})
-    row.update({"claimTokens": [token], "claimExpiresAt": until})
-    return Claim(row["eventId"], row["_id"], token)
+def claim_new(row: DeliveryRow, token: str, until: datetime) -> tuple[DeliveryRow, Claim]:
+    """Return a claimed copy of a new delivery. Inserting that copy saves the claim's own write."""
+    claimed = row.copy()
+    del claimed["lane"]
+    claimed.update({"status": Status.CLAIMED, "attempts": 1})
+    claimed.update({"claimTokens": [token], "claimExpiresAt": until})
+    return claimed, Claim(row["eventId"], row["_id"], token)

@@ -1,29 +1,27 @@
 """A delivery's state machine. Each transition is a conditional write, named with its condition.
 
 state       status   marked by    meaning
-ready       PENDING  readyFor     It is due, and waits for room at its endpoint.
-scheduled   PENDING  wakeAt       It waits for a retry or for `notBefore`.
+waiting     PENDING  lane         It waits for its `dueAt`, and then for room at its endpoint.
 behind      PENDING  waitingIn    It waits behind an earlier delivery of its ordering key.
 claimed     CLAIMED  claimTokens  Its task is on the way to a worker.
 running     CLAIMED  run          A worker has started it.
 
 from              to                       transition                   actor
--                 ready, scheduled,        insert_if_new                poller
-                  behind, claimed
-scheduled         ready                    wake_if_due                  poller
-behind            ready, scheduled         promote_if_headless          poller
-ready             claimed                  claim_if_ready               poller
-claimed           scheduled                release_if_unstarted         poller, worker
+-                 waiting, behind, claimed insert_if_new                poller
+behind            waiting                  promote_if_headless          poller
+waiting           behind                   demote_if_untried            poller
+waiting           claimed                  claim_if_ready               poller
+claimed           waiting                  release_if_unstarted         poller, worker
 claimed           running                  start_if_claimed             worker
-running           done, failed, scheduled  finish_if_running            worker
+running           done, failed, waiting    finish_if_running            worker
 running, behind   done, running            pass_on_if_running           worker
 claimed, running  claimed                  reserve_if_expired           recovery
-claimed, running  scheduled                reset_if_expired             recovery
+claimed, running  waiting                  reset_if_expired             recovery
 claimed, running  failed                   fail_if_expired              recovery
 any PENDING       failed                   fail_if_too_late             poller
 any PENDING       failed                   fail_for_deleted_endpoint    poller, operator
 PENDING, claimed  failed                   cancel_unless_running        operator
-done, failed      ready, behind            replay_if_finished           operator
+done, failed      waiting, behind          replay_if_finished           operator
 
 A write that finishes or reopens a delivery also sets `settleAt`, so no crash can lose what must
 follow: the event's status, and the next delivery of the ordering key. Only a worker that has
@@ -33,6 +31,7 @@ finished the event already leaves it out.
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
+from bson import MinKey
 from pymongo import UpdateMany, UpdateOne
 from pymongo.errors import BulkWriteError, PyMongoError
 
@@ -54,7 +53,7 @@ from outbox.store.collections import (
     write_ignoring_duplicates,
 )
 from outbox.store.deliveries.attempts import Attempts
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import OWN_LANE, DeliveryRow
 
 # This many messages for one unstarted claim stay able to start it.
 MAX_TOKENS = 16
@@ -89,19 +88,9 @@ class DeliveryStates:
                 rows = [row for row in rest if row["_id"] not in existing]
         return existing
 
-    def wake_if_due(self, now: datetime, limit: int) -> int:
-        move = {"$set": {"readyFor": "$endpoint", "wakeAt": "$$REMOVE"}}
-        return self._update_some({"wakeAt": {"$lte": now}}, "later", limit, [move])
-
-    def promote_if_headless(self, ids: Sequence[str], now: datetime) -> None:
+    def promote_if_headless(self, ids: Sequence[str]) -> None:
         """Make each delivery the head of its line, unless that line has a head."""
-        due = {"$lte": ["$dueAt", now]}
-        become_head = {
-            "headOf": "$line",
-            "waitingIn": "$$REMOVE",
-            "readyFor": {"$cond": [due, "$endpoint", "$$REMOVE"]},
-            "wakeAt": {"$cond": [due, "$$REMOVE", "$dueAt"]},
-        }
+        become_head = {"headOf": "$line", "waitingIn": "$$REMOVE", "lane": OWN_LANE}
 
         def promotion(some: Sequence[str]) -> UpdateMany:
             query = {"_id": among(some), "waitingIn": PRESENT}
@@ -111,21 +100,27 @@ class DeliveryStates:
         if ids and not write_ignoring_duplicates(self._deliveries, [promotion(ids)]):
             write_ignoring_duplicates(self._deliveries, [promotion([id_]) for id_ in ids])
 
-    def claim_if_ready(self, claims: list[Claim], until: datetime) -> list[Claim]:
+    def demote_if_untried(self, ids: Sequence[str], now: datetime) -> int:
+        """Put heads that still wait for their `notBefore` back behind their key."""
+        query = {"headOf": PRESENT, "lane": PRESENT, "attempts": 0, "dueAt": {"$gt": now}}
+        # With `settleAt`, no crash before the next promotion can leave the line without a head.
+        behind = {"waitingIn": "$line", "settleAt": now, "revision": {"$sum": ["$revision", 1]}}
+        update: Update = [{"$set": behind}, {"$unset": ["headOf", "lane"]}]
+        return self._update(ids, query, update)
+
+    def claim_if_ready(self, claims: list[Claim], now: datetime, until: datetime) -> list[Claim]:
         """The claims share one token. Returns those that were made."""
         if not claims:
             return []
         ids, token = [claim.delivery_id for claim in claims], claims[0].token
         update = {
             "$set": {"status": Status.CLAIMED, "claimTokens": [token], "claimExpiresAt": until},
-            "$unset": unset("readyFor"),
+            "$unset": unset("lane"),
             "$inc": {"attempts": 1},
         }
         error = None
         try:
-            if self._update(ids, {"status": Status.PENDING, "readyFor": PRESENT}, update) == len(
-                ids
-            ):
+            if self._update(ids, {"lane": PRESENT, "dueAt": {"$lte": now}}, update) == len(ids):
                 return claims
         except PyMongoError as failure:
             # The write may have got some way. Unread, those claims would wait for recovery.
@@ -135,19 +130,24 @@ class DeliveryStates:
             raise error
         return [claim for claim in claims if claim.delivery_id in made]
 
-    def release_if_unstarted(self, claims: Iterable[Claim], due: datetime) -> int:
+    def release_if_unstarted(self, claims: Iterable[Claim]) -> int:
         """Give claims back at no cost. One that a worker has started is left to that worker."""
-        return self._write([(query, _to_scheduled(due)) for query in _unstarted(claims)])
+        return self._write([(query, _to_waiting()) for query in _unstarted(claims)])
 
     def fail_if_too_late(self, now: datetime, limit: int) -> int:
-        query = {"status": Status.PENDING, "expiresAt": {"$lte": now}}
+        # Any `settleAt` matches. MongoDB needs a condition on an index's first field to seek in it.
+        query = {
+            "settleAt": {"$gte": MinKey()},
+            "status": Status.PENDING,
+            "expiresAt": {"$lte": now},
+        }
         update = _to_failed(now, Reason.EXPIRED, delivery.EXPIRED)
-        return self._update_some(query, "expiry", limit, update)
+        return self._update_some(query, "unsettled", limit, update)
 
     def fail_for_deleted_endpoint(self, endpoint_id: str, now: datetime, limit: int) -> int:
         query = {"endpoint": endpoint_id, "status": Status.PENDING}
         update = _to_failed(now, Reason.UNSENDABLE, delivery.ENDPOINT_DELETED)
-        return self._update_some(query, "endpoint", limit, update)
+        return self._update_some(query, "open", limit, update)
 
     # A worker's transitions. It never holds two runs of one delivery, so a batch shares one
     # condition.
@@ -187,11 +187,11 @@ class DeliveryStates:
         writes = [(_running(runs), _decided(key, now)) for key, runs in groups.items()]
         if not settled:
             return self._write(writes)
-        quietly = _decided(delivery.DONE, now)
+        quietly = _to_done(now)
         del quietly["$set"]["settleAt"]
         ours = self._write([*writes, (_running(settled) | {"revision": ABSENT}, quietly)])
         if ours < len(settled) + sum(map(len, groups.values())):
-            ours += self._write([(_running(settled), _decided(delivery.DONE, now))])
+            ours += self._write([(_running(settled), _to_done(now))])
         return ours
 
     def pass_on_if_running(
@@ -203,7 +203,7 @@ class DeliveryStates:
         endpoint's cap. So that no count of open claims misses both, the head's claim ends last.
         """
         first = successors[0]
-        finish = _decided(delivery.DONE, first.started_at)
+        finish = _to_done(first.started_at)
         finish["$unset"] = unset("claimTokens", "run", "startedAt", "lastError", "headOf")
         start = _started(first, {"$literal": worker}, until) | {
             "status": Status.CLAIMED,
@@ -241,15 +241,14 @@ class DeliveryStates:
 
     def finish_in_transaction(self, run: Run, now: datetime) -> Write:
         """If this write matches nothing, the caller must abort its transaction."""
-        return Write(self._deliveries.name, _running([run]), _decided(delivery.DONE, now), False)
+        return Write(self._deliveries.name, _running([run]), _to_done(now), False)
 
     # Recovery's transitions. It passes rows as it read them, so a write also requires the same run.
 
     def reset_if_expired(self, rows: Sequence[DeliveryRow], now: datetime) -> int:
         """`dueAt` stays, so the delivery does not wait behind its endpoint's backlog again."""
-        unstarted, started = _to_scheduled(now), _to_scheduled(now, delivery.VANISHED, "crashes")
-        del unstarted["$set"]["dueAt"], started["$set"]["dueAt"]
-        return self._take_over(rows, now, unstarted, started)
+        started = _to_waiting(None, delivery.VANISHED, "crashes")
+        return self._take_over(rows, now, _to_waiting(), started)
 
     def fail_if_expired(
         self, rows: Sequence[DeliveryRow], now: datetime, reason: Reason, error: str
@@ -312,8 +311,7 @@ class DeliveryStates:
         reopen = {
             "status": Status.PENDING,
             "dueAt": {"$cond": [is_early, "$dueAt", now]},
-            "readyFor": {"$cond": [{"$or": [waits, is_early]}, "$$REMOVE", "$endpoint"]},
-            "wakeAt": {"$cond": [{"$and": [is_early, {"$not": waits}]}, "$dueAt", "$$REMOVE"]},
+            "lane": {"$cond": [waits, "$$REMOVE", OWN_LANE]},
             "waitingIn": {"$cond": [waits, "$line", "$$REMOVE"]},
             "settleAt": now,
             "revision": {"$add": ["$revision", 1]},
@@ -332,8 +330,8 @@ class DeliveryStates:
 
     def hasten_if_retrying(self, ids: Sequence[str], now: datetime) -> int:
         """Make those that wait for a retry due now. One that waits for `notBefore` stays."""
-        query = {"status": Status.PENDING, "wakeAt": PRESENT, "attempts": {"$gt": 0}}
-        return self._update(ids, query, {"$set": {"dueAt": now, "wakeAt": now}})
+        query = {"lane": PRESENT, "attempts": {"$gt": 0}, "dueAt": {"$gt": now}}
+        return self._update(ids, query, {"$set": {"dueAt": now}})
 
     def cancel_unless_running(self, ids: Sequence[str], now: datetime) -> int:
         """Cancelling a FAILED head releases its line."""
@@ -427,12 +425,17 @@ def _expired(now: datetime) -> Document:
     return {"status": Status.CLAIMED, "claimExpiresAt": {"$lte": now}}
 
 
-def _decided(decision: Decision, now: datetime) -> Document:
+def _decided(decision: Decision, now: datetime) -> Update:
     if decision.reason:
         return _to_failed(now, decision.reason, decision.error or "", decision.counter)
-    if decision.status is Status.PENDING:
-        due = now + timedelta(seconds=decision.wait)
-        return _to_scheduled(due, decision.error, decision.counter)
+    if decision.status is Status.DONE:
+        return _to_done(now)
+    is_hand_back = not decision.wait and not decision.counter
+    due = None if is_hand_back else now + timedelta(seconds=decision.wait)
+    return _to_waiting(due, decision.error, decision.counter)
+
+
+def _to_done(now: datetime) -> Document:
     return {
         "$set": {"status": Status.DONE, "finishedAt": now, "settleAt": now},
         "$unset": unset(*_CLAIM_FIELDS, "lastError"),
@@ -444,16 +447,21 @@ def _to_failed(now: datetime, reason: Reason, error: str, counter: str | None = 
     ended = {"status": Status.FAILED, "reason": reason, "lastError": error, "finishedAt": now}
     return {
         "$set": ended | {"settleAt": now},
-        "$unset": unset(*_CLAIM_FIELDS, "readyFor", "wakeAt", "waitingIn"),
+        "$unset": unset(*_CLAIM_FIELDS, "lane", "waitingIn"),
         "$inc": {"revision": 1} | ({counter: 1} if counter else {}),
     }
 
 
-def _to_scheduled(due: datetime, error: str | None = None, counter: str | None = None) -> Document:
-    """The head of a line stays its head, so nothing overtakes a retry."""
-    fields: Document = {"status": Status.PENDING, "dueAt": due, "wakeAt": due}
-    update = {"$set": fields | ({"lastError": error} if error else {})}
-    return update | {"$unset": unset(*_CLAIM_FIELDS)} | ({"$inc": {counter: 1}} if counter else {})
+def _to_waiting(
+    due: datetime | None = None, error: str | None = None, counter: str | None = None
+) -> Update:
+    """Without `due` it keeps its place. A head stays the head, so nothing overtakes a retry."""
+    fields: Document = {"status": Status.PENDING, "lane": OWN_LANE, "dueAt": due or "$dueAt"}
+    if error:
+        fields["lastError"] = {"$literal": error}
+    if counter:
+        fields[counter] = {"$sum": [f"${counter}", 1]}
+    return [{"$set": fields}, {"$unset": _CLAIM_FIELDS}]
 
 
 def _to_unsettled(at: datetime) -> Document:

@@ -10,6 +10,7 @@ from bson import MinKey, ObjectId
 from outbox.model.fields import key_spellings, tenant_spellings
 from outbox.model.names import EVERY_TENANT, SYSTEM_EXCHANGE, Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.events.queue import BY_TURN, scan_queue
 from outbox.store.events.states import PENDING
 from outbox.store.paging import Found, Position, Scan, bad_cursor, walk
 
@@ -17,15 +18,12 @@ ERASED_AT = "payloadErasedAt"
 
 _RECEIVED = "outbox.receivedAt"
 _BY_TIME = (_RECEIVED, "_id")
-_BY_TURN = ("seq", "_id")
 _SHOWN = (
     *("eventId", "tenant", "exchange", "routingKey", "orderingKey", "status", "outbox", "seq"),
     *("createdAt", "notBefore", "expiresAt", "finishedAt", "lastError"),
     *("byTenant", "filteredBy", ERASED_AT),
 )
 _SUMMARY = dict.fromkeys(_SHOWN, 1)
-# With no more events than this, a filter's own index beats the queue for any status.
-_FEW = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,21 +83,19 @@ class EventBrowser:
 
     def page(self, wanted: EventFilter, cursor: Position | None, limit: int) -> Found:
         """Unclaimed events come first. A position starts with the number of its part."""
-        first, *after = cursor or [self._first_part(wanted)]
-        parts = list(self._parts(wanted))
+        first, *after = cursor or [0]
+        parts = _parts(wanted)
         if type(first) is not int or not 0 <= first < len(parts):
             raise bad_cursor()
         rows: list[Document] = []
         for number in range(first, len(parts)):
-            scans, query = parts[number]
             if len(rows) == limit:
                 return Found(rows, [number])
-            found = self._walk(scans, query, wanted, after or None, limit - len(rows))
+            walk_part = self._walk_queue if parts[number] == BY_TURN else self._walk_by_time
+            found = walk_part(wanted, after or None, limit - len(rows))
             rows += found.rows
             if found.next:
                 return Found(rows, [number, *found.next])
-            if _is_under_way(wanted) and number == 0:
-                break
             after = []
         return Found(rows, None)
 
@@ -117,31 +113,6 @@ class EventBrowser:
             start = None
         return Found(self.matching([row["_id"] for row in rows], wanted), start)
 
-    def _first_part(self, wanted: EventFilter) -> int:
-        """No index has the events under way by time, so the queue serves unless few can match."""
-        if not _is_under_way(wanted):
-            return 0
-        floor, ceiling = _time_bounds(wanted)
-        if floor and ceiling and floor[0] >= ceiling[0]:
-            return 0
-        scans, _ = self._by_time(wanted)
-        beyond = (scan.find({}, {"_id": 1}, floor, ceiling).skip(_FEW).limit(1) for scan in scans)
-        return 0 if any(not list(found) for found in beyond) else 1
-
-    def _parts(self, wanted: EventFilter) -> Iterator[tuple[list[Scan], Document]]:
-        query = owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
-        if wanted.status is Status.PENDING or not (wanted.status or wanted.until):
-            unclaimed = {} if wanted.status else {_RECEIVED: ABSENT}
-            for spelling in PENDING:
-                yield [self._queue(spelling)], query | unclaimed
-        if wanted.status is not Status.PENDING:
-            yield self._by_time(wanted)
-        if _is_under_way(wanted):
-            yield [self._queue(wanted.status)], query
-
-    def _queue(self, status: str | None) -> Scan:
-        return Scan(self._events, "queue", {"status": status}, _BY_TURN)
-
     def _by_time(self, wanted: EventFilter) -> tuple[list[Scan], Document]:
         query = _keys(wanted)
         if wanted.tenant != EVERY_TENANT:
@@ -150,7 +121,7 @@ class EventBrowser:
             query["status"] = wanted.status
         query |= _without_notices(wanted)
         indexes = {"routingKey": "routing_key", "outbox.tenant": "tenant"}
-        if wanted.status in (Status.FAILED, Status.UNROUTED):
+        if wanted.status in (Status.FAILED, Status.ROUTED, Status.UNROUTED):
             indexes["status"] = "troubled"
         scans = [
             Scan(self._events, index, {name: query[name]}, _BY_TIME)
@@ -172,16 +143,15 @@ class EventBrowser:
         query = {"orderingKey": key, _RECEIVED: PRESENT}
         return self._events.find_one(query, {"_id": 1}, hint="ordering_key") is not None
 
-    def _walk(
-        self,
-        scans: list[Scan],
-        query: Document,
-        wanted: EventFilter,
-        after: Position | None,
-        limit: int,
-    ) -> Found:
-        if scans[0].order == _BY_TURN:
-            return walk(scans, query, _SUMMARY, after, limit, round_cursor=_round_cursor_turn)
+    def _walk_queue(self, wanted: EventFilter, after: Position | None, limit: int) -> Found:
+        statuses = [Status.CLAIMED] if wanted.status is Status.CLAIMED else PENDING
+        scan = scan_queue(self._events, statuses, wanted.tenant, wanted.routing_key)
+        query = owned_by(wanted.tenant) | _keys(wanted) | _period(wanted)
+        query |= {} if wanted.status else {_RECEIVED: ABSENT}
+        return walk([scan], query, _SUMMARY, after, limit, round_cursor=_round_cursor_turn)
+
+    def _walk_by_time(self, wanted: EventFilter, after: Position | None, limit: int) -> Found:
+        scans, query = self._by_time(wanted)
         floor, ceiling = _time_bounds(wanted)
         if after and not isinstance(after[0], datetime):
             raise bad_cursor()
@@ -193,8 +163,11 @@ class EventBrowser:
         )
 
 
-def _is_under_way(wanted: EventFilter) -> bool:
-    return wanted.status in (Status.CLAIMED, Status.ROUTED)
+def _parts(wanted: EventFilter) -> list[tuple[str, str]]:
+    """The order of each part of a listing. An event has a time only once it has been claimed."""
+    if wanted.status in (Status.PENDING, Status.CLAIMED):
+        return [BY_TURN]
+    return [_BY_TIME] if wanted.status or wanted.until else [BY_TURN, _BY_TIME]
 
 
 def _time_bounds(wanted: EventFilter) -> tuple[Position | None, Position | None]:

@@ -5,19 +5,18 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pymongo.errors import DuplicateKeyError, OperationFailure, PyMongoError, WriteError
+from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 
-from outbox.logs import describe
 from outbox.model.notices import event_failed
 from outbox.store.collections import Document
-from outbox.store.events.candidates import Candidate, can_address
+from outbox.store.events.candidates import Candidate
 from outbox.store.events.locks import EventLocks, EventRef
 from outbox.store.events.queries import EventQueries
 from outbox.store.events.states import DUPLICATE, EventClaim, EventStates
 
 log = logging.getLogger(__name__)
 
-_UNWRITABLE_WAIT = 60.0
+_SET_ASIDE_SECONDS = 1.0
 
 
 class EventClaimer:
@@ -28,26 +27,26 @@ class EventClaimer:
         self._queries = queries
         self._locks = locks
         self._aside: list[tuple[float, Any]] = []
+        self._rejected = 0
 
     def claim(self, claim: EventClaim, candidates: Sequence[Candidate]) -> Iterable[Document]:
-        """Return the documents that are now ours. They stream, since bodies can be large."""
+        """Return the documents that are now ours, also those that an earlier try claimed."""
         events = self._claimable(claim, candidates)
         if not events:
             return ()
         ids = [event.document_id for event in events]
-        try:
-            read, held = self._locks.write_around(events, lambda free: self._write(claim, free))
-        except PyMongoError:
-            # The write may have got some way. Unread, those claims would wait for recovery.
-            if not any(self._queries.claimed(ids, claim.token)):
-                raise
-            read, held = [], []
+        read, held = self._locks.write_around(events, lambda free: self._write(claim, free))
         for event in held:
             self._postpone(event.document_id)
         return read or self._queries.claimed(ids, claim.token)
 
-    def _postpone(self, document_id: Any, seconds: float = 1.0) -> None:
-        self._aside.append((time.monotonic() + seconds, document_id))
+    def take_rejected(self) -> int:
+        """How many events have failed as duplicates or as too large, since the last call."""
+        rejected, self._rejected = self._rejected, 0
+        return rejected
+
+    def _postpone(self, document_id: Any) -> None:
+        self._aside.append((time.monotonic() + _SET_ASIDE_SECONDS, document_id))
 
     def set_aside(self) -> list[Any]:
         """The ids that the next search for candidates should step over."""
@@ -56,17 +55,18 @@ class EventClaimer:
 
     def is_stuck(self, document_id: Any) -> bool:
         """Whether the next claim will pass over this event though it is pending."""
-        return document_id in self.set_aside() or not can_address(document_id)
+        return document_id in self.set_aside()
 
     def _claimable(self, claim: EventClaim, candidates: Sequence[Candidate]) -> list[EventRef]:
         events, keys = [], set()
         for candidate in candidates:
             # A bulk write has no order. Of two equal events the later waits, and then loses.
-            if candidate.key in keys or not can_address(candidate.document_id):
+            if candidate.key in keys:
                 continue
             event = EventRef(candidate.document_id, *(candidate.key or ("", "")))
             if error := candidate.too_large():
                 self._fail_too_large(event, error, claim)
+                self._rejected += 1
                 continue
             events.append(event)
             if candidate.key:
@@ -86,19 +86,16 @@ class EventClaimer:
         return []
 
     def _write_in_halves(self, claim: EventClaim, ids: list[Any]) -> None:
-        """A duplicate, or a document that cannot be written, stops a write half way."""
+        """A duplicate stops a write half way."""
         try:
             self._states.claim_if_pending(ids, claim)
-        except WriteError as error:
-            if error.timeout:
-                raise
+        except DuplicateKeyError:
             if half := len(ids) // 2:
                 self._write_in_halves(claim, ids[:half])
                 self._write_in_halves(claim, ids[half:])
-            elif isinstance(error, DuplicateKeyError):
-                self._states.fail_if_pending(ids, DUPLICATE, claim)
             else:
-                self._give_up_for_now(ids[0], error)
+                self._states.fail_if_pending(ids, DUPLICATE, claim)
+                self._rejected += 1
 
     def _fail_too_large(self, event: EventRef, error: str, claim: EventClaim) -> None:
         def fail(ids: list[Any]) -> None:
@@ -113,16 +110,5 @@ class EventClaimer:
                 self._states.publish_notices([event_failed(fields, "", "malformed")], claim.now)
                 self._states.fail_if_pending(ids, None, claim)
 
-        try:
-            if self._locks.write_around([event], fail)[1]:
-                self._postpone(event.document_id)
-        except WriteError as refusal:
-            self._give_up_for_now(event.document_id, refusal)
-
-    def _give_up_for_now(self, document_id: Any, error: Exception) -> None:
-        self._postpone(document_id, _UNWRITABLE_WAIT)
-        log.warning(
-            "the event with _id %.100r cannot be written, and waits while the others go on: %s",
-            document_id,
-            describe(error),
-        )
+        if self._locks.write_around([event], fail)[1]:
+            self._postpone(event.document_id)

@@ -40,8 +40,26 @@ from outbox.store.collections import (
 
 # A claim takes these spellings directly. Any other is `ODD_STATUS`.
 PENDING = ["PENDING", "pending", "Pending", "", None]
-ODD_STATUS = {"status": {"$nin": [*PENDING, *Status]}}
 TO_ROUTE = {"status": among([*PENDING, Status.CLAIMED])}
+# A partial index cannot say "not". So these conditions spell out every status but null, DONE,
+# ROUTED and UNROUTED: the text around those three, and every other type by its BSON number.
+_OTHER_STATUSES: list[Document] = [
+    {"$lt": Status.DONE},
+    {"$gt": Status.DONE, "$lt": Status.ROUTED},
+    {"$gt": Status.ROUTED, "$lt": Status.UNROUTED},
+    {"$gt": Status.UNROUTED},
+    {"$type": [-1, 1, *range(3, 10), *range(11, 20), 127]},
+]
+ODD_STATUS = {"$or": [{"status": one | {"$nin": [*PENDING, *Status]}} for one in _OTHER_STATUSES]}
+# These matched no binding. An event that filters stopped, or a notice, went nowhere on purpose.
+UNBOUND = {
+    "$or": [
+        {"status": Status.UNROUTED, "filteredBy": None, "exchange": exchange}
+        for exchange in (None, {"$lt": SYSTEM_EXCHANGE}, {"$gt": SYSTEM_EXCHANGE})
+    ]
+}
+# The index `queue` holds these. MongoDB seeks in it only for a query that repeats one clause.
+QUEUED = {"$or": [TO_ROUTE, *({"status": one} for one in _OTHER_STATUSES), *UNBOUND["$or"]]}
 PAST_ROUTING = [Status.ROUTED, Status.DONE, Status.FAILED, Status.UNROUTED]
 ORDER = [("seq", 1), ("_id", 1)]
 DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so this one was not sent"

@@ -170,7 +170,7 @@ class Sampler:
 
     def _by_tenant(self, now: datetime) -> dict[str, tuple[int, float]]:
         by_endpoint = self._backlogs.open_by_endpoint(_SAMPLE_CAP)
-        due_since, _ = self._backlogs.ready_queues(now)
+        due_since = self._backlogs.due_since(now)
         sizes: Counter[str] = Counter()
         since: dict[str, datetime] = {}
         for id_, tenant in self._backlogs.tenants_of(by_endpoint).items():

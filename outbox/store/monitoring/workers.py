@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from outbox.handlers import handler_key
+from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.format import FORMAT_VERSION
 from outbox.store.collections import Collections, Document, among
 
@@ -39,7 +41,6 @@ class Capacity:
     slots: int = 0
     workers: frozenset[str] = frozenset()
     handlers: frozenset[str] = frozenset()
-    claim_timeouts: frozenset[float | None] = frozenset({None})
 
     @classmethod
     def of(cls, workers: list[WorkerRow]) -> "Capacity":
@@ -47,8 +48,15 @@ class Capacity:
             sum(worker.slots for worker in workers),
             frozenset(worker.name for worker in workers),
             frozenset(handler for worker in workers for handler in worker.handlers),
-            frozenset(worker.claim_timeout for worker in workers),
         )
+
+    def pool_of(self, endpoint: Endpoint) -> str | None:
+        if endpoint.kind == Kind.HANDLER:
+            return "" if handler_key(endpoint.tenant, endpoint.name) in self.handlers else None
+        return ""
+
+    def slots_in(self, pool: str) -> int:
+        return self.slots
 
 
 class Workers:
