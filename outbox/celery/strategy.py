@@ -12,8 +12,8 @@ from pydantic_core import from_json
 from outbox.celery.step import running_node
 from outbox.model.delivery import Claim
 
-_ACKNOWLEDGE_EVERY = 0.02
-_REVIEW_EVERY = 0.2
+_ACKNOWLEDGE_SECONDS = 0.02
+_REVIEW_SECONDS = 0.2
 
 
 def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]:
@@ -23,7 +23,7 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
     monitor.follow(consumer)
     held: deque[Any] = deque()
     cancelled: dict[str, Any] = {}
-    has_news = False
+    wake_is_scheduled = False
     engine.wake()  # The last connection may have ended before it could.
 
     def acknowledge_those_with_a_slot() -> None:
@@ -31,9 +31,9 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
             with suppress(Exception):  # The connection that it came on may be gone.
                 held.popleft().ack()
         if held:
-            consumer.timer.call_after(_ACKNOWLEDGE_EVERY, acknowledge_those_with_a_slot)
+            consumer.timer.call_after(_ACKNOWLEDGE_SECONDS, acknowledge_those_with_a_slot)
 
-    def step_aside_or_return() -> None:
+    def review_queues() -> None:
         """Stop taking the messages that this worker cannot start, and send back those it took."""
         refused, queues = node.refused_queues(), consumer.task_consumer
         if queues is None or not (refused or cancelled or engine.has_unwanted()):
@@ -48,19 +48,21 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
         node.return_messages(all_waiting=bool(refused))
 
     def wake_the_engine() -> None:
-        nonlocal has_news
-        has_news = False
+        nonlocal wake_is_scheduled
+        wake_is_scheduled = False
         engine.wake()
 
     def on_message(message: Any, *_: Any) -> None:
-        nonlocal has_news
+        nonlocal wake_is_scheduled
         claim = _read(message)
         monitor.received(claim)
         state.total_count[task.name] += 1
         state.all_total_count[0] += 1
         engine.submit(claim)
-        if not has_news:  # The call comes after the messages that were fetched with this one.
-            has_news = True
+        if (
+            not wake_is_scheduled
+        ):  # The call comes after the messages that were fetched with this one.
+            wake_is_scheduled = True
             consumer.call_soon(wake_the_engine)
         # MongoDB, not the broker, remembers the claim, so the ack need not wait for the outcome.
         # It waits only for a slot: then the prefetch limit leaves the rest to other workers.
@@ -69,11 +71,11 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
             return
         held.append(message)
         if len(held) == 1:
-            consumer.timer.call_after(_ACKNOWLEDGE_EVERY, acknowledge_those_with_a_slot)
+            consumer.timer.call_after(_ACKNOWLEDGE_SECONDS, acknowledge_those_with_a_slot)
 
     if earlier := getattr(consumer, "outbox_review", None):
         earlier.cancel()
-    consumer.outbox_review = consumer.timer.call_repeatedly(_REVIEW_EVERY, step_aside_or_return)
+    consumer.outbox_review = consumer.timer.call_repeatedly(_REVIEW_SECONDS, review_queues)
     return on_message
 
 

@@ -37,8 +37,8 @@ from outbox.threads import DaemonThreads, LoopThread
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_MAX_WRITE = 500
-_GATHER_FOR = 0.025
+_MAX_BATCH = 500
+_GATHER_SECONDS = 0.025
 _RETRY_WAIT = (0.1, 2.0)
 # After this long without a slot, or without an answer to a start, claims are better off elsewhere.
 _FULL_FOR = 0.25
@@ -114,7 +114,7 @@ class Engine:
 
     def is_stuck(self) -> bool:
         """Whether a message that came now would have to wait: for a slot, or for MongoDB."""
-        return _longer(self._full_since, _FULL_FOR) or _longer(
+        return _has_lasted(self._full_since, _FULL_FOR) or _has_lasted(
             self._starting_since, _UNANSWERED_FOR
         )
 
@@ -123,8 +123,8 @@ class Engine:
 
     def take_back(self, *, all_waiting: bool) -> list[Claim]:
         """Give up unstarted claims, for the caller to send to the broker again."""
-        claims = _emptied(self._unwanted) + (_emptied(self._waiting) if all_waiting else [])
-        if all_waiting and _longer(self._starting_since, _UNANSWERED_FOR):
+        claims = _take_from(self._unwanted) + (_take_from(self._waiting) if all_waiting else [])
+        if all_waiting and _has_lasted(self._starting_since, _UNANSWERED_FOR):
             # The start may yet succeed. Then the second message finds its claim taken.
             starting, self._starting = self._starting, []
             claims += starting
@@ -182,14 +182,14 @@ class Engine:
     def _next_claims(self) -> list[Claim]:
         free = self._room.free_slots()
         if self._stopping:
-            return _emptied(self._unwanted) + _emptied(self._waiting)
+            return _take_from(self._unwanted) + _take_from(self._waiting)
         if free < self._needed_slots:
             if self._waiting:
                 self._full_since = self._full_since or time.monotonic()
             return []
         self._needed_slots, self._full_since = 1, None
         claims: list[Claim] = []
-        for claim in _emptied(self._waiting, min(free, _MAX_WRITE)):
+        for claim in _take_from(self._waiting, min(free, _MAX_BATCH)):
             if claim.delivery_id in self._active:
                 self._repeats.setdefault(claim.delivery_id, []).append(claim)
             else:
@@ -290,7 +290,7 @@ class Engine:
         if not together:
             self._can_record.set()
         elif self._gathering is None:
-            self._gathering = self._thread.loop.call_later(_GATHER_FOR, self._can_record.set)
+            self._gathering = self._thread.loop.call_later(_GATHER_SECONDS, self._can_record.set)
 
     async def _record_outcomes(self) -> None:
         while True:
@@ -299,7 +299,7 @@ class Engine:
             if self._gathering:
                 self._gathering.cancel()
                 self._gathering = None
-            jobs, self._ended = self._ended[:_MAX_WRITE], self._ended[_MAX_WRITE:]
+            jobs, self._ended = self._ended[:_MAX_BATCH], self._ended[_MAX_BATCH:]
             if self._ended:
                 self._can_record.set()
             work = partial(record, self._store, self._settings, jobs, self._worker)
@@ -349,11 +349,11 @@ class Engine:
                 return result
 
 
-def _longer(since: float | None, seconds: float) -> bool:
+def _has_lasted(since: float | None, seconds: float) -> bool:
     return since is not None and time.monotonic() - since > seconds
 
 
-def _emptied(claims: deque[Claim], limit: int | None = None) -> list[Claim]:
+def _take_from(claims: deque[Claim], limit: int | None = None) -> list[Claim]:
     """Take from the front of a queue that another thread may be emptying too."""
     taken = []
     with suppress(IndexError):

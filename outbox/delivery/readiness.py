@@ -16,7 +16,7 @@ from outbox.store.monitoring.workers import WorkerRow
 
 log = logging.getLogger(__name__)
 
-_PEERS_FOR = 1.0
+_PEERS_CACHE_SECONDS = 1.0
 
 
 class _Lack(NamedTuple):
@@ -96,7 +96,7 @@ class Readiness:
         if time.monotonic() >= self._peers_until:
             workers = self._store.workers.alive(self._store.clock.now())
             self._peers = [row for row in workers if row.name != self._name and row.slots]
-            self._peers_until = time.monotonic() + _PEERS_FOR
+            self._peers_until = time.monotonic() + _PEERS_CACHE_SECONDS
         # A peer with a problem of its own does not count, so two never wait for each other.
         stands_aside = bool(self._lacks) and any(
             not peer.problem

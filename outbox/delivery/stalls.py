@@ -6,8 +6,8 @@ A request that times out meanwhile says nothing about its endpoint: the answer m
 import asyncio
 import time
 
-_LOOK_EVERY = 0.25
-_STALL = 1.0
+_CHECK_EVERY_SECONDS = 0.25
+_STALL_SECONDS = 1.0
 
 
 class StallDetector:
@@ -17,18 +17,18 @@ class StallDetector:
         self._loop = asyncio.get_running_loop()
         self._count = 0
         self._seen = time.monotonic()
-        self._look()
+        self._check()
 
     def count(self) -> int:
         """How many stalls there have been."""
         now = time.monotonic()
-        self._count += now - self._seen > _LOOK_EVERY + _STALL
+        self._count += now - self._seen > _CHECK_EVERY_SECONDS + _STALL_SECONDS
         self._seen = now
         return self._count
 
     def close(self) -> None:
         self._timer.cancel()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self.count()
-        self._timer: asyncio.TimerHandle = self._loop.call_later(_LOOK_EVERY, self._look)
+        self._timer: asyncio.TimerHandle = self._loop.call_later(_CHECK_EVERY_SECONDS, self._check)

@@ -16,7 +16,7 @@ def hook(store, add_endpoint):
 
 @pytest.fixture
 def readiness(store, settings, monkeypatch):
-    monkeypatch.setattr("outbox.delivery.readiness._PEERS_FOR", 0)
+    monkeypatch.setattr("outbox.delivery.readiness._PEERS_CACHE_SECONDS", 0)
     wrong = settings.changed(secret_key="another key, which sealed nothing at all")
     return Readiness(store, wrong, "sick", ["default:ledger"])
 

@@ -26,12 +26,12 @@ T = TypeVar("T")
 _PATIENCE = 0.4
 _PATIENCE_FOR_EACH = 0.001
 # For this long after a lock was found, probes come first, and no write waits even once.
-_WARY_FOR = 15.0
+_PROBE_FIRST_SECONDS = 15.0
 # For as long after a write was merely slow, writes get more time, since probes only add load.
 _SLOW_FACTOR = 4
 # With more held events than this in one write, all of that tenant's events in it wait.
 _MAX_NAMED = 8
-_LOG_EVERY = 60.0
+_LOG_EVERY_SECONDS = 60.0
 _RETRY_REFUSED_AFTER = 10.0
 _WRITE_CONFLICT = 112
 
@@ -45,7 +45,7 @@ class EventRef(NamedTuple):
 class EventLocks:
     def __init__(self, collections: Collections) -> None:
         self._events = collections.events
-        self._wary_until = self._slow_until = 0.0
+        self._probe_first_until = self._slow_until = 0.0
         self._logged_at: dict[bytes, float] = {}
         self._refused_at: dict[bytes, float] = {}
 
@@ -96,8 +96,8 @@ class EventLocks:
         ids = [event.document_id for event in events]
         if not events or not self._has_transactions:
             return write(ids), []
-        is_wary = time.monotonic() < self._wary_until
-        if not is_wary:
+        probes_first = time.monotonic() < self._probe_first_until
+        if not probes_first:
             patience = _PATIENCE + _PATIENCE_FOR_EACH * len(ids)
             if time.monotonic() < self._slow_until:
                 patience *= _SLOW_FACTOR
@@ -111,8 +111,8 @@ class EventLocks:
         for event in events:
             by_tenant[event.tenant].append(event)
         held = self._held_among_tenants(list(by_tenant.values()))
-        if not held and not is_wary:
-            self._slow_until = time.monotonic() + _WARY_FOR
+        if not held and not probes_first:
+            self._slow_until = time.monotonic() + _PROBE_FIRST_SECONDS
         skipped = {id_bytes(event.document_id) for event in held}
         return write([id_ for id_ in ids if id_bytes(id_) not in skipped]), held
 
@@ -129,7 +129,7 @@ class EventLocks:
             elif self._conflicts(some):  # The first conflict may have been with another probe.
                 held += some
         for event in held:
-            self._wary_until = time.monotonic() + _WARY_FOR
+            self._probe_first_until = time.monotonic() + _PROBE_FIRST_SECONDS
             self._name(event, "an open transaction holds it: commit or abort that transaction")
         return held + [event for some in suspects for event in some]
 
@@ -154,7 +154,7 @@ class EventLocks:
     def _name(self, event: EventRef, problem: str) -> None:
         now, key = time.monotonic(), id_bytes(event.document_id)
         logged = self._logged_at.copy().items()  # Other threads may be adding to it.
-        self._logged_at = {id_: at for id_, at in logged if at > now - _LOG_EVERY}
+        self._logged_at = {id_: at for id_, at in logged if at > now - _LOG_EVERY_SECONDS}
         if key not in self._logged_at:
             self._logged_at[key] = now
             log.warning(
