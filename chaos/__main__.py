@@ -58,7 +58,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> tupl
     help="OUTBOX_POLLERS. With a list such as 3,2,3 the nodes change it one by one, mid-run.",
 )
 @click.option("--commit", help="Install this commit, and run it in place of the checkout.")
-@click.option("--upgrade-from", help="Begin on this commit, and upgrade the nodes one by one.")
+@click.option("--upgrade-from", help="Begin on this commit, and migrate amid the faults.")
 @click.option("--keep", is_flag=True, help="Keep the logs of a run that passed.")
 def main(only: tuple[str, ...], faults: int | None, keep: bool, **values: Any) -> None:
     """Deliver under faults, on servers of its own, and check that every promise held."""

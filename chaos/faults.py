@@ -22,6 +22,9 @@ from chaos.options import RESEND, TAKEOVER, TIMING
 from chaos.producers import Producers
 from outbox.local.nodes import WORKER_READY
 from outbox.local.process import Process
+from outbox.model.format import FORMAT_VERSION
+from outbox.store.collections import Collections
+from outbox.store.schema import Schema
 
 WRONG_BY = 600
 # A fault holds past the lease, or past the request deadline too, or past the claim as well.
@@ -121,19 +124,48 @@ def _time_of_takeover(cluster: Cluster, slots: set[int], old: int) -> float:
     return wait_for(taken, "another node to poll")
 
 
-def roll_node(cluster: Cluster, node: Node, build: Build, pollers: int) -> Strike:
-    """Restart a node as a rolling deployment does, with another build or number of pollers."""
-    with cluster.taking(node.worker), cluster.taking(node.beat):
-        processes = [node.worker] if build == node.build else [node.worker, node.beat]
-        node.configure(build, pollers)
+def roll_node(cluster: Cluster, node: Node, pollers: int) -> Strike:
+    """Restart a worker as a rolling deployment does, with another number of pollers."""
+    with cluster.taking(node.worker):
+        node.configure(node.build, pollers)
         strike = Strike("roll-node", alone=True, began=time.time())
-        for process in processes:
-            _send("term", process)
-        for process in processes:
-            _restart("term", cluster, process)
+        _send("term", node.worker)
+        _restart("term", cluster, node.worker)
         strike.loses_until = strike.healed = time.time()
-    cluster.stranger.configure(build, pollers)
+    cluster.stranger.configure(node.build, pollers)
     return strike
+
+
+def upgrade(cluster: Cluster, producers: Producers, build: Build, pollers: int) -> list[Strike]:
+    """Upgrade under load, and kill the worker that migrates, an old worker and then MongoDB."""
+    first, second, third = (node.worker for node in cluster.nodes)
+    schema = Schema(Collections(cluster.db, "outbox_"))
+
+    def restart(verb: Verb, process: Process) -> None:
+        _send(verb, process)
+        _restart(verb, cluster, process)
+
+    with ExitStack() as stack:
+        for process in cluster.processes:
+            stack.enter_context(cluster.taking(process))
+        for node in (*cluster.nodes, cluster.stranger):
+            node.configure(build, pollers)
+        pause = Strike("upgrade", False, time.time(), victim=second.pid, stops="everything")
+        restart("term", first)
+        raised = {"_id": "format", "version": FORMAT_VERSION}
+        wait_for(lambda: cluster.db.outbox_meta.find_one(raised), "the new format")
+        restart("kill", first)
+        restart("kill", second)
+        for process in (third, *(node.beat for node in cluster.nodes)):
+            restart("term", process)
+        wait_for(lambda: not schema.old_workers(datetime.now(UTC)), "the conversion to begin")
+        outage = Strike("upgrade-outage", False, time.time())
+        hit_mongo(kill_mongo, Scene(cluster, producers, {}, 0, outage))
+        outage.healed = time.time()
+        for process in cluster.processes:
+            cluster.wait_until_up(process)
+        pause.healed = time.time()
+    return [pause, outage]
 
 
 def cut_link(role: Role, server: str, scene: Scene) -> None:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from chaos.cluster import NODES
@@ -20,10 +21,14 @@ Episode = tuple[Step, ...]
 
 
 class Roll(NamedTuple):
-    """One node is restarted with the run's final build, and with this number of pollers."""
+    """One node is restarted with this number of pollers."""
 
     node: int
     pollers: int
+
+
+class Upgrade:
+    """Every node gets the run's final build."""
 
 
 def plan(seed: int, count: int, kinds: Sequence[str], *, mixed: bool = False) -> list[Episode]:
@@ -43,11 +48,13 @@ def plan(seed: int, count: int, kinds: Sequence[str], *, mixed: bool = False) ->
     return episodes
 
 
-def with_rolls(episodes: Sequence[Episode], options: Options) -> list[Episode | Roll]:
-    """Spread the upgrade and the changes of pollers evenly, so that faults strike amid them."""
-    numbers = options.pollers if options.upgrade_from else options.pollers[1:]
-    rolls = [Roll(node, pollers) for pollers in numbers for node in range(NODES)]
-    steps: list[Episode | Roll] = list(episodes)
+def with_rolls(episodes: Sequence[Episode], options: Options) -> list[Episode | Roll | Upgrade]:
+    """Spread the changes of pollers evenly after any upgrade, so that faults strike amid them."""
+    if options.upgrade_from:
+        cut, upgraded = len(episodes) // 3, replace(options, upgrade_from=None)
+        return [*episodes[:cut], Upgrade(), *with_rolls(episodes[cut:], upgraded)]
+    rolls = [Roll(node, pollers) for pollers in options.pollers[1:] for node in range(NODES)]
+    steps: list[Episode | Roll | Upgrade] = list(episodes)
     for place, roll in reversed(list(enumerate(rolls, 1))):
         steps.insert(place * len(episodes) // (len(rolls) + 1), roll)
     return steps

@@ -12,9 +12,9 @@ from signal import SIGTERM
 
 from chaos.cluster import Cluster, Node, wait_for
 from chaos.evidence import Evidence, Strike, gather
-from chaos.faults import FAULTS, Role, Scene, roll_node
+from chaos.faults import FAULTS, Role, Scene, roll_node, upgrade
 from chaos.options import RESEND, Options
-from chaos.plan import Episode, Roll, Step, plan, with_rolls
+from chaos.plan import Episode, Roll, Step, Upgrade, plan, with_rolls
 from chaos.producers import Producers
 from chaos.stale import lose_messages, start_the_clock
 
@@ -78,12 +78,14 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
                 commit_up_to(options.events * place // len(steps))
                 catch_up()
                 time.sleep(max(0, calm_until - time.monotonic()))
-                if isinstance(episode, Roll):
+                if isinstance(episode, Upgrade):
+                    progress(f"upgrade to {options.build.name}")
+                    strikes += upgrade(cluster, producers, options.build, options.pollers[0])
+                    upgraded_at = time.time()
+                elif isinstance(episode, Roll):
                     node = cluster.nodes[episode.node]
-                    progress(f"{node.name} gets {options.build.name}, {episode.pollers} pollers")
-                    strikes.append(roll_node(cluster, node, options.build, episode.pollers))
-                    if all(node.build == options.build for node in cluster.nodes):
-                        upgraded_at = min(upgraded_at, time.time())
+                    progress(f"{node.name} gets {episode.pollers} pollers")
+                    strikes.append(roll_node(cluster, node, episode.pollers))
                 else:
                     number = 1 + sum(strike.kind in FAULTS for strike in strikes)
                     kinds = " + ".join(step.kind for step in episode)

@@ -9,7 +9,7 @@ from chaos.checker import check
 from chaos.evidence import Attempt, Delivery, Entry, Evidence, Strike
 from chaos.faults import FAULTS, possible_kinds
 from chaos.options import Options
-from chaos.plan import Roll, plan, with_rolls
+from chaos.plan import Roll, Upgrade, plan, with_rolls
 from chaos.receiver import Arrival
 from chaos.workload import BYSTANDERS, Sent
 from outbox.model.names import partition_of
@@ -217,8 +217,9 @@ def test_a_hundred_faults_have_every_kind_alone_and_mixed(seed, broker):
 
 
 def test_faults_strike_before_between_and_after_the_steps_of_a_rolling_change():
-    episodes = plan(1, 7, possible_kinds("redis", members=3))
+    episodes = plan(1, 5, possible_kinds("redis", members=3))
     steps = with_rolls(episodes, Options(upgrade_from=Build("old", "python"), pollers=(1, 3)))
 
     assert steps[::2] == episodes
-    assert steps[1::2] == [Roll(node, pollers) for pollers in (1, 3) for node in range(3)]
+    assert isinstance(steps[1], Upgrade)
+    assert steps[3::2] == [Roll(node, 3) for node in range(3)]
