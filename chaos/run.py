@@ -132,8 +132,8 @@ def _open_events(cluster: Cluster) -> int:
 def _open_claims(cluster: Cluster) -> int:
     """Count the deliveries that are claimed, or that wait in a lane."""
     deliveries = cluster.db.outbox_deliveries
-    queries = [{"status": "CLAIMED"}, {"lane": {"$exists": True}}]
-    return wait_for(lambda: [sum(map(deliveries.count_documents, queries))], "MongoDB")[0]
+    query = {"$or": [{"status": "CLAIMED"}, {"lane": {"$exists": True}}]}
+    return wait_for(lambda: [deliveries.count_documents(query)], "MongoDB")[0]
 
 
 def _drain(count: Callable[[], int], patience: float, down_to: int = 0) -> None:
