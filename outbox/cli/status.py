@@ -11,7 +11,7 @@ from outbox.cli.common import any_tenant, connected, json_option, managing_with_
 from outbox.cli.failures import FAILED
 from outbox.cli.output import Styled
 from outbox.errors import ConfigurationError
-from outbox.ops.wording import backlog_parts, cluster_warnings, counted, some, span
+from outbox.ops.wording import backlog_parts, counted, some, span
 
 if TYPE_CHECKING:
     from outbox.manage.cluster import Cluster, LastRun
@@ -48,18 +48,23 @@ def init(as_json: bool) -> None:
 @any_tenant
 def status(tenant: str, as_json: bool) -> None:
     """Show the backlog, the throughput, the workers and their troubles."""
-    with managing_with_store(tenant) as (admin, store, _):
+    from outbox.ops.health import troubles
+    from outbox.ops.health.endpoints import stuck
+
+    with managing_with_store(tenant) as (admin, store, settings):
         store.schema.check_migrated()
         found = admin.status.overview(minutes=_CHART_MINUTES)
-    if as_json:
-        output.emit(found)
-        return
-    cluster = found.cluster
-    output.facts(_work(found) | (_processes(cluster) if cluster else {}))
-    if cluster and (cluster.leader is None or not cluster.workers):
-        output.say(Styled("Nothing is being delivered. `outbox doctor` says why.", "yellow"))
-    for line in cluster_warnings(cluster) if cluster else ():
-        output.say(Styled(line, "yellow"))
+        if as_json:
+            output.emit(found)
+            return
+        cluster = found.cluster
+        assert cluster, "the command line acts as the administrator"
+        findings = [*troubles(store, settings, cluster), *stuck(admin.status.stuck_keys())]
+    output.facts(_work(found) | _processes(cluster))
+    if cluster.is_stalled:
+        output.say(Styled("Nothing is being delivered. `outbox doctor` names the fix.", "yellow"))
+    for finding in findings:
+        output.say(Styled(finding.message, "yellow"))
 
 
 def _work(found: "Overview") -> dict[str, object]:
@@ -115,7 +120,7 @@ def doctor(ctx: click.Context, as_json: bool) -> None:
     message through the broker.
     """
     from outbox.ops.doctor import diagnose
-    from outbox.ops.doctor.finding import problem
+    from outbox.ops.health.finding import problem
 
     try:
         with connected() as (store, settings), output.progress("Checking"):

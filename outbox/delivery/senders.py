@@ -16,6 +16,7 @@ from outbox.endpoints.handler.runner import HandlerRunner
 from outbox.endpoints.kinds import Sender, spec_of
 from outbox.endpoints.transforms.renderers import Renderers, TransformFailed
 from outbox.handlers import Handler, handler_key
+from outbox.model.delivery import TRANSFORM_FAILED
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
 from outbox.model.job import Job
@@ -64,7 +65,7 @@ class Senders:
             )
             self._room.take_output(job, len(job.event.body))
         except TransformFailed as error:
-            job.reply = Reply(Outcome.REJECTED, "the transform failed", str(error))
+            job.reply = Reply(Outcome.REJECTED, TRANSFORM_FAILED, str(error))
         except Exception as error:
             job.reply = _own_fault(event, error)
         job.transform = endpoint.transform

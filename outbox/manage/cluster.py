@@ -72,6 +72,10 @@ class Cluster:
     poll: LastRun | None
     recovery: LastRun | None
 
+    @property
+    def is_stalled(self) -> bool:
+        return self.leader is None or not self.workers
+
 
 def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]) -> Cluster:
     """Those of `endpoints` that have a problem are reported as unsupported."""
@@ -90,12 +94,7 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
     alive = sorted(store.workers.alive(now), key=lambda row: row.name)
     # Workers that disagree all use the lowest number.
     partitions = min((row.pollers for row in alive), default=settings.pollers)
-    runs = {
-        job: LastRun(
-            at=row["at"], age=max(0.0, (now - row["at"]).total_seconds()), worker=row["worker"]
-        )
-        for job, row in store.workers.pulses().items()
-    }
+    runs = last_runs(store)
     return Cluster(
         environment=settings.environment,
         lease=lease,
@@ -115,6 +114,16 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         poll=runs.get("poll"),
         recovery=runs.get("recover"),
     )
+
+
+def last_runs(store: Store) -> dict[str, LastRun]:
+    pulses, now = store.workers.pulses(), store.clock.now()
+    return {
+        job: LastRun(
+            at=row["at"], age=max(0.0, (now - row["at"]).total_seconds()), worker=row["worker"]
+        )
+        for job, row in pulses.items()
+    }
 
 
 def _workers(rows: Iterable[WorkerRow]) -> tuple[Worker, ...]:

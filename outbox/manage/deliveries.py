@@ -30,6 +30,8 @@ from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
 from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.erasure import HARMLESS_ERRORS
 from outbox.store.events.retention import identity_of
+from outbox.store.monitoring.backlog import Count
+from outbox.store.monitoring.series import LIVE_CAP
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
 
@@ -90,6 +92,12 @@ class Deliveries:
         line = self._find(delivery_id)[0].get("waitingIn")
         head = self._scope.store.delivery_browser.head_of(line) if line else None
         return self._views([head])[0] if head else None
+
+    def waiting_behind(self, delivery_id: str) -> Count:
+        """Count the later deliveries of its ordering key, if it is the one that they wait for."""
+        self._find(delivery_id)
+        found = self._scope.store.stats.health.waiting_behind(delivery_id, LIVE_CAP)
+        return Count(found, "exact" if found < LIVE_CAP else "at_least")
 
     def replay(self, delivery_id: str, *, force: bool = False) -> DeliveryInfo:
         """Send a finished delivery again, or one that waits for a retry now.

@@ -8,7 +8,8 @@ from typing import Any
 from outbox.errors import InvalidInput
 from outbox.manage.cluster import Cluster, read_cluster
 from outbox.manage.scope import Scope
-from outbox.model.names import EVERY_TENANT
+from outbox.model.names import EVERY_TENANT, Status
+from outbox.store import Store
 from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
 from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
@@ -30,6 +31,18 @@ class Overview:
     endpoints: dict[str, int]  # Endpoints are counted by their health.
     series: list[Point]
     cluster: Cluster | None  # Only the administrator sees the cluster.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StuckKey:
+    """An ordering key whose events wait behind a delivery that has failed or is being retried."""
+
+    key: str
+    endpoint_id: str
+    endpoint: str
+    endpoint_tenant: str
+    delivery_id: str
+    has_failed: bool
 
 
 class StatusReports:
@@ -95,10 +108,34 @@ class StatusReports:
         names = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
         return [one for one in names if one.tenant != EVERY_TENANT or not self._scope.restricted]
 
+    def stuck_keys(self) -> list[StuckKey]:
+        """The key that has been stuck for longest comes first."""
+        self._require_overview()
+        visible = self._scope.visible_deliveries()
+        found = find_stuck_keys(self._store, self._tenant)
+        return [one for one in found if one.endpoint_id in visible]
+
     def _require_overview(self) -> None:
         """An overview counts a tenant's internal events and handlers, which a portal hides."""
         self._scope.require("read")
         self._scope.refuse_portal("read the overview")
+
+
+def find_stuck_keys(store: Store, tenant: str | None) -> list[StuckKey]:
+    heads = sorted(store.stats.health.stuck_heads(tenant), key=lambda row: row["_id"])
+    endpoints = store.endpoints.load({row["endpoint"] for row in heads}, with_target=False)
+    return [
+        StuckKey(
+            key=row["headOf"].split(":", 2)[2],
+            endpoint_id=endpoint.id,
+            endpoint=endpoint.name,
+            endpoint_tenant=endpoint.tenant,
+            delivery_id=row["_id"],
+            has_failed=row["status"] == Status.FAILED,
+        )
+        for row in heads
+        if (endpoint := endpoints.get(row["endpoint"]))
+    ]
 
 
 def _from_sample(part: Backlog | EventCounts, sampled: dict[str, int]) -> dict[str, Any]:

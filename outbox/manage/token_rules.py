@@ -10,11 +10,11 @@ from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.errors import Forbidden, InvalidInput, RateLimited
 from outbox.manage.scope import Scope
+from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
 
 TEST_BURST = 5
 
-_TRANSFORM_FAILED = "the transform failed"
 # A customer may always change the description, and how requests log in at their own receiver.
 _LOCKABLE = [one for one in ALL_OPTIONS if not one.parts and one.name != "description"]
 # The part of each option that lets a request log in at the receiver.
@@ -48,8 +48,8 @@ def locked_options(endpoint: Endpoint) -> set[str]:
 def shown_error(scope: Scope, endpoint: Endpoint | None, error: str | None) -> str | None:
     """The error of the staff's transform may quote it, or a value that it would have left out."""
     is_own = endpoint is not None and "transform" in endpoint.portal_options
-    if scope.rights.portal and not is_own and error and error.startswith(_TRANSFORM_FAILED):
-        return _TRANSFORM_FAILED
+    if scope.rights.portal and not is_own and is_transform_failure(error):
+        return TRANSFORM_FAILED
     return error
 
 

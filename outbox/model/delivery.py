@@ -20,6 +20,7 @@ CANCELLED = "cancelled by an operator"
 ENDPOINT_DELETED = "the endpoint was deleted"
 EVENT_DELETED = "the event was deleted from the outbox"
 EXPIRED = "expired: its expiresAt passed before it could be delivered"
+TRANSFORM_FAILED = "the transform failed"
 VANISHED = "the worker vanished, or lost its claim, during this attempt"
 
 
@@ -125,3 +126,7 @@ def crashed_too_often(limit: int) -> str:
         f"its process crashed or vanished during {limit} attempts (OUTBOX_MAX_CRASHES): "
         "find the cause, then replay it"
     )
+
+
+def is_transform_failure(error: str | None) -> bool:
+    return error is not None and error.startswith(TRANSFORM_FAILED)

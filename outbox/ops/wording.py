@@ -1,4 +1,4 @@
-"""Figures and troubles as people read them, for the commands and the dashboard alike."""
+"""Figures and names as people read them, for the commands and the dashboard alike."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from outbox.model.names import DEFAULT_TENANT
 
 if TYPE_CHECKING:
-    from outbox.manage.cluster import Cluster, Disagreement, UnsupportedEndpoint, Worker
     from outbox.store.monitoring.backlog import Backlog
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
@@ -49,45 +48,8 @@ def endpoint_label(tenant: str, name: str) -> str:
     return name if tenant == DEFAULT_TENANT else f"{name} (tenant {tenant})"
 
 
-def cluster_warnings(cluster: "Cluster") -> list[str]:
-    """Say in whole sentences what is wrong with a cluster that otherwise delivers."""
-    return [
-        *worker_problems(cluster.workers),
-        *([silence(cluster.silent_workers)] if cluster.silent_workers else []),
-        *([vacancy(cluster)] if cluster.pollers and cluster.vacant_partitions else []),
-        *map(disagreement, cluster.disagreements),
-        *unsupported(cluster.unsupported_endpoints),
-    ]
-
-
-def worker_problems(workers: Iterable["Worker"]) -> list[str]:
-    named = ((worker.problem, worker.name) for worker in workers if worker.problem)
-    return [f"{names} cannot do the whole job, since {why}." for why, names in _by_reason(named)]
-
-
-def silence(workers: Iterable["Worker"]) -> str:
-    names = some(worker.name for worker in workers)
-    return f"The heartbeat of {names} has stopped without a goodbye."
-
-
-def vacancy(cluster: "Cluster") -> str:
-    numbers = ", ".join(str(partition + 1) for partition in cluster.vacant_partitions)
-    return (
-        f"Nobody polls partition {numbers} of {cluster.partitions}, so some tenants' events wait."
-    )
-
-
-def disagreement(found: "Disagreement") -> str:
-    groups = "; ".join(f"{value} on {some(names)}" for value, names in found.workers.items())
-    return f"The workers differ in {found.subject}: {groups}."
-
-
-def unsupported(endpoints: Iterable["UnsupportedEndpoint"]) -> list[str]:
-    named = ((one.reason, endpoint_label(one.tenant, one.name)) for one in endpoints)
-    return [f"Workers cannot serve {names}, since {why}." for why, names in _by_reason(named)]
-
-
-def _by_reason(named: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+def by_reason(named: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Group pairs of a reason and a name, so that each reason is said once."""
     names: dict[str, list[str]] = {}
     for reason, name in named:
         names.setdefault(reason.removesuffix("."), []).append(name)

@@ -8,10 +8,11 @@ from fastapi import FastAPI
 from outbox.manage import Admin
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
-from outbox.web import api, dashboard, probes, problems, webhooq
+from outbox.web import api, probes, problems, webhooq
 from outbox.web.access import Access
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.bodies import LargeBodies
+from outbox.web.dashboard import routes as dashboard
 from outbox.web.middleware import RequestChecks
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 

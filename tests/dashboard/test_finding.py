@@ -74,7 +74,7 @@ def test_a_retry_and_the_event_behind_it_say_what_they_wait_for(operator, admin,
     for name in ("first", "second"):
         admin.events.publish("order.paid", event_id=name, ordering_key="order-42")
     assert "waits to be routed" in operator.find("first").text
-    assert "No worker leads" in operator.find("first").text
+    assert "No worker is running" in operator.find("first").text
     drain(retries=1)
 
     second = operator.find("second")

@@ -2,8 +2,15 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from outbox.leader import Election
+from outbox.local.ports import free_port
+from outbox.model.endpoint import REFUSING_AFTER
+from outbox.ops.doctor import diagnose
 from outbox.store.monitoring.workers import WorkerRow
+from tests.dashboard.visitor import Visitor
+from tests.web.server import ADMIN_TOKEN
 
 
 def test_the_overview_names_sick_and_silent_workers_and_each_poller(operator, store, settings):
@@ -63,3 +70,53 @@ def test_the_failing_endpoint_among_sixty_is_found_in_two_steps(operator, admin,
     found = operator.find("hook-3")
     assert len(found.texts("td.name a")) == 10
     assert len(found.follow("See all").texts("td.name a")) == 15
+
+
+def test_a_standstill_names_the_broker_and_counts_what_is_not_yet_routed(serve, admin):
+    broker = f"127.0.0.1:{free_port()}"
+    site = serve(broker_url=f"redis://:hush@{broker}/0").url
+    admin.events.publish("order.paid", event_id="evt_1")
+    operator = Visitor(site).sign_in(ADMIN_TOKEN)
+    overview = operator.open("/")
+    assert overview.texts(".tile")[1] == "Backlog11 to route"
+    for page in (overview, operator.find("evt_1")):
+        assert f"{broker}/0 cannot be reached" in page.text
+        assert "hush" not in page.response.text
+    assert broker not in Visitor(site).sign_in(admin.tokens.create().token).open("/").text
+
+
+@pytest.mark.parametrize(("retries", "cause"), [(0, "key_blocked"), (1, "key_retrying")])
+def test_a_stuck_key_is_named_and_its_blocker_says_what_waits(
+    operator, admin, store, settings, receiver, drain, retries, cause
+):
+    admin.endpoints.add("billing", receiver.url(), keys="#", block_on_failure=True)
+    receiver.respond = lambda request: 422
+    for name, key in (("first", "order-42"), ("b", "order-42"), ("c", "order-42"), ("d", "alone")):
+        admin.events.publish("order.paid", event_id=name, ordering_key=key)
+    drain(retries=retries)
+    (finding,) = [one for one in diagnose(store, settings) if one.cause == cause]
+    assert finding.message.endswith(": 'order-42' at billing.")
+    overview = operator.open("/")
+    assert finding.message in overview.text
+    assert "Stuck key" not in operator.open("/", tenant="other").text
+    blocker = overview.follow("order-42")
+    assert blocker.follow("2 later events").texts("td.name a") == ["c", "b", "first"]
+
+    receiver.respond = lambda request: 200
+    blocker.press("Retry now" if retries else "Replay")
+    drain()
+    assert "stuck" not in operator.open("/").text.lower()
+
+
+def test_a_failing_transform_is_not_blamed_on_the_receiver(
+    operator, admin, store, settings, receiver, drain
+):
+    admin.endpoints.add("billing", receiver.url(), keys="#", transform="{{ 1 | divided_by: 0 }}")
+    for number in range(REFUSING_AFTER):
+        admin.events.publish("order.paid", event_id=f"evt_{number}")
+    drain()
+    endpoint = operator.open("/ui/endpoints/default/billing")
+    assert "transform has failed" in endpoint.texts("[data-key=trouble]")[0]
+    assert "transform failed on this event" in operator.find("evt_0").text
+    causes = {one.cause for one in diagnose(store, settings)}
+    assert causes & {"transform_failing", "endpoint_refusing"} == {"transform_failing"}

@@ -6,9 +6,9 @@ from pymongo.errors import PyMongoError
 
 from outbox.manage.cluster import read_cluster
 from outbox.ops.doctor import configuration, database
-from outbox.ops.doctor.broker import ask_broker
-from outbox.ops.doctor.finding import Finding, skipped, warning
-from outbox.ops.doctor.processes import Processes
+from outbox.ops.health.broker import ask_broker
+from outbox.ops.health.finding import Finding, skipped, warning
+from outbox.ops.health.processes import Processes
 from outbox.ops.wording import some
 from outbox.settings import Settings
 from outbox.store import Store
@@ -42,10 +42,7 @@ def _with_mongodb(
         yield from (skipped(check, "a database of this format") for check in _AFTER_THE_BROKER)
         return
     running = read_cluster(store, settings, diagnostics.endpoints())
-    now = store.clock.now()
-    yield from Processes(settings, running, diagnostics.live_environments(now), now, ticks).check(
-        broker
-    )
+    yield from Processes(store, settings, running, ticks).check(broker)
     yield from configuration.check_endpoints(store, diagnostics.endpoints(), running, settings)
     if tenants := store.tenants.being_erased():
         message = f"The erasure of {some(tenants)} has begun and not finished."

@@ -7,10 +7,13 @@ from datetime import datetime
 from outbox.errors import ConfigurationError
 from outbox.handlers import handler_key
 from outbox.manage.cluster import Cluster
+from outbox.manage.status import find_stuck_keys
+from outbox.model.delivery import is_transform_failure
 from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, State
 from outbox.model.tasks import TASKS_HANDLER
-from outbox.ops.doctor.finding import Finding, ok, problem, warning
-from outbox.ops.wording import counted, endpoint_label, some, unsupported
+from outbox.ops.health.endpoints import stuck, unsupported
+from outbox.ops.health.finding import Finding, ok, problem, warning
+from outbox.ops.wording import counted, endpoint_label, some
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
@@ -41,6 +44,11 @@ _ENDPOINT_FINDINGS = {
         "Disabled, with deliveries held: {}.",
         "See why with `outbox endpoint show NAME`, then run `outbox endpoint resume NAME`.",
     ),
+    "transform_failing": (
+        warning,
+        "The transform of {} has failed on its last events, so they were not sent.",
+        "Read the error with `outbox endpoint show NAME`, mend the transform, and replay them.",
+    ),
     "endpoint_refusing": (
         warning,
         "The receiver behind {} answers, but has declined its last events.",
@@ -63,11 +71,7 @@ def check_endpoints(
 ) -> list[Finding]:
     box, now = SecretBox.from_settings(settings), store.clock.now()
     handlers = {handler for worker in cluster.workers for handler in worker.handlers}
-    fix = "Install on the workers what they lack. Its deliveries wait meanwhile."
-    findings = [
-        problem("endpoints", "endpoint_unsupported", message, fix)
-        for message in unsupported(cluster.unsupported_endpoints)
-    ]
+    findings = [*unsupported(cluster), *stuck(find_stuck_keys(store, None))]
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0
     for endpoint in endpoints:
@@ -110,7 +114,8 @@ def _faults(endpoint: Endpoint, box: SecretBox, now: datetime) -> Iterator[str]:
     if endpoint.state is State.DISABLED:
         yield "endpoint_disabled"
     if endpoint.health(now) is EndpointHealth.REFUSING:
-        yield "endpoint_refusing"
+        is_ours = is_transform_failure(endpoint.last_error)
+        yield "transform_failing" if is_ours else "endpoint_refusing"
     if endpoint.sealed is None:
         return
     try:

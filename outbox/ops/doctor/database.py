@@ -4,7 +4,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 
 from outbox.errors import FormatError, NotMigrated
 from outbox.logs import describe
-from outbox.ops.doctor.finding import Finding, ok, problem, warning
+from outbox.ops.health.finding import Finding, ok, problem, warning
 from outbox.ops.wording import counted, some
 from outbox.settings import Settings
 from outbox.store import Store

@@ -4,7 +4,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from outbox.model.endpoint import REFUSING_AFTER, State
-from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
+from outbox.model.names import Status
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 
 _STOPPED = {"state": among([State.PAUSED, State.DISABLED])}
 _REFUSING = {"refusals": {"$gte": REFUSING_AFTER}}
@@ -13,6 +14,7 @@ _HAS_PROBLEM = {"problem": PRESENT}
 UNWELL: Document = {
     "$or": [_STOPPED, {"failures": PRESENT}, {"holdUntil": PRESENT}, _REFUSING, _HAS_PROBLEM]
 }
+_KEYS_EXAMINED = 5000
 _GROUPS = ("healthy", "failing", "refusing", "unsupported", "paused", "disabled")
 _RANKS = {"unsupported": 0, "disabled": 0, "down": 0, "failing": 1, "refusing": 1, "paused": 2}
 
@@ -27,6 +29,7 @@ class HealthQueries:
 
     def __init__(self, collections: Collections) -> None:
         self._endpoints = collections.endpoints
+        self._deliveries = collections.deliveries
 
     def counts(self, tenant: str | None, now: datetime) -> dict[str, int]:
         """Count endpoints by health. `failing` includes those that are down or backing off."""
@@ -56,6 +59,27 @@ class HealthQueries:
         """Return the ids of endpoints on which a worker has noted why it cannot send."""
         found = self._endpoints.find(_HAS_PROBLEM, {"_id": 1}, limit=limit).hint("not_healthy")
         return [row["_id"] for row in found]
+
+    def stuck_heads(self, tenant: str | None) -> list[Document]:
+        """Find the deliveries that have failed, for good or not, and that others wait behind."""
+        stages: list[Document] = [
+            {"$match": {"waitingIn": {"$gt": ""}}},
+            {"$group": {"_id": "$waitingIn"}},
+            {"$limit": _KEYS_EXAMINED},
+        ]
+        lines = [row["_id"] for row in self._deliveries.aggregate(stages, hint="waiting")]
+        blocks = {"status": Status.FAILED, "settleAt": ABSENT}
+        retries = {"status": among([Status.PENDING, Status.CLAIMED]), "failures": {"$gt": 0}}
+        query = {"headOf": among(lines), "$or": [blocks, retries]} | _of(tenant)
+        fields = ["headOf", "endpoint", "status"]
+        return list(self._deliveries.find(query, fields, hint="head")) if lines else []
+
+    def waiting_behind(self, delivery_id: str, cap: int) -> int:
+        head = self._deliveries.find_one({"_id": delivery_id}, ["headOf"]) or {}
+        if "headOf" not in head:
+            return 0
+        query = {"waitingIn": head["headOf"]}
+        return self._deliveries.count_documents(query, limit=cap, hint="waiting")
 
 
 def _of(tenant: str | None) -> Document:

@@ -1,5 +1,1 @@
-"""The dashboard: server-rendered pages at `/` and under `/ui`. See docs/dashboard.md."""
-
-from outbox.web.dashboard.routes import install
-
-__all__ = ["install"]
+"""The dashboard and the portal: pages that are rendered on the server. See docs/dashboard.md."""

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from outbox.manage.cluster import Cluster
 from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
-from outbox.model.delivery import Reason
-from outbox.model.endpoint import EndpointHealth, Kind
+from outbox.model.delivery import Reason, is_transform_failure
+from outbox.model.endpoint import EndpointHealth
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.ops.wording import counted
 from outbox.web.dashboard.formats import relative, sentence, utc
 
 Action = Literal["replay", "repeat", "retry", "resume", "release", "cancel"]
 
-_DOCTOR = "Run `outbox doctor` to find out why."
+_ONLY_A_REPLAY = " Only a replay sends it again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +22,7 @@ class Explanation:
     actions: tuple[Action, ...] = ()  # The most useful action comes first.
 
 
-def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | None) -> str | None:
+def explain_event(event: EventInfo, *, has_deliveries: bool, stall: str | None) -> str | None:
     """Return None when the event's deliveries explain its status."""
     if event.status is Status.UNROUTED and event.exchange == SYSTEM_EXCHANGE:
         return (
@@ -39,8 +38,7 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | 
             "then route it again."
         )
     if event.status in (Status.PENDING, Status.CLAIMED):
-        stalled = cluster is not None and cluster.leader is None
-        cause = f" No worker leads, so nothing is being routed. {_DOCTOR}" if stalled else ""
+        cause = f" {stall}" if stall else ""
         return f"It is stored safely, and waits to be routed to its endpoints.{cause}"
     if event.status is Status.FAILED and not has_deliveries:
         return "It was never sent, and cannot be replayed as it is. Publish a mended event."
@@ -48,15 +46,15 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, cluster: Cluster | 
 
 
 def explain_delivery(
-    delivery: DeliveryInfo, endpoint: EndpointInfo | None, cluster: Cluster | None, now: datetime
+    delivery: DeliveryInfo, endpoint: EndpointInfo | None, stall: str | None, now: datetime
 ) -> Explanation:
-    """`cluster` is None for a tenant, who must not learn about the workers."""
+    """`stall` says why the workers cannot send it, if they cannot."""
     if delivery.status is Status.DONE:
         return Explanation(f"Delivered {_at(delivery.finished_at, now)}.", ("repeat",))
     if delivery.status is Status.FAILED:
         return _failed(delivery)
     if delivery.status is Status.CLAIMED:
-        return Explanation(_stalled(endpoint, cluster) or "It is being sent now.")
+        return Explanation(stall or "It is being sent now.")
     if delivery.waiting == "held" and endpoint:
         return Explanation(f"Held. {explain_endpoint(endpoint, now)}", ("resume", "cancel"))
     if delivery.waiting == "behind_key":
@@ -69,7 +67,7 @@ def explain_delivery(
     if delivery.waiting == "not_before":
         text = f"It is scheduled, and is sent {_at(delivery.due_at, now)}."
         return Explanation(text, ("cancel",))
-    return Explanation(_stalled(endpoint, cluster) or _due(endpoint), ("cancel",))
+    return Explanation(stall or _due(endpoint), ("cancel",))
 
 
 def explain_blocked(
@@ -83,6 +81,13 @@ def explain_blocked(
     if endpoint and endpoint.held:
         return Explanation(f"{text} {explain_endpoint(endpoint, now)}", ("resume", "cancel"))
     return Explanation(text, ("cancel",))
+
+
+def after_erasure(explanation: Explanation) -> Explanation:
+    """An event without its payload cannot be sent, but it can still release its ordering key."""
+    text = explanation.text.removesuffix(_ONLY_A_REPLAY)
+    actions = tuple(one for one in explanation.actions if one in ("release", "cancel"))
+    return Explanation(f"{text} Its payload is erased, so it cannot be sent again.", actions)
 
 
 def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
@@ -108,6 +113,11 @@ def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
                 f"{failures}, so it gets one probe at a time until one succeeds. "
                 f"The next is sent {when}."
             )
+        case EndpointHealth.REFUSING if is_transform_failure(endpoint.last_error):
+            return (
+                f"The endpoint's transform has failed on the last "
+                f"{counted(endpoint.refusals, 'event')}, so they were not sent."
+            )
         case EndpointHealth.REFUSING:
             return (
                 f"The endpoint answers, but has refused the last "
@@ -119,14 +129,6 @@ def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
             return f"The endpoint cannot be served as it is set up, so its deliveries wait.{cause}"
         case EndpointHealth.FAILING:
             return f"{failures}. Its deliveries are being retried."
-
-
-def explain_cluster(cluster: Cluster) -> str | None:
-    if not cluster.workers:
-        return f"No worker is running, so nothing is being sent. {_DOCTOR}"
-    if cluster.leader is None:
-        return f"No worker leads, so nothing is being sent. {_DOCTOR}"
-    return None
 
 
 def _in_line(delivery: DeliveryInfo) -> str:
@@ -142,24 +144,14 @@ def _failed(delivery: DeliveryInfo) -> Explanation:
         Reason.CANCELLED: "It was cancelled.",
     }
     text = reasons.get(delivery.reason, "It could not be sent.")
+    if is_transform_failure(delivery.last_error):
+        text = "The endpoint's transform failed on this event, so nothing was sent."
     if delivery.endpoint is None:
         return Explanation(f"{text} Its endpoint is deleted, so it cannot be replayed.")
     if delivery.blocks_key:
         text += f" Later events with the ordering key “{delivery.ordering_key}” wait behind it."
         return Explanation(text, ("replay", "release"))
-    return Explanation(f"{text} Only a replay sends it again.", ("replay",))
-
-
-def _stalled(endpoint: EndpointInfo | None, cluster: Cluster | None) -> str | None:
-    if cluster is None:
-        return None
-    if problem := explain_cluster(cluster):
-        return problem
-    if endpoint and endpoint.kind == Kind.HANDLER:
-        handler = f"{endpoint.tenant}:{endpoint.name}"
-        if not any(handler in worker.handlers for worker in cluster.workers):
-            return "No running worker has this handler: name its module in OUTBOX_HANDLERS."
-    return None
+    return Explanation(text + _ONLY_A_REPLAY, ("replay",))
 
 
 def _due(endpoint: EndpointInfo | None) -> str:

@@ -3,13 +3,10 @@
 A cursor leads only forwards, so the URL carries the trail of the cursors of the earlier pages.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import urlencode
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
 from outbox.manage.views import Page
-
-if TYPE_CHECKING:
-    from outbox.web.dashboard.page_request import PageRequest
 
 _FIRST_PAGE = "-"
 _LONGEST_TRAIL = 2000  # It counts characters. A longer trail loses its oldest cursors.
@@ -21,17 +18,17 @@ class Pager(NamedTuple):
     next: str | None
 
 
-def pager(request: "PageRequest", found: Page[Any]) -> Pager:
-    cursor = request.query("cursor")
-    trail = [one for one in (request.query("trail") or "").split(".") if one]
+def pager(here: str, found: Page[Any]) -> Pager:
+    path, _, rest = here.partition("?")
+    query = dict(parse_qsl(rest))
+    cursor, trail = query.get("cursor"), [one for one in query.get("trail", "").split(".") if one]
 
     def link(to: str, earlier: list[str]) -> str:
         while len(".".join(earlier)) > _LONGEST_TRAIL:
             earlier = earlier[1:]
         place = {"cursor": "" if to == _FIRST_PAGE else to, "trail": ".".join(earlier)}
-        query = {**request.http.query_params, **place}
-        given = urlencode({name: value for name, value in query.items() if value})
-        return f"{request.here.partition('?')[0]}?{given}".removesuffix("?")
+        given = urlencode({name: value for name, value in (query | place).items() if value})
+        return f"{path}?{given}".removesuffix("?")
 
     return Pager(
         first=link(_FIRST_PAGE, []) if cursor and trail != [_FIRST_PAGE] else None,

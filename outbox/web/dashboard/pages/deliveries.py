@@ -28,7 +28,8 @@ def show(request: PageRequest) -> Response:
 
 def show_one(request: PageRequest) -> Response:
     delivery = request.admin.deliveries.get(request.path("id"))
-    history = Histories(request).load(delivery, attempts=_ATTEMPTS, cursor=request.query("cursor"))
+    event, cursor = request.admin.events.get(ref=delivery.event_ref), request.query("cursor")
+    history = Histories(request).load(delivery, event, attempts=_ATTEMPTS, cursor=cursor)
     return request.page("delivery", history=history)
 
 

@@ -47,6 +47,7 @@ def show_one(request: PageRequest) -> Response:
     )
     is_partial = bool(status or cursor or found.next_cursor)
     has_deliveries = bool(deliveries) or is_partial
+    stall = histories.standstill if event.status in (Status.PENDING, Status.CLAIMED) else None
     filtered_by = {
         name: find_endpoint(request, event.tenant, name)
         or find_endpoint(request, EVERY_TENANT, name)
@@ -55,12 +56,12 @@ def show_one(request: PageRequest) -> Response:
     return request.page(
         "event",
         event=event,
-        explanation=explain_event(event, has_deliveries=has_deliveries, cluster=histories.cluster),
+        explanation=explain_event(event, has_deliveries=has_deliveries, stall=stall),
         found=found,
         is_partial=is_partial,
         filtered_by=filtered_by,
         is_from_customer=event.by_tenant and event.tenant != DEFAULT_TENANT,
-        histories=[histories.load(one, attempts=ATTEMPTS_SHOWN) for one in deliveries],
+        histories=[histories.load(one, event, attempts=ATTEMPTS_SHOWN) for one in deliveries],
         payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),
     )
 

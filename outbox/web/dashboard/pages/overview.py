@@ -6,12 +6,11 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from outbox.errors import InvalidInput, NotFound
-from outbox.manage.cluster import Cluster
 from outbox.manage.views import EndpointInfo
 from outbox.model.names import Status
-from outbox.ops.wording import cluster_warnings
+from outbox.ops.health import troubles
+from outbox.ops.health.endpoints import stuck
 from outbox.web.dashboard.charts import charts
-from outbox.web.dashboard.explain import explain_cluster
 from outbox.web.dashboard.failures import awaiting_replay
 from outbox.web.dashboard.page_request import PageRequest
 
@@ -27,7 +26,8 @@ def show(request: PageRequest) -> Response:
     # This listing comes first, since it also creates the indexes that the counts rely on.
     failures = admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items
     found = admin.status.overview(minutes=PERIODS[period])
-    cluster = found.cluster
+    cluster, stuck_keys = found.cluster, admin.status.stuck_keys()
+    findings = troubles(request.store, request.settings, cluster) if cluster else []
     return request.page(
         "overview",
         period=period,
@@ -42,13 +42,9 @@ def show(request: PageRequest) -> Response:
         unwell=list(_unwell(request)),
         failures=failures,
         cluster=cluster,
-        problems=_problems(cluster) if cluster else [],
+        findings=[*findings, *stuck(stuck_keys)],
+        stuck_keys=stuck_keys[:_ROWS],
     )
-
-
-def _problems(cluster: Cluster) -> list[str]:
-    standstill = explain_cluster(cluster)
-    return [*([standstill] if standstill else []), *cluster_warnings(cluster)]
 
 
 def _unwell(request: PageRequest) -> Iterator[EndpointInfo]:

@@ -43,7 +43,7 @@ def show_one(request: PortalRequest) -> Response:
     return request.page(
         "delivery",
         history=Histories(request).load(
-            delivery, attempts=_ATTEMPTS, cursor=request.query("cursor")
+            delivery, event, attempts=_ATTEMPTS, cursor=request.query("cursor")
         ),
         event=event,
         payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),

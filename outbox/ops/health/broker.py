@@ -5,10 +5,9 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from outbox.celery.transport.check import check_broker
-from outbox.celery.transport.connection import broker_label
+from outbox.celery.transport.connection import broker_label, connect, queue_depth
 from outbox.errors import ConfigurationError
-from outbox.ops.doctor.finding import Finding, ok, problem, warning
-from outbox.ops.health import waiting_ticks
+from outbox.ops.health.finding import Finding, ok, problem, warning
 from outbox.ops.wording import some
 from outbox.settings import Settings
 
@@ -35,6 +34,15 @@ def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
         fix = f"Mend it before {working[0]} fails too."
         finding = warning("broker", "broker_partly_down", faults, fix)
     return finding, waiting_ticks(settings)
+
+
+def waiting_ticks(settings: Settings) -> int | None:
+    """Count the ticks in the broker's queue, or return None if the broker does not answer."""
+    try:
+        with connect(settings) as connection:
+            return queue_depth(connection, settings.queue_name("poll"))
+    except Exception:  # kombu's transports share no root error
+        return None
 
 
 def compare_with_workers(

@@ -3,17 +3,19 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from outbox.celery.transport.connection import MAX_WAITING_TICKS
 from outbox.manage.cluster import Cluster, LastRun
-from outbox.ops import wording
-from outbox.ops.doctor.broker import compare_with_workers
-from outbox.ops.doctor.finding import Finding, ok, problem, skipped, warning
-from outbox.ops.health import silence_limit, waiting_ticks
-from outbox.ops.wording import counted, some, span
+from outbox.ops.health.broker import compare_with_workers, waiting_ticks
+from outbox.ops.health.finding import Finding, ok, problem, skipped, warning
+from outbox.ops.wording import by_reason, counted, some, span
 from outbox.settings import Settings
+from outbox.store import Store
+from outbox.store.monitoring.diagnostics import Diagnostics
 
+# A takeover needs about one lease time, and must not look like an outage.
+_LEASE_TIMES = 3
 _LONGEST_WATCH = 11.0
 _LOOK_EVERY = 0.2
 # A worker that has been silent for longer was most likely killed and will not return.
@@ -23,16 +25,17 @@ _READ_THE_LOG = "Read the workers' logs for lines that start with `cannot`, then
 
 @dataclass(frozen=True)
 class Processes:
+    store: Store
     settings: Settings
     cluster: Cluster
-    environments: set[str]  # Each of these has a live worker on the same collections.
-    now: datetime
-    ticks: int | None
+    ticks: int | None  # This many wait in the broker. It is None if they were not counted.
+    may_wait: bool = True  # Telling a stopped beat from a running one can take some seconds.
 
     def check(self, broker: Finding) -> Iterator[Finding]:
         theirs = {worker.broker for worker in self.cluster.workers if worker.broker}
-        ticks_arrive = self._is_recent(self.cluster.tick)
-        broker = compare_with_workers(broker, self.settings, theirs, ticks_arrive=ticks_arrive)
+        arrive = is_recent(self.cluster.tick, self.settings)
+        if self.ticks is not None or broker.level != "ok":
+            broker = compare_with_workers(broker, self.settings, theirs, ticks_arrive=arrive)
         workers, beat = self._workers(), self._beat(broker)
         cause = next((one for one in (broker, workers, beat) if one.level == "problem"), None)
         lease = self._lease(cause)
@@ -42,9 +45,10 @@ class Processes:
 
     def _workers(self) -> Finding:
         workers, ours = self.cluster.workers, self.settings.environment
-        others = some(self.environments - {ours})
+        alive = Diagnostics(self.store.collections).live_environments(self.store.clock.now())
+        others = some(alive - {ours})
         if not workers:
-            message = f"No worker of the environment {ours} is alive."
+            message = f"No worker is running in the environment {ours}."
             fix = "Start one: `celery -A outbox worker`."
             if others:
                 fix += f" Or correct OUTBOX_ENVIRONMENT: workers of {others} are alive here."
@@ -63,25 +67,29 @@ class Processes:
 
     def _worker_troubles(self) -> Iterator[Finding]:
         cluster = self.cluster
-        for message in wording.worker_problems(cluster.workers):
+        for why, names in by_reason((w.problem, w.name) for w in cluster.workers if w.problem):
+            message = f"{names} cannot do the whole job, since {why}."
             fix = "Correct that worker's settings, and restart it."
             yield problem("workers", "worker_problem", message, fix)
         if silent := cluster.silent_workers:
-            is_news = any(self.now - worker.seen_at < _SILENCE_IS_NEWS for worker in silent)
+            now, names = self.store.clock.now(), some(worker.name for worker in silent)
+            is_news = any(now - worker.seen_at < _SILENCE_IS_NEWS for worker in silent)
             yield (problem if is_news and cluster.workers else warning)(
                 "workers",
                 "worker_silent",
-                wording.silence(silent),
+                f"The heartbeat of {names} has stopped without a goodbye.",
                 "If it still runs, mend its connection to MongoDB. If it was killed, restart it, "
                 "or wait: it is forgotten after an hour.",
             )
         for found in cluster.disagreements:
             fix = "Finish the rollout, so that every worker has the same release and settings."
-            yield warning("workers", "workers_disagree", wording.disagreement(found), fix)
+            groups = "; ".join(f"{value} on {some(on)}" for value, on in found.workers.items())
+            message = f"The workers differ in {found.subject}: {groups}."
+            yield warning("workers", "workers_disagree", message, fix)
 
     def _beat(self, broker: Finding) -> Finding:
         tick = self.cluster.tick
-        if self._is_recent(tick):
+        if is_recent(tick, self.settings):
             return ok("beat", _last("tick", tick))
         if self.ticks is None:
             return skipped("beat", "a broker that works")
@@ -109,7 +117,7 @@ class Processes:
     def _ticks_are_left_over(self, before: int) -> bool:
         """A stopping worker leaves a few ticks too. Only a running beat adds more."""
         patience = 1 + 2 * self.settings.poll_interval
-        if before >= MAX_WAITING_TICKS or patience > _LONGEST_WATCH:
+        if not self.may_wait or before >= MAX_WAITING_TICKS or patience > _LONGEST_WATCH:
             return False
         deadline = time.monotonic() + patience
         while waiting_ticks(self.settings) == before:
@@ -123,34 +131,40 @@ class Processes:
         if leader is None:
             return _stopped("lease", "no_leader", f"Nobody holds {name}.", cause)
         if self.cluster.vacant_partitions:
-            return _stopped(
-                "lease", "partition_without_poller", wording.vacancy(self.cluster), cause
-            )
+            numbers = ", ".join(str(number + 1) for number in self.cluster.vacant_partitions)
+            vacant = f"partition {numbers} of {self.cluster.partitions}"
+            message = f"Nobody polls {vacant}, so some tenants' events wait."
+            return _stopped("lease", "partition_without_poller", message, cause)
         if self.cluster.partitions > 1:
             nodes = some({poller.node for poller in self.cluster.pollers})
             return ok(
                 "lease", f"All {self.cluster.partitions} slots of {name} are held, by {nodes}."
             )
-        held = span(max(0, (self.now - leader.since).total_seconds()))
+        held = span(max(0, (self.store.clock.now() - leader.since).total_seconds()))
         return ok("lease", f"{leader.node} has held {name} for {held}.")
 
     def _poll(self, cause: Finding | None) -> Finding:
         poll = self.cluster.poll
-        if self._is_recent(poll):
+        if is_recent(poll, self.settings):
             return ok("poll", _last("poll", poll))
         return _stopped("poll", "no_poll", _last("poll", poll), cause)
 
     def _recovery(self, cause: Finding | None) -> Finding:
         last, leader = self.cluster.recovery, self.cluster.leader
-        limit = silence_limit(self.settings) + 2 * self.settings.recovery_interval
+        limit = _LEASE_TIMES * self.settings.lease_time + 2 * self.settings.recovery_interval
         if last and last.age <= limit:
             return ok("recovery", _last("recovery", last))
-        if not cause and leader and (self.now - leader.since).total_seconds() <= limit:
+        if (
+            not cause
+            and leader
+            and (self.store.clock.now() - leader.since).total_seconds() <= limit
+        ):
             return ok("recovery", "The leader is new, and the first recovery is yet to come.")
         return _stopped("recovery", "no_recovery", _last("recovery", last), cause)
 
-    def _is_recent(self, pulse: LastRun | None) -> bool:
-        return pulse is not None and pulse.age <= silence_limit(self.settings)
+
+def is_recent(pulse: LastRun | None, settings: Settings) -> bool:
+    return pulse is not None and pulse.age <= _LEASE_TIMES * settings.lease_time
 
 
 def _last(job: str, pulse: LastRun | None) -> str:

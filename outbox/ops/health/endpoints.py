@@ -1,0 +1,30 @@
+"""Endpoints that the workers cannot serve, and ordering keys that do not move."""
+
+from collections.abc import Iterator, Sequence
+
+from outbox.manage.cluster import Cluster
+from outbox.manage.status import StuckKey
+from outbox.ops.health.finding import Finding, problem, warning
+from outbox.ops.wording import by_reason, endpoint_label, some
+
+
+def unsupported(cluster: Cluster) -> Iterator[Finding]:
+    fix = "Install on the workers what they lack. Its deliveries wait meanwhile."
+    endpoints = cluster.unsupported_endpoints
+    for why, names in by_reason((e.reason, endpoint_label(e.tenant, e.name)) for e in endpoints):
+        message = f"Workers cannot serve {names}, since {why}."
+        yield problem("endpoints", "endpoint_unsupported", message, fix)
+
+
+def stuck(keys: Sequence[StuckKey]) -> Iterator[Finding]:
+    for has_failed, cause, state, fix in (
+        (True, "key_blocked", "has failed", "Replay that delivery, or cancel it to skip it."),
+        (False, "key_retrying", "is being retried", "Mend the receiver, or cancel that delivery."),
+    ):
+        if names := some(
+            f"{one.key!r} at {endpoint_label(one.endpoint_tenant, one.endpoint)}"
+            for one in keys
+            if one.has_failed == has_failed
+        ):
+            message = f"These ordering keys are stuck behind a delivery that {state}: {names}."
+            yield warning("endpoints", cause, message, fix)
