@@ -207,7 +207,7 @@ def preview(name: str, payload: str | None, tenant: str, as_json: bool, **option
     if as_json:
         output.emit(shown)
         return
-    verdict = "it is sent" if shown.matches else "the filter passes it over"
+    verdict = shown.not_sent_because or "it is sent"
     output.facts({"Result": verdict, "Content type": shown.content_type})
     for line in shown.body.splitlines():
         output.say(line)

@@ -73,6 +73,10 @@ def check_filter(query: dict[str, Any]) -> None:
     _Compiler(is_new=True).query(query)
 
 
+def is_json(body: bytes) -> bool:
+    return _parse(body) is not _NOT_JSON
+
+
 def _parse(body: bytes) -> Any:
     try:
         value = _DECODER.decode(body.decode(json.detect_encoding(body)))

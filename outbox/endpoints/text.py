@@ -20,6 +20,8 @@ def from_text(option: Option, text: str) -> Any:
             return _read_object(what, text) if text.strip() else ""
         if option.type in (list[int], list[Duration]):
             words = re.findall(r"""[^\s,\[\]"']+""", text)
+            if not words and "[" not in text and text:
+                raise InvalidInput(f"{what} lists nothing: give values, or {_EMPTY_LIST} for none")
             words = [] if words == [_EMPTY_LIST] else words
             return list(map(int, words)) if option.type == list[int] else words
     except InvalidInput:

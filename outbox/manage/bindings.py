@@ -38,7 +38,7 @@ class Bindings:
         ends = {"source": source, "endpoint": endpoint, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
-        return BindingInfo(scope.tenant, source, key, endpoint, exchange)
+        return BindingInfo(scope.tenant, source, key, endpoint, exchange, scope.rights.portal)
 
     def remove(
         self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None
@@ -81,7 +81,14 @@ class Bindings:
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: one.name for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
-            BindingInfo(row["tenant"], row["source"], row["key"], name, row.get("exchange"))
+            BindingInfo(
+                row["tenant"],
+                row["source"],
+                row["key"],
+                name,
+                row.get("exchange"),
+                "catalogued" in row,
+            )
             for row in found.rows
             if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
         )
@@ -104,6 +111,8 @@ class Bindings:
 def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     """Store bindings that differ in their keys alone."""
     store = scope.store
+    if any(binding.key.isspace() for binding in bindings):
+        raise InvalidInput("a binding key is only white space: give a pattern such as order.*")
     if scope.rights.portal:
         bindings = _catalogued_only(scope, bindings)
     _check_ends(scope, bindings[0])

@@ -13,6 +13,10 @@ from outbox.manage.scope import Scope
 from outbox.model.endpoint import Endpoint
 
 _BY_NAME = {one.name: one for one in ALL_OPTIONS}
+# Free text, such as a transform or a description, may quote a key or a URL.
+_NEVER_SECRET = {one.name for one in ALL_OPTIONS if one.is_limit} | {
+    *("method", "timeout", "retry_schedule", "success_statuses")
+}
 
 
 def check_options(kind: str, given: Mapping[str, Any]) -> dict[Option, Any]:
@@ -77,3 +81,22 @@ def configured(
     secret = target.secret | ({"options": secrets} if secrets else {})
     sealed = scope.connection.box.seal(new.id, secret)
     return replace(new, target=target.shown, sealed=sealed)
+
+
+def differences(scope: Scope, old: Endpoint, new: Endpoint) -> dict[str, object]:
+    """Name each field and option that differs, with both values unless they may hold a secret."""
+
+    def values_of(endpoint: Endpoint) -> dict[str, Any]:
+        values = {one.name: one.value_in(endpoint) for one in ALL_OPTIONS}
+        if old.sealed == new.sealed:
+            return values
+        target = open_target(endpoint, scope.connection.box)
+        sealed = {one.name: target.options.get(one.stored_name) for one in ALL_OPTIONS if one.parts}
+        return spec_of(endpoint.kind).values(target) | values | sealed
+
+    before, after = values_of(old), values_of(new)
+    return {
+        name: {"old": before.get(name), "new": after.get(name)} if name in _NEVER_SECRET else None
+        for name in before | after
+        if before.get(name) != after.get(name)
+    }

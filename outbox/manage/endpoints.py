@@ -177,8 +177,9 @@ class Endpoints:
         more |= {option: value for option, value in given.items() if value is not None}
         more |= {} if rate_limit is ... else {"rate_limit": rate_limit}
         options = check_options(endpoint.kind, more)
+        wanted = None if keys is None else KEYS.checked(keys)
         if keys is not None:
-            keys, source = KEYS.checked(keys), Exchanges(scope).get(source or DEFAULT_EXCHANGE).name
+            Exchanges(scope).get(source or DEFAULT_EXCHANGE)
         elif source is not None:
             raise InvalidInput("source says whose bindings keys replace: give keys too")
 
@@ -190,14 +191,13 @@ class Endpoints:
             return configured(scope, old, target, options)
 
         def save(scope: Scope) -> Endpoint:
-            names = [*fields, *more, *(() if keys is None else ["keys"])]
-            with scope.audited("endpoint.updated", name, fields=names):
-                changed = lifecycle.change(scope, endpoint, partial(edit, scope), revision)
-            if "filter" in more:
-                scope.routes_changed()  # routing reads the filters with the routes
-            if source is not None:
-                lifecycle.replace_keys(scope, changed, source, KEYS.checked(keys))
-            return changed
+            exchange = source or DEFAULT_EXCHANGE
+            saved = lifecycle.update(
+                scope, endpoint, partial(edit, scope), revision, exchange, wanted
+            )
+            if "filter" in more or wanted is not None:
+                scope.routes_changed()  # Routing reads the filters with the routes.
+            return saved
 
         changed = save(scope) if keys is None else lifecycle.atomically(scope, save)
         if block_on_failure is False:
@@ -294,10 +294,11 @@ class Endpoints:
         ref: str | None = None,
         payload: object = None,
         routing_key: str = previews.SAMPLE_KEY,
+        bindings: Mapping[str, Iterable[str]] | None = None,
     ) -> Preview:
         """Show what the endpoint would get for a stored event, or for a sample `payload`.
 
-        A `transform` or `filter` that is given stands in for the endpoint's own.
+        A `transform`, a `filter` or `bindings` (keys by exchange) stand in for the endpoint's own.
         """
         scope = self._scope
         scope.require("manage")
@@ -315,7 +316,10 @@ class Endpoints:
             event = previews.stored_event(scope, document)
         else:
             event = previews.sample_event(scope, payload, routing_key)
-        return previews.preview(configured(scope, endpoint, None, options), event)
+        is_bound = None
+        if (name or bindings) and (payload is None or routing_key != previews.SAMPLE_KEY):
+            is_bound = previews.is_bound(scope, endpoint, event, bindings)
+        return previews.preview(configured(scope, endpoint, None, options), event, is_bound)
 
     def reseal(self) -> int:
         """Encrypt every tenant's secrets under OUTBOX_SECRET_KEY. Returns how many needed it."""

@@ -1,6 +1,7 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from datetime import timedelta
@@ -8,6 +9,7 @@ from datetime import timedelta
 from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, Forbidden, OutboxError
 from outbox.manage.bindings import bind
+from outbox.manage.configuring import differences
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.token_rules import authorized
@@ -19,6 +21,17 @@ from outbox.store.atomic import AtomicStore
 MAX_ENDPOINTS = 10_000
 
 _TRIES = 20
+
+
+class NameTaken(Conflict):
+    field = "name"
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"the endpoint {name!r} exists already: update it, or choose another name")
+
+
+class _LostRace(Conflict):
+    """Someone else changed the endpoint first."""
 
 
 def create(
@@ -37,9 +50,7 @@ def create(
     with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
         if not store.endpoint_catalog.insert(endpoint, queue):
             scope.routes_changed()  # an earlier try may have died just before that
-            raise Conflict(
-                f"the endpoint {endpoint.name!r} exists already: update it, or choose another name"
-            )
+            raise NameTaken(endpoint.name)
         # The count follows the insert, so that requests which race cannot pass the limit together.
         limit = store.tenants.limits(scope.tenant).max_endpoints
         if scope.restricted and len(scope.webhook_ids()) > limit:
@@ -56,22 +67,49 @@ def create(
     return endpoint
 
 
-def change(
-    scope: Scope,
-    endpoint: Endpoint,
-    edit: Callable[[Endpoint], Endpoint],
-    revision: int | None = None,
-) -> Endpoint:
-    """Apply `edit` to the latest revision, so that no concurrent change is lost."""
+def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
+    """Yield the endpoint, and then its latest revision each time that a write has lost a race."""
     for _ in range(_TRIES):
-        check_revision(endpoint, revision)
-        edited = authorized(scope, endpoint, edit(endpoint))
-        if stored := scope.store.endpoint_catalog.reconfigure(edited):
-            return stored
+        yield endpoint
         if not (latest := scope.store.endpoints.load([endpoint.id])):
             raise scope.missing("endpoint", endpoint.name)
         endpoint = latest[endpoint.id]
     raise Conflict(f"the endpoint {endpoint.name!r} keeps being changed by others: try again")
+
+
+def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
+    """Apply `edit` to the latest revision, so that no concurrent change is lost."""
+    edits = (authorized(scope, old, edit(old)) for old in revisions(scope, endpoint))
+    return next(filter(None, map(scope.store.endpoint_catalog.reconfigure, edits)))
+
+
+def update(
+    scope: Scope,
+    endpoint: Endpoint,
+    edit: Callable[[Endpoint], Endpoint],
+    revision: int | None,
+    source: str,
+    keys: Sequence[str] | None,
+) -> Endpoint:
+    """Change the endpoint and its keys from `source`. The audit log gets only what differs."""
+    store = scope.store
+    for old in revisions(scope, endpoint):
+        check_revision(old, revision)
+        new = authorized(scope, old, edit(old))
+        changes = differences(scope, old, new)
+        bound = set() if keys is None else store.bindings.keys_of(scope.tenant, source, old.id)
+        if keys is not None and bound != set(keys):
+            changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
+        if not changes:
+            break
+        audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
+        with suppress(_LostRace), audited:
+            if not (stored := store.endpoint_catalog.reconfigure(new)):
+                raise _LostRace
+            if keys is not None:
+                _replace_keys(scope, old, source, bound, keys)
+            return stored
+    return old
 
 
 def check_revision(endpoint: Endpoint, revision: int | None) -> None:
@@ -91,14 +129,14 @@ def atomically(scope: Scope, edit: Callable[[Scope], Endpoint]) -> Endpoint:
     return store.atomically(lambda: edit(replace(scope, connection=connection)), commit=True)
 
 
-def replace_keys(scope: Scope, endpoint: Endpoint, exchange: str, keys: Sequence[str]) -> None:
+def _replace_keys(
+    scope: Scope, endpoint: Endpoint, exchange: str, stored: set[str], keys: Sequence[str]
+) -> None:
     """New bindings come before old ones go, so an event that both match is never missed."""
-    stored = scope.store.bindings.keys_of(scope.tenant, exchange, endpoint.id)
     if new := [key for key in keys if key not in stored]:
         bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in new])
     for key in stored.difference(keys):
         scope.store.bindings.remove(scope.tenant, Binding(exchange, key, endpoint=endpoint.id))
-    scope.routes_changed()
 
 
 def remove(scope: Scope, endpoint: Endpoint) -> None:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -47,6 +47,13 @@ def page_of(items: Iterable[T], position: Position | None) -> Page[T]:
     # Only a malformed event has such a value, and only until the leader has failed it.
     keys = [None if isinstance(key, _NO_KEY) or not _pack(key) else key for key in position]
     return Page(tuple(items), _pack(keys))
+
+
+def every_item(listing: Callable[..., Page[T]], **filters: Any) -> Iterator[T]:
+    """Follow a listing's cursors to its end."""
+    yield from (page := listing(limit=MAX_LIMIT, **filters))
+    while page.next_cursor:
+        yield from (page := listing(limit=MAX_LIMIT, cursor=page.next_cursor, **filters))
 
 
 def to_ref(document_id: Any) -> str:

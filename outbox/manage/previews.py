@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from outbox.endpoints.filters import passed_over
+from outbox.endpoints.filters import is_json, passed_over
 from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
@@ -15,6 +15,8 @@ from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event, parse_event
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.model.payload import to_json
+from outbox.model.topology import Binding
+from outbox.routing import RoutingTable
 from outbox.store.collections import Document
 
 SAMPLE_KEY = "sample.event"
@@ -44,11 +46,30 @@ def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
     )
 
 
-def preview(endpoint: Endpoint, event: Event) -> Preview:
+def is_bound(
+    scope: Scope, endpoint: Endpoint, event: Event, keys: Mapping[str, Iterable[str]] | None
+) -> bool:
+    routes = scope.store.routes
+    bindings = routes.bindings(event.tenant)
+    if keys is not None:
+        bindings = [one for one in bindings if one.endpoint != endpoint.id]
+        bindings += [Binding(source, key, endpoint.id) for source in keys for key in keys[source]]
+    table = RoutingTable(routes.exchanges(event.tenant), bindings)
+    return endpoint.id in table.route(event.exchange, event.routing_key)
+
+
+def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
     with _turn_of(endpoint.tenant):
         matches = not passed_over(event.body, [endpoint])
-    event = transformed(endpoint, event)
-    return Preview(matches, event.content_type, event.body.decode(errors="replace"))
+    reason = None
+    if is_bound is False:
+        reason = f"no binding leads its key {event.routing_key!r} from {event.exchange!r} here"
+    elif not matches and is_json(event.body):
+        reason = "the filter passes it over"
+    elif not matches:
+        reason = "its body is not valid JSON, which no filter matches"
+    sent = transformed(endpoint, event)
+    return Preview(matches, is_bound, reason, sent.content_type, sent.body.decode(errors="replace"))
 
 
 def transformed(endpoint: Endpoint, event: Event) -> Event:

@@ -61,6 +61,8 @@ class Preview(View):
     """What an endpoint would get for an event, and whether its filter lets that event through."""
 
     matches: bool
+    is_bound: bool | None  # Whether its key reaches the endpoint. None if the sample has no key.
+    not_sent_because: str | None
     content_type: str
     body: str = field(repr=False)
 
@@ -124,6 +126,7 @@ class BindingInfo(View):
     key: str
     endpoint: str | None
     exchange: str | None
+    catalogued_only: bool = False  # A portal made it, so it passes only catalogued event types.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """The form that adds and changes a webhook."""
 
+import pytest
+
+from outbox import InvalidInput
 from tests.support.dispatching import SECRET
 
 ADD = "Add the endpoint"
@@ -19,17 +22,74 @@ def test_each_mistake_is_beside_its_field_and_nothing_typed_is_lost(operator, ad
     assert [binding.key for binding in admin.bindings.list()] == ["a.b", "c.d", "e"]
 
 
-def test_a_form_that_is_out_of_date_undoes_nothing(operator, admin, add_endpoint):
+def test_a_save_keeps_what_another_tab_changed_and_what_was_typed(operator, admin, add_endpoint):
     add_endpoint("a", keys=["one"])
     stale = operator.open("/ui/endpoints/default/a/edit")
     admin.bindings.add("events", "two", endpoint="a")
-    assert "has changed" in stale.press("Save", 409, keys="three").text
-    stale.press("Save", rate_limit="5")
-    assert "has changed" in stale.press("Save", 409, description="late").text
-    assert (admin.endpoints.get("a").rate_limit, admin.endpoints.get("a").description) == (5, None)
-    assert [binding.key for binding in admin.bindings.list()] == ["one", "two"]
-    operator.open("/ui/endpoints/default/a/edit").press("Save", keys="two\r\nthree")
-    assert [binding.key for binding in admin.bindings.list()] == ["three", "two"]
+    admin.endpoints.update("a", rate_limit=5)
+    admin.endpoints.pause("a")
+    stale.press("Save", description="late")
+    assert (admin.endpoints.get("a").rate_limit, admin.endpoints.get("a").description) == (
+        5,
+        "late",
+    )
+
+    clash = stale.press("Save", 409, keys="three", timeout="9s")
+    assert "is now “one, two”" in clash.texts("#keys-error")[0]
+    shown = {"keys": "three", "timeout": "9s", "rate_limit": "5", "description": "late"}
+    assert shown.items() <= clash.form("Save")[1].items()
+    assert admin.endpoints.get("a").timeout is None
+    clash.press("Save")
+    assert admin.endpoints.get("a").timeout == "9s"
+    assert [binding.key for binding in admin.bindings.list()] == ["three"]
+
+
+def test_the_audit_log_gets_only_what_changed(operator, admin, receiver):
+    login = {"header": "X-Sig", "secret": "hush"}
+    options = {"transform": "\n{{ payload }}", "filter": {"a": 1}, "legacy_signature": login}
+    admin.endpoints.add("a", receiver.url("/?key=hush"), keys="one", rate_limit=5, **options)
+    form = operator.open("/ui/endpoints/default/a/edit")
+    assert "changed nothing" in form.press("Save").text
+    admin.endpoints.update("a", url=receiver.url("/?key=***"), keys="one", **options)
+    assert admin.endpoints.get("a").revision == 1
+    form.press("Save", rate_limit="7", keys="two", url=receiver.url("/?key=other"))
+    admin.endpoints.update("a", legacy_signature=login | {"secret": "other"})
+    assert [one.details for one in admin.audit_log.list(action="endpoint.updated")] == [
+        {"fields": ["legacy_signature"]},
+        {
+            "fields": ["url", "rate_limit", "keys"],
+            "rate_limit": {"old": 5, "new": 7},
+            "keys": {"old": ["one"], "new": ["two"]},
+        },
+    ]
+    assert "rate_limit: 5 → 7" in operator.open("/ui/audit-log").text
+
+
+def test_the_form_has_the_keys_of_each_exchange(operator, admin, receiver):
+    admin.exchanges.add("orders")
+    admin.endpoints.add("a", receiver.url(), keys=["a b", "c"], source="orders")
+    form = operator.open("/ui/endpoints/default/a/edit")
+    assert "Routing keys from the exchange orders" in form.text
+    assert form.form("Save")[1]["keys.orders"] == "a b\nc"
+    admin.bindings.add("events", "e", endpoint="a")
+    both = form.press("Save", **{"keys.orders": "a b\r\nd"}).follow("Edit")
+    both.press("Save", **{"keys": "f", "keys.orders": "a b"})
+    bound = [(one.source, one.key) for one in admin.bindings.list()]
+    assert bound == [("events", "f"), ("orders", "a b")]
+
+
+def test_blank_lists_are_refused_and_a_new_tenant_is_questioned(operator, admin, receiver):
+    admin.for_tenant("acme").endpoints.add("first", receiver.url())
+    form, good = operator.open("/ui/endpoints/new"), {"name": "a", "url": receiver.url()}
+    page = form.press(ADD, 400, **good, owner="acem", keys=" ", retry_schedule=",")
+    wrong = [field["name"] for field in page.html.select("[aria-invalid=true]")]
+    assert wrong == ["owner", "keys", "retry_schedule"]
+    assert "unlike 'acme'" in page.texts("#owner-error")[0]
+    page.press(ADD, keys="#", retry_schedule="none")
+    assert admin.for_tenant("acem").endpoints.get("a").retry_schedule == []
+    form.press(ADD, **good, owner="acme")
+    with pytest.raises(InvalidInput, match="only white space"):
+        admin.for_tenant("acme").bindings.add("events", " ", endpoint="a")
 
 
 def test_masked_parts_keep_their_values_when_others_change(operator, admin, receiver, drain):
@@ -55,3 +115,21 @@ def test_a_preview_shows_the_result_as_text_and_saves_nothing(operator, admin):
     missing = operator.post(action, fields | {"sample": "absent"}, 400)
     assert "no event 'absent'" in missing.texts("#sample-error")[0]
     assert admin.endpoints.list().items == ()
+
+
+def test_a_preview_names_the_real_reason_why_nothing_is_sent(operator, admin, receiver):
+    admin.endpoints.add("a", receiver.url(), keys="order.*", filter={"n": 1})
+    admin.events.publish("refund.issued", {"n": 1}, event_id="refund")
+    admin.events.publish("order.paid", b"{n: 1", event_id="broken")
+    form = operator.open("/ui/endpoints/default/a/edit")
+    action, fields = form.html.select_one("[formaction]")["formaction"], form.form("Save")[1]
+    for typed, status, words in (
+        ({"sample": "refund"}, 200, "no binding leads its key 'refund.issued'"),
+        ({"sample": "refund", "keys": "refund.*"}, 200, "This event would be sent"),
+        ({"sample": "broken"}, 200, "its body is not valid JSON"),
+        ({"sample": '{"n": 2}'}, 200, "the filter passes it over"),
+        ({"sample": "{n: 1}"}, 400, "The sample is not valid JSON"),
+    ):
+        assert words in operator.post(action, fields | typed, status).text
+    assert admin.endpoints.preview("a", event_id="refund").is_bound is False
+    assert admin.endpoints.preview("a", payload={"n": 1}, routing_key="order.paid").is_bound

@@ -114,6 +114,11 @@ def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, ac
         ({"url": "ftp://127.0.0.1/"}, ["url"]),
         ({"url": "http://["}, ["url"]),
         ({"name": "shop"}, ["name"]),
+        (
+            {"url": "http://10.0.0.1/", "name": "shop", "description": "x" * 1001, "keys": []}
+            | {"headers": "Host: a"},
+            ["url", "name", "description", "keys", "headers"],
+        ),
         ({"name": "a b"}, ["name"]),
     ):
         refused = form.press("Add the endpoint", 400, **good | change)
@@ -129,7 +134,7 @@ def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, ac
     assert edit.form("Save")[1]["keys"] == "order.*"
     edit.press("Save", keys=["order.*", "refund.issued"], description="Orders")
     assert [one.key for one in acme.bindings.list(endpoint="shop")] == ["order.*", "refund.issued"]
-    edit.press("Save", 409)
+    assert "is now “Orders”" in edit.press("Save", 409, description="Late").text
     assert acme.endpoints.get("shop").description == "Orders"
 
 
@@ -243,7 +248,7 @@ def test_a_form_does_not_drop_an_event_type_that_was_added_since(site, acme, rec
     acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     stale = enter(site, acme).follow("shop").follow("Edit")
     acme.bindings.add("events", "refund.issued", endpoint="shop")
-    assert "have changed" in stale.press("Save", 409, description="Orders").text
+    stale.press("Save", description="Orders")
     assert [one.key for one in acme.bindings.list()] == ["order.paid", "refund.issued"]
 
 

@@ -75,7 +75,7 @@ def fields_of(form):
             option = field.select_one("[selected]") or field.option
             fields[field["name"]] = option.get("value", option.text)
         elif field.get("type") != "checkbox" or field.has_attr("checked"):
-            fields[field["name"]] = field.get("value", field.text)
+            fields[field["name"]] = field.get("value", field.text.removeprefix("\n"))
     return fields
 
 

@@ -4,12 +4,12 @@ import dataclasses
 from functools import partial
 
 import pytest
+from outbox.dispatch.budget import DispatchBudget
+from outbox.dispatch.result import OutcomeNotStored
 from pymongo import WriteConcern
 from pymongo.errors import AutoReconnect, WriteConcernError
 
 from outbox import NewEvent
-from outbox.dispatch.budget import DispatchBudget
-from outbox.dispatch.result import OutcomeNotStored
 from outbox.model.delivery import DONE
 from outbox.store import Store
 from outbox.store.collections import update_and_read

@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 from bson import Code, ObjectId
+from outbox.dispatch.context import Context
+from outbox.dispatch.tenant_turns import Partition
 
 from outbox import NewEvent
 from outbox.dispatch import endpoint_turns, route_pass, tenant_turns
-from outbox.dispatch.context import Context
-from outbox.dispatch.tenant_turns import Partition
 from outbox.model.names import partition_of
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity

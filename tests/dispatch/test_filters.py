@@ -2,9 +2,10 @@
 
 import threading
 
-from outbox.dispatch import router
 from outbox.dispatch.context import Context
 from outbox.dispatch.route_pass import route_pending
+
+from outbox.dispatch import router
 from outbox.endpoints.filters import OverBudget
 from tests.support.dispatching import event
 from tests.support.waiting import wait_for

@@ -4,10 +4,10 @@ import threading
 from collections import Counter
 
 import pytest
-
-from outbox import NewEvent
 from outbox.dispatch.context import Context
 from outbox.dispatch.dispatch import dispatch
+
+from outbox import NewEvent
 from outbox.store.monitoring.workers import Capacity
 from tests.support.dispatching import count, start_claims
 from tests.support.waiting import wait_for

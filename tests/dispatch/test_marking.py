@@ -3,10 +3,10 @@
 import math
 
 import pytest
+from outbox.dispatch.context import Context
 
 from outbox.delivery.recording import record
 from outbox.dispatch import route_pass
-from outbox.dispatch.context import Context
 from outbox.model.delivery import DONE
 from outbox.model.reply import Outcome, Reply
 from recovery import MongoRecoveryStore, recover

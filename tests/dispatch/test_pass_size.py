@@ -1,11 +1,11 @@
 """Routing passes stay short while a quiet tenant waits for them."""
 
 import pytest
-
-from outbox.dispatch import pass_size
 from outbox.dispatch.context import Context
 from outbox.dispatch.pass_size import QUIET_TENANT_FOR, PassSize
 from outbox.dispatch.route_pass import route_pending
+
+from outbox.dispatch import pass_size
 
 
 def after(*seconds, quiet=True):

@@ -1,7 +1,8 @@
 """Ways to break the store from a test: each takes one condition out of the queries that have it."""
 
-from outbox.dispatch.intake import Intake
 from outbox.dispatch.tenant_turns import Partition
+
+from outbox.dispatch.intake import Intake
 from outbox.store.deliveries import states
 from outbox.store.deliveries.queries import DeliveryQueries
 from outbox.store.events import retention

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from bson import Timestamp
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from outbox.dispatch.result import OutcomeNotStored
 from pymongo.errors import AutoReconnect
 
-from outbox.dispatch.result import OutcomeNotStored
 from outbox.model.delivery import new_token
 from outbox.model.names import partition_of
 from outbox.model.reply import Outcome

@@ -3,12 +3,13 @@
 import math
 from datetime import UTC, datetime, timedelta
 
-from outbox.delivery.decide import decide
-from outbox.delivery.recording import record
 from outbox.dispatch.context import Context, DispatchState
 from outbox.dispatch.dispatch import dispatch
-from outbox.dispatch.settle import settle
 from outbox.dispatch.tenant_turns import Partition
+
+from outbox.delivery.decide import decide
+from outbox.delivery.recording import record
+from outbox.dispatch.settle import settle
 from outbox.manage import Admin
 from outbox.model.delivery import new_token
 from outbox.model.reply import Outcome, Reply

@@ -1,10 +1,10 @@
 import threading
 from contextlib import closing
 
-from pymongo.errors import WriteError
-
 from outbox.dispatch.loop import PollLoop
 from outbox.dispatch.tenant_turns import Partition
+from pymongo.errors import WriteError
+
 from outbox.store import Store
 from tests.invariants.rig import Broker, event
 from tests.support.waiting import wait_for

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from outbox.dispatch.context import Context
+from outbox.dispatch.route_pass import route_pending
 from pymongo import MongoClient
 from pymongo.monitoring import CommandListener
 
 from outbox import NewEvent
 from outbox.delivery.recording import record
-from outbox.dispatch.context import Context
-from outbox.dispatch.route_pass import route_pending
 from outbox.dispatch.settle import settle
 from outbox.model.delivery import DONE
 from outbox.model.reply import Outcome, Reply

@@ -7,6 +7,7 @@ from bs4 import BeautifulSoup
 from fastapi.routing import iter_route_contexts
 
 from outbox.web import create_app
+from tests.dashboard.visitor import fields_of
 from tests.manage.helpers import URL
 from tests.web.rights import ADMINISTRATOR, INVALID, MANAGE, PORTALS, PUBLISH, READ, Tenant
 from tests.web.server import ADMIN_TOKEN, problem
@@ -130,8 +131,9 @@ PAGES = {
     "GET /ui/tenants": (ADMINISTRATOR | {"support"}, None, {}),
     "GET /ui/audit-log": (ADMINISTRATOR, None, {}),
     "GET /ui/replay": (READ, None, FAILED),
-    "GET /ui/endpoints/new": (READ, None, {}),
-    f"GET {_UI}/edit": (READ, None, {}),
+    "GET /ui/endpoints/new": (MANAGE, None, {}),
+    f"GET {_UI}/edit": (MANAGE, None, {}),
+    f"GET {_UI}/secret": (READ, None, {}),
     "POST /ui/events/replay": (MANAGE, "event.replayed", {"selected": "{ref}"}),
     "POST /ui/events/{ref}/replay": (MANAGE, "event.replayed", {}),
     "POST /ui/deliveries/replay": (MANAGE, "delivery.replayed", {"selected": "{id}"}),
@@ -149,11 +151,12 @@ PAGES = {
     f"POST {_UI}/unbind": (MANAGE, "binding.deleted", {}),
     f"POST {_UI}/delete": (MANAGE, "endpoint.deleted", {}),
     "GET /portal/{tenant}/replay": (READ, None, FAILED),
-    "GET /portal/{tenant}/new-endpoint": (READ, None, {}),
-    f"GET {_PORTAL}/edit": (READ, None, {}),
+    "GET /portal/{tenant}/new-endpoint": (MANAGE, None, {}),
+    f"GET {_PORTAL}/edit": (MANAGE, None, {}),
+    f"GET {_PORTAL}/secret": (READ, None, {}),
     "POST /portal/{tenant}/new-endpoint": (MANAGE, "endpoint.created", {"url": URL, "keys": "k"}),
     f"POST {_PORTAL}/edit": (MANAGE, "endpoint.updated", {"url": URL}),
-    f"POST {_PORTAL}/secret": (MANAGE, "endpoint.secret_read", {}),
+    f"POST {_PORTAL}/secret": (MANAGE, None, {}),
     f"POST {_PORTAL}/rotate": (MANAGE, "endpoint.secret_rotated", {}),
     f"POST {_PORTAL}/test": (MANAGE, "endpoint.tested", {}),
     f"POST {_PORTAL}/pause": (MANAGE, "endpoint.paused", {}),
@@ -170,6 +173,7 @@ OPEN = {
     *("GET /ui/static/{name}", "GET /ui/sign-in", "POST /ui/sign-in", "POST /ui/sign-out"),
     *(
         "GET /portal",
+        "GET /portal/",
         "GET /portal/{tenant}/enter",
         "GET /portal/-/theme.css",
         "GET /portal/-/{name}",
@@ -268,7 +272,7 @@ def test_every_page_and_form_with_each_kind_of_token(api, tenant, site):
             answer = call(kind, route)
             assert answer.status_code in (200, 303), (route, kind, answer.text)
             assert "sign-in" not in answer.headers.get("location", ""), (route, kind)
-            assert (tenant.secret in answer.text) == route.endswith("/secret")
+            assert tenant.secret not in answer.text
             if action:
                 check_audit(tenant, kind, site, action, route)
     assert tenant.restore() == {}
@@ -305,13 +309,8 @@ def forms_on(response):
     """Return the fields that each form on a page would post, by the path of its action."""
     forms = {}
     for form in BeautifulSoup(response.text, "html.parser").select("form[method=post]"):
-        fields = forms.setdefault(urlsplit(form.get("action", response.url)).path, {})
-        for field in form.select("input[name], textarea[name], select[name]"):
-            if field.name == "select":
-                option = field.select_one("[selected]") or field.option
-                fields[field["name"]] = option.get("value", option.text)
-            elif field.get("type") != "checkbox" or field.has_attr("checked"):
-                fields[field["name"]] = field.get("value", field.text)
+        path = urlsplit(form.get("action", response.url)).path
+        forms[path] = forms.get(path, {}) | fields_of(form)
     return forms
 
 

@@ -66,4 +66,8 @@ def detail(value: object) -> str:
     """Write one value of an audit entry's details."""
     if isinstance(value, datetime):
         return utc(value)
+    if isinstance(value, dict):
+        return f"{detail(value['old'])} → {detail(value['new'])}"
+    if value in (None, []):
+        return "none"
     return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,8 +1,7 @@
 """Reading a posted form, and refusing one that another site sent."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import QueryParams
@@ -10,8 +9,6 @@ from starlette.requests import Request
 
 from outbox.errors import Forbidden, InvalidInput
 from outbox.web.bodies import read_body
-
-Number = TypeVar("Number", int, float)
 
 MAX_FORM_BYTES = 256 * 1024
 MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event types.
@@ -28,22 +25,10 @@ async def read_form(request: Request) -> QueryParams:
     return QueryParams([*fields])
 
 
-def read_number(label: str, text: str, kind: Callable[[str], Number]) -> Number | None:
-    """Return None for an empty field."""
-    try:
-        return kind(text) if text.strip() else None
-    except ValueError:
-        wanted = "a whole number" if kind is int else "a number"
-        raise InvalidInput(f"{label} must be {wanted}, not {text!r:.40}") from None
-
-
 def read_revision(form: Mapping[str, str]) -> int:
-    """Return the revision of the endpoint that the form's page showed."""
-    return read_number("the revision", form.get("revision", ""), int) or 0
-
-
-def read_lines(text: str) -> list[str]:
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    """Return the revision of the endpoint that the form's page showed. No endpoint has -1."""
+    text = form.get("revision", "")
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else -1
 
 
 def read_keys(text: str) -> list[str]:
@@ -63,7 +48,7 @@ def read_keys(text: str) -> list[str]:
 
 def read_headers(text: str) -> dict[str, str]:
     headers: dict[str, str] = {}
-    for number, line in enumerate(read_lines(text), 1):
+    for number, line in enumerate(filter(str.strip, text.split("\n")), 1):
         name, colon, value = (part.strip() for part in line.partition(":"))
         # The line is not quoted, since it may hold a credential.
         if not colon:

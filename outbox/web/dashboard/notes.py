@@ -17,6 +17,7 @@ _NOTES = {
     "resumed": "The endpoint is resumed. Its held deliveries follow at its own pace.",
     "tested": "The test event is published. This is its page.",
     "saved": "The changes are saved.",
+    "unchanged": "You changed nothing, so nothing was saved.",
     "bound": "The binding is added. It routes the events that are published from now on.",
     "unbound": "The binding is removed.",
     "backfilling": "The backfill has begun. This page shows its progress.",

@@ -25,6 +25,7 @@ from outbox.web.dashboard.rendering import dashboard_templates
 from outbox.web.dashboard.sessions import Sessions
 
 _NOTE_SECONDS = 60
+_CARRIED_SECONDS = 300
 _NONCE_SECONDS = 30 * 86400
 _TENANTS_OFFERED = 12
 
@@ -137,7 +138,12 @@ class PageRequest:
         note = None if refreshing else read_note(self.cookie("note"))
         csrf = self.sessions.csrf_token(nonce, self.identity)
         html = self.templates.get_template(f"{template}.html").render(
-            request=self, url=self.links.to, csrf=csrf, note=note, **context
+            request=self,
+            url=self.links.to,
+            csrf=csrf,
+            note=note,
+            http_status=http_status,
+            **context,
         )
         response = HTMLResponse(html.encode(errors="backslashreplace"), http_status)
         if nonce != self.cookie("form"):
@@ -151,6 +157,18 @@ class PageRequest:
         if note:
             self.set_cookie(response, "note", write_note(note, count, skipped), _NOTE_SECONDS)
         return response
+
+    def redirect_carrying(self, url: str, purpose: str, text: str) -> Response:
+        """For a few minutes, `carried(purpose)` gives the text to this browser and this sign-in."""
+        response, label = self.redirect(url), self.sessions.csrf_token(purpose, self.identity)
+        cookie = self.sessions.cookie_for(f"{label} {text}")
+        self.set_cookie(response, "carried", cookie, _CARRIED_SECONDS)
+        return response
+
+    def carried(self, purpose: str) -> str | None:
+        content = self.sessions.read_cookie(self.cookie("carried"), _CARRIED_SECONDS)
+        label, _, text = content.partition(" ")
+        return text if label == self.sessions.csrf_token(purpose, self.identity) else None
 
     def back(self, otherwise: str) -> str:
         """Return the URL that the form asks to be sent back to."""

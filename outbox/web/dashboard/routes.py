@@ -14,6 +14,7 @@ from outbox.web.dashboard.pages import (
     overview,
     replays,
     search,
+    secret,
     sign_in,
 )
 from outbox.web.dashboard.portal import routes as portal
@@ -39,6 +40,7 @@ PAGES = {
     "/ui/endpoints/new": endpoint_forms.show_new,
     _ENDPOINT: endpoints.show_one,
     f"{_ENDPOINT}/edit": endpoint_forms.show_edit,
+    f"{_ENDPOINT}/secret": secret.show,
 }
 ACTIONS = {
     "/ui/sign-out": sign_in.sign_out,
@@ -50,7 +52,7 @@ ACTIONS = {
     "/ui/replay": replays.replay_matching,
     "/ui/endpoints/new": endpoint_forms.add,
     f"{_ENDPOINT}/edit": endpoint_forms.edit,
-    f"{_ENDPOINT}/rotate": endpoint_forms.rotate,
+    f"{_ENDPOINT}/rotate": secret.rotate,
     f"{_ENDPOINT}/pause": endpoints.pause,
     f"{_ENDPOINT}/resume": endpoints.resume,
     f"{_ENDPOINT}/test": endpoints.send_test,

@@ -51,16 +51,20 @@ class Sessions:
             admin.for_tenant(EVERY_TENANT) if admin.may_choose_tenant else admin, f"token {token}"
         )
 
-    def cookie_for(self, token: str) -> str:
-        return self._cipher.encrypt(_as_bytes(token)).decode().rstrip("=")
+    def cookie_for(self, text: str) -> str:
+        return self._cipher.encrypt(_as_bytes(text)).decode().rstrip("=")
 
-    def resume(self, cookie: str) -> Session | None:
+    def read_cookie(self, cookie: str, seconds: int) -> str:
+        """Return its text, which is empty if it is not ours or is older than `seconds`."""
         padded = cookie + "=" * (-len(cookie) % 4)
         try:
-            token = self._cipher.decrypt(_as_bytes(padded), ttl=SESSION_SECONDS)
+            return self._cipher.decrypt(_as_bytes(padded), ttl=seconds).decode()
         except InvalidToken:
-            return None
-        return self.verify(token.decode())
+            return ""
+
+    def resume(self, cookie: str) -> Session | None:
+        token = self.read_cookie(cookie, SESSION_SECONDS)
+        return self.verify(token) if token else None
 
     def csrf_token(self, nonce: str, identity: str) -> str:
         """The token depends on who is signed in, as a sibling host can plant the nonce's cookie."""

@@ -1,12 +1,14 @@
-"""The catalogue of event types, as a page and as the choices of a form."""
+"""The catalogue of event types, and those of them that an endpoint receives."""
 
 import json
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from starlette.responses import Response
 
-from outbox.manage.paging import MAX_LIMIT
+from outbox.manage import Admin
+from outbox.manage.paging import every_item
+from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.routing.topic import topic_matches
 from outbox.web.dashboard import payloads
 from outbox.web.dashboard.portal.request import PortalRequest
 
@@ -23,14 +25,38 @@ class EventType(NamedTuple):
         return self.name.partition(".")[0]
 
 
+class Subscription(NamedTuple):
+    key: str  # An event type or a pattern.
+    description: str
+    is_retired: bool  # The catalogue no longer has a type for it, so it passes nothing.
+    is_changeable: bool
+
+
 def show(request: PortalRequest) -> Response:
-    return request.page("event_types", event_types=catalogue(request))
+    return request.page("event_types", event_types=catalogue(request.admin))
 
 
-def catalogue(request: PortalRequest) -> Sequence[EventType]:
+def catalogue(admin: Admin) -> list[EventType]:
     return [
         EventType(one.routing_key, one.description, _render(one.example))
-        for one in request.admin.event_types.list(limit=MAX_LIMIT)
+        for one in every_item(admin.event_types.list)
+    ]
+
+
+def subscriptions(admin: Admin, endpoint: str) -> list[Subscription]:
+    types = {one.routing_key: one.description for one in every_item(admin.event_types.list)}
+
+    def is_in_catalogue(key: str) -> bool:
+        return key == EVERY_TYPE or key in types or any(topic_matches(key, one) for one in types)
+
+    return [
+        Subscription(
+            one.key,
+            types.get(one.key, ""),
+            is_retired=one.catalogued_only and not is_in_catalogue(one.key),
+            is_changeable=one.source == DEFAULT_EXCHANGE,
+        )
+        for one in every_item(admin.bindings.list, endpoint=endpoint)
     ]
 
 

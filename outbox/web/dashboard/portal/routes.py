@@ -3,8 +3,8 @@
 from starlette.routing import Route
 
 from outbox.web.dashboard import assets
-from outbox.web.dashboard.pages import endpoint_forms, events, replays
 from outbox.web.dashboard.pages import endpoints as shared
+from outbox.web.dashboard.pages import events, replays, secret
 from outbox.web.dashboard.portal import (
     deliveries,
     endpoint_form,
@@ -27,6 +27,7 @@ PAGES = {
     f"{_HOME}/new-endpoint": endpoint_form.show_new,
     _ENDPOINT: endpoints.show_one,
     f"{_ENDPOINT}/edit": endpoint_form.show_edit,
+    f"{_ENDPOINT}/secret": secret.show,
     f"{_HOME}/event-types": event_types.show,
     f"{_HOME}/deliveries": deliveries.show,
     f"{_HOME}/deliveries/{{id}}": deliveries.show_one,
@@ -36,8 +37,8 @@ PAGES = {
 ACTIONS = {
     f"{_HOME}/new-endpoint": endpoint_form.add,
     f"{_ENDPOINT}/edit": endpoint_form.edit,
-    f"{_ENDPOINT}/secret": endpoints.reveal_secret,
-    f"{_ENDPOINT}/rotate": endpoint_forms.rotate,
+    f"{_ENDPOINT}/secret": secret.reveal,
+    f"{_ENDPOINT}/rotate": secret.rotate,
     f"{_ENDPOINT}/test": endpoints.send_test,
     f"{_ENDPOINT}/pause": shared.pause,
     f"{_ENDPOINT}/resume": shared.resume,
@@ -57,6 +58,7 @@ def routes(sessions: Sessions) -> list[Route]:
         Route("/portal/-/theme.css", theme.serve),
         Route("/portal/-/{name}", assets.serve),
         Route("/portal", site.public(entry.follow_link)),
+        Route("/portal/", site.public(entry.follow_link)),
         Route(f"{_HOME}/enter", site.public(entry.enter)),
         *(Route(path, site.private(view)) for path, view in PAGES.items()),
         *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),

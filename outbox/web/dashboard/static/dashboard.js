@@ -60,6 +60,8 @@ document.addEventListener("submit", (event) => {
   if (form.method !== "post") return;
   if (event.timeStamp - form.sentAt < 3000) event.preventDefault();
   else form.sentAt = event.timeStamp;
+  // If this page is the answer to a refused post, going back to it must not ask to post again.
+  history.replaceState(null, "", document.body.dataset.page);
 });
 
 const refused = all("[aria-invalid=true]");

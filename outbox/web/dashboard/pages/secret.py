@@ -1,0 +1,50 @@
+"""The page with an endpoint's signing secret, and the posts that lead to it.
+
+They redirect there, so that reloading or going back repeats nothing. Its address alone shows no
+secret: the page opens only for a few minutes after such a post, in the browser that sent it.
+"""
+
+from starlette.responses import Response
+
+from outbox.errors import Conflict, Forbidden
+from outbox.manage.endpoints import DEFAULT_OVERLAP
+from outbox.manage.views import EndpointInfo
+from outbox.web.dashboard.forms import read_revision
+from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.pages.endpoints import named
+
+ADDED, _REVEALED = "added", "revealed"
+
+
+def redirect(request: PageRequest, endpoint: EndpointInfo, occasion: str) -> Response:
+    """After a rotation, `occasion` is the time for which the old secret still signs."""
+    url = request.endpoint_url(endpoint.tenant, endpoint.name, "secret")
+    return request.redirect_carrying(url, f"secret of {endpoint.id}", occasion)
+
+
+def show(request: PageRequest) -> Response:
+    admin, name = named(request)
+    endpoint = admin.endpoints.get(name)
+    if not (occasion := request.carried(f"secret of {endpoint.id}")):
+        return request.redirect(request.endpoint_url(endpoint.tenant, name))
+    secret = admin.endpoints.secret(name)
+    return request.page("secret", endpoint=endpoint, secret=secret, occasion=occasion)
+
+
+def reveal(request: PageRequest) -> Response:
+    if not request.may_manage:
+        raise Forbidden("you may look at endpoints, but not read their secrets")
+    return redirect(request, request.admin.endpoints.get(request.path("name")), _REVEALED)
+
+
+def rotate(request: PageRequest) -> Response:
+    admin, name = named(request)
+    endpoint = admin.endpoints.get(name)
+    if read_revision(request.form) != endpoint.revision:
+        raise Conflict(
+            "the endpoint has changed since that page was shown, perhaps by this very rotation: "
+            "to get a new secret, open the endpoint and rotate again"
+        )
+    overlap = request.form.get("overlap", "").strip() or DEFAULT_OVERLAP
+    admin.endpoints.rotate_secret(name, overlap=overlap)
+    return redirect(request, endpoint, overlap[:32])
