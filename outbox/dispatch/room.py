@@ -60,7 +60,7 @@ class Room:
             if (endpoint := survey.endpoints.get(row["endpoint"])) is None:
                 continue
             lane = (endpoint.tenant, lane_of(endpoint.id, row["tenant"]))
-            claim = self._new(endpoint, lane, row["size"], "line" in row)
+            claim = self._new(endpoint, lane, row.get("size", 0), "line" in row)
             claim.tokens, claim.written_at = tuple(row.get("claimTokens", ())), -inf
             claim.is_queued &= "worker" not in row
             claim.is_queued &= row["claimExpiresAt"].timestamp() > queued_until

@@ -11,7 +11,7 @@ from outbox.logs import Outage
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.deliveries.rows import claim_new
+from outbox.store.deliveries.rows import DeliveryRow, claim_new
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity
 
@@ -64,13 +64,7 @@ class Sending:
             by_lane[row["lane"]].append(row)
         for lane in (lane for lane, count in counts.items() if count < 0):
             by_lane[lane] = queries.newest_untried(lane, now) or by_lane[lane]
-        deliveries = {
-            lane: [
-                Waiting(r["_id"], r["eventId"], r["size"], r["dueAt"].timestamp(), "headOf" in r)
-                for r in own
-            ]
-            for lane, own in by_lane.items()
-        }
+        deliveries = {lane: list(map(_waiting, own)) for lane, own in by_lane.items()}
         return Fetched(deliveries, endpoints or {})
 
     def send(self, deliveries: Sequence[Waiting], claim: EventClaim) -> Sent:
@@ -98,3 +92,8 @@ class Sending:
         rows = [one.row for one in deliveries if one.row]
         self._store.deliveries.insert_if_new(rows)
         return list({row["lane"] for row in rows})
+
+
+def _waiting(row: DeliveryRow) -> Waiting:
+    due = row["dueAt"].timestamp()
+    return Waiting(row["_id"], row["eventId"], row.get("size", 0), due, "headOf" in row)
