@@ -15,6 +15,7 @@ from outbox.settings import Settings
 
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent
+ROOT_PAGES = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
 EXPLANATIONS = ["architecture.md", "guarantees.md", "recovery.md", "performance.md"]
 PUBLIC_MODULES = [
     "outbox",
@@ -36,6 +37,7 @@ def on_config(config):
         {"Reference": sorted({page.name for page in DOCS.glob("*.md")} - set(EXPLANATIONS))},
         {"Python reference": [{name: f"python/{name}.md"} for name in PUBLIC_MODULES]},
         {"How it works": EXPLANATIONS},
+        {"Changelog": "changelog.md"},
     ]
 
 
@@ -49,8 +51,8 @@ def on_files(files, config):
             target = (source.parent / link[0]).resolve()
             if not target.exists():
                 return link[0]  # MkDocs reports it
-            if target == ROOT / "README.md":
-                place = "index.md"
+            if target in ROOT_PAGES:
+                place = ROOT_PAGES[target]
             elif target.is_relative_to(DOCS):
                 place = target.relative_to(DOCS).as_posix()
             else:
@@ -63,7 +65,8 @@ def on_files(files, config):
     for page in list(files.documentation_pages()):
         files.remove(page)
         add_page(page.src_uri, DOCS / page.src_uri)
-    add_page("index.md", ROOT / "README.md")
+    for source, uri in ROOT_PAGES.items():
+        add_page(uri, source)
     for name in PUBLIC_MODULES:
         add(f"python/{name}.md", _reference(name))
 

@@ -21,7 +21,7 @@ spec:
           emptyDir: {sizeLimit: 64Mi}
       containers:
         - name: outbox
-          image: celery-mongo-outbox:0.2.0
+          image: celery-mongo-outbox:0.3.0
           envFrom:
             - configMapRef: {name: outbox}
           env:

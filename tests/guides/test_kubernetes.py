@@ -31,7 +31,7 @@ def test_the_overlay_is_accepted(guide, tmp_path):
         assert set(settings["data"]) == {"OUTBOX_ENVIRONMENT", "OUTBOX_SHUTDOWN_TIMEOUT"}
         for deployment in deployments:
             [container] = deployment["spec"]["template"]["spec"]["containers"]
-            assert container["image"] == "registry.example.com/outbox:0.2.0"
+            assert container["image"] == "registry.example.com/outbox:0.3.0"
             assert container["envFrom"] == [
                 {"configMapRef": {"name": settings["metadata"]["name"]}}
             ]
