@@ -96,7 +96,7 @@ class Cluster:
             Mongo(stack, folder, options.members, splittable=splittable)
         )
         self.broker = Broker(stack, folder, options.broker)
-        url = f"{self.mongo.url}/chaos?replicaSet=rs0"
+        self.mongo_url = url = f"{self.mongo.url}/chaos?replicaSet=rs0"
         client: MongoClient[Any] = MongoClient(url, serverSelectionTimeoutMS=3000)
         self.db = stack.enter_context(client).get_default_database()
         values = TIMING | {

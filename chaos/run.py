@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGTERM
@@ -16,6 +16,7 @@ from chaos.faults import FAULTS, Role, Scene, roll_node, upgrade
 from chaos.options import RESEND, Options
 from chaos.plan import Episode, Roll, Step, Upgrade, plan, with_rolls
 from chaos.producers import Producers
+from chaos.source import sending_payments
 from chaos.stale import lose_messages, start_the_clock
 
 _LEAST_CALM = 1.0
@@ -70,7 +71,9 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
         if stale := start_the_clock(cluster):
             progress(f"{len(stale):,} claims have lost their messages")
             _drain(lambda: _open_events(cluster), options.patience)
-        with producers:
+        provider = sending_payments(cluster, producers.committed, folder, options.seed)
+        # The release that is upgraded has no sources.
+        with producers, nullcontext() if options.upgrade_from else provider:
             steps = with_rolls(episodes, options)
             for place, episode in enumerate(steps):
                 calm_until = time.monotonic() + _LEAST_CALM

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from outbox.errors import BadSignature as BadSignature
     from outbox.errors import ConfigurationError as ConfigurationError
     from outbox.errors import Conflict as Conflict
     from outbox.errors import Forbidden as Forbidden
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from outbox.handlers import Retry as Retry
     from outbox.handlers import handler as handler
     from outbox.inbox import AsyncInbox as AsyncInbox
-    from outbox.inbox import BadSignature as BadSignature
     from outbox.inbox import Inbox as Inbox
     from outbox.inbox import InboxMessage as InboxMessage
     from outbox.manage import Admin as Admin
@@ -31,7 +31,7 @@ _HOMES = {
     "Admin": "outbox.manage",
     "AsyncOutbox": "outbox.publishing",
     "AsyncInbox": "outbox.inbox",
-    "BadSignature": "outbox.inbox",
+    "BadSignature": "outbox.errors",
     "ConfigurationError": "outbox.errors",
     "Conflict": "outbox.errors",
     "Event": "outbox.model.event",

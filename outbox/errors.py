@@ -29,6 +29,10 @@ class TooLarge(InvalidEvent):
     """A size is over its limit. The message names the limit."""
 
 
+class BadSignature(OutboxError):
+    """The request is not proven to come from the sender. It had no effect."""
+
+
 class NotFound(OutboxError, LookupError):
     """The named thing does not exist, or belongs to another tenant."""
 

@@ -13,25 +13,21 @@ from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.client_session import ClientSession
 from pymongo.database import Database
 from pymongo.errors import OperationFailure
-from standardwebhooks import Webhook, WebhookAsymmetric, WebhookVerificationError
 
-from outbox.errors import ConfigurationError, InvalidInput, OutboxError
+from outbox.errors import BadSignature as BadSignature
+from outbox.errors import ConfigurationError, InvalidInput
 from outbox.model.durations import to_seconds
 from outbox.model.names import DEFAULT_PREFIX, check_name
-from outbox.security.signing import check_secret
+from outbox.security.providers import Verifier
 from outbox.store.inbox import TRANSACTION, InboxIds
 
 MIN_RETENTION_SECONDS = 600  # a captured request stays valid for up to ten minutes
 D = TypeVar("D", Database[Any], AsyncDatabase[Any])
 
 
-class BadSignature(OutboxError):
-    """The request is not proven to come from the sender. Nothing was run or recorded."""
-
-
 @dataclass(frozen=True, slots=True)
 class InboxMessage:
-    """The signed parts of a request."""
+    """A verified request. `webhook_id` is the id that the provider gave it."""
 
     webhook_id: str
     body: bytes = field(repr=False)
@@ -49,37 +45,25 @@ class _BaseInbox(Generic[D]):
         name: str,
         *,
         keys: str | Sequence[str],
+        provider: str = "standard",
         endpoint_id: str | None = None,
         retention: float | str | timedelta = "30d",
         collection: str = f"{DEFAULT_PREFIX}inbox",
+        **options: str,
     ) -> None:
-        """`name` keeps this sender's ids apart from others'. `whpk_` keys need `endpoint_id`."""
+        """`name` keeps this sender's ids apart from others'. The providers are those of sources."""
         if not isinstance(database, self._database_type):
             raise ConfigurationError(
                 "give Inbox a database of MongoClient, and AsyncInbox one of AsyncMongoClient"
             )
         self._database: D = database
-        self._verifiers = _verifiers([keys] if isinstance(keys, str) else keys, endpoint_id)
+        options |= {"endpoint_id": endpoint_id} if endpoint_id else {}
+        self._verifier = Verifier(provider, [keys] if isinstance(keys, str) else keys, options)
         self._ids = InboxIds(database[collection], check_name("inbox", name), _seconds(retention))
         self._indexed = False
 
     def _verify(self, body: bytes, headers: Mapping[str, str]) -> InboxMessage:
-        if not isinstance(body, bytes | bytearray):
-            raise InvalidInput(
-                f"body is of type {type(body).__name__}: give the request's raw bytes, unparsed"
-            )
-        lowered = {name.lower(): value for name, value in headers.items()}
-        reason = ""
-        for verifier in self._verifiers:
-            try:
-                verifier.verify(body, lowered, json_parse=False)
-            except WebhookVerificationError as error:
-                reason = str(error)
-            except ValueError:
-                reason = "Malformed headers"
-            else:
-                return InboxMessage(lowered["webhook-id"], bytes(body))
-        raise BadSignature(f"{reason}: check the key, the clock, and that the body is unchanged")
+        return InboxMessage(self._verifier.verify(body, headers).id, bytes(body))
 
 
 class Inbox(_BaseInbox[Database[Any]]):
@@ -158,22 +142,6 @@ def _needing_transactions() -> Iterator[None]:
                 "the inbox needs transactions: run MongoDB as a replica set (one member will do)"
             ) from error
         raise
-
-
-def _verifiers(keys: Sequence[str], endpoint_id: str | None) -> list[Webhook | WebhookAsymmetric]:
-    if not keys or not all(isinstance(k, str) and k.startswith(("whsec_", "whpk_")) for k in keys):
-        raise InvalidInput("keys must be one or more whsec_ secrets or whpk_ public keys")
-    verifiers: list[Webhook | WebhookAsymmetric] = [
-        Webhook(check_secret(key)) for key in keys if key.startswith("whsec_")
-    ]
-    if public := [key for key in keys if key.startswith("whpk_")]:
-        if not endpoint_id:
-            raise InvalidInput("a whpk_ key needs endpoint_id: the endpoint's id at the sender")
-        try:
-            verifiers.append(WebhookAsymmetric(endpoint_id, public))
-        except (RuntimeError, ValueError) as error:
-            raise InvalidInput(f"{error}: copy it again from the sender") from None
-    return verifiers
 
 
 def _seconds(retention: float | str | timedelta) -> float:

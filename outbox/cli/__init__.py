@@ -28,6 +28,7 @@ _MODULES = {
     "replay": "replay",
     "serve": "servers",
     "show": "events",
+    "source": "source",
     "status": "status",
     "tail": "tail",
     "tenant": "tenant",

@@ -18,9 +18,9 @@ from outbox.ops.wording import counted
 @click.option("--tenant", metavar="NAME", help="[default: the file's, else default]")
 @json_option
 def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bool) -> None:
-    """Declare exchanges, endpoints, bindings and event types from a TOML file.
+    """Declare endpoints, sources and routes from a TOML file.
 
-    All of it is applied, or nothing. It never deletes an exchange or an endpoint.
+    All of it is applied, or nothing. It never deletes an exchange, an endpoint or a source.
     """
     from outbox.manage.scope import check_tenant
     from outbox.ops.apply import apply_declaration

@@ -18,7 +18,6 @@ from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE
 from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT
-from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
     from outbox.manage.views import EndpointInfo
@@ -142,7 +141,7 @@ def reseal(as_json: bool) -> None:
         count = admin.endpoints.reseal()
     output.result(
         {"resealed": count},
-        f"Resealed {counted(count, 'endpoint')}. None needs an old key now.",
+        f"Resealed {count:,} of the endpoints and sources. None needs an old key now.",
         as_json,
     )
 

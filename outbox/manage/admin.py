@@ -14,6 +14,7 @@ from outbox.manage.exchanges import Exchanges
 from outbox.manage.queues import Queues
 from outbox.manage.rights import Interface, Permission, Rights
 from outbox.manage.scope import Connection, Scope, check_tenant
+from outbox.manage.sources import Sources
 from outbox.manage.status import StatusReports
 from outbox.manage.tenants import Tenants
 from outbox.manage.tokens import Tokens
@@ -33,6 +34,7 @@ class Admin:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.endpoints = Endpoints(scope)
+        self.sources = Sources(scope)
         self.exchanges = Exchanges(scope)
         self.bindings = Bindings(scope)
         self.queues = Queues(scope)

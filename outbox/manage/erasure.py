@@ -54,6 +54,7 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
         patience = timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
         is_changing = store.audit_log.has_unconfirmed(tenant, scope.now() - patience)
         store.erasure.remove_tokens(tenant)
+        store.sources.delete_all(tenant)
         for endpoint_id in store.endpoint_catalog.ids(tenant):
             for endpoint in store.endpoints.load([endpoint_id]).values():
                 if endpoint.tenant == tenant:

@@ -13,6 +13,7 @@ from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import from_ref
 from outbox.manage.scope import Scope
+from outbox.manage.sources import Sources
 from outbox.manage.views import Page, View
 
 Record = dict[str, Any]
@@ -33,6 +34,7 @@ def export(scope: Scope) -> Iterator[Record]:
 def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
     listings: dict[str, Callable[..., Page[Any]]] = {
         "endpoint": Endpoints(scope).list,
+        "source": Sources(scope).list,
         "exchange": Exchanges(scope).list,
         "binding": Bindings(scope).list,
         "audit": AuditLog(scope).list,

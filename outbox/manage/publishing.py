@@ -7,7 +7,7 @@ from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLi
 from outbox.manage.scope import Scope
 from outbox.manage.views import Published
 from outbox.model.fields import read_tenant
-from outbox.model.names import SYSTEM_EXCHANGE
+from outbox.model.names import SOURCE_ID_PREFIX, SYSTEM_EXCHANGE
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.model.topology import BUILT_IN_EXCHANGES
 from outbox.publishing import MAX_BATCH, NewEvent
@@ -33,6 +33,10 @@ def check_events(scope: Scope, events: Iterable[NewEvent]) -> Drafts:
     drafts = draft_all(batch, tenant, scope.connection.settings.max_payload)
     if scope.restricted:
         for draft in drafts:
+            if draft.document["eventId"].startswith(SOURCE_ID_PREFIX):
+                raise InvalidEvent(
+                    f"ids that start with {SOURCE_ID_PREFIX!r} are reserved: use another"
+                )
             draft.document["byTenant"] = True
     return drafts
 

@@ -1,4 +1,4 @@
-"""Encrypting every endpoint's secrets again, after OUTBOX_SECRET_KEY has changed."""
+"""Encrypting all stored secrets again, after OUTBOX_SECRET_KEY has changed."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ from outbox.manage.scope import Scope
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT
 from outbox.store.catalog.endpoints import to_endpoint
+from outbox.store.catalog.sources import SourceRow, keys_of, sealed_with
 
 
 def reseal(scope: Scope) -> int:
@@ -28,12 +29,26 @@ def reseal(scope: Scope) -> int:
                 continue
             except (ConfigurationError, Conflict) as error:
                 problems.append(f"{endpoint.tenant}:{endpoint.name}: {error}")
+        for source in scope.store.sources.all():
+            try:
+                count += _reseal_source(scope, source)
+            except ConfigurationError as error:
+                problems.append(f"the source {source['_id']}: {error}")
         details["count"] = count
     if problems:
         raise ConfigurationError(
-            f"resealed {count:,} endpoints, but not {len(problems):,}, such as {problems[0]}"
+            f"resealed {count:,}, but not {len(problems):,}, such as {problems[0]}"
         )
     return count
+
+
+def _reseal_source(scope: Scope, source: SourceRow | None) -> bool:
+    box, sources = scope.connection.box, scope.store.sources
+    while source and not box.is_current(source["sealed"]):
+        if sources.replace_if_unchanged(source, sealed_with(source, keys_of(source, box), box)):
+            return True
+        source = sources.find(source["_id"])
+    return False
 
 
 def _under_old_keys(scope: Scope) -> Iterator[Endpoint]:

@@ -270,6 +270,42 @@ class PortalLink(View):
 
 
 @dataclass(frozen=True)
+class Refusal(View):
+    """A source has refused `count` requests for this reason, the last of them `at` that time."""
+
+    reason: str
+    count: int
+    at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceInfo(View):
+    """Where a provider's webhooks come in. Without OUTBOX_PUBLIC_URL, `url` may be only a path."""
+
+    tenant: str
+    name: str
+    provider: str
+    url: str
+    description: str
+    header: str | None = None
+    encoding: str | None = None
+    prefix: str | None = None
+    id_from: str | None = None
+    type_from: str | None = None
+    endpoint_id: str | None = None
+    overlap_until: datetime | None
+    created_at: datetime
+    refusals: tuple[Refusal, ...]
+
+
+@dataclass(frozen=True)
+class Challenge(View):
+    """The answer with which a source proves its URL to Slack."""
+
+    challenge: str
+
+
+@dataclass(frozen=True)
 class EventTypeInfo(View):
     """An event that customers may subscribe to."""
 

@@ -13,6 +13,8 @@ DEFAULT_EXCHANGE = "events"
 SYSTEM_EXCHANGE = "outbox.system"
 # On that exchange, this key followed by an endpoint's id reaches that endpoint alone.
 TEST_KEY_PREFIX = "outbox.test."
+# The ids of the events that sources make start so. A tenant's token cannot take one first.
+SOURCE_ID_PREFIX = "outbox:"
 # Owns the handlers that the deployment declares for the events of every tenant.
 EVERY_TENANT = "*"
 

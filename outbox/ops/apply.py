@@ -12,11 +12,20 @@ from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, 
 from outbox.manage import Admin
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.ops.declaration import EndpointTable, EventTypeTable, ExchangeTable, File, Place, Source
+from outbox.ops.declaration import (
+    EndpointTable,
+    EventTypeTable,
+    ExchangeTable,
+    File,
+    Place,
+    Source,
+    SourceTable,
+)
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.atomic import AtomicStore
+from outbox.store.catalog.sources import keys_of
 
 Action = Literal["create", "update", "unchanged", "delete", "undeclared"]
 # The source, the key, and one of an endpoint and an exchange.
@@ -26,7 +35,7 @@ Route = tuple[str, str, str | None, str | None]
 @dataclass(frozen=True, slots=True)
 class Change:
     action: Action
-    kind: Literal["exchange", "endpoint", "binding", "event type"]
+    kind: Literal["exchange", "endpoint", "binding", "event type", "source"]
     name: str
     fields: tuple[str, ...] = ()  # that an update changes. Never their values: some are secret.
 
@@ -76,6 +85,9 @@ class _Applier:
             with self._at("endpoints", name):
                 yield self._endpoint(name, endpoint)
         yield from self._bindings(prune)
+        for name, table in self.file.sources.items():
+            with self._at("sources", name):
+                yield self._source(name, table)
         for number, event_type in enumerate(self.file.event_types):
             with self._at("event_types", number):
                 yield Change(self._event_type(event_type), "event type", event_type.key)
@@ -106,6 +118,22 @@ class _Applier:
             before = catalogue.get(wanted.key)
         after = catalogue.put(wanted.key, wanted.description, wanted.example, wanted.schema_)
         return "create" if before is None else "unchanged" if before == after else "update"
+
+    def _source(self, name: str, wanted: SourceTable) -> Change:
+        sources, fields = self.admin.sources, wanted.model_dump(exclude={"secret"})
+        if (row := self.store.sources.find(f"{self.admin.tenant}:{name}")) is None:
+            sources.add(name, secret=wanted.secret, **fields)
+            return Change("create", "source", name)
+        stored = sources.get(name)
+        changed = [
+            field for field, value in fields.items() if value != (getattr(stored, field) or "")
+        ]
+        if changed:
+            sources.update(name, **fields)
+        if keys_of(row, SecretBox.from_settings(self.settings))[0]["key"] != wanted.secret:
+            sources.rotate_secret(name, wanted.secret)
+            changed.append("secret")
+        return Change("update" if changed else "unchanged", "source", name, tuple(changed))
 
     def _endpoint(self, name: str, wanted: EndpointTable) -> Change:
         endpoints = self.admin.endpoints

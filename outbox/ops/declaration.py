@@ -9,13 +9,22 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+)
 
 from outbox.endpoints.kinds import addable_kinds
 from outbox.endpoints.options import ALL_OPTIONS, Option
 from outbox.endpoints.schema import model_of
 from outbox.errors import InvalidInput
 from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.security import providers
 
 MAX_ENTRIES = 2000
 
@@ -56,6 +65,19 @@ class EventTypeTable(_Table):
     description: str = ""
     example: Any = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class _Source(_Table):
+    provider: str
+    secret: Hidden
+    description: str = ""
+
+
+_SOURCE_OPTIONS: dict[str, Any] = dict.fromkeys(providers.OPTIONS, (str, ""))
+if TYPE_CHECKING:
+    SourceTable = _Source
+else:
+    SourceTable = create_model("SourceTable", __base__=_Source, **_SOURCE_OPTIONS)
 
 
 class EndpointTable(_Table):
@@ -102,11 +124,12 @@ class File(_Table):
     endpoints: dict[
         str, Annotated[AnyEndpoint, Field(discriminator="kind"), BeforeValidator(_with_kind)]
     ] = {}
+    sources: dict[str, SourceTable] = {}
     bindings: list[BindingTable] = []
     event_types: list[EventTypeTable] = []
 
 
-_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable, EventTypeTable]
+_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable, EventTypeTable, SourceTable]
 _FIELDS = _ALSO_FROM_ENVIRONMENT | {
     name.rstrip("_") for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
 }
@@ -147,7 +170,7 @@ def read_declaration(source: Source, environment: Mapping[str, str]) -> File:
         raise InvalidInput(f"{source.locate(place)}: {_explain(first, place)}") from None
     keys = sum(len(endpoint.keys) for endpoint in file.endpoints.values())
     entries = len(file.exchanges) + len(file.endpoints) + len(file.bindings) + keys
-    entries += len(file.event_types)
+    entries += len(file.event_types) + len(file.sources)
     if not entries:
         raise InvalidInput(f"{source.name} declares nothing: add [endpoints.NAME] with a url")
     if entries > MAX_ENTRIES:

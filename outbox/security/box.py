@@ -1,4 +1,4 @@
-"""Encrypts an endpoint's secrets for storage. The format is in docs/storage.md."""
+"""Encrypts the secrets of endpoints and sources for storage. The format is in docs/storage.md."""
 
 import json
 import os
@@ -56,7 +56,7 @@ class SecretBox:
     def seal(self, endpoint_id: str, secret: Mapping[str, Any]) -> bytes:
         if self._current is None:
             raise ConfigurationError(
-                "OUTBOX_SECRET_KEY is not set, and it encrypts endpoint secrets: set it to the "
+                "OUTBOX_SECRET_KEY is not set, and it encrypts stored secrets: set it to the "
                 "same 32 or more characters on every node, as from `openssl rand -hex 32`"
             )
         nonce = os.urandom(_NONCE)
@@ -69,16 +69,16 @@ class SecretBox:
         sealed = bytes(sealed)
         header, nonce = sealed[:_HEADER], sealed[_HEADER : _HEADER + _NONCE]
         if header[:1] > _HIGHEST_VERSION:
-            raise FormatError("a newer release sealed this endpoint's secrets: upgrade this node")
+            raise FormatError("a newer release sealed these secrets: upgrade this node")
         if len(nonce) < _NONCE:
             raise _damaged()
         cipher = self._ciphers.get(_key_id(sealed))
         if cipher is None:
             raise ConfigurationError(
-                "this endpoint's secrets were sealed under another OUTBOX_SECRET_KEY: "
+                "its secrets were sealed under another OUTBOX_SECRET_KEY: "
                 "set that key again, or add it to OUTBOX_OLD_SECRET_KEYS"
                 if self._current
-                else "OUTBOX_SECRET_KEY is not set: set the key that sealed the endpoint's secrets"
+                else "OUTBOX_SECRET_KEY is not set: set the key that sealed its secrets"
             )
         try:
             text = cipher.decrypt(nonce, sealed[_HEADER + _NONCE :], header + endpoint_id.encode())
@@ -106,6 +106,6 @@ def _derive(key: str) -> tuple[bytes, AESGCM]:
 
 def _damaged() -> ConfigurationError:
     return ConfigurationError(
-        "this endpoint's sealed secrets are damaged or belong to another endpoint: "
-        "restore its document from a backup, or create the endpoint again"
+        "its sealed secrets are damaged or belong to another endpoint or source: "
+        "restore its document from a backup, or create it again"
     )

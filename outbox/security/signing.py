@@ -3,9 +3,9 @@
 import base64
 import hmac
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from standardwebhooks import WebhookAsymmetricSigner
 
@@ -15,6 +15,7 @@ Signing = Literal["hmac", "ed25519"]
 # From the webhook id, the timestamp and the body, one entry of `webhook-signature`.
 Signer = Callable[[str, int, bytes], str]
 
+MAX_OLD_KEYS = 4
 MIN_SECRET_BYTES = 16
 MAX_SECRET_BYTES = 128
 _PREFIXES = {"hmac": "whsec_", "ed25519": "whsk_"}
@@ -49,6 +50,19 @@ def check_secret(secret: object) -> str:
             f"not {len(key)}: leave it out to have one made"
         )
     return _PREFIXES[signing] + base64.b64encode(key).decode()
+
+
+def rotated_keys(
+    keys: Sequence[dict[str, Any]], key: str, overlap_until: datetime
+) -> list[dict[str, Any]]:
+    """Put `key` first. Each older one counts `until` the end of the overlap at the latest."""
+    until = overlap_until.replace(tzinfo=overlap_until.tzinfo or UTC).timestamp()
+    old = [
+        {"key": entry["key"], "until": min(entry.get("until", until), until)}
+        for entry in keys
+        if entry["key"] != key
+    ]
+    return [{"key": key}, *old[:MAX_OLD_KEYS]]
 
 
 def signing_of(secret: str) -> Signing:

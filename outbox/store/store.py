@@ -22,6 +22,7 @@ from outbox.store.catalog.configuration import (
 from outbox.store.catalog.endpoints import Endpoints
 from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.catalog.routes import Routes
+from outbox.store.catalog.sources import Sources
 from outbox.store.catalog.tenants import Tenants
 from outbox.store.catalog.tokens import Tokens
 from outbox.store.clock import ServerClock
@@ -70,6 +71,7 @@ class Store:
         self.exchanges = ExchangeCatalog(collections)
         self.bindings = BindingCatalog(collections)
         self.queues = QueueCatalog(collections)
+        self.sources = Sources(collections)
         self.tokens = Tokens(collections)
         self.tenants = Tenants(collections)
         self.event_types = EventTypeCatalog(collections)

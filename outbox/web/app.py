@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from outbox.manage import Admin
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
-from outbox.web import api, probes, problems, webhooq
+from outbox.web import api, probes, problems, sources, webhooq
 from outbox.web.access import Access
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.bodies import LargeBodies
@@ -38,10 +38,12 @@ def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
     app.state.slots = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
     app.state.exports = RequestSlots(MAX_EXPORTS, patience=0)
     app.state.bodies = LargeBodies()
-    app.state.access = Access(Admin.from_store(store, settings), settings, slots)
+    admin = Admin.from_store(store, settings)
+    app.state.access = Access(admin, settings, slots)
     app.add_middleware(RequestChecks, settings=settings)
     problems.install(app)
     api.install(app)  # Routes are tried in order, and publishing is the busiest.
+    sources.install(app, admin)
     app.include_router(probes.router(store, settings))
     app.include_router(webhooq.router)
     dashboard.install(app)

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from outbox.errors import (
+    BadSignature,
     Conflict,
     Forbidden,
     InvalidInput,
@@ -34,6 +35,7 @@ _STATUSES = (
     (TooLarge, 413),
     (InvalidInput, 400),
     (Unauthorized, 401),
+    (BadSignature, 401),
     (Forbidden, 403),
     (NotFound, 404),
     (Conflict, 409),

@@ -56,6 +56,11 @@ def settings_of(request: Request) -> Settings:
     return settings
 
 
+def base_url(request: Request) -> str:
+    here = request.url.replace(path=request.scope.get("root_path", ""), query="")
+    return settings_of(request).public_url or str(here)
+
+
 async def callers_admin(
     request: Request,
     tenant: Annotated[

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from outbox.endpoints.broker.spec import celery_target, kombu_target
 from outbox.endpoints.webhook.request import RequestTemplate
 from outbox.endpoints.webhook.spec import (
-    MAX_OLD_KEYS,
     change_webhook,
     read_webhook,
     rotate,
@@ -18,7 +17,7 @@ from outbox.endpoints.webhook.spec import (
     webhook_target,
 )
 from outbox.errors import InvalidInput
-from outbox.security.signing import generate_secret
+from outbox.security.signing import MAX_OLD_KEYS, generate_secret
 
 URL = "https://example.com/h"
 SOON = datetime(2030, 1, 1, tzinfo=UTC)

@@ -36,7 +36,7 @@ def test_no_promise_breaks_under_faults_of_processes_and_the_broker(trial):
     assert sorted(strike.kind for strike in evidence.strikes) == sorted(kinds)
     assert evidence.aborted
     assert list(bystander_waits(evidence))
-    assert evidence.balance > 0
+    assert any(entry.event_id.startswith("outbox:payment:") for entry in evidence.entries)
     assert [d.reason for d in evidence.deliveries.values() if d.status != "DONE"] == ["crashed"]
 
 

@@ -27,6 +27,7 @@ class Tenant:
         owner.endpoints.add("paused", receiver.url(), keys="waits", portal=True)
         owner.endpoints.pause("paused")
         owner.exchanges.add("theirs")
+        owner.sources.add("theirs", "stripe", "whsec_theirs")
         owner.queues.add("theirs")
         owner.queues.bind("theirs", URL, source="theirs", key="#", method="POST")
         owner.events.publish("k", "theirs", event_id="theirs")

@@ -16,6 +16,7 @@ TO_QUEUE = {
     "headers": {"x-wq-rkey": "#", "x-wq-queue": "theirs", "x-wq-link": f'<{URL}>; rel="wq"'}
 }
 NEW_QUEUE, TOKEN, WAITING = {"name": "new"}, {"id": "token"}, {"id": "waiting"}
+SOURCE = {"name": "a", "provider": "stripe", "secret": "whsec_a"}
 EVENT = {"routingKey": "k", "eventId": "new"}
 
 # Who may, the status that they get, what the audit log then says, and the request's options.
@@ -90,6 +91,17 @@ API = {
         "event_type.deleted",
         {"ids": {"routingKey": "type"}},
     ),
+    "POST /api/v1/sources": (ADMINISTRATOR, 201, "source.created", {"json": SOURCE}),
+    "GET /api/v1/sources": (ADMINISTRATOR, 200, None, {}),
+    "GET /api/v1/sources/{name}": (ADMINISTRATOR, 200, None, {}),
+    "PATCH /api/v1/sources/{name}": (ADMINISTRATOR, 200, "source.updated", {"json": {}}),
+    "DELETE /api/v1/sources/{name}": (ADMINISTRATOR, 204, "source.deleted", {}),
+    "POST /api/v1/sources/{name}/rotate-secret": (
+        ADMINISTRATOR,
+        200,
+        "source.secret_rotated",
+        {"json": {"secret": "whsec_b"}},
+    ),
     "POST /api/v1/tokens": (ADMINISTRATOR, 201, "token.created", {}),
     "GET /api/v1/tokens": (ADMINISTRATOR, 200, None, {}),
     "DELETE /api/v1/tokens/{id}": (ADMINISTRATOR, 204, "token.revoked", {"ids": TOKEN}),
@@ -111,6 +123,7 @@ API = {
 }
 
 _UI, _PORTAL = "/ui/endpoints/{owner}/{name}", "/portal/{tenant}/endpoints/{name}"
+_SOURCE = "/ui/sources/{owner}/{name}"
 FAILED = {"query": {"status": "FAILED"}}
 SEEN_FAILED, SEEN_WAITING = {"status": "FAILED"}, {"status": "PENDING", "ids": WAITING}
 
@@ -130,6 +143,16 @@ PAGES = {
     "GET /ui/search": (READ, None, {"query": {"q": "theirs"}}),
     "GET /ui/tenants": (ADMINISTRATOR | {"support"}, None, {}),
     "GET /ui/audit-log": (ADMINISTRATOR, None, {}),
+    "GET /ui/sources": (ADMINISTRATOR, None, {}),
+    f"GET {_SOURCE}": (ADMINISTRATOR, None, {}),
+    "POST /ui/sources": (ADMINISTRATOR, "source.created", SOURCE | {"owner": "{tenant}"}),
+    f"POST {_SOURCE}/edit": (ADMINISTRATOR, "source.updated", {"provider": "github"}),
+    f"POST {_SOURCE}/rotate": (
+        ADMINISTRATOR,
+        "source.secret_rotated",
+        {"secret": "b", "overlap": "0"},
+    ),
+    f"POST {_SOURCE}/delete": (ADMINISTRATOR, "source.deleted", {}),
     "GET /ui/replay": (READ, None, FAILED),
     "GET /ui/endpoints/new": (MANAGE, None, {}),
     f"GET {_UI}/edit": (MANAGE, None, {}),
@@ -178,6 +201,7 @@ OPEN = {
         "GET /portal/-/theme.css",
         "GET /portal/-/{name}",
     ),
+    "POST /sources/{tenant}/{name}",
     *("GET /ui/{rest}", "GET /portal/{tenant}/{rest}"),
 }
 

@@ -11,11 +11,17 @@ from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
 from outbox.errors import InvalidInput
 from outbox.security.guard import Networks, refusal
-from outbox.security.signing import Signing, check_secret, generate_secret, receiver_key, signing_of
+from outbox.security.signing import (
+    Signing,
+    check_secret,
+    generate_secret,
+    receiver_key,
+    rotated_keys,
+    signing_of,
+)
 
 Method = Literal["POST", "PUT", "PATCH", "DELETE", "GET"]
 METHODS = get_args(Method)
-MAX_OLD_KEYS = 4
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -91,13 +97,8 @@ def rotate(target: Target, *, secret: str | None = None, overlap_until: datetime
     """Sign with a new key. The old keys sign too, until `overlap_until` at the latest."""
     current = target.secret["keys"][0]["key"]
     key = generate_secret(signing_of(current)) if secret is None else check_secret(secret)
-    until = overlap_until.replace(tzinfo=overlap_until.tzinfo or UTC).timestamp()
-    old = [
-        {"key": entry["key"], "until": min(entry.get("until", until), until)}
-        for entry in target.secret["keys"]
-        if entry["key"] != key
-    ]
-    return _webhook(**{**target.secret, "keys": [{"key": key}, *old[:MAX_OLD_KEYS]]})
+    keys = rotated_keys(target.secret["keys"], key, overlap_until)
+    return _webhook(**{**target.secret, "keys": keys})
 
 
 def verification_key(target: Target) -> str:

@@ -85,6 +85,9 @@ def check_endpoints(
                 causes.append("handler_without_worker")
         for cause in causes:
             names[cause].append(endpoint_label(endpoint.tenant, endpoint.name))
+    for source in store.sources.all():
+        for cause in _key_faults(source["_id"], source["sealed"], box):
+            names[cause].append(f"the source {endpoint_label(*source['_id'].split(':'))}")
     findings += [
         level("endpoints", cause, message.format(some(names[cause])), fix)
         for cause, (level, message, fix) in _ENDPOINT_FINDINGS.items()
@@ -92,7 +95,9 @@ def check_endpoints(
     ]
     if not total:
         fix = "Add one: `outbox endpoint add NAME URL --key PATTERN`."
-        return [warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)]
+        findings.append(
+            warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)
+        )
     return findings or [ok("endpoints", f"{counted(total, 'endpoint')}.")]
 
 
@@ -116,14 +121,17 @@ def _faults(endpoint: Endpoint, box: SecretBox, now: datetime) -> Iterator[str]:
     if endpoint.health(now) is EndpointHealth.REFUSING:
         is_ours = is_transform_failure(endpoint.last_error)
         yield "transform_failing" if is_ours else "endpoint_refusing"
-    if endpoint.sealed is None:
-        return
+    if endpoint.sealed is not None:
+        yield from _key_faults(endpoint.id, endpoint.sealed, box)
+
+
+def _key_faults(owner_id: str, sealed: bytes, box: SecretBox) -> Iterator[str]:
     try:
-        box.open(endpoint.id, endpoint.sealed)
+        box.open(owner_id, sealed)
     except ConfigurationError:
         yield "sealed_under_another_key"
     else:
-        if not box.is_current(endpoint.sealed):
+        if not box.is_current(sealed):
             yield "sealed_under_old_key"
 
 

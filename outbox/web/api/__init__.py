@@ -12,6 +12,7 @@ from outbox.web.api import (
     events,
     publishing,
     routing,
+    sources,
     tenants,
     tokens,
 )
@@ -24,7 +25,7 @@ PREFIX = "/api/v1"
 
 def install(app: FastAPI) -> None:
     app.state.writes = Batcher(publishing.store_together, app.state.slots)
-    modules = (events, deliveries, endpoints, routing, event_types, tokens, tenants)
+    modules = (events, deliveries, endpoints, sources, routing, event_types, tokens, tenants)
     for router in (publishing.one, publishing.many, *(module.router for module in modules)):
         app.include_router(router, prefix=PREFIX)
     document = cache(lambda: describe(app, PREFIX))

@@ -10,7 +10,7 @@ from outbox.manage.rights import Permission
 from outbox.manage.tokens import DEFAULT_LINK_LIFE
 from outbox.manage.views import NewToken, Page, PortalLink, TokenInfo
 from outbox.web.api.common import Body, Cursor, Key, Limit, json_router
-from outbox.web.route import CallersAdmin, settings_of
+from outbox.web.route import CallersAdmin, base_url
 
 router = json_router("tokens")
 
@@ -56,6 +56,4 @@ def create_portal_link(
     request: Request, admin: CallersAdmin, options: LinkOptions | None = None
 ) -> PortalLink:
     """Create a link that signs a customer in to the portal of `tenant`."""
-    here = request.url.replace(path=request.scope.get("root_path", ""), query="")
-    base_url = settings_of(request).public_url or str(here)
-    return admin.tokens.create_portal_link(**dict(options or ()), base_url=base_url)
+    return admin.tokens.create_portal_link(**dict(options or ()), base_url=base_url(request))

@@ -22,6 +22,7 @@ _NOTES = {
     "unbound": "The binding is removed.",
     "backfilling": "The backfill has begun. This page shows its progress.",
     "sent_test": "The test event is on its way. It shows among the deliveries below.",
+    "source_deleted": "The source is deleted.",
     "deleted": "The endpoint is deleted.",
 }
 _SKIPPED = " Skipped: {skipped}, which had nothing to replay or cannot be replayed."

@@ -16,6 +16,7 @@ from outbox.web.dashboard.pages import (
     search,
     secret,
     sign_in,
+    sources,
 )
 from outbox.web.dashboard.portal import routes as portal
 from outbox.web.dashboard.rendering import compile_templates
@@ -23,6 +24,7 @@ from outbox.web.dashboard.sessions import Sessions
 from outbox.web.dashboard.site import Site, no_such_page
 
 _ENDPOINT = "/ui/endpoints/{owner}/{name}"
+_SOURCE = "/ui/sources/{owner}/{name}"
 
 PAGES = {
     "/": overview.show,
@@ -41,6 +43,8 @@ PAGES = {
     _ENDPOINT: endpoints.show_one,
     f"{_ENDPOINT}/edit": endpoint_forms.show_edit,
     f"{_ENDPOINT}/secret": secret.show,
+    "/ui/sources": sources.show,
+    _SOURCE: sources.show_one,
 }
 ACTIONS = {
     "/ui/sign-out": sign_in.sign_out,
@@ -60,6 +64,10 @@ ACTIONS = {
     f"{_ENDPOINT}/bind": endpoints.bind,
     f"{_ENDPOINT}/unbind": endpoints.unbind,
     f"{_ENDPOINT}/delete": endpoints.delete,
+    "/ui/sources": sources.add,
+    f"{_SOURCE}/edit": sources.edit,
+    f"{_SOURCE}/rotate": sources.rotate,
+    f"{_SOURCE}/delete": sources.delete,
 }
 
 

@@ -1,0 +1,44 @@
+"""The URL at which a source receives a provider's webhooks. The signature stands for a token."""
+
+from dataclasses import replace
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.concurrency import run_in_threadpool
+
+from outbox.errors import TooLarge
+from outbox.manage import Admin
+from outbox.manage.views import SourceInfo
+from outbox.web.route import base_url
+from outbox.web.slots import MAX_AT_ONCE, RequestSlots
+
+
+def install(app: FastAPI, admin: Admin) -> None:
+    state = app.state
+    # Anyone can send these requests, so they leave half of the server's slots to the rest.
+    slots = RequestSlots(MAX_AT_ONCE // 2, state.settings.mongo_timeout)
+
+    @app.post("/sources/{tenant}/{name}", include_in_schema=False)
+    async def receive(tenant: str, name: str, request: Request) -> Response:
+        sources, limit = admin.for_tenant(tenant).sources, state.settings.max_payload
+        is_read = False
+        try:
+            async with state.bodies.receive(request, limit, "raise OUTBOX_MAX_PAYLOAD") as file:
+                is_read = True
+                async with slots.take(), state.slots.take():
+                    result = await run_in_threadpool(
+                        lambda: sources.receive(name, file.read(), request.headers)
+                    )
+        except TooLarge as error:
+            if not is_read:
+                async with slots.take(), state.slots.take():
+                    await run_in_threadpool(sources.note_refusal, name, error)
+            raise
+        state.outage.ended()
+        return JSONResponse(result.as_json())
+
+
+def with_full_url(source: SourceInfo, request: Request) -> SourceInfo:
+    """Without OUTBOX_PUBLIC_URL, only a request shows the server's address."""
+    is_path = source.url.startswith("/")
+    return replace(source, url=base_url(request) + source.url) if is_path else source

@@ -1,0 +1,2 @@
+from tests.ops.conftest import outbox  # noqa: F401
+from tests.web.conftest import api, serve  # noqa: F401
