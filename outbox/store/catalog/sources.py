@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import datetime
 from typing import TypedDict, cast
 
-from pymongo import WriteConcern
 from pymongo.errors import DuplicateKeyError
 
 from outbox.model.names import EVERY_TENANT
@@ -70,13 +69,11 @@ class Sources:
         return self._sources.update_one(query, {"$set": fields}).matched_count == 1
 
     def note_refusal(self, source_id: str, key: str, reason: str, now: datetime) -> None:
-        """A failover may forget the last few, which is not worth a wait before each answer."""
         update = {
             "$set": {f"refusals.{key}.reason": reason, f"refusals.{key}.at": now},
             "$inc": {f"refusals.{key}.count": 1},
         }
-        quick = self._sources.with_options(write_concern=WriteConcern(1))
-        quick.update_one({"_id": source_id}, update)
+        self._sources.update_one({"_id": source_id}, update)
 
     def delete(self, source_id: str) -> None:
         self._sources.delete_one({"_id": source_id})
