@@ -122,7 +122,7 @@ class DeliveryQueue:
             endpoint = self.endpoints.get(lane.endpoint_id)
             if len(taken) == self._batch:
                 break
-            if endpoint and (opens_at := self._room.opens_at(endpoint)) > now:
+            if endpoint and (opens_at := self._room.opens_at(endpoint, now)) > now:
                 self.wake_at = min(self.wake_at, opens_at)
             elif endpoint and (rows := lane.stored or (lane.due > now and lane.unstored)):
                 if self._room.take(endpoint, turn, rows[0], now):

@@ -23,6 +23,9 @@ _RESERVE_SHARE = 10
 _FEW_SHARE = 8  # To hold few is to hold less than this share of what is left of the reserve.
 # Busy lanes may fill the broker's queue to this depth for each worker. Others wait behind that.
 QUEUE_PER_WORKER = 250
+# A full endpoint gets more once half its cap is free, or this long after a claim has ended. Else
+# each claim that ends would be replaced alone, and no write would be shared.
+_GATHER_SECONDS = 0.03
 _LOST_AFTER_SECONDS = 2.0  # An older claim that nobody has started no longer counts as queued.
 
 
@@ -48,6 +51,7 @@ class Room:
         self._slots: dict[str, int] = {}  # This poller may hold so many in each pool.
         self._queued = 0
         self._last_sent: dict[str, float] = {}  # Its rate let each endpoint's last claim go then.
+        self._full_until: dict[str, float] = {}
         self.awaited: Counter[str] = Counter()  # Large deliveries wait for these slots, by pool.
         self.turns = Turns()
 
@@ -76,16 +80,23 @@ class Room:
             self._add(id_, claim)
         self._slots = {pool: self._share_of(pool, held) for pool, held in foreign.items()}
         self._last_sent = {id_: at for id_, at in self._last_sent.items() if at > began - 1000}
+        self._full_until = {id_: at for id_, at in self._full_until.items() if self._open[id_]}
 
     def is_closed(self, endpoint: Endpoint, now: float) -> bool:
         """Whether the endpoint takes nothing for now, however much room there is."""
         return self._closed_until(endpoint) > now
 
-    def opens_at(self, endpoint: Endpoint) -> float:
+    def opens_at(self, endpoint: Endpoint, now: float) -> float:
         """When the endpoint takes its next claim, if none of its open ones ends meanwhile."""
         cap = endpoint.max_concurrency if endpoint.probe_at is None else 1
         if self._open[endpoint.id] >= cap:
+            self._full_until[endpoint.id] = inf
             return inf
+        if until := self._full_until.pop(endpoint.id, None):
+            until = min(until, now + _GATHER_SECONDS)
+            if until > now and 2 * self._open[endpoint.id] > cap:
+                self._full_until[endpoint.id] = until
+                return until
         return max(self._closed_until(endpoint), self._earned_at(endpoint))
 
     def take(self, endpoint: Endpoint, lane: Lane, delivery: Waiting, now: float) -> bool:
