@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import data, http_publish, measures, neighbours, pages, publish
+from benchmarks import data, http_publish, measures, neighbours, pages, publish, replay
 from benchmarks.history import add_history
 
 _DELAY = 0.02
@@ -175,6 +175,9 @@ SCENARIOS = {
     "pollers": [
         _ours("30 tenants, 20 ms away, 1 poller", _tenants),
         _ours("30 tenants, 20 ms away, 3 pollers", _tenants, settings={"pollers": 3}),
+    ],
+    "replay": [
+        _ours("bare reads and writes", lambda site, size: replay.measure(site, size.events))
     ],
     "routing": [_ours("routing alone", _routing_alone)],
     "options": [
