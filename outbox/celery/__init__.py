@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outbox.celery.installing import install as install
+    from outbox.endpoints.task.transaction import transaction as transaction
 
-__all__ = ["install"]
+__all__ = ["install", "transaction"]
 
-_HOMES = {"install": "outbox.celery.installing", "app": "outbox.celery.ready_made"}
+_HOMES = {
+    "install": "outbox.celery.installing",
+    "transaction": "outbox.endpoints.task.transaction",
+    "app": "outbox.celery.ready_made",
+}
 
 if not TYPE_CHECKING:
 

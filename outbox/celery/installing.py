@@ -1,7 +1,7 @@
 """`install(app)`: the application's own Celery workers also run the outbox.
 
 The worker starts the outbox as a child process, `embedded.py`, and restarts it when it ends. So a
-prefork pool forks with no thread of ours, and a handler that crashes takes no task of theirs.
+handler that crashes takes no task with it. Enqueued tasks are run from the worker's own process.
 """
 
 import logging
@@ -14,11 +14,12 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
-from celery import Celery, bootsteps
+from celery import Celery, bootsteps, signals
 
 from outbox import handlers
 from outbox.celery.transport.options import family
 from outbox.endpoints.handler import celery_app
+from outbox.endpoints.task.spec import options_of
 from outbox.errors import ConfigurationError
 from outbox.model.backoff import backoff
 from outbox.settings import DEFAULTS, Settings, load_settings
@@ -43,7 +44,7 @@ class Launch(NamedTuple):
 
 
 def install(app: Any, **settings: Any) -> None:
-    """Make every worker of `app` also poll, deliver and recover, and hand over enqueued tasks.
+    """Make every worker of `app` also poll, deliver and recover, and run enqueued tasks.
 
     Keywords are settings by their lower-case name, such as `mongo_url`, and win over the
     environment. The broker is the app's own unless one is set. No setting of the app changes.
@@ -54,6 +55,7 @@ def install(app: Any, **settings: Any) -> None:
         Settings(**settings)  # raises, and names each keyword that is no setting
     celery_app.adopt(app, settings)
     app.steps["worker"].add(OutboxProcess)
+    app.steps["consumer"].add(OutboxTasks)
 
 
 def settings_for(app: Any) -> tuple[Settings, dict[str, Any]]:
@@ -80,6 +82,35 @@ def settings_for(app: Any) -> tuple[Settings, dict[str, Any]]:
     return settings, shared
 
 
+class OutboxTasks(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Celery stops and starts this step with each connection. The runner outlives them all."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _runner: Any = None
+
+    def start(self, consumer: Any) -> None:
+        from outbox.celery.task_runner import TaskRunner
+
+        if consumer.pool.is_green:
+            log.error(
+                "enqueued tasks wait for another worker: use the prefork, threads or solo pool"
+            )
+            return
+        if self._runner is None:
+            self._runner = TaskRunner(consumer.controller)
+            signals.worker_shutdown.connect(
+                self._stop_runner
+            )  # It comes once the pool has stopped.
+        self._runner.attach(consumer)
+
+    def stop(self, consumer: Any) -> None:
+        if self._runner:
+            self._runner.detach(is_final=consumer.controller.blueprint.state != bootsteps.RUN)
+
+    def _stop_runner(self, **_: Any) -> None:
+        self._runner.stop()
+
+
 class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool", "celery.worker.components:Timer")
     _process: subprocess.Popen[bytes] | None = None
@@ -92,6 +123,8 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
         log.disabled = False  # the application's dictConfig may have disabled it in passing
         try:
             self._settings, _ = settings_for(worker.app)
+            for task in worker.app.tasks.values():
+                options_of(task)
             self._location = celery_app.locate(worker.app, worker.include or ())
         except ConfigurationError as error:
             log.critical("cannot start the outbox: %s", error)

@@ -6,6 +6,7 @@ from outbox.model.backoff import backoff
 from outbox.model.delivery import DONE, Decision, Reason, Run, crashed_too_often
 from outbox.model.names import Status
 from outbox.model.reply import Outcome, Reply
+from outbox.model.tasks import digests_in
 from outbox.settings import Settings
 
 # A fault of our own is not the endpoint's, so the delivery looks again at least this often.
@@ -38,6 +39,8 @@ def decide(
             return Decision(Status.FAILED, error, reason=Reason.CRASHED, counter="crashes")
         wait = backoff(run.crashes, settings.retry_initial, own_wait) if run.crashes else 0
         return Decision(Status.PENDING, error, wait, counter="crashes")
+    if digests_in(run.endpoint_id):  # Celery counts a task's retries, and names each wait.
+        return Decision(Status.PENDING, error, reply.retry_after or 0, counter="failures")
     if run.failures + 1 >= attempts_allowed(settings, schedule):
         return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, counter="failures")
     if schedule is None:

@@ -12,7 +12,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -28,6 +28,7 @@ from outbox.logs import Outage
 from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim, new_token
 from outbox.model.endpoint import Endpoint
+from outbox.model.event import Event
 from outbox.model.job import Job, Report
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
@@ -36,6 +37,7 @@ from outbox.threads import DaemonThreads, LoopThread
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Send = Callable[[Job, Endpoint, Event], Awaitable[Reply | None]]
 
 _MAX_BATCH = 500
 _GATHER_SECONDS = 0.025
@@ -69,6 +71,7 @@ class Engine:
         handlers: Mapping[str, Handler],
         observer: Observer,
         passes_on: Callable[[Endpoint], bool] = lambda endpoint: False,
+        send: Send | None = None,
     ) -> None:
         self._store = store
         self._settings = settings
@@ -98,7 +101,7 @@ class Engine:
         self._outage = Outage(log, "store the progress of deliveries")
         self._threads = DaemonThreads("outbox-store")
         self._thread = LoopThread("outbox-deliver")
-        self._thread.submit(self._open(handlers)).result()
+        self._thread.submit(self._open(handlers, send)).result()
 
     def submit(self, claim: Claim) -> None:
         """Call `wake` after the last of the claims that came together."""
@@ -142,8 +145,9 @@ class Engine:
         self._thread.submit(self._close(timeout)).result()
         self._thread.stop()
 
-    async def _open(self, handlers: Mapping[str, Handler]) -> None:
+    async def _open(self, handlers: Mapping[str, Handler], send: Send | None) -> None:
         self._senders = Senders(self._store, self._settings, self._worker, handlers, self._room)
+        self._send_one = send or self._senders.send
         loops = (self._start_claims, self._start_rendered, self._record_outcomes, self._keep_alive)
         self._loops = [asyncio.create_task(loop()) for loop in loops]
 
@@ -277,14 +281,14 @@ class Engine:
         if job.endpoint and job.event:
             job.reply = _CUT_OFF  # This stands if the attempt is cancelled.
             try:
-                job.reply = await self._senders.send(job, job.endpoint, job.event)
+                job.reply = await self._send_one(job, job.endpoint, job.event)
             finally:
-                job.duration = time.monotonic() - began
+                job.duration = job.duration or time.monotonic() - began
 
     def _sent(self, job: Job, together: set[asyncio.Task[None]], send: asyncio.Task[None]) -> None:
         self._sends.discard(send)
         together.discard(send)
-        if job.reply and job.endpoint:
+        if job.reply and job.endpoint and not job.decision:
             job.decision = decide(job.run, job.reply, self._settings, job.endpoint.retry_schedule)
         self._ended.append(job)
         if not together:

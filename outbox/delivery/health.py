@@ -36,7 +36,7 @@ def bears_on_health(jobs: Iterable[Job]) -> bool:
         or job.read_at < just_now
         or job.run.attempt > 1
         for job in jobs
-        if job.endpoint and job.reply
+        if job.endpoint and job.reply and job.endpoint.kind is not Kind.TASK
     )
 
 
@@ -44,7 +44,7 @@ def note_health(store: Store, settings: Settings, jobs: Iterable[Job], now: date
     """`jobs` come in the order in which they ended."""
     by_endpoint: dict[str, list[_Attempt]] = defaultdict(list)
     for job in jobs:
-        if job.endpoint and job.reply and not job.counted:
+        if job.endpoint and job.reply and not job.counted and job.endpoint.kind is not Kind.TASK:
             by_endpoint[job.endpoint.id].append(_Attempt(job, job.endpoint, job.reply))
     if well := [id_ for id_, attempts in by_endpoint.items() if _may_clear_failures(attempts)]:
         store.circuits.note_succeeded(well, new_token(now), now)

@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from outbox.delivery.starting import load_events, ready_to_send
 from outbox.model.delivery import DONE, Claim, new_token, slots_for
+from outbox.model.endpoint import Kind
 from outbox.model.job import Job
 from outbox.settings import Settings
 from outbox.store import Store
@@ -29,6 +30,7 @@ def may_go_on(job: Job, settings: Settings) -> bool:
         job.run.line is not None
         and job.decision == DONE
         and endpoint is not None
+        and endpoint.kind is not Kind.TASK  # The next task may be for another queue.
         and not (endpoint.rate_limit or endpoint.transform)
         and endpoint.probe_at is None
         and not job.lost

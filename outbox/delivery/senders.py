@@ -40,6 +40,7 @@ class Senders:
         handlers: Mapping[str, Handler],
         room: Room,
     ) -> None:
+        self._store = store
         self._settings = settings
         self._box = SecretBox.from_settings(settings)
         self._clock = store.clock
@@ -95,6 +96,12 @@ class Senders:
         return self._by_kind.setdefault(kind, self._senders[path])
 
     async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
+        if endpoint.kind is Kind.TASK:  # A worker has its own engine for these: see task_runner.py.
+            from outbox.endpoints.task.local import run_here
+
+            return await asyncio.to_thread(
+                run_here, self._store, self._settings, job.run, event.body
+            )
         if endpoint.kind is not Kind.HANDLER:
             reply = await self._send_out(endpoint, event)
             await self._note_problem(endpoint, reply)

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from outbox.endpoints.filters import Budget, OverBudget, passed_over
-from outbox.endpoints.handler.declaring import declare_task_endpoint
+from outbox.endpoints.handler.declaring import task_endpoints
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT, SYSTEM_EXCHANGE, TEST_KEY_PREFIX
-from outbox.model.tasks import TASKS_TENANT
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.routing import RoutingTable
 from outbox.store import Store
 from outbox.store.deliveries.rows import Routable
@@ -42,8 +42,6 @@ class Router:
     def refresh(self, tenants: Collection[str]) -> None:
         """Read the routes of those tenants whose version has changed."""
         store = self._store
-        if TASKS_TENANT in tenants and TASKS_TENANT not in self._tables:
-            declare_task_endpoint(store)  # An enqueued task then waits for a worker with the app.
         for tenant, version in store.routes.versions(tenants).items() if tenants else ():
             now = time.monotonic()
             loaded = self._tables.get(tenant)
@@ -57,6 +55,8 @@ class Router:
 
     def route(self, event: Routable, budget: Budget) -> Route | None:
         """None if the event's filters take more steps than the budget has left."""
+        if event.exchange == TASKS_EXCHANGE:
+            return Route(event, task_endpoints(self._store, event))
         if event.exchange == SYSTEM_EXCHANGE and event.routing_key.startswith(TEST_KEY_PREFIX):
             found = self._store.endpoints.load([event.routing_key.removeprefix(TEST_KEY_PREFIX)])
             ours = (one.id for one in found.values() if one.tenant in (event.tenant, EVERY_TENANT))

@@ -30,12 +30,17 @@ def enqueue(
     *,
     event_id: Key | None = None,
     ordering_key: Key | None = None,
+    track: bool = True,
     using: str | None = None,
 ) -> str:
     """Store a Celery task in the current atomic block, or at once outside one. Return its id."""
     connection = mongo_connection(using)
     return _outbox(connection).enqueue(
-        signature, session=connection.session, event_id=event_id, ordering_key=ordering_key
+        signature,
+        session=connection.session,
+        event_id=event_id,
+        ordering_key=ordering_key,
+        track=track,
     )
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 KINDS = {
     "webhook": "outbox.endpoints.webhook.spec:WEBHOOK",
     "handler": "outbox.endpoints.handler.spec:HANDLER",
+    "task": "outbox.endpoints.task.spec:TASK",
     "celery": "outbox.endpoints.broker.spec:CELERY",
     "kombu": "outbox.endpoints.broker.spec:KOMBU",
     "sqs": "outbox.endpoints.sqs.spec:SQS",

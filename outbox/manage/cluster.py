@@ -91,7 +91,9 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         for holder in sorted(store.leases.snapshot(lease), key=lambda holder: holder.slot)
         if holder.name == lease and not holder.released
     )
-    alive = sorted(store.workers.alive(now), key=lambda row: row.name)
+    alive = sorted(
+        (row for row in store.workers.alive(now) if not row.tasks), key=lambda row: row.name
+    )
     # Workers that disagree all use the lowest number.
     partitions = min((row.pollers for row in alive), default=settings.pollers)
     runs = last_runs(store)
@@ -103,7 +105,7 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         partitions=partitions,
         vacant_partitions=tuple(sorted({*range(partitions)} - {one.partition for one in pollers})),
         workers=_workers(alive),
-        silent_workers=_workers(store.workers.silent(now)),
+        silent_workers=_workers([row for row in store.workers.silent(now) if not row.tasks]),
         disagreements=tuple(_disagreements(alive)),
         unsupported_endpoints=tuple(
             UnsupportedEndpoint(endpoint.tenant, endpoint.name, endpoint.problem)

@@ -17,7 +17,7 @@ from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 from outbox.model.payload import default_content_type, to_body
-from outbox.model.tasks import TASKS_TENANT
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.store.collections import Document
 from outbox.store.events.browse import ERASED_AT
 
@@ -98,7 +98,7 @@ class EventViews:
 
 def is_withheld(scope: Scope, row: Document) -> bool:
     """An enqueued task's arguments are the application's own, and never leave it over HTTP."""
-    return scope.rights.over_http and tenant_of(row) == TASKS_TENANT
+    return scope.rights.over_http and exchange_of(row) == TASKS_EXCHANGE
 
 
 def tenant_of(row: Document) -> str:

@@ -192,6 +192,10 @@ class Scope:
         self.require_control(endpoint, action)
         if action not in _ALLOWED_ON_TASKS:
             self.refuse_tasks(f"{action} an endpoint")
+            if endpoint.kind is Kind.TASK:
+                raise Forbidden(
+                    f"the endpoint is reserved for an enqueued task: nobody may {action} it"
+                )
         return endpoint
 
     def sees(self, endpoint: Endpoint) -> bool:

@@ -24,6 +24,7 @@ class Kind(StrEnum):
 
     WEBHOOK = "webhook"
     HANDLER = "handler"
+    TASK = "task"
     CELERY = "celery"
     KOMBU = "kombu"
 

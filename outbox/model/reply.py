@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 MAX_EXCERPT = 1024
+MAX_TRACEBACK = 8000  # A task's excerpt is the end of its traceback.
 MAX_ERROR = 500
 
 

@@ -1,10 +1,60 @@
-"""Where the Celery tasks of `Outbox.enqueue` are kept, apart from every tenant's events.
+"""How the Celery tasks of `Outbox.enqueue` map onto events and endpoints.
 
-Such an event names code to run, so nothing but `enqueue` may write one.
+A task's message is an event on a reserved exchange, with the task's name as its routing key. Such
+an event names code to run, so nothing but `enqueue` may write one. Each pair of a task's name and a
+Celery queue is an endpoint, whose id derives from the two.
 """
 
-TASKS_TENANT = "outbox.tasks"
+import hashlib
+import json
+from functools import lru_cache
+from typing import NamedTuple
+
 TASKS_EXCHANGE = "outbox.tasks"
+# This handler hands untracked tasks to the app's broker. Release 0.2 stored all in its tenant.
+TASKS_TENANT = "outbox.tasks"
 TASKS_ENDPOINT = "celery"
-# A worker that has the application's Celery app lists this handler in its heartbeat.
 TASKS_HANDLER = f"{TASKS_TENANT}:{TASKS_ENDPOINT}"
+
+_MARK = "task"
+_DIGEST = 10
+
+
+class TaskMessage(NamedTuple):
+    """A message as Celery would have sent it. It is the payload of a task's event."""
+
+    name: str
+    queue: str | None  # An untracked task needs none.
+    tracked: bool
+    envelope: str  # The headers, the properties and the route, in kombu's JSON.
+    body: bytes
+    flow: str = ""  # The eventId of each task that descends from one `enqueue` starts with this.
+    generation: int = 0  # It rises when a task passes its id on, as with `replace`.
+    key: str | None = None  # The caller's `event_id`.
+    begun: bool = False  # Only a task that must not run again is marked so.
+
+    def encode(self) -> bytes:
+        fields = self._asdict()
+        body, envelope = fields.pop("body"), fields.pop("envelope")
+        return b"\n".join((json.dumps(fields).encode(), envelope.encode(), body))
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "TaskMessage":
+        """Raises ValueError or TypeError if `enqueue` did not write the payload."""
+        fields, envelope, body = payload.split(b"\n", 2)
+        return cls(**json.loads(fields), envelope=envelope.decode(), body=body)
+
+
+@lru_cache(maxsize=4096)
+def digest(name: str) -> str:
+    return hashlib.blake2b(name.encode(), digest_size=_DIGEST // 2).hexdigest()
+
+
+def task_endpoint_id(name: str, queue: str) -> str:
+    return _MARK + digest(queue) + digest(name)
+
+
+def digests_in(id_: str) -> tuple[str, str] | None:
+    """Return the digests of the queue and the name, given a task's endpoint id or delivery id."""
+    _, mark, digests = id_.partition(_MARK)  # All other ids are hexadecimal.
+    return (digests[:_DIGEST], digests[_DIGEST:]) if mark else None

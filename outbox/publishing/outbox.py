@@ -70,13 +70,12 @@ class _Producer:
         new = yield from self._writer.write(drafts, session)
         return [Receipt(one.document["eventId"], i not in new) for i, one in enumerate(drafts)]
 
-    def _store_task(
-        self, signature: Any, session: object, event_id: Key | None, ordering_key: Key | None
-    ) -> Steps[str]:
-        from outbox.publishing.signatures import task_event  # it loads Celery
+    def _store_task(self, signature: Any, session: object, *options: Any) -> Steps[str]:
+        from outbox.publishing.tasks import task_events  # it loads Celery
 
-        event, task_id = task_event(signature, event_id, ordering_key)
-        yield from self._writer.write((draft(event, TASKS_TENANT, self._max_payload),), session)
+        events, task_id = task_events(signature, self._tenant, *options)
+        drafts = [draft(event, self._tenant, self._max_payload) for event in events]
+        yield from self._writer.write(drafts, session)
         return task_id
 
 
@@ -133,13 +132,15 @@ class Outbox(_Producer):
         session: ClientSession | None = None,
         event_id: Key | None = None,
         ordering_key: Key | None = None,
+        track: bool = True,
     ) -> str:
         """Store a Celery task, such as `send_invoice.s(42)`, and return its task id.
 
-        Once the transaction of `session` commits, a worker under `install(app)` hands the task to
-        the app's broker, at least once. If a task with this `event_id` is stored, nothing changes.
+        Once the transaction of `session` commits, the task stays in MongoDB until a worker under
+        `install(app)` has run it. With `track=False` it is only handed to the app's broker. If this
+        task is stored with this `event_id` already, nothing changes.
         """
-        return run(self._store_task(signature, session, event_id, ordering_key))
+        return run(self._store_task(signature, session, event_id, ordering_key, track))
 
 
 class AsyncOutbox(_Producer):
@@ -190,9 +191,10 @@ class AsyncOutbox(_Producer):
         session: AsyncClientSession | None = None,
         event_id: Key | None = None,
         ordering_key: Key | None = None,
+        track: bool = True,
     ) -> str:
         """See `Outbox.enqueue`."""
-        return await run_async(self._store_task(signature, session, event_id, ordering_key))
+        return await run_async(self._store_task(signature, session, event_id, ordering_key, track))
 
 
 def publish_with_receipts(outbox: Outbox, events: Iterable[NewEvent]) -> list[Receipt]:

@@ -17,6 +17,7 @@ from outbox.model.delivery import (
 )
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import Status
+from outbox.model.tasks import digests_in
 from outbox.recovery.protocols import StaleClaim
 from outbox.settings import Settings, load_settings
 from outbox.store import Store
@@ -46,7 +47,8 @@ class MongoRecoveryStore:
 
     def load(self, limit: int) -> list[StaleClaim]:
         self._store.schema.check_format()
-        return self._deliveries(limit, ())
+        # A task is reset instead. It then waits in MongoDB until a worker has room for it.
+        return [claim for claim in self._deliveries(limit, ()) if not digests_in(claim.id)]
 
     def reserve(self, claims: Sequence[StaleClaim], token: str) -> set[str]:
         return self._store.deliveries.reserve_if_expired(_documents(claims), token, self._now())
@@ -124,7 +126,7 @@ class MongoRecoveryStore:
         settings = self._settings
         if endpoint is None:
             return Reason.UNSENDABLE, ENDPOINT_DELETED
-        if row.get("failures", 0) >= (
+        if endpoint.kind is not Kind.TASK and row.get("failures", 0) >= (
             allowed := attempts_allowed(settings, endpoint.retry_schedule)
         ):
             limit = (

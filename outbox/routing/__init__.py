@@ -1,8 +1,8 @@
 """Which endpoints an event reaches. Nothing here does I/O."""
 
+from outbox.model.topic import topic_matches
 from outbox.routing.depth import MAX_BINDING_DEPTH, check_binding_depth, longest_path_through
 from outbox.routing.table import RoutingTable, is_from_customer
-from outbox.routing.topic import topic_matches
 
 __all__ = [
     "MAX_BINDING_DEPTH",

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from outbox.model.names import DEFAULT_TENANT
+from outbox.model.topic import TopicTrie
 from outbox.model.topology import BUILT_IN_EXCHANGES, Binding, ExchangeType
-from outbox.routing.topic import TopicTrie
 
 CACHED_ROUTES = 1024
 

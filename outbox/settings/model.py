@@ -146,7 +146,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     def lease_name(self, job: Literal["poll", "recover"]) -> str:
         return f"{self.environment}:outbox:{job}"
 
-    def queue_name(self, task: Literal["poll", "deliver", "recover"]) -> str:
+    def queue_name(self, task: str) -> str:
         return f"outbox.{self.environment}.{task}"
 
 

@@ -41,6 +41,7 @@ from outbox.store.monitoring.stats import Stats
 from outbox.store.monitoring.workers import Workers
 from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
+from outbox.store.tasks import Tasks
 
 _CLOSE_TIMEOUT = 1.0
 
@@ -66,6 +67,7 @@ class Store:
         self.delivery_browser = DeliveryBrowser(collections)
         self.attempts = Attempts(collections)
         self.endpoints = Endpoints(collections)
+        self.tasks = Tasks(collections)
         self.circuits = Circuits(collections)
         self.endpoint_catalog = EndpointCatalog(collections)
         self.exchanges = ExchangeCatalog(collections)

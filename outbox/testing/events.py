@@ -7,7 +7,7 @@ from typing import Any
 from outbox.errors import InvalidInput
 from outbox.model.event import Event
 from outbox.model.payload import to_json
-from outbox.model.tasks import TASKS_TENANT
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.routing import topic_matches
 from outbox.testing.database import AnyDatabase, opened, stored_events
 from outbox.testing.schemas import assert_schemas_hold
@@ -30,7 +30,7 @@ def published(
         events = [
             event
             for event in stored_events(store, settings)
-            if event.tenant != TASKS_TENANT and topic_matches(pattern, event.routing_key)
+            if event.exchange != TASKS_EXCHANGE and topic_matches(pattern, event.routing_key)
         ]
         assert_schemas_hold(store, settings, events)
     return [e for e in events if all(_has(e, name, value) for name, value in expected.items())]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from outbox.errors import InvalidEvent
 from outbox.manage import Admin
 from outbox.model.event import Event
-from outbox.model.tasks import TASKS_TENANT
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -17,7 +17,7 @@ def assert_schemas_hold(store: Store, settings: Settings, events: Iterable[Event
     if not catalogue.list(limit=1).items:
         return
     for event in events:
-        if event.tenant != TASKS_TENANT:
+        if event.exchange != TASKS_EXCHANGE:
             try:
                 catalogue.check(event.routing_key, event.body)
             except InvalidEvent as error:

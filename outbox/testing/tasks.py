@@ -1,10 +1,12 @@
 """Assertions on the Celery tasks of `Outbox.enqueue`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
 from outbox.errors import InvalidInput
-from outbox.model.tasks import TASKS_TENANT
+from outbox.model.event import Event
+from outbox.model.tasks import TASKS_EXCHANGE, TaskMessage
 from outbox.testing.database import AnyDatabase, opened, stored_events
 from outbox.testing.events import SHOWN
 
@@ -27,8 +29,6 @@ def enqueued(
 
     `task` is a task or its name. `expected` narrows them by any field of `EnqueuedTask`.
     """
-    from outbox.publishing.signatures import stored_tasks  # it loads Celery
-
     known = {field.name for field in fields(EnqueuedTask)}
     if unknown := expected.keys() - known:
         raise InvalidInput(f"a task has no {sorted(unknown)}: use any of {sorted(known)}")
@@ -37,21 +37,40 @@ def enqueued(
     if "args" in expected:
         expected["args"] = tuple(expected["args"])
     with opened(db, collection_prefix=collection_prefix) as (store, settings):
-        events = [event for event in stored_events(store, settings) if event.tenant == TASKS_TENANT]
-    tasks = (
-        EnqueuedTask(
-            name=step["task"],
-            task_id=step["options"].pop("task_id"),
-            args=tuple(step["args"]),
-            kwargs=step["kwargs"],
-            options=step["options"],
-            event_id=event.event_id,
-            ordering_key=event.ordering_key,
+        events = [
+            event for event in stored_events(store, settings) if event.exchange == TASKS_EXCHANGE
+        ]
+    tasks: dict[tuple[str, str], EnqueuedTask] = {}
+    for one in (one for event in events for one in _tasks_of(event)):
+        tasks.setdefault((one.task_id, one.name), one)  # Each member of a chord carries its body.
+    return [one for one in tasks.values() if all(getattr(one, n) == v for n, v in expected.items())]
+
+
+def _tasks_of(event: Event) -> Iterator[EnqueuedTask]:
+    """Yield the task of the message, and then those that it carries: its chain and chord."""
+    from kombu import Message
+    from kombu.utils import json
+
+    stored = TaskMessage.decode(event.body)
+    message = Message(stored.body, **json.loads(stored.envelope))
+    (args, kwargs, embed), headers = message.payload, message.headers
+    options = message.properties | {"queue": stored.queue, "headers": headers}
+    options |= {name: headers[name] for name in ("eta", "expires") if headers[name]}
+    own = {"task": stored.name, "args": args, "kwargs": kwargs}
+    left = [own | {"options": options | {"task_id": headers["id"]}}]
+    left += [*reversed(embed["chain"] or ()), *filter(None, [embed["chord"]])]
+    while left:
+        step = left.pop(0)
+        if step.get("subtask_type") in ("chain", "group", "chord"):
+            inner = step["kwargs"].get("tasks") or step["kwargs"].get("header") or []
+            inner = [inner] if isinstance(inner, dict) else list(inner)
+            left[:0] = inner + ([body] if (body := step["kwargs"].get("body")) else [])
+            continue
+        task_id = step["options"].pop("task_id", "")
+        call = (tuple(step["args"]), step["kwargs"], step["options"])
+        yield EnqueuedTask(
+            step["task"], task_id, *call, stored.key or stored.flow, event.ordering_key
         )
-        for event in events
-        for step in stored_tasks(event)
-    )
-    return [one for one in tasks if all(getattr(one, n) == v for n, v in expected.items())]
 
 
 def assert_enqueued(

@@ -1,7 +1,7 @@
 import pytest
 
+from outbox.model.topic import TopicTrie
 from outbox.routing import topic_matches
-from outbox.routing.topic import TopicTrie
 
 # As RabbitMQ 4.2.5 answers: each key with the patterns that match it, beyond those that match all.
 MATCH_ALL = {"#", "#.#"}

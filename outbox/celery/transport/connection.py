@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 import kombu
 from amqp.exceptions import ChannelError
@@ -149,11 +149,11 @@ def broker_label(settings: Settings) -> str:
     return label(";".join(broker_urls(settings)))
 
 
-def task_queue(settings: Settings, task: Literal["poll", "deliver", "recover"]) -> Queue:
+def task_queue(settings: Settings, task: str) -> Queue:
     """The queue is on the default exchange, which needs no binding and so survives a wipe."""
     name = settings.queue_name(task)
     return Queue(
-        name, routing_key=name, max_length=None if task == "deliver" else MAX_WAITING_TICKS
+        name, routing_key=name, max_length=None if task.endswith("deliver") else MAX_WAITING_TICKS
     )
 
 

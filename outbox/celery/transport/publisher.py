@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from amqp.exceptions import MessageNacked
@@ -10,6 +11,7 @@ from pydantic_core import to_json
 
 from outbox.celery.transport.connection import LazyProducer, connect, queue_depth, task_queue
 from outbox.model.delivery import Claim
+from outbox.model.tasks import digests_in
 from outbox.settings import Settings
 
 DELIVER_TASK = "outbox.deliver"
@@ -81,15 +83,17 @@ class KombuPublisher:
             if depth >= _SMALL_QUEUE and depth >= 2 * self._open_claims():
                 full = QueueFull(f"{depth} messages wait in {self._queue.name}: is a worker up?")
                 return {claim.delivery_id: full for claim in claims}
-        messages = [_message(DELIVER_TASK, claim.task_id, tuple(claim)) for claim in claims]
-        if producer.connection.transport.driver_type == "redis":
-            producer.channel.put_many(self._queue.name, messages)
-            return errors
-        for claim, message in zip(claims, messages, strict=True):
-            try:
-                self._publish(producer, self._queue.name, *message)
-            except MessageNacked as error:
-                errors[claim.delivery_id] = error
+        for name, group in groupby(sorted(claims, key=_queue_of), _queue_of):
+            queue, some = task_queue(self._settings, name), list(group)
+            messages = [_message(DELIVER_TASK, claim.task_id, tuple(claim)) for claim in some]
+            if producer.connection.transport.driver_type == "redis":
+                producer.channel.put_many(queue.name, messages)
+                continue
+            for claim, message in zip(some, messages, strict=True):
+                try:
+                    self._publish(producer, queue.name, *message)
+                except MessageNacked as error:
+                    errors[claim.delivery_id] = error
         return errors
 
     def _publish(self, producer: Any, queue: str, headers: dict[str, str], body: bytes) -> None:
@@ -104,6 +108,12 @@ class KombuPublisher:
             timeout=self._settings.broker_timeout,
             confirm_timeout=self._settings.broker_timeout,
         )
+
+
+def _queue_of(claim: Claim) -> str:
+    """The claims of tasks have a queue for each Celery queue, which its workers declare."""
+    digests = digests_in(claim.delivery_id)
+    return f"{digests[0]}.deliver" if digests else "deliver"
 
 
 def _message(task: str, task_id: str, arguments: Sequence[str]) -> tuple[dict[str, str], bytes]:

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from outbox import handlers
 from outbox.errors import ConfigurationError
 from outbox.model.event import Event
-from outbox.model.tasks import TASKS_ENDPOINT, TASKS_EXCHANGE, TASKS_TENANT
+from outbox.model.tasks import TASKS_ENDPOINT, TASKS_EXCHANGE, TASKS_TENANT, TaskMessage
 from outbox.settings import Settings
+
+_WITH_TIMEOUTS = ("redis", "sentinel", "amqp", "pyamqp")
 
 
 class Location(NamedTuple):
@@ -32,10 +34,35 @@ location: Location | None = None  # set in a process that has loaded the app fro
 
 
 def hand_over(event: Event) -> None:
-    """Send an enqueued task to the app's broker."""
-    from outbox.publishing.signatures import read_signature  # it loads Celery
+    """Send a task that is not tracked to the app's broker."""
+    from celery.canvas import Signature
+    from kombu import serialization
+    from kombu.utils import json
 
-    read_signature(event, installed).apply_async()
+    if event.tenant == TASKS_TENANT:  # Release 0.2 stored the signature.
+        accepted = {*installed.conf.accept_content, installed.conf.task_serializer}
+        encoding = event.headers.get("celery-content-encoding")
+        accept = serialization.prepare_accept_content(accepted)
+        plain = serialization.loads(event.body, event.content_type, encoding, accept=accept)
+        Signature.from_dict(plain, app=installed).apply_async()
+        return
+    message = TaskMessage.decode(event.body)
+    envelope = json.loads(message.envelope)
+    route, properties = envelope.pop("delivery_info"), envelope.pop("properties")
+    queues = installed.amqp.queues
+    if message.queue and message.queue not in queues:
+        route = {"exchange": "", "routing_key": message.queue}
+    declare = (
+        [queues.get(message.queue) or queues.new_missing(message.queue)] if message.queue else []
+    )
+    with installed.producer_or_acquire() as producer:
+        producer.publish(
+            message.body,
+            **properties | envelope | route,
+            declare=declare,
+            retry=True,
+            retry_policy=installed.conf.task_publish_retry_policy,
+        )
 
 
 TASK_HANDLER = handlers.Handler(TASKS_ENDPOINT, hand_over, ("#",), TASKS_EXCHANGE, TASKS_TENANT)
@@ -107,6 +134,8 @@ def prepare_process(settings: Settings) -> dict[str, handlers.Handler]:
 
 def _confirm_hand_overs(app: Any, timeout: float) -> None:
     """A hand-over must wait for the broker's word, and must not wait for ever."""
+    if not str(app.conf.broker_write_url or "amqp").lstrip("['").startswith(_WITH_TIMEOUTS):
+        return  # Other transports, such as SQLAlchemy, refuse options that they do not know.
     options = app.conf.broker_transport_options
     options["confirm_publish"] = True
     for name in ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"):

@@ -1,7 +1,7 @@
 """Storing the process's handlers as endpoints, and keeping their bindings true to the workers."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from outbox.endpoints.handler.celery_app import TASK_HANDLER
@@ -10,13 +10,29 @@ from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, handler_key
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.tasks import TASKS_TENANT, TaskMessage
 from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
 from outbox.store import Store
+from outbox.store.deliveries.rows import Routable
 
 
-def declare_task_endpoint(store: Store) -> None:
-    """Give enqueued tasks their endpoint, where they wait for a worker that has the app."""
-    declare_handlers(store, [TASK_HANDLER])
+def task_endpoints(store: Store, event: Routable) -> tuple[str, ...]:
+    """Return the endpoint for an event on the tasks' exchange, or none if it is malformed."""
+    now = store.clock.estimate()
+    if event.tenant == TASKS_TENANT:
+        return (_hand_over_endpoint(store),)
+    try:
+        message = TaskMessage.decode(event.body)
+        if message.tracked and message.queue:
+            return (store.tasks.ensure_endpoint(message.name, message.queue, now),)
+    except (ValueError, TypeError, AttributeError):
+        return ()
+    return (_hand_over_endpoint(store),)
+
+
+@lru_cache(maxsize=1)
+def _hand_over_endpoint(store: Store) -> str:
+    return store.endpoints.ensure_handler(TASK_HANDLER, store.clock.now())
 
 
 def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:

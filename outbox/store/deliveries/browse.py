@@ -77,7 +77,7 @@ class DeliveryBrowser:
     def attempts(self, delivery_id: str, after: Position | None, limit: int) -> RowPage[Document]:
         scan = TextScan(self._attempts, BY_ID, {}, _ORDER)
         ceiling = _below(after, f"{delivery_id}.")
-        return walk([scan], {}, None, ceiling, limit, floor=[f"{delivery_id}-"])
+        return walk([scan], {}, None, ceiling, limit, floor=[attempt_id(delivery_id, 1)])
 
     def attempts_of(self, counts: Mapping[str, int]) -> Iterator[Document]:
         """`counts` has the number of attempts for each delivery's id."""

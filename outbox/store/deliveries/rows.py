@@ -8,6 +8,7 @@ from bson import Regex
 
 from outbox.model.delivery import Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
+from outbox.model.tasks import digests_in
 
 
 class DeliveryRow(TypedDict, total=False):
@@ -102,7 +103,8 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
     if event.ordering_key is None:
         row["lane"] = lane
     else:
-        row["line"] = row["waitingIn"] = f"{lane}:{event.ordering_key}"
+        owner = lane_of("task", event.tenant) if digests_in(endpoint_id) else lane
+        row["line"] = row["waitingIn"] = f"{owner}:{event.ordering_key}"  # All tasks share keys.
     return row
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Literal
 
 from outbox.handlers import handler_key
-from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind
 from outbox.model.format import FORMAT_VERSION
+from outbox.model.tasks import TASKS_HANDLER, digest, digests_in
 from outbox.store.collections import Collections, Document, among
 
 Pulse = Literal["tick", "poll", "recover"]
@@ -32,6 +34,10 @@ class WorkerRow:
     ticked_at: datetime | None = None
     # For each fencing number of the poll lease that it holds, the number of partitions in use.
     polls: Mapping[int, int] = field(default_factory=dict, hash=False)
+    # An application's worker has a second heartbeat, for its tasks. Only that one has these.
+    tasks: frozenset[str] = frozenset()
+    queues: frozenset[str] = frozenset()
+    task_slots: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,7 @@ class Capacity:
     slots: int = 0
     workers: frozenset[str] = frozenset()
     handlers: frozenset[str] = frozenset()
+    runners: tuple[WorkerRow, ...] = ()
 
     @classmethod
     def of(cls, workers: list[WorkerRow]) -> "Capacity":
@@ -48,15 +55,38 @@ class Capacity:
             sum(worker.slots for worker in workers),
             frozenset(worker.name for worker in workers),
             frozenset(handler for worker in workers for handler in worker.handlers),
+            tuple(worker for worker in workers if worker.queues),
         )
 
     def pool_of(self, endpoint: Endpoint) -> str | None:
+        """Name the slots that the endpoint's deliveries take, or None if no worker can run them.
+
+        "" is the delivery engines'. A task takes those of its queue, unless it has a cap. Then it
+        has a pool of that size, so that the cap holds over all of its queues.
+        """
         if endpoint.kind == Kind.HANDLER:
             return "" if handler_key(endpoint.tenant, endpoint.name) in self.handlers else None
-        return ""
+        if not (digests := digests_in(endpoint.id)):
+            return ""
+        if not self.workers:  # `outbox.testing` runs tasks in its engine.
+            return "" if TASKS_HANDLER in self.handlers else None
+        queue, name = digests
+        if not any(queue in _digests(r.queues) and name in _digests(r.tasks) for r in self.runners):
+            return None
+        cap = endpoint.max_concurrency
+        return queue if cap == MAX_CONCURRENCY else f"{name}/{cap}"
 
     def slots_in(self, pool: str) -> int:
-        return self.slots
+        if not pool:
+            return self.slots
+        key, _, cap = pool.partition("/")
+        able = (r for r in self.runners if key in _digests(r.tasks if cap else r.queues))
+        return min(sum(runner.task_slots for runner in able), int(cap or MAX_CONCURRENCY))
+
+
+@lru_cache(maxsize=1024)
+def _digests(names: frozenset[str]) -> frozenset[str]:
+    return frozenset(map(digest, names))
 
 
 class Workers:
@@ -72,6 +102,9 @@ class Workers:
             "slots": worker.slots,
             "handlers": sorted(worker.handlers),
             "declarations": sorted(worker.declarations),
+            "tasks": sorted(worker.tasks),
+            "queues": sorted(worker.queues),
+            "taskSlots": worker.task_slots,
             "broker": worker.broker,
             "keyIds": None if worker.key_ids is None else sorted(worker.key_ids),
             "problem": worker.problem,
@@ -139,6 +172,9 @@ def _to_row(document: Document) -> WorkerRow:
         broker=get("broker", ""),
         handlers=frozenset(document["handlers"]),
         declarations=frozenset(get("declarations", ())),
+        tasks=frozenset(get("tasks", ())),
+        queues=frozenset(get("queues", ())),
+        task_slots=get("taskSlots", 0),
         key_ids=None if get("keyIds") is None else frozenset(document["keyIds"]),
         problem=get("problem"),
         pollers=get("pollers", 1),

@@ -1,0 +1,203 @@
+"""Runs the enqueued tasks in a worker of the application, on threads of its main process.
+
+The runner is a delivery engine whose only sender is Celery's pool. It takes claims from the
+outbox's broker, which has one queue for each Celery queue, and only while the pool has room. Its
+heartbeat tells the poller which tasks and queues it has, and how many claims it can take.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from kombu import Consumer
+from pydantic_core import from_json
+from pymongo.errors import PyMongoError
+
+from outbox.celery import configuration
+from outbox.celery.installing import settings_for
+from outbox.celery.task_pool import TaskPool
+from outbox.celery.transport.connection import connect, task_queue
+from outbox.delivery.engine import Engine
+from outbox.endpoints.task.spec import options_of
+from outbox.errors import OutboxError
+from outbox.logs import Outage
+from outbox.model.backoff import backoff
+from outbox.model.delivery import Claim
+from outbox.model.endpoint import Endpoint
+from outbox.model.job import Report
+from outbox.model.tasks import digest
+from outbox.store import Store
+from outbox.store.monitoring.workers import WorkerRow
+
+log = logging.getLogger("outbox.worker")
+
+_HEARTBEAT = 2.0
+_LOOK_AGAIN = 0.2
+_RETRY_WAIT = (0.1, 2.0)
+
+
+class TaskRunner:
+    def __init__(self, worker: Any) -> None:
+        settings, shared = settings_for(worker.app)
+        configuration.use(shared)
+        self._app, self._settings = worker.app, settings
+        self._name = f"{worker.hostname}:{os.getpid()}"
+        self._store = Store.connect(settings)
+        self.pool = TaskPool(worker, self._store, settings)
+        self._engine = Engine(self._store, settings, self._name, {}, self, self._lacks, self.pool)
+        self._taken = self._ended = 0  # Each of these counts of claims has one thread that writes.
+        self._has_room, self._stopping, self._left = (threading.Event() for _ in range(3))
+        self._is_attached = False
+        self._wake_in, self._wake_out = socket.socketpair()
+        self._wake_out.setblocking(False)
+        self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
+        self._heart.start()
+        threading.Thread(target=self._consume, name="outbox-tasks", daemon=True).start()
+
+    def attach(self, consumer: Any) -> None:
+        """Celery has connected to its broker. This and `detach` run on its thread."""
+        self.pool.attach(consumer)
+        self._is_attached = True
+        if consumer.hub:
+            consumer.hub.add_reader(self._wake_in, self._feed)
+            self.pool.wake = self._wake
+        else:
+            self.pool.wake = lambda: consumer.call_soon(self.pool.feed)
+
+    def detach(self, *, is_final: bool) -> None:
+        self._is_attached = False
+        if not is_final:
+            self.pool.detach()
+
+    def stop(self) -> None:
+        """Call it once Celery's pool has stopped."""
+        self._stopping.set()
+        self.pool.detach()
+        self._engine.stop(self._settings.mongo_timeout)
+        self._left.set()
+        self._heart.join(self._settings.mongo_timeout)
+
+    def received(self, claim: Claim) -> None:
+        """The engine never goes on with a line of tasks by itself."""
+
+    def started(self, claims: Sequence[Claim]) -> None:
+        pass
+
+    def finished(self, reports: Sequence[Report]) -> None:
+        self._ended += len(reports)
+        self._has_room.set()
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            self._wake_out.send(b".")
+
+    def _feed(self) -> None:
+        self._wake_in.recv(4096)
+        self.pool.feed()
+
+    def _lacks(self, endpoint: Endpoint) -> bool:
+        return endpoint.target["task"] not in self._app.tasks
+
+    def _queues(self) -> frozenset[str]:
+        """`celery control add_consumer` may change them at any time."""
+        takes = self._is_attached and not self._stopping.is_set()
+        return frozenset(self._app.amqp.queues.consume_from if takes else ())
+
+    def _consume(self) -> None:
+        outage = Outage(log, "take tasks from OUTBOX_BROKER_URL")
+        while not self._stopping.is_set():
+            if not (names := self._queues()):
+                self._stopping.wait(_LOOK_AGAIN)
+                continue
+            try:
+                with connect(self._settings) as connection:
+                    self._take(connection, names, outage.ended)
+            except Exception as error:  # kombu's transports share no root error
+                outage.failed(error)
+                self._stopping.wait(backoff(outage.failures, *_RETRY_WAIT))
+
+    def _take(self, connection: Any, names: frozenset[str], works: Callable[[], None]) -> None:
+        """A message is acknowledged only once there is room for the next, so none waits here."""
+        messages: list[Any] = []
+        queues = [task_queue(self._settings, f"{digest(name)}.deliver") for name in names]
+        is_redis = connection.transport.driver_type == "redis"
+        with Consumer(connection, queues, on_message=messages.append, prefetch_count=1) as consumer:
+            while self._queues() == names and not connection.is_outranked():
+                self._release_unwanted()
+                self._has_room.clear()
+                if (room := self.pool.window() - self._taken + self._ended) <= 0:
+                    self._has_room.wait(_LOOK_AGAIN)
+                    continue
+                while messages:
+                    messages.pop().ack()
+                if is_redis:  # Our transport then takes that many in one round trip.
+                    consumer.qos(prefetch_count=room)
+                    consumer.channel.check_alive()
+                with suppress(TimeoutError):
+                    connection.drain_events(timeout=_LOOK_AGAIN)
+                works()
+                for message in messages:
+                    self._engine.submit(Claim(*from_json(message.body)[0]))
+                    self._taken += 1
+                self._engine.wake()
+
+    def _release_unwanted(self) -> None:
+        """This release lacks those tasks, so they wait in MongoDB for a worker that has them."""
+        if claims := self._engine.take_back(all_waiting=False):
+            self._taken -= len(claims)
+            with suppress(PyMongoError):  # then recovery does it
+                due = self._store.clock.now() + timedelta(seconds=_LOOK_AGAIN)
+                self._store.deliveries.release_if_unstarted(claims, due)
+
+    def _beat(self) -> None:
+        outage, store = Outage(log, "offer this worker's tasks in MongoDB"), self._store
+        started_at, declared = None, False
+        told: tuple[frozenset[str], int] = (frozenset(), 0)
+        beat_at = 0.0
+        while not self._left.wait(_LOOK_AGAIN / 2):
+            queues, window = self._queues(), self.pool.window()
+            is_news = queues != told[0] or not told[1] / 2 <= window <= 2 * told[1]
+            if not (is_news or time.monotonic() > beat_at):
+                continue
+            try:
+                now = store.clock.now()
+                if queues and not declared:
+                    store.prepare()
+                    store.tasks.declare_limits(self._limits(), min(queues), now)
+                    declared = True
+                started_at = started_at or now
+                row = WorkerRow(
+                    name=self._name,
+                    slots=0,
+                    seen_at=now,
+                    started_at=started_at,
+                    pollers=self._settings.pollers,
+                    claim_timeout=self._settings.claim_timeout,
+                    tasks=frozenset(self._app.tasks),
+                    queues=queues,
+                    task_slots=window,
+                )
+                lasts = max(self._settings.lease_time, 2 * _HEARTBEAT)
+                store.workers.heartbeat(row, now + timedelta(seconds=lasts))
+                store.stats.flush(now)
+                told, beat_at = (queues, window), time.monotonic() + _HEARTBEAT
+                outage.ended()
+            except (PyMongoError, OutboxError) as error:  # such as a migration that is under way
+                outage.failed(error)
+                self._left.wait(backoff(outage.failures, *_RETRY_WAIT))
+        with suppress(PyMongoError):
+            store.workers.leave(self._name)
+            store.stats.flush(store.clock.now())
+
+    def _limits(self) -> dict[str, dict[str, Any]]:
+        options = {name: options_of(task) for name, task in self._app.tasks.items()}
+        return {
+            name: {"maxConcurrency": one.max_concurrency, "rateLimit": one.rate_limit}
+            for name, one in options.items()
+        }

@@ -1,0 +1,213 @@
+"""One run of a tracked task, in the process that calls its function.
+
+Celery's own tracer runs the task. What Celery sends for it meanwhile is stored at once, and so
+before the task's outcome: a retry, a chain's next step, callbacks, errbacks, a chord's body. Their
+ids derive from the task, so a run that is repeated stores nothing twice.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import cache, lru_cache, partial, wraps
+from typing import Any, TypeVar
+
+from celery import exceptions
+from celery.app import trace
+from kombu import Message, serialization
+from kombu.exceptions import EncodeError
+from kombu.utils import json
+from pymongo.errors import PyMongoError
+
+from outbox.endpoints.task.spec import options_of
+from outbox.errors import InvalidEvent
+from outbox.logs import Outage
+from outbox.model.backoff import backoff
+from outbox.model.delivery import Run
+from outbox.model.payload import to_body
+from outbox.model.reply import MAX_TRACEBACK, Outcome, Reply
+from outbox.model.tasks import TaskMessage
+from outbox.publishing import capture, steps
+from outbox.publishing.documents import draft
+from outbox.publishing.writer import Writer
+from outbox.settings import Settings
+from outbox.store import Store
+
+log = logging.getLogger("outbox.worker")
+T = TypeVar("T")
+
+_RETRY_WAIT = (0.1, 2.0)
+_preparing = threading.Lock()
+running: ContextVar["Execution | None"] = ContextVar("outbox_execution", default=None)
+
+
+def celery_message(run: Run, stored: TaskMessage, app: Any) -> Any:
+    """Return the message as a worker would have taken it from the broker."""
+    envelope = json.loads(stored.envelope)
+    envelope["headers"]["eta"] = None  # It has waited in MongoDB.
+    envelope["headers"]["retries"] += run.failures
+    accept = serialization.prepare_accept_content(app.conf.accept_content)
+    return Message(stored.body, **envelope, accept=accept)
+
+
+@dataclass
+class Execution:
+    store: Store
+    settings: Settings
+    run: Run
+    stored: TaskMessage
+    embed: Any = None  # This part of the message's body holds the chain, the chord and callbacks.
+    session: Any = None  # `transaction` has opened it, and it commits when the function returns.
+    entered: bool = False
+    retry_at: datetime | None = None
+    _generation: int = field(default=0, init=False)
+
+    def trace(self, task: Any, request: dict[str, Any], body: Any) -> tuple[Any, Reply]:
+        """Run the task. Returns what Celery's pool would, and the reply for the attempt."""
+        args, kwargs, self.embed = body
+        request.update(self.embed or {}, args=args, kwargs=kwargs, is_eager=False)
+        with _preparing:
+            tracer = _tracer(task, request["hostname"])
+        token = running.set(self)
+        try:
+            with capture.capturing(self.follow_ups("raised")):
+                result, info, shown, runtime = tracer(request["id"], args, kwargs, request)
+        finally:
+            running.reset(token)
+        if info:
+            return (1, result, runtime), self.reply_to(result)
+        return (0, shown, runtime), Reply(Outcome.SUCCEEDED)
+
+    def reply_to(self, failure: Any) -> Reply:
+        """`failure` is Celery's `ExceptionInfo`."""
+        error = unwrapped(failure)
+        if isinstance(error, exceptions.Ignore):
+            return Reply(Outcome.SUCCEEDED)
+        reply = Reply(Outcome.REJECTED, excerpt=_valid(failure.traceback[-MAX_TRACEBACK:]))
+        if isinstance(error, exceptions.Reject) and error.requeue:
+            reply = replace(reply, outcome=Outcome.UNAVAILABLE)
+        elif self.retry_at:
+            wait = max(0, (self.retry_at - datetime.now(UTC)).total_seconds())
+            reply = replace(reply, outcome=Outcome.DECLINED, retry_after=wait)
+        elif isinstance(error, exceptions.Retry) and error.sig is not None:
+            return Reply(Outcome.SUCCEEDED)  # Its retry went to another queue, as a new task.
+        if isinstance(error, exceptions.Retry) and error.exc:
+            error = error.exc
+        return replace(reply, summary=type(error).__name__, detail=str(error) or "no message")
+
+    def follow_ups(self, cause: str) -> capture.Capture:
+        """Capture the canvas's own tasks. One that a hook or a signal sends is the user's."""
+
+        def wants(name: str) -> bool:
+            return name.startswith("celery.") or name in capture.names_in(self.embed)
+
+        return capture.Capture(f"{self.run.delivery_id}/{cause}", self._store_step, wants)
+
+    def call(self, task: Any, function: Callable[[], Any]) -> Any:
+        """Call the task's function, unless an earlier run has done its work or may have."""
+        from outbox.endpoints.task.transaction import run_once
+
+        self.entered = True
+        with capture.capturing(None):
+            result = run_once(self, task, function)
+        capture.current.set(self.follow_ups("returned"))
+        return result
+
+    def begin(self, task: Any) -> None:
+        if options_of(task).rerun:
+            return
+        if self.stored.begun and self.run.crashes:
+            raise exceptions.WorkerLostError("its worker died, and the task has rerun=False")
+        self._rewrite(self.stored._replace(begun=True))
+
+    def passing_on(self, method: str) -> capture.Capture:
+        """Capture what `retry` or `replace` sends, which takes over the task's id."""
+        self._generation = 1
+        keep = self._store_retry if method == "retry" else self._store_step
+        return capture.Capture(f"{self.run.delivery_id}/{method}", keep)
+
+    def persist(self, write: Callable[[], T]) -> T:
+        """Repeat until MongoDB answers, since Celery would fail the task for our outage."""
+        outage = Outage(log, "reach MongoDB for a task")
+        while True:
+            try:
+                return write()
+            except PyMongoError as error:
+                outage.failed(error)
+                time.sleep(backoff(outage.failures, *_RETRY_WAIT))
+
+    def _store_retry(self, message: TaskMessage, headers: dict[str, Any]) -> None:
+        if message.queue != self.stored.queue:
+            self._store_step(message, headers)
+            return
+        # The delivery counts the retries, so an operator's retry starts them afresh.
+        envelope = json.loads(message.envelope)
+        envelope["headers"]["retries"] -= self.run.failures + 1
+        changed = {"envelope": json.dumps(envelope), "body": message.body, "begun": False}
+        retry = self.stored._replace(**changed)
+        to_body(retry.encode(), self.settings.max_payload)
+        self._rewrite(retry)
+        eta = capture.to_event(message, headers, "").not_before
+        self.retry_at = eta if isinstance(eta, datetime) else datetime.now(UTC)
+
+    def _rewrite(self, new: TaskMessage) -> None:
+        change = partial(self.store.tasks.replace_if_unchanged, self.run, self.stored, new)
+        if not self.persist(change):
+            raise exceptions.Reject("another run has changed the task", requeue=True)
+        self.stored = new
+
+    def _store_step(self, message: TaskMessage, headers: dict[str, Any]) -> None:
+        flow, generation = self.stored.flow, self.stored.generation + self._generation
+        event_id = f"{flow}:{headers['id']}" + (f":{generation}" if generation else "")
+        message = message._replace(flow=flow, generation=generation)
+        try:
+            event = capture.to_event(message, headers, event_id)
+            drafts = [draft(event, self.run.tenant, self.settings.max_payload)]
+        except (
+            InvalidEvent
+        ) as error:  # Celery fails the task for this type, and calls its errbacks.
+            raise EncodeError(f"the task {message.name} cannot be stored: {error}") from None
+        self.persist(lambda: steps.run(_writer(self.store).write(drafts, None)))
+
+
+def unwrapped(failure: Any) -> Any:
+    error = failure.exception
+    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+@lru_cache(maxsize=1)
+def _writer(store: Store) -> Writer:
+    return Writer(store.collections.db, store.collections.prefix)
+
+
+@cache
+def _tracer(task: Any, hostname: str) -> Any:
+    """Wrap three of the task's methods. For a call that is not tracked they behave as before."""
+    function = task.run
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (execution := running.get()) is None or execution.entered:
+            return function(*args, **kwargs)
+        return execution.call(task, partial(function, *args, **kwargs))
+
+    def capturing(name: str) -> Any:
+        method = getattr(task, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (execution := running.get()) is None or task.request.is_eager:
+                return method(*args, **kwargs)
+            with capture.capturing(execution.passing_on(name)):
+                return method(*args, **kwargs)
+
+        return call
+
+    task.run, task.retry, task.replace = run, capturing("retry"), capturing("replace")
+    return trace.build_tracer(task.name, task, task.app.loader, hostname, app=task.app)

@@ -1,0 +1,75 @@
+"""What tasks need beyond events and deliveries: their endpoints, and their own few writes."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from pymongo import UpdateOne
+
+from outbox.model.delivery import Run, attempt_id
+from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind, State
+from outbox.model.names import EVERY_TENANT
+from outbox.model.tasks import TaskMessage, task_endpoint_id
+from outbox.store.collections import BY_ID, Collections, Document, write_ignoring_duplicates
+
+_OURS = {"tenant": EVERY_TENANT, "kind": Kind.TASK}
+NO_LIMITS = {"maxConcurrency": MAX_CONCURRENCY, "rateLimit": None}
+
+
+class Tasks:
+    def __init__(self, collections: Collections) -> None:
+        self._collections = collections
+        self._endpoints = collections.endpoints
+        self._ensured: set[str] = set()  # Nobody can delete these endpoints.
+
+    def ensure_endpoint(self, name: str, queue: str, now: datetime) -> str:
+        """A task that is paused or limited on another queue is so on the new one too."""
+        if (id_ := task_endpoint_id(name, queue)) not in self._ensured:
+            shared = {"_id": 0, "state": 1} | dict.fromkeys(NO_LIMITS, 1)
+            sibling = self._endpoints.find_one(_OURS | {"target.task": name}, shared)
+            readable = re.sub(r"[^\w.-]", "_", f"task.{name}.{queue}", flags=re.ASCII)
+            fields = _OURS | {"state": State.ACTIVE} | NO_LIMITS | (sibling or {})
+            fields |= {"name": f"{readable[:100]}.{id_[11:17]}", "createdAt": now, "revision": 1}
+            fields["target"] = {"task": name, "queue": queue}
+            upsert = UpdateOne({"_id": id_}, {"$setOnInsert": fields}, upsert=True)
+            write_ignoring_duplicates(self._endpoints, [upsert])
+            self._ensured.add(id_)
+        return id_
+
+    def endpoints(self, name: str | None = None) -> list[Endpoint]:
+        query = _OURS | ({} if name is None else {"target.task": name})
+        return list(map(Endpoint.from_document, self._endpoints.find(query)))
+
+    def declare_limits(self, limits: Mapping[str, Document], queue: str, now: datetime) -> None:
+        """Store the limits of a worker's tasks, by name. `queue` is one that it consumes."""
+        for name in limits:
+            if limits[name] != NO_LIMITS:
+                self.ensure_endpoint(name, queue, now)
+        for endpoint in self.endpoints():
+            stored = {"maxConcurrency": endpoint.max_concurrency, "rateLimit": endpoint.rate_limit}
+            if (wanted := limits.get(endpoint.target["task"], stored)) != stored:
+                update = {"$set": wanted, "$inc": {"revision": 1}}
+                self._endpoints.update_one({"_id": endpoint.id}, update)
+
+    def replace_if_unchanged(self, run: Run, old: TaskMessage, new: TaskMessage) -> bool:
+        """Give a task another message. False if it was erased, or another run has changed it."""
+        query = {"_id": {"$eq": run.event_document_id}, "payload": old.encode()}
+        update = {"$set": {"payload": new.encode()}}
+        return bool(self._collections.events.update_one(query, update, hint=BY_ID).matched_count)
+
+    # A task's transaction inserts attempt number 0, with the task's result. That can commit once.
+
+    def committed(self, run: Run) -> Document | None:
+        return self._collections.attempts.find_one({"_id": attempt_id(run.delivery_id, 0)})
+
+    def note_commit(self, run: Run, result: Any, session: Any) -> None:
+        document = {"_id": attempt_id(run.delivery_id, 0), "response": result}
+        self._through(session, "attempts").insert_one(document, session=session)
+
+    def is_visible_to(self, run: Run, session: Any) -> bool:
+        deliveries = self._through(session, "deliveries")
+        return deliveries.find_one({"_id": run.delivery_id}, ["_id"], session=session) is not None
+
+    def _through(self, session: Any, name: str) -> Any:
+        return session.client[self._collections.db.name][self._collections.prefix + name]
