@@ -98,9 +98,7 @@ class OutboxTasks(bootsteps.StartStopStep):  # type: ignore[misc]
             return
         if self._runner is None:
             self._runner = TaskRunner(consumer.controller)
-            signals.worker_shutdown.connect(
-                self._stop_runner
-            )  # It comes once the pool has stopped.
+            signals.worker_shutdown.connect(self._stop_runner)  # By then the pool has stopped.
         self._runner.attach(consumer)
 
     def stop(self, consumer: Any) -> None:

@@ -65,7 +65,7 @@ class TaskPool:
         signals.task_revoked.connect(self._revoked)
 
     def window(self) -> int:
-        """How many tasks this worker should hold: one for each process, or more if they are quick."""
+        """How many tasks to hold: one for each process, or more while they are quick."""
         size, long_ago = self._size(), time.monotonic() - _AHEAD
         slow = sum(task.came_at < long_ago - _WAIT_FOR_A_PROCESS for task in self._tasks())
         ahead = int(_AHEAD / max(statistics.fmean(self._durations.copy()), _AHEAD / _MAX_AHEAD))
@@ -123,9 +123,7 @@ class TaskPool:
         app, name, id_ = self._worker.app, task.stored.name, ""
         try:
             message = celery_message(task.job.run, task.stored, app)
-            if (
-                id_ := message.headers["id"]
-            ) in self._given:  # It has replaced one that still runs.
+            if (id_ := message.headers["id"]) in self._given:  # It replaces one that still runs.
                 _resolve(task, None)
                 return
             task.embed, self._given[id_] = message.payload[2], task
@@ -163,7 +161,7 @@ class TaskPool:
             if isinstance(error, _LOST):
                 reply = replace(reply, outcome=Outcome.INTERRUPTED)
                 if task.job.run.crashes + 1 < self._settings.max_crashes:
-                    # It will run again, so neither the result backend nor an errback may hear of it.
+                    # It will run again, so no result backend or errback may hear of it.
                     failure.exception = exceptions.Reject(str(error), requeue=True)
             try:
                 with capturing(execution.follow_ups("raised")):
@@ -172,7 +170,7 @@ class TaskPool:
                 self._end(id_, task, reply)
 
         ours = {"accept_callback": accepted, "callback": returned, "error_callback": failed}
-        ours["timeout_callback"] = timed_out  # type: ignore[assignment]
+        ours["timeout_callback"] = timed_out
         arguments = (task.job.run, task.stored, *args[2:])
         return self._worker.pool.apply_async(_trace, args=arguments, **options | ours)
 

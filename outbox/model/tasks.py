@@ -31,7 +31,7 @@ class TaskMessage(NamedTuple):
     flow: str = ""  # The eventId of each task that descends from one `enqueue` starts with this.
     generation: int = 0  # It rises when a task passes its id on, as with `replace`.
     key: str | None = None  # The caller's `event_id`.
-    begun: bool = False  # Only a task that must not run again is marked so.
+    begun: str = ""  # This run has called the function of a task that has `rerun` false.
 
     def encode(self) -> bytes:
         fields = self._asdict()

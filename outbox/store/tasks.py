@@ -11,7 +11,7 @@ from outbox.model.delivery import Run, attempt_id
 from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind, State
 from outbox.model.names import EVERY_TENANT
 from outbox.model.tasks import TaskMessage, task_endpoint_id
-from outbox.store.collections import BY_ID, Collections, Document, write_ignoring_duplicates
+from outbox.store.collections import BY_ID, Collections, Document, among, write_ignoring_duplicates
 
 _OURS = {"tenant": EVERY_TENANT, "kind": Kind.TASK}
 NO_LIMITS = {"maxConcurrency": MAX_CONCURRENCY, "rateLimit": None}
@@ -30,7 +30,7 @@ class Tasks:
             sibling = self._endpoints.find_one(_OURS | {"target.task": name}, shared)
             readable = re.sub(r"[^\w.-]", "_", f"task.{name}.{queue}", flags=re.ASCII)
             fields = _OURS | {"state": State.ACTIVE} | NO_LIMITS | (sibling or {})
-            fields |= {"name": f"{readable[:100]}.{id_[11:17]}", "createdAt": now, "revision": 1}
+            fields |= {"name": f"{readable[:100]}.{id_[9:19]}", "createdAt": now, "revision": 1}
             fields["target"] = {"task": name, "queue": queue}
             upsert = UpdateOne({"_id": id_}, {"$setOnInsert": fields}, upsert=True)
             write_ignoring_duplicates(self._endpoints, [upsert])
@@ -54,7 +54,8 @@ class Tasks:
 
     def replace_if_unchanged(self, run: Run, old: TaskMessage, new: TaskMessage) -> bool:
         """Give a task another message. False if it was erased, or another run has changed it."""
-        query = {"_id": {"$eq": run.event_document_id}, "payload": old.encode()}
+        either = among([old.encode(), new.encode()])  # An earlier try may have lost its answer.
+        query = {"_id": {"$eq": run.event_document_id}, "payload": either}
         update = {"$set": {"payload": new.encode()}}
         return bool(self._collections.events.update_one(query, update, hint=BY_ID).matched_count)
 

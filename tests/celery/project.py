@@ -10,11 +10,11 @@ from celery import Celery, shared_task, signals
 from pymongo import MongoClient
 
 from outbox import handler
-from outbox.celery import install
+from outbox.celery import install, transaction
 
 logging.config.dictConfig({"version": 1, "loggers": {"celery": {}}})  # it disables all others
 
-app = Celery("project", broker=os.environ["APP_BROKER"])
+app = Celery("project", broker=os.environ["APP_BROKER"], backend=os.environ.get("APP_BACKEND"))
 app.conf.task_routes = {"routed": {"queue": "special"}}
 app.conf.broker_channel_error_retry = True
 install(app, mongo_url=os.environ["APP_MONGO"])
@@ -50,6 +50,32 @@ def patient():
     note("patient began")
     wait_for_note("go on")
     note("patient ended")
+
+
+def step(*args, name, dies=False, until=None):
+    is_first = not database(os.getpid()).notes.find_one({"what": "began", "name": name})
+    note("began", name=name)
+    if dies and is_first:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if until:
+        wait_for_note(until)
+    note("ended", name=name, args=args)
+    return name
+
+
+app.task(step, name="step")
+app.task(step, name="once", outbox={"rerun": False})
+app.task(step, name="capped", outbox={"max_concurrency": 1})
+if "NEXT_RELEASE" in os.environ:
+    app.task(step, name="of_the_next_release")
+
+
+@app.task(name="charge", on_success=lambda *_: step(name="after the commit", dies=True))
+def charge():
+    db = database(os.getpid())
+    with transaction(db.client) as session:
+        db.accounts.update_one({}, {"$inc": {"cents": 100}}, upsert=True, session=session)
+    return "charged"
 
 
 @signals.worker_ready.connect

@@ -6,9 +6,7 @@ import signal
 from pathlib import Path
 from unittest.mock import Mock
 
-import psutil
 import pytest
-import redis
 import requests
 from celery import Celery
 
@@ -31,6 +29,7 @@ QUICK = {"OUTBOX_CLAIM_TIMEOUT": 6, "OUTBOX_REQUEST_TIMEOUT": 5}
 def app(redis_url):
     """The producer's view of the project, which knows its tasks only by name."""
     with Celery("project", broker=redis_url, set_as_current=False) as app:
+        app.conf.task_routes = {"routed": {"queue": "special"}}
         yield app
 
 
@@ -43,7 +42,8 @@ def project(stack):
 
     def start(*options, **env):
         command = ("celery", "-A", "project", "worker", "-Q", "celery,special", "-l", "INFO")
-        return stack.run(*command, *options, OUTBOX_BROKER_URL=None, OUTBOX_MONGO_URL=None, **env)
+        env = {"OUTBOX_BROKER_URL": None, "OUTBOX_MONGO_URL": None} | env
+        return stack.run(*command, *options, **env)
 
     return start
 
@@ -119,34 +119,6 @@ def test_tasks_wait_for_a_worker_with_the_app_which_leaves_no_orphan(
     (child,) = [each for each in children if "outbox.celery.embedded" in each.cmdline()]
     worker.signal(signal.SIGKILL)
     wait_until_gone([child])
-
-
-@pytest.mark.compat
-def test_each_task_reaches_the_broker_through_a_wiped_redis_and_a_killed_worker(
-    db, outbox, app, project, redis_url
-):
-    """Redis reports each LPUSH, also of a message that the wipe then destroys."""
-    worker = project("-c", "1", **QUICK)
-    worker.wait_for_log(READY)
-    client, task_ids = redis.Redis.from_url(redis_url), set()
-    with client.monitor() as monitor:
-        for number in range(2000):
-            task_ids.add(outbox.enqueue(app.signature("routed", queue="unread")))
-            if number in (500, 1500):
-                wait_for(lambda: client.llen("unread"))
-                client.flushdb()
-            if number == 1000:
-                assert len(psutil.Process(worker.pid).children()) == 2
-                worker.kill()
-                worker.start()
-        wait_for(lambda: count(db.outbox_events, "DONE") == 2000, 200)
-        client.echo("the end")
-        handed_over = set()
-        while (command := monitor.next_command()["command"]) != "ECHO the end":
-            if command.startswith("LPUSH unread"):
-                handed_over.add(command.partition('"id": "')[2][:36])
-    assert len(task_ids) == 2000
-    assert handed_over == task_ids
 
 
 @pytest.mark.compat

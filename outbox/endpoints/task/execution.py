@@ -121,7 +121,7 @@ class Execution:
             return
         if self.stored.begun and self.run.crashes:
             raise exceptions.WorkerLostError("its worker died, and the task has rerun=False")
-        self._rewrite(self.stored._replace(begun=True))
+        self._rewrite(self.stored._replace(begun=self.run.id))
 
     def passing_on(self, method: str) -> capture.Capture:
         """Capture what `retry` or `replace` sends, which takes over the task's id."""
@@ -146,7 +146,7 @@ class Execution:
         # The delivery counts the retries, so an operator's retry starts them afresh.
         envelope = json.loads(message.envelope)
         envelope["headers"]["retries"] -= self.run.failures + 1
-        changed = {"envelope": json.dumps(envelope), "body": message.body, "begun": False}
+        changed = {"envelope": json.dumps(envelope), "body": message.body, "begun": ""}
         retry = self.stored._replace(**changed)
         to_body(retry.encode(), self.settings.max_payload)
         self._rewrite(retry)
@@ -166,9 +166,7 @@ class Execution:
         try:
             event = capture.to_event(message, headers, event_id)
             drafts = [draft(event, self.run.tenant, self.settings.max_payload)]
-        except (
-            InvalidEvent
-        ) as error:  # Celery fails the task for this type, and calls its errbacks.
+        except InvalidEvent as error:  # For this type Celery fails the task in the usual way.
             raise EncodeError(f"the task {message.name} cannot be stored: {error}") from None
         self.persist(lambda: steps.run(_writer(self.store).write(drafts, None)))
 
