@@ -87,9 +87,6 @@ class TaskPool:
             if task.began_at:
                 job.duration = time.monotonic() - task.began_at
 
-    async def close(self) -> None:
-        signals.task_revoked.disconnect(self._revoked)
-
     def _hand_back(self, task: _Task) -> None:
         with suppress(ValueError, IndexError):  # Celery has taken it.
             self._waiting.remove(task)

@@ -23,6 +23,7 @@ from outbox.celery import configuration
 from outbox.celery.installing import settings_for
 from outbox.celery.task_pool import TaskPool
 from outbox.celery.transport.connection import connect, task_queue
+from outbox.celery.transport.hints import HintChannel
 from outbox.delivery.engine import Engine
 from outbox.endpoints.task.spec import options_of
 from outbox.errors import OutboxError
@@ -30,6 +31,7 @@ from outbox.logs import Outage
 from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim
 from outbox.model.endpoint import Endpoint
+from outbox.model.hints import Hints
 from outbox.model.job import Report
 from outbox.model.tasks import digest
 from outbox.store import Store
@@ -50,7 +52,10 @@ class TaskRunner:
         self._name = f"{worker.hostname}:{os.getpid()}"
         self._store = Store.connect(settings)
         self.pool = TaskPool(worker, self._store, settings)
-        self._engine = Engine(self._store, settings, self._name, {}, self, self._lacks, self.pool)
+        self._hints = HintChannel(settings)
+        self._engine = Engine(
+            self._store, settings, self._name, {}, self, self._lacks, self.pool.send
+        )
         self._taken = self._ended = 0  # Each of these counts of claims has one thread that writes.
         self._has_room, self._stopping, self._left = (threading.Event() for _ in range(3))
         self._is_attached = False
@@ -80,6 +85,7 @@ class TaskRunner:
         self._stopping.set()
         self.pool.detach()
         self._engine.stop(self._settings.mongo_timeout)
+        self._hints.close()
         self._left.set()
         self._heart.join(self._settings.mongo_timeout)
 
@@ -87,11 +93,12 @@ class TaskRunner:
         """The engine never goes on with a line of tasks by itself."""
 
     def started(self, claims: Sequence[Claim]) -> None:
-        pass
+        """The pollers need no hint: they count only the claims that wait for a delivery engine."""
 
     def finished(self, reports: Sequence[Report]) -> None:
         self._ended += len(reports)
         self._has_room.set()
+        self._hints.finished(reports)
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
@@ -154,6 +161,7 @@ class TaskRunner:
             with suppress(PyMongoError):  # then recovery does it
                 due = self._store.clock.now() + timedelta(seconds=_LOOK_AGAIN)
                 self._store.deliveries.release_if_unstarted(claims, due)
+                self._hints.send(Hints(returned=True))
 
     def _beat(self) -> None:
         outage, store = Outage(log, "offer this worker's tasks in MongoDB"), self._store
