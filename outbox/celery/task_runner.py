@@ -58,7 +58,7 @@ class TaskRunner:
         )
         self._taken = self._ended = 0  # Each of these counts of claims has one thread that writes.
         self._has_room, self._stopping, self._left = (threading.Event() for _ in range(3))
-        self._is_attached = False
+        self._is_attached, self._next_release = False, 0.0
         self._wake_in, self._wake_out = socket.socketpair()
         self._wake_out.setblocking(False)
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
@@ -155,12 +155,14 @@ class TaskRunner:
                 self._engine.wake()
 
     def _release_unwanted(self) -> None:
-        """This release lacks those tasks, so they wait in MongoDB for a worker that has them."""
+        """This release lacks those tasks. They come again at once, so it rests in between."""
+        if time.monotonic() < self._next_release:
+            return
         if claims := self._engine.take_back(all_waiting=False):
             self._taken -= len(claims)
-            with suppress(PyMongoError):  # then recovery does it
-                due = self._store.clock.now() + timedelta(seconds=_LOOK_AGAIN)
-                self._store.deliveries.release_if_unstarted(claims, due)
+            self._next_release = time.monotonic() + _LOOK_AGAIN
+            with suppress(PyMongoError):  # Then recovery does it.
+                self._store.deliveries.release_if_unstarted(claims)
                 self._hints.send(Hints(returned=True))
 
     def _beat(self) -> None:

@@ -52,7 +52,8 @@ def _tasks_of(event: Event) -> Iterator[EnqueuedTask]:
     from kombu.utils import json
 
     stored = TaskMessage.decode(event.body)
-    message = Message(stored.body, **json.loads(stored.envelope))
+    envelope = json.loads(stored.envelope)
+    message = Message(stored.body, **envelope, accept={envelope["content_type"]})
     (args, kwargs, embed), headers = message.payload, message.headers
     options = message.properties | {"queue": stored.queue, "headers": headers}
     options |= {name: headers[name] for name in ("eta", "expires") if headers[name]}
