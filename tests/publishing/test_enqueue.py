@@ -259,7 +259,9 @@ def test_options_mean_what_they_mean_to_delay(db, outbox, drain, app, invoice, r
 
 
 def test_two_tasks_may_share_an_event_id_and_an_ordering_key(mongo_url, drain, app, invoice, ran):
-    other = app.task(lambda number: invoice(number), name="other", shared=False)
+    @app.task(name="other", shared=False)
+    def other(number):
+        invoice(number)
 
     async def enqueue_all():
         async with AsyncMongoClient(mongo_url) as client:

@@ -40,6 +40,8 @@ log = logging.getLogger("outbox.worker")
 T = TypeVar("T")
 
 _RETRY_WAIT = (0.1, 2.0)
+# All that these tasks of Celery's own send belongs to their canvas.
+_CANVAS_TASKS = ("celery.chord_unlock", "celery.chord", "celery.group", "celery.chunks")
 _preparing = threading.Lock()
 running: ContextVar["Execution | None"] = ContextVar("outbox_execution", default=None)
 
@@ -111,7 +113,8 @@ class Execution:
         from outbox.endpoints.task.transaction import run_once
 
         self.entered = True
-        with capture.capturing(None):
+        sending = capture.Capture(f"{self.run.delivery_id}/called", self._store_step)
+        with capture.capturing(sending if task.name in _CANVAS_TASKS else None):
             result = run_once(self, task, function)
         capture.current.set(self.follow_ups("returned"))
         return result
