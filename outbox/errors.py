@@ -41,6 +41,10 @@ class Conflict(OutboxError):
     """The thing exists already, or is in a state that rules the operation out."""
 
 
+class Unauthorized(OutboxError):
+    """The token is missing, unknown, revoked or expired."""
+
+
 class Forbidden(OutboxError):
     """Only the administrator may do this."""
 

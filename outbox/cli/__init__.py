@@ -24,6 +24,7 @@ _MODULES = {
     "events": "events",
     "exchange": "exchange",
     "init": "status",
+    "listen": "listen",
     "publish": "publish",
     "replay": "replay",
     "serve": "servers",

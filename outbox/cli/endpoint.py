@@ -14,7 +14,7 @@ from outbox.cli.common import (
     yes_option,
 )
 from outbox.cli.endpoint_flags import flags, gathered, removal_flags
-from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields
+from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE
 from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT
@@ -40,14 +40,14 @@ def _add_command(kind: str, spec: Spec) -> None:
     def add(name: str, tenant: str, as_json: bool, **options: Any) -> None:
         with managing(tenant) as admin:
             added = admin.endpoints.add_kind(kind, name, **gathered(options, spec.options))
-            is_made = kind == Kind.WEBHOOK and options["secret"] is None
+            is_made = spec.secret and options.get("secret") is None
             made = admin.endpoints.secret(name) if is_made else None
         if as_json:
             output.emit(added.as_json() | given(secret=made))
             return
         _report("Added", added, as_json)
-        if made:
-            output.say(f"Its receiver verifies signatures with: {made}")
+        if made and spec.secret:
+            output.say(f"{spec.secret.use}: {made}")
 
 
 for _kind, _spec in addable_kinds().items():
@@ -101,19 +101,20 @@ def resume(name: str, tenant: str, as_json: bool) -> None:
 @endpoint.command()
 @click.argument("name")
 @click.option("--secret", metavar="whsec_...", help="Without it, one is made and printed.")
-@click.option("--overlap", default="24h", show_default=True, help="How long the old one signs too.")
+@click.option("--overlap", default="24h", show_default=True, help="How long the old one works too.")
 @one_tenant
 def rotate(name: str, secret: str | None, overlap: str, tenant: str, as_json: bool) -> None:
-    """Sign with a new secret."""
+    """Change to a new secret."""
     with managing(tenant) as admin:
         new = admin.endpoints.rotate_secret(name, secret=secret, overlap=overlap)
+        kinds_secret = spec_of(admin.endpoints.get(name).kind).secret
     made = new if secret is None else None
     if as_json:
         output.emit(given(name=name, secret=made))
         return
-    output.say(f"Rotated the secret of {name}. The old one signs too for {overlap}.")
-    if made:
-        output.say(f"Its receiver verifies signatures with: {made}")
+    output.say(f"Rotated the secret of {name}. The old one works too for {overlap}.")
+    if made and kinds_secret:
+        output.say(f"{kinds_secret.use}: {made}")
 
 
 @endpoint.command()

@@ -113,7 +113,7 @@ def show(name: str, tenant: str, as_json: bool) -> None:
 @click.argument("name")
 @one_tenant
 def secret(name: str, tenant: str, as_json: bool) -> None:
-    """Print what the receiver verifies signatures with."""
+    """Print what a receiver verifies signatures with, or what a pull consumer logs in with."""
     with managing(tenant) as admin:
         key = admin.endpoints.secret(name)
     output.result({"name": name, "secret": key}, key, as_json)

@@ -41,6 +41,10 @@ def decide(
         return Decision(Status.PENDING, error, wait, counter="crashes")
     if digests_in(run.endpoint_id):  # Celery counts a task's retries, and names each wait.
         return Decision(Status.PENDING, error, reply.retry_after or 0, counter="failures")
+    if reply.is_shared:  # It goes again in a smaller batch, unless the receiver asked for a rest.
+        if reply.status_code == 429 or reply.retry_after is not None:
+            return Decision(Status.PENDING, error, reply.retry_after or settings.retry_initial)
+        return Decision(Status.PENDING, error, min(settings.retry_initial, 1), counter="ownFaults")
     if run.failures + 1 >= attempts_allowed(settings, schedule):
         return Decision(Status.FAILED, error, reason=Reason.EXHAUSTED, counter="failures")
     if schedule is None:

@@ -4,8 +4,8 @@ Starts and records are each written by one call at a time, which takes all that 
 during the last. Jobs that were started together wait a moment to be recorded together. So a lone
 claim never waits, and a crowd shares its writes.
 
-A transform is rendered before the start, so a delivery that has started is on the wire. Until then
-it can be cancelled, and a pause or an erasure still stops it.
+A transform is rendered and a batch is gathered before the start, so a delivery that has started is
+on the wire. Until then it can be cancelled, and a pause or an erasure still stops it.
 """
 
 import asyncio
@@ -257,6 +257,7 @@ class Engine:
         for job in jobs:
             self._active.pop(job.run.delivery_id, None)
             self._room.give_back(job)
+            self._senders.dismiss(job)
             job.event = None  # Its body must leave memory along with its room.
             self._waiting.extend(self._repeats.pop(job.run.delivery_id, ()))
         self._can_start.set()

@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import accumulate
 
-from outbox.delivery.starting import load_events, ready_to_send
+from outbox.delivery.starting import load_events, needs_preparing, ready_to_send
 from outbox.model.delivery import DONE, Claim, new_token, slots_for
 from outbox.model.endpoint import Kind
 from outbox.model.job import Job
@@ -24,14 +24,14 @@ READ_AHEAD_FOR = 0.04
 
 
 def may_go_on(job: Job, settings: Settings) -> bool:
-    """Rates and probes are the poller's to grant, and a transform must come before the start."""
+    """Rates and probes are the poller's to grant, and preparing must come before the start."""
     now, endpoint = time.monotonic(), job.endpoint
     return (
         job.run.line is not None
         and job.decision == DONE
         and endpoint is not None
         and endpoint.kind is not Kind.TASK  # The next task may be for another queue.
-        and not (endpoint.rate_limit or endpoint.transform)
+        and not (endpoint.rate_limit or needs_preparing(endpoint))
         and endpoint.probe_at is None
         and not job.lost
         and now < min(job.turn_ends, job.safe_until - settings.claim_timeout / 3)

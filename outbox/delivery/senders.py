@@ -1,20 +1,21 @@
 """Making one attempt, by whatever means the endpoint's kind calls for."""
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pkgutil import resolve_name
 
 from pymongo.errors import PyMongoError
 
+from outbox.delivery.batches import Batches
+from outbox.delivery.rendering import own_fault, render
 from outbox.delivery.room import Room
 from outbox.delivery.stalls import StallDetector
 from outbox.endpoints.faults import NO_LIBRARY, missing_library
 from outbox.endpoints.handler.isolation import IsolatedRunner
 from outbox.endpoints.handler.runner import HandlerRunner
 from outbox.endpoints.kinds import Sender, spec_of
-from outbox.endpoints.transforms.renderers import Renderers, TransformFailed
+from outbox.endpoints.transforms.renderers import Renderers
 from outbox.handlers import Handler, handler_key
 from outbox.model.delivery import TRANSFORM_FAILED
 from outbox.model.endpoint import Endpoint, Kind
@@ -25,8 +26,6 @@ from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.tracing import delivery_span, record_reply
-
-log = logging.getLogger(__name__)
 
 
 class Senders:
@@ -48,6 +47,7 @@ class Senders:
         self._endpoints = store.endpoints
         self._room = room
         self._renderers = Renderers(room)
+        self._batches = Batches(store, settings, self._send_out)
         self._senders: dict[str, Sender] = {}  # by class, since kinds may share one
         self._by_kind: dict[str, Sender] = {}
         self._sender_for(Kind.WEBHOOK)  # so that a bad proxy or CA file stops the worker's start
@@ -56,20 +56,13 @@ class Senders:
         self._isolated = IsolatedRunner(settings, worker)
 
     async def render(self, job: Job) -> None:
-        """Give the job's event the body that its endpoint's transform makes, or give it a reply."""
-        endpoint, event = job.endpoint, job.event
-        if not (endpoint and endpoint.transform and event):
-            return
-        try:
-            job.event = await self._renderers.apply(
-                endpoint.tenant, endpoint.transform, event, endpoint.id
-            )
-            self._room.take_output(job, len(job.event.body))
-        except TransformFailed as error:
-            job.reply = Reply(Outcome.REJECTED, TRANSFORM_FAILED, str(error))
-        except Exception as error:
-            job.reply = _own_fault(event, error)
-        job.transform = endpoint.transform
+        """Do what comes before the start: render the transform, and wait for the batch."""
+        self._room.take_output(job, await render(self._renderers, job))
+        if job.endpoint and "batch" in job.endpoint.options and job.event and not job.reply:
+            await self._batches.join(job, job.endpoint, job.event)
+
+    def dismiss(self, job: Job) -> None:
+        self._batches.leave(job)
 
     async def send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         """Returns None if nothing was sent, and the claim is to be handed back."""
@@ -79,7 +72,7 @@ class Senders:
                     record_reply(event, reply)
                 return reply
         except Exception as error:
-            return _own_fault(event, error)
+            return own_fault(event, error)
 
     async def close(self) -> None:
         self._stalls.close()
@@ -88,6 +81,7 @@ class Senders:
         for sender in self._senders.values():
             await sender.close()
         await self._runner.close()
+        await self._batches.close()
 
     def _sender_for(self, kind: str) -> Sender:
         path = spec_of(kind).sender
@@ -102,6 +96,8 @@ class Senders:
             return await asyncio.to_thread(
                 run_here, self._store, self._settings, job.run, event.body
             )
+        if "batch" in endpoint.options or job in self._batches:
+            return await self._batches.send(job, endpoint, event)
         if endpoint.kind is not Kind.HANDLER:
             reply = await self._send_out(endpoint, event)
             await self._note_problem(endpoint, reply)
@@ -132,9 +128,3 @@ class Senders:
         if problem != endpoint.problem:
             with suppress(PyMongoError):  # the next attempt tries again
                 await asyncio.to_thread(self._endpoints.note_problem, endpoint.id, problem)
-
-
-def _own_fault(event: Event, error: Exception) -> Reply:
-    """For example, there was no memory, thread or process to be had."""
-    log.error("could not make the attempt", exc_info=error, extra={"eventId": event.event_id})
-    return Reply(Outcome.UNAVAILABLE, f"the worker met {type(error).__name__}")

@@ -37,7 +37,7 @@ _ANY_SIZE = 1 << 30
 
 class Started(NamedTuple):
     jobs: list[Job]  # A job that has a decision already must not be sent.
-    to_render: list[Job]  # These have a transform, and are left for `start_rendered`.
+    to_render: list[Job]  # These need preparing, and are left for `start_rendered`.
     too_large: list[tuple[Claim, int]]  # These did not fit, each with the slots that it needs.
     unwanted: list[Claim]  # Another worker should take these.
 
@@ -78,7 +78,8 @@ def start(
             run = to_run(row, run_id, claim.token, row["attempts"], now)
             job = Job(claim, run, read_at + settings.claim_timeout, endpoint, slots=slots)
             job.read_at, job.turn_ends = read_at, read_at + LINE_TURN
-            renders = endpoint and endpoint.transform and not ("run" in row or _obstacle(job, now))
+            is_held_up = "run" in row or _obstacle(job, now)
+            renders = endpoint and needs_preparing(endpoint) and not is_held_up
             (result.to_render if renders else result.jobs).append(job)
     runs = [job.run for job in result.jobs]
     if not (event_ids := [job.run.event_document_id for job in result.jobs + result.to_render]):
@@ -92,6 +93,11 @@ def start(
         event = _event_of(job, events or {})
         job.event = event if isinstance(event, Event) else None
     return result._replace(jobs=ready_to_send(result.jobs, ours, events or {}, now))
+
+
+def needs_preparing(endpoint: Endpoint) -> bool:
+    """A transform is rendered, and a batch is gathered, before the start."""
+    return bool(endpoint.transform) or "batch" in endpoint.options
 
 
 def start_rendered(

@@ -165,7 +165,8 @@ class DeliveryQueue:
         for name, lane in list(lanes.items())[:_LANES_IN_A_FETCH]:
             count = max(_SHORTEST_FETCH, 2 * self._batch // busy)
             if endpoint := self.endpoints.get(lane.endpoint_id):
-                count = self._count(endpoint, min(count, 4 * endpoint.max_concurrency))
+                cap = endpoint.max_concurrency * endpoint.batch_size
+                count = self._count(endpoint, min(count, 4 * cap))
             counts[name], lane.due, lane.is_being_read = count, inf, True
         return Fetch(counts)
 

@@ -88,7 +88,7 @@ class Room:
 
     def opens_at(self, endpoint: Endpoint, now: float) -> float:
         """When the endpoint takes its next claim, if none of its open ones ends meanwhile."""
-        cap = endpoint.max_concurrency if endpoint.probe_at is None else 1
+        cap = endpoint.max_concurrency * endpoint.batch_size if endpoint.probe_at is None else 1
         if self._open[endpoint.id] >= cap:
             self._full_until[endpoint.id] = inf
             return inf
@@ -133,7 +133,9 @@ class Room:
     def _new(self, endpoint: Endpoint, lane: Lane, size: int, is_ordered: bool) -> OpenClaim:
         pool, settings = self._capacity.pool_of(endpoint), self._settings
         slots = 1 if pool else slots_for(size, settings.worker_bytes, settings.worker_slots)
-        return OpenClaim(lane, endpoint.id, pool, slots, is_ordered, is_queued=pool == "")
+        slots = 0 if pool is None else slots
+        is_queued = pool == "" and endpoint.batch_size == 1  # A batch waits in a worker, unstarted.
+        return OpenClaim(lane, endpoint.id, pool, slots, is_ordered, is_queued)
 
     def _fits(self, claim: OpenClaim) -> bool:
         pool, used, workers = claim.pool or "", self.turns.used, len(self._capacity.workers)
@@ -167,7 +169,7 @@ class Room:
 
     def _earned_at(self, endpoint: Endpoint) -> float:
         """The last claim is paid for at today's rate, so a changed limit holds at once."""
-        rate = endpoint.rate_limit
+        rate = (endpoint.rate_limit or 0) * endpoint.batch_size
         return self._last_sent.get(endpoint.id, -inf) + 1 / rate if rate else -inf
 
     def _add(self, delivery_id: str, claim: OpenClaim) -> None:

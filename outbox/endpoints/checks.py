@@ -21,6 +21,7 @@ MIN_TIMEOUT, MAX_TIMEOUT = 0.1, 300
 MAX_RETRIES = 50
 MAX_RETRY_WAIT = 30 * 86400
 MAX_STATUSES = 20
+MAX_BATCH_WAIT = 60
 
 
 def keys(given: str | Iterable[str]) -> list[str]:
@@ -41,6 +42,17 @@ def text(what: str, limit: int, *, lines: bool = False) -> Callable[[object], st
         allowed = "\t\n\r" if lines else ""
         if any((c < " " and c not in allowed) or "\ud800" <= c <= "\udfff" for c in value):
             raise InvalidInput(f"{what} has a control character or invalid Unicode: remove it")
+        return value
+
+    return check
+
+
+def whole_number(what: str, least: int, most: int) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise InvalidInput(
+                f"{what} must be a whole number from {least:,} to {most:,}, not {value!r:.40}"
+            )
         return value
 
     return check
@@ -89,6 +101,12 @@ def transform(value: object) -> str:
 def timeout(value: object) -> float | str:
     if not MIN_TIMEOUT <= to_seconds(value) <= MAX_TIMEOUT:
         raise InvalidInput(f"the timeout must be from {MIN_TIMEOUT} to {MAX_TIMEOUT} seconds")
+    return _duration(value)
+
+
+def batch_wait(value: object) -> float | str:
+    if to_seconds(value) > MAX_BATCH_WAIT:
+        raise InvalidInput(f"the batch wait must be at most {MAX_BATCH_WAIT} seconds")
     return _duration(value)
 
 

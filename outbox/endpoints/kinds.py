@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from outbox.endpoints.options import OPTIONS, Option
 from outbox.errors import ConfigurationError, InvalidInput
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 KINDS = {
     "webhook": "outbox.endpoints.webhook.spec:WEBHOOK",
+    "pull": "outbox.endpoints.pull.spec:PULL",
     "handler": "outbox.endpoints.handler.spec:HANDLER",
     "task": "outbox.endpoints.task.spec:TASK",
     "celery": "outbox.endpoints.broker.spec:CELERY",
@@ -55,6 +56,14 @@ class Sender(Protocol):
     async def close(self) -> None: ...
 
 
+class Secret(NamedTuple):
+    """The secret that a kind shares with the other side."""
+
+    use: str  # stands before it in a sentence
+    read: Callable[[str, Target], str]  # takes the endpoint's id and its target
+    rotate: Callable[..., Target]  # takes the target, and `secret` and `overlap_until` as keywords
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     """A kind. Its module loads for `outbox --help`, so it must import no client library."""
@@ -71,6 +80,7 @@ class Spec:
     options: tuple[Option, ...] = OPTIONS
     # The module of its client library, and what to install to get that.
     requires: tuple[str, str] | None = None
+    secret: Secret | None = None
 
     def values(self, target: Target) -> dict[str, Any]:
         """The value of each field that the target holds under the field's stored name."""

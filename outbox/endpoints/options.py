@@ -57,7 +57,7 @@ class Option:
     bounds: Mapping[str, Any] = field(default_factory=dict)  # for the OpenAPI document
     lines: int = 0  # a form gives a long text this many lines, and a flag takes it as @FILE
     trimmed: bool = True  # white space around a typed line is dropped
-    # The members of an option that is a table. Such an option holds secrets, and is sealed.
+    # The members of an option that is a table. Such an option may hold secrets, and is sealed.
     parts: tuple["Option", ...] = ()
     # The limits and `portal` are attributes of `Endpoint`. The others are in its `options`.
     is_limit: bool = False
@@ -115,6 +115,11 @@ def _check_encoding(value: object) -> object:
 def _part(name: str, label: str, help_: str, limit: int = 4096, **more: Any) -> Option:
     check = checks.text(f"the {label.lower()}", limit, lines="lines" in more)
     return Option(name, str, label, help_, check=check, **more)
+
+
+def _count(name: str, label: str, help_: str, default: int, least: int, most: int) -> Option:
+    check = checks.whole_number(f"the {label.lower()}", least, most)
+    return Option(name, int, label, help_, default, check, bounds={"ge": least, "le": most})
 
 
 def _check_flag(name: str, value: object) -> bool:
@@ -177,10 +182,27 @@ OPTIONS = (
     ),
 )  # fmt: skip
 
+PORTAL = Option(
+    "portal", bool, "Portal", "Show it in the customer's portal, where they can change it.",
+    default=False, check=partial(_check_flag, "portal"), is_limit=True,
+)  # fmt: skip
+
 WEBHOOK_OPTIONS = (
+    PORTAL,
     Option(
-        "portal", bool, "Portal", "Show it in the customer's portal, where they can change it.",
-        default=False, check=partial(_check_flag, "portal"), is_limit=True,
+        "batch", dict, "Batches",
+        'Sends several events in one request, as {"events": [...]}. Limits then count requests.',
+        parts=(
+            _count("size", "Batch size", "The most events in one request.", 100, 1, 1000),
+            Option(
+                "wait", Duration, "Batch wait", "How long an event waits for others to join it.",
+                default="200ms", check=checks.batch_wait,
+            ),
+            _count(
+                "bytes", "Batch bytes", "The largest body. A larger event goes alone.",
+                2**20, 1024, 16 * 2**20,
+            ),
+        ),
     ),
     Option(
         "success_statuses", list[int], "Success statuses",
@@ -242,6 +264,7 @@ class Options(TypedDict, total=False):
     description: str | None
     metadata: Mapping[str, Any] | None
     portal: bool
+    batch: Mapping[str, Any] | None
     success_statuses: Sequence[int] | None
     oauth2: Mapping[str, Any] | None
     tls: Mapping[str, str] | None

@@ -37,7 +37,9 @@ def retargeted(scope: Scope, endpoint: Endpoint, fields: Mapping[str, Any]) -> T
     """The endpoint's target with these fields changed. `url` stands for any kind's address."""
     spec, settings = spec_of(endpoint.kind), scope.connection.settings
     target = open_target(endpoint, scope.connection.box)
-    changeable = {one.name: one for one in spec.fields if one.changeable} | {"url": spec.fields[0]}
+    changeable = {one.name: one for one in spec.fields if one.changeable}
+    if spec.fields:
+        changeable["url"] = spec.fields[0]
     if foreign := fields.keys() - changeable.keys():
         raise InvalidInput(f"{min(foreign)} cannot be set on an endpoint of kind {endpoint.kind}")
     if not fields:

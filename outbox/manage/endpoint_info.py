@@ -35,7 +35,7 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
     target = dict(endpoint.target)
     if not in_control and endpoint.kind is not Kind.HANDLER:
         destination = "Managed by the administrator"
-    elif endpoint.kind in KINDS and target:
+    elif endpoint.kind in KINDS and (target or endpoint.kind is Kind.PULL):
         destination = spec_of(endpoint.kind).describe(target)
     else:
         destination = "Unknown to this release"

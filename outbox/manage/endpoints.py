@@ -8,13 +8,13 @@ from types import EllipsisType
 from typing import Any, Unpack
 
 from outbox.endpoints import checks
-from outbox.endpoints.kinds import Target, changeable_fields, open_target, spec_of
+from outbox.endpoints.kinds import Secret, Target, changeable_fields, open_target, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
-from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import lifecycle, portal_events, previews, token_rules
 from outbox.manage.backfills import start_backfill
 from outbox.manage.configuring import check_options, configured, retargeted
+from outbox.manage.consumer import Consumer, endpoint_of_secret
 from outbox.manage.endpoint_info import info_of
 from outbox.manage.event_types import EventTypes
 from outbox.manage.events import find_event
@@ -24,7 +24,7 @@ from outbox.manage.resealing import reseal
 from outbox.manage.scope import Scope
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
 from outbox.model.durations import to_seconds
-from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, kind_of
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, EndpointHealth, Kind, kind_of
 from outbox.model.names import (
     DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
@@ -64,6 +64,10 @@ class Endpoints:
         target = {"secret": secret, "signing": signing, "headers": headers, "method": method}
         return self.add_kind(Kind.WEBHOOK, name, url=url, **target, **options)
 
+    def add_pull(self, name: str, **options: Unpack[Options]) -> EndpointInfo:
+        """Add an endpoint whose consumers fetch its events. They log in with `secret(name)`."""
+        return self.add_kind(Kind.PULL, name, **options)
+
     def add_celery(
         self,
         name: str,
@@ -101,7 +105,7 @@ class Endpoints:
         scope.refuse_tasks("add an endpoint")
         if scope.tenant == EVERY_TENANT:
             scope.require_administrator("add an endpoint for every tenant")
-        if kind != Kind.WEBHOOK:
+        if kind not in CUSTOMER_KINDS:
             scope.require_administrator(f"add a {kind} endpoint")
         if spec.build is None:
             raise InvalidInput(f"a {kind} is declared in code, and cannot be added")
@@ -224,8 +228,9 @@ class Endpoints:
             return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
 
     def secret(self, name: str) -> str:
-        """What the receiver verifies with: the `whsec_` secret, or the `whpk_` public key."""
-        key = verification_key(self._open(self._webhook(name)))
+        """A receiver's `whsec_` secret or `whpk_` public key, or a pull consumer's token."""
+        endpoint, kinds_secret = self._with_secret(name)
+        key = kinds_secret.read(endpoint.id, self._open(endpoint))
         self._scope.record("endpoint.secret_read", name)
         return key
 
@@ -236,19 +241,26 @@ class Endpoints:
         secret: str | None = None,
         overlap: float | str | timedelta = DEFAULT_OVERLAP,
     ) -> str:
-        """Sign with a new secret, and during `overlap` with the old too. Returns the new."""
+        """Return a new secret. During `overlap` the old one signs, or logs in, too."""
         scope = self._scope
         until = scope.now() + timedelta(seconds=to_seconds(overlap))
+        endpoint, kinds_secret = self._with_secret(name)
 
         def edit(old: Endpoint) -> Endpoint:
             target = self._open(old)
-            rotated = rotate(target, secret=secret, overlap_until=until)
+            rotated = kinds_secret.rotate(target, secret=secret, overlap_until=until)
             return configured(scope, old, replace(rotated, options=target.options), {})
 
-        endpoint = self._webhook(name)
         with scope.audited("endpoint.secret_rotated", name):
             changed = lifecycle.change(scope, endpoint, edit)
-        return verification_key(self._open(changed))
+        return kinds_secret.read(changed.id, self._open(changed))
+
+    def consumer(self, name: str, *, secret: str | None = None) -> Consumer:
+        """Receive from a pull endpoint. Its `secret` stands in for this caller's rights."""
+        connection = self._scope.connection
+        if secret is not None:
+            return Consumer(connection, partial(endpoint_of_secret, connection, name, secret))
+        return Consumer(connection, partial(self._scope.own_endpoint, name, "receive from"))
 
     def send_test(self, name: str, event_type: str | None = None) -> Published:
         """Publish an event that reaches this endpoint alone, whatever its bindings and filter.
@@ -325,11 +337,13 @@ class Endpoints:
         """Encrypt every tenant's secrets under OUTBOX_SECRET_KEY. Returns how many needed it."""
         return reseal(self._scope)
 
-    def _webhook(self, name: str) -> Endpoint:
+    def _with_secret(self, name: str) -> tuple[Endpoint, Secret]:
         endpoint = self._scope.own_endpoint(name, "manage")
-        if endpoint.kind is not Kind.WEBHOOK:
-            raise Conflict(f"{name!r} is of kind {endpoint.kind}: only a webhook has a secret")
-        return endpoint
+        if not (secret := spec_of(endpoint.kind).secret):
+            raise Conflict(
+                f"{name!r} is of kind {endpoint.kind}, which has no secret"
+            )
+        return endpoint, secret
 
     def _open(self, endpoint: Endpoint) -> Target:
         return open_target(endpoint, self._scope.connection.box)

@@ -1,9 +1,7 @@
 """Shows a stored event, however malformed it is."""
 
-import base64
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -15,6 +13,7 @@ from outbox.manage.scope import Scope
 from outbox.manage.views import EventDetail, EventInfo
 from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
+from outbox.model.message import text_or_base64
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 from outbox.model.payload import default_content_type, to_body
 from outbox.model.tasks import TASKS_EXCHANGE
@@ -53,9 +52,7 @@ class EventViews:
             body = to_body(payload, sys.maxsize, stored=True)
         except InvalidEvent:
             body = repr(payload).encode(errors="backslashreplace")
-        text = None
-        with suppress(UnicodeDecodeError):
-            text = None if b"\0" in body else body.decode()
+        text, encoded = text_or_base64(body)
         read = _or_none(read_headers, content.get("headers"), content.get("contentType"))
         headers, content_type = read or ({}, None)
         if read and not content_type:
@@ -65,7 +62,7 @@ class EventViews:
             content_type=content_type,
             headers={name: MASK if _is_secret(name) else value for name, value in headers.items()},
             payload=text if content else None,
-            payload_base64=base64.b64encode(body).decode() if text is None else None,
+            payload_base64=encoded,
             size=len(body),
         )
 

@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import replace
 from datetime import timedelta
 
+from outbox.delivery.pull import time_out
 from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, Forbidden, OutboxError
 from outbox.manage.bindings import bind
@@ -13,7 +14,7 @@ from outbox.manage.configuring import differences
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.token_rules import authorized
-from outbox.model.endpoint import Endpoint
+from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import check_name
 from outbox.model.topology import Binding
 from outbox.store.atomic import AtomicStore
@@ -147,6 +148,9 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     once_deleted = scope.now() + timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
     store.deliveries.settle_blocked_lines(endpoint.id, once_deleted)
     store.endpoint_catalog.delete(endpoint.id)
+    if endpoint.kind is Kind.PULL:  # Its consumers can no longer answer.
+        held = store.delivery_queries.claims_of(endpoint.id)
+        time_out(store, scope.connection.settings, held, {endpoint.id: endpoint})
     store.bindings.remove_to_endpoint(endpoint.id)  # any that raced with us
     store.routes.changed(endpoint.tenant)
     while store.deliveries.fail_for_deleted_endpoint(

@@ -1,13 +1,12 @@
 """Shows what a transform and a filter make of one event. Nothing is sent or stored."""
 
-import asyncio
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from outbox.endpoints.filters import is_json, passed_over
 from outbox.endpoints.options import blaming
+from outbox.endpoints.transforms.renderers import TransformFailed, with_renderers
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
 from outbox.manage.views import Preview
@@ -75,9 +74,11 @@ def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
 def transformed(endpoint: Endpoint, event: Event) -> Event:
     if not (template := endpoint.transform):
         return event
-    # On a thread of its own, since the caller's may be running an event loop.
-    with _turn_of(endpoint.tenant), ThreadPoolExecutor(1) as thread, blaming("transform"):
-        return thread.submit(asyncio.run, _render(template, event)).result()
+    with _turn_of(endpoint.tenant), blaming("transform"):
+        try:
+            return with_renderers(lambda renderers: renderers.apply(event.tenant, template, event))
+        except TransformFailed as error:
+            raise InvalidInput(f"the transform failed: {error}") from None
 
 
 @contextmanager
@@ -92,15 +93,3 @@ def _turn_of(tenant: str) -> Iterator[None]:
         with _turns:
             _previewing.remove(tenant)
             _turns.notify_all()
-
-
-async def _render(template: str, event: Event) -> Event:
-    from outbox.endpoints.transforms.renderers import Renderers, TransformFailed
-
-    renderers = Renderers()
-    try:
-        return await renderers.apply(event.tenant, template, event)
-    except TransformFailed as error:
-        raise InvalidInput(f"the transform failed: {error}") from None
-    finally:
-        await renderers.close()

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
-from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_TENANT
 from outbox.publishing import Outbox
@@ -204,10 +204,10 @@ class Scope:
         return not self.restricted or endpoint.tenant != EVERY_TENANT
 
     def controls(self, endpoint: Endpoint | None) -> bool:
-        """A tenant controls only its webhooks. A deleted endpoint may have been a handler."""
+        """A tenant controls its webhooks and pull endpoints. A deleted one is not known."""
         return not self.restricted or (
             endpoint is not None
-            and endpoint.kind == Kind.WEBHOOK
+            and endpoint.kind in CUSTOMER_KINDS
             and endpoint.tenant != EVERY_TENANT
             and (endpoint.portal or not self.rights.portal)
         )

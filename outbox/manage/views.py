@@ -88,6 +88,7 @@ class EndpointInfo(View):
     transform: str | None
     timeout: float | str | None
     retry_schedule: list[float | str] | None
+    batch: dict[str, Any] | None
     success_statuses: list[int] | None
     oauth2: dict[str, Any] | None
     tls: dict[str, str] | None
@@ -209,6 +210,14 @@ class AttemptInfo(View):
     error: str | None
     response: str | None
     interrupted: bool
+
+
+@dataclass(frozen=True)
+class Answered(View):
+    """A `stale` receipt was used before, or its visibility time had passed. It changed nothing."""
+
+    ended: int
+    stale: tuple[str, ...]
 
 
 @dataclass(frozen=True)

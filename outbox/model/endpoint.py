@@ -23,10 +23,15 @@ class Kind(StrEnum):
     """The kinds that other code tells apart. The registry of all is in endpoints/kinds.py."""
 
     WEBHOOK = "webhook"
+    PULL = "pull"
     HANDLER = "handler"
     TASK = "task"
     CELERY = "celery"
     KOMBU = "kombu"
+
+
+# A tenant's token may add and control these. The others belong to the deployment.
+CUSTOMER_KINDS = (Kind.WEBHOOK, Kind.PULL)
 
 
 class State(StrEnum):
@@ -136,6 +141,11 @@ class Endpoint:
     @property
     def success_statuses(self) -> Sequence[int]:
         return self.options.get("successStatuses") or ()
+
+    @property
+    def batch_size(self) -> int:
+        """The most deliveries in one request. The cap and the rate count requests."""
+        return int(self.options["batch"]["size"]) if "batch" in self.options else 1
 
     @property
     def notes(self) -> dict[str, Any]:

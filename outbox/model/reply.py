@@ -31,6 +31,8 @@ class Reply:
     retry_after: float | None = None
     # The handler's transaction has stored the attempt and DONE.
     recorded: bool = False
+    # It answers a batch of several events, so a failure need not be the fault of this one.
+    is_shared: bool = False
 
     @property
     def error(self) -> str:

@@ -88,7 +88,9 @@ class EndpointTable(_Table):
     source: str = DEFAULT_EXCHANGE
 
 
-_ALSO_FROM_ENVIRONMENT = {part.name for one in ALL_OPTIONS for part in one.parts} - {"params"}
+_ALSO_FROM_ENVIRONMENT = {
+    part.name for one in ALL_OPTIONS for part in one.parts if part.type is str
+} | {"encoding"}
 
 
 def _type_of(option: Option) -> Any:
@@ -130,7 +132,7 @@ class File(_Table):
 
 
 _OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable, EventTypeTable, SourceTable]
-_FIELDS = _ALSO_FROM_ENVIRONMENT | {
+_FIELDS = {part.name for one in ALL_OPTIONS for part in one.parts} | {
     name.rstrip("_") for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
 }
 

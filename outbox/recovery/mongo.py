@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pymongo.database import Database
 
 from outbox.delivery.decide import attempts_allowed
+from outbox.delivery.pull import time_out
 from outbox.model.delivery import (
     ENDPOINT_DELETED,
     Reason,
@@ -97,6 +98,10 @@ class MongoRecoveryStore:
             rows = [row for row in rows if row["_id"] not in ended]
         named = {row["endpoint"] for row in rows if row.get("endpoint")}
         endpoints = self._store.endpoints.load(named, with_target=False)
+        pulled = {id_ for id_, endpoint in endpoints.items() if endpoint.kind is Kind.PULL}
+        if unanswered := [row for row in rows if row.get("endpoint") in pulled]:
+            time_out(self._store, self._settings, unanswered, endpoints)
+            rows = [row for row in rows if row.get("endpoint") not in pulled]
         handlers = {id_ for id_, endpoint in endpoints.items() if endpoint.kind is Kind.HANDLER}
         self._end_transactions([row for row in rows if row.get("endpoint") in handlers])
         claims = []

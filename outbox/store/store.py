@@ -10,6 +10,7 @@ from pymongo.errors import ConfigurationError as InvalidMongoOptions
 from outbox.errors import ConfigurationError
 from outbox.leader import MongoLeases
 from outbox.settings import Settings
+from outbox.store.catalog.allowances import Allowances
 from outbox.store.catalog.audit_log import AuditLog
 from outbox.store.catalog.backfills import Backfills
 from outbox.store.catalog.circuits import Circuits
@@ -68,6 +69,7 @@ class Store:
         self.attempts = Attempts(collections)
         self.endpoints = Endpoints(collections)
         self.tasks = Tasks(collections)
+        self.allowances = Allowances(collections)
         self.circuits = Circuits(collections)
         self.endpoint_catalog = EndpointCatalog(collections)
         self.exchanges = ExchangeCatalog(collections)

@@ -3,18 +3,15 @@
 import hmac
 from typing import TypeGuard
 
-from outbox.errors import ConfigurationError, OutboxError
+from outbox.errors import ConfigurationError, Unauthorized
 from outbox.manage import Admin
+from outbox.manage.consumer import Consumer
 from outbox.manage.rights import Interface
 from outbox.manage.tokens import TOKEN_PREFIX
 from outbox.manage.views import TokenInfo
 from outbox.settings import Settings
 from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
-
-
-class Unauthorized(OutboxError):
-    """The token is missing, unknown, revoked or expired."""
 
 
 class Access:
@@ -36,6 +33,9 @@ class Access:
     async def admin_for_api(self, token: str | None) -> Admin:
         stored = await self._lookups.submit(token) if self._is_stored(token) else None
         return self._admit(token, stored, "api")
+
+    def consumer_for(self, secret: str, name: str) -> Consumer:
+        return self._admin.endpoints.consumer(name, secret=secret)
 
     def _admit(self, token: str | None, stored: TokenInfo | None, interface: Interface) -> Admin:
         if stored or self._is_administrators(token):

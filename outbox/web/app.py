@@ -13,6 +13,7 @@ from outbox.web.access import Access
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.bodies import LargeBodies
 from outbox.web.dashboard import routes as dashboard
+from outbox.web.long_polls import LongPolls
 from outbox.web.middleware import RequestChecks
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 
@@ -36,6 +37,7 @@ def create_app(settings: Settings | None = None, **changes: object) -> FastAPI:
     app.state.settings = settings
     app.state.store = store
     app.state.slots = slots = RequestSlots(MAX_AT_ONCE, settings.mongo_timeout)
+    app.state.long_polls = LongPolls(store, slots, settings.mongo_timeout)
     app.state.exports = RequestSlots(MAX_EXPORTS, patience=0)
     app.state.bodies = LargeBodies()
     admin = Admin.from_store(store, settings)

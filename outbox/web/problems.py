@@ -23,9 +23,9 @@ from outbox.errors import (
     OutboxError,
     RateLimited,
     TooLarge,
+    Unauthorized,
 )
 from outbox.logs import Outage
-from outbox.web.access import Unauthorized
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -23,14 +23,20 @@ class AuthenticatedRoute(APIRoute):
 
     async def serve(self, request: Request, handle: Handler) -> Response:
         """A subclass reads the body, and then calls this."""
+        return await self.in_slot(request, handle)
+
+    async def in_slot(self, request: Request, handle: Handler) -> Response:
         async with request.app.state.slots.take():
             return await handle(request)
+
+    async def authenticate(self, request: Request) -> None:
+        request.state.admin = await authenticate(request)
 
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 
         async def authenticated(request: Request) -> Response:
-            request.state.admin = await authenticate(request)
+            await self.authenticate(request)
             response = await self.serve(request, handle)
             request.app.state.outage.ended()
             return response
@@ -61,13 +67,13 @@ def base_url(request: Request) -> str:
     return settings_of(request).public_url or str(here)
 
 
-async def callers_admin(
-    request: Request,
-    tenant: Annotated[
-        str | None,
-        Query(description="For the administrator. `*` is every tenant.", examples=["default"]),
-    ] = None,
-) -> Admin:
+Tenant = Annotated[
+    str | None,
+    Query(description="For the administrator. `*` is every tenant.", examples=["default"]),
+]
+
+
+async def callers_admin(request: Request, tenant: Tenant = None) -> Admin:
     admin: Admin = request.state.admin
     if tenant is None and settings_of(request).tenant_from_host:
         tenant = host_name(request.headers.get("host", ""))

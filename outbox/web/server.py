@@ -32,8 +32,9 @@ def serve(settings: Settings, host: str, port: int) -> None:
 
 
 def make_server(settings: Settings) -> uvicorn.Server:
+    app = create_app(settings)
     config = uvicorn.Config(
-        create_app(settings),
+        app,
         log_config=None,
         access_log=False,
         server_header=False,
@@ -41,7 +42,9 @@ def make_server(settings: Settings) -> uvicorn.Server:
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
         http=BoundedProtocol,
     )
-    return uvicorn.Server(config)
+    server = uvicorn.Server(config)
+    app.state.long_polls.is_stopping = lambda: server.should_exit
+    return server
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -87,7 +87,7 @@ def kafka_destination(kafka_topic):
     )
 
 
-@pytest.fixture(params=addable_kinds())
+@pytest.fixture(params=[kind for kind, spec in addable_kinds().items() if spec.sender])
 def kind(request):
     return request.param
 

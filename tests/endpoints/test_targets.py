@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox.endpoints.broker.spec import celery_target, kombu_target
+from outbox.endpoints.keys import MAX_OLD_KEYS
 from outbox.endpoints.webhook.request import RequestTemplate
 from outbox.endpoints.webhook.spec import (
     change_webhook,

@@ -11,17 +11,23 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from outbox.endpoints.headers import is_credential
 from outbox.errors import InvalidInput
 from outbox.model.event import Event
+from outbox.threads import LoopThread
+
+T = TypeVar("T")
 
 MAX_CHILDREN = 4
 MAX_CPU_SECONDS = 1.0
@@ -41,6 +47,7 @@ _TEMPLATES_FAULTS: dict[int, str] = {
     ),
     signal.SIGSEGV: "it crashed the process that rendered it",
 }
+_starting = threading.Lock()
 
 
 class TransformFailed(InvalidInput):
@@ -180,6 +187,19 @@ class Renderers:
         if child.is_alive:
             self._idle.append(child)
         return spent
+
+
+def with_renderers(work: Callable[[Renderers], Coroutine[Any, Any, T]]) -> T:
+    """Run `work` on the renderers that this process shares, from a thread that may block."""
+    with _starting:
+        thread, renderers = _shared(os.getpid())
+    return thread.submit(work(renderers)).result()
+
+
+@cache
+def _shared(pid: int) -> tuple[LoopThread, Renderers]:
+    """A fork has another `pid`, and lacks its parent's thread."""
+    return LoopThread("outbox-render"), Renderers()
 
 
 def _may_hold_liquid(folder: str) -> bool:

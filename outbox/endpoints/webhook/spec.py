@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal, get_args
 
 from outbox.endpoints.headers import check_endpoint_headers, is_credential
-from outbox.endpoints.kinds import Spec, Target
+from outbox.endpoints.keys import rotated_keys, shown_overlap
+from outbox.endpoints.kinds import Secret, Spec, Target
 from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
 from outbox.errors import InvalidInput
@@ -125,8 +126,7 @@ def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str
     }
     if shown["signing"] == "ed25519":
         shown["publicKey"] = receiver_key(key)
-    if len(keys) > 1:
-        shown["overlapUntil"] = datetime.fromtimestamp(keys[1]["until"], UTC).isoformat()
+    shown |= shown_overlap(keys)
     return Target(shown, {"url": url, "method": method.upper(), "headers": headers, "keys": keys})
 
 
@@ -181,4 +181,7 @@ WEBHOOK = Spec(
     lambda settings, old, **new: change_webhook(old, **new, allow_networks=settings.allow_networks),
     "outbox.endpoints.webhook.sender:WebhookSender",
     ALL_OPTIONS,
+    secret=Secret(
+        "Its receiver verifies signatures with", lambda _, target: verification_key(target), rotate
+    ),
 )  # fmt: skip

@@ -8,7 +8,7 @@ from pymongo import ReturnDocument, UpdateOne
 from pymongo.collection import Collection as MongoCollection
 from pymongo.errors import DuplicateKeyError
 
-from outbox.model.endpoint import Endpoint, Kind, State, stored_limits
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, State, stored_limits
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
@@ -63,7 +63,7 @@ class EndpointCatalog:
         return [row["_id"] for row in self._endpoints.find(_serving(tenant), {"_id": 1})]
 
     def ids_of_deployment(self, tenant: str) -> set[str]:
-        query = _serving(tenant) | {"kind": {"$ne": Kind.WEBHOOK}}
+        query = _serving(tenant) | {"kind": {"$nin": CUSTOMER_KINDS}}
         return {row["_id"] for row in self._endpoints.find(query, {"_id": 1})}
 
     def of_queue(self, tenant: str, queue: str) -> list[Endpoint]:

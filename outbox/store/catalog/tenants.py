@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pymongo import WriteConcern
 
-from outbox.model.endpoint import Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, Kind
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
@@ -90,7 +90,9 @@ class Tenants:
 
     def webhook_ids(self, tenant: str, *, portal: bool) -> frozenset[str]:
         """With `portal`, return only those that the portal shows."""
-        query = {"tenant": tenant} | ({"portal": True} if portal else {"kind": Kind.WEBHOOK})
+        query = {"tenant": tenant} | (
+            {"portal": True} if portal else {"kind": among(CUSTOMER_KINDS)}
+        )
         return frozenset(self._endpoints.distinct("_id", query))
 
     def shared_endpoint_ids(self) -> frozenset[str]:

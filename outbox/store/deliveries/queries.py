@@ -57,15 +57,23 @@ class DeliveryQueries:
         query = {"_id": among(ids), "claimTokens": token}
         return {row["_id"] for row in self._rows(query, BY_ID, ["_id"])} if ids else set()
 
-    def due_lanes(self, until: datetime) -> dict[str, datetime]:
+    def claims_of(self, endpoint_id: str, expired_at: datetime | None = None) -> list[DeliveryRow]:
+        expired = {"claimExpiresAt": {"$lte": expired_at}} if expired_at else {}
+        return self._rows({"status": Status.CLAIMED, "endpoint": endpoint_id} | expired, "open")
+
+    def count_claims_of(self, endpoint_id: str) -> int:
+        query = {"status": Status.CLAIMED, "endpoint": endpoint_id}
+        return self._deliveries.count_documents(query, hint="open")
+
+    def due_lanes(self, until: datetime, endpoint_ids: Collection[str] = ()) -> dict[str, datetime]:
         """When each lane's first delivery is due, if that is by `until`. Each costs one key."""
+        ranges = [{"$gt": f"{id_}:", "$lt": f"{id_};"} for id_ in endpoint_ids] or [{"$gt": ""}]
         stages: list[Document] = [
-            {"$match": {"lane": {"$gt": ""}}},
             {"$sort": {"lane": 1, "dueAt": 1}},
             {"$group": {"_id": "$lane", "due": {"$first": "$dueAt"}}},
             {"$match": {"due": {"$lte": until}}},
         ]
-        found = self._deliveries.aggregate(stages, hint="due", batchSize=_ONE_BATCH)
+        found = self._each("due", [[{"$match": {"lane": names}}, *stages] for names in ranges])
         return {row["_id"]: row["due"] for row in found}
 
     def first_due(self, counts: Mapping[str, int], until: datetime) -> list[DeliveryRow]:

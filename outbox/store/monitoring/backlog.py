@@ -8,7 +8,7 @@ from typing import Literal
 from bson import ObjectId, Timestamp
 from pymongo.collection import Collection as MongoCollection
 
-from outbox.model.endpoint import State
+from outbox.model.endpoint import Kind, State
 from outbox.model.fields import tenant_spellings
 from outbox.model.names import Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
@@ -174,11 +174,17 @@ class Backlogs:
         ]
         rows = self._deliveries.aggregate(stages, hint="due", batchSize=_ONE_BATCH)
         since = {row["_id"]: row["since"] for row in rows if row["since"] <= now}
-        query = {"_id": among(set(map(_endpoint_of, since)))} | _held(now)
-        found = self._endpoints.find(query, {"_id": 1}, batch_size=_ONE_BATCH).hint(BY_ID)
-        held_ids = {row["_id"] for row in found}
+        ids = {"_id": among(set(map(_endpoint_of, since)))}
+        if names is _ANY_TEXT:  # The deployment is not late if a consumer has yet to ask.
+            pulled = self._endpoint_ids(ids | {"kind": Kind.PULL})
+            since |= {lane: now for lane in since if _endpoint_of(lane) in pulled}
+        held_ids = self._endpoint_ids(ids | _held(now))
         held = {lane for lane in since if _endpoint_of(lane) in held_ids}
         return {lane: time for lane, time in since.items() if lane not in held}, held
+
+    def _endpoint_ids(self, query: Document) -> set[str]:
+        found = self._endpoints.find(query, {"_id": 1}, batch_size=_ONE_BATCH, hint=BY_ID)
+        return {row["_id"] for row in found}
 
     def _count_due(self, lanes: Collection[str], now: datetime, cap: int) -> Count:
         query = {"lane": among(lanes), "dueAt": {"$lte": now}}

@@ -64,6 +64,8 @@ class Capacity:
         "" is the delivery engines'. A task takes those of its queue, unless it has a cap. Then it
         has a pool of that size, so that the cap holds over all of its queues.
         """
+        if endpoint.kind == Kind.PULL:  # Its consumers claim its deliveries, and no worker does.
+            return None
         if endpoint.kind == Kind.HANDLER:
             return "" if handler_key(endpoint.tenant, endpoint.name) in self.handlers else None
         if not (digests := digests_in(endpoint.id)):

@@ -16,7 +16,7 @@ from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.previews import SAMPLE_KEY
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
-from outbox.model.endpoint import EndpointHealth, Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, EndpointHealth, Kind
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Since, Until, json_router
 from outbox.web.api.json_body import RawJson
 from outbox.web.route import CallersAdmin
@@ -38,7 +38,7 @@ _BODIES = {
         (*spec.fields, KEYS, SOURCE, *spec.options),
         _type_of,
         Body,
-        doc=f"Adds {spec.summary}." + ("" if kind == Kind.WEBHOOK else " For the administrator."),
+        doc=f"Adds {spec.summary}." + ("" if kind in CUSTOMER_KINDS else " For the administrator."),
         name=(Name, ...),
         kind=(Literal[kind], kind if kind == Kind.WEBHOOK else ...),
     )
@@ -114,14 +114,14 @@ class Sample(Body):
 
 @dataclass(frozen=True)
 class CreatedEndpoint(EndpointInfo):
-    """A new endpoint. For a webhook, `secret` is what its receiver verifies with."""
+    """A new endpoint. A receiver verifies with `secret`, and a consumer logs in with it."""
 
     secret: str | None = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Secret(View):
-    """What the receiver verifies with: a `whsec_` secret, or a `whpk_` public key."""
+    """A receiver's `whsec_` secret or `whpk_` public key, or a pull consumer's bearer token."""
 
     secret: str = field(repr=False)
 
@@ -130,7 +130,7 @@ class Secret(View):
 def add_endpoint(new: NewEndpoint, admin: CallersAdmin) -> CreatedEndpoint:
     given = new.model_dump(exclude_unset=True)
     added = admin.endpoints.add_kind(given.pop("kind", Kind.WEBHOOK), given.pop("name"), **given)
-    secret = admin.endpoints.secret(added.name) if added.kind == Kind.WEBHOOK else None
+    secret = admin.endpoints.secret(added.name) if added.kind in CUSTOMER_KINDS else None
     return CreatedEndpoint(**vars(added), secret=secret)
 
 

@@ -13,10 +13,11 @@ from typing import Literal, NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken
 
+from outbox.errors import Unauthorized
 from outbox.manage import Admin
 from outbox.model.names import EVERY_TENANT
 from outbox.settings import Settings
-from outbox.web.access import Access, Unauthorized
+from outbox.web.access import Access
 
 SESSION_SECONDS = 12 * 3600
 

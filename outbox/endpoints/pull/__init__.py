@@ -1,0 +1,1 @@
+"""Endpoints whose consumers fetch their events. delivery/pull.py hands those out."""
