@@ -17,7 +17,6 @@ from outbox.endpoints.handler.runner import HandlerRunner
 from outbox.endpoints.kinds import Sender, spec_of
 from outbox.endpoints.transforms.renderers import Renderers
 from outbox.handlers import Handler, handler_key
-from outbox.model.delivery import TRANSFORM_FAILED
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.event import Event
 from outbox.model.job import Job

@@ -340,9 +340,7 @@ class Endpoints:
     def _with_secret(self, name: str) -> tuple[Endpoint, Secret]:
         endpoint = self._scope.own_endpoint(name, "manage")
         if not (secret := spec_of(endpoint.kind).secret):
-            raise Conflict(
-                f"{name!r} is of kind {endpoint.kind}, which has no secret"
-            )
+            raise Conflict(f"{name!r} is of kind {endpoint.kind}, which has no secret")
         return endpoint, secret
 
     def _open(self, endpoint: Endpoint) -> Target:
