@@ -15,7 +15,7 @@ from outbox.model.endpoint import Endpoint
 _BY_NAME = {one.name: one for one in ALL_OPTIONS}
 # Free text, such as a transform or a description, may quote a key or a URL.
 _NEVER_SECRET = {one.name for one in ALL_OPTIONS if one.is_limit} | {
-    *("method", "timeout", "retry_schedule", "success_statuses")
+    *("method", "timeout", "retry_schedule", "success_statuses", "batch")
 }
 
 

@@ -16,7 +16,8 @@ from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
 TEST_BURST = 5
 
 # A customer may always change the description, and how requests log in at their own receiver.
-_LOCKABLE = [one for one in ALL_OPTIONS if not one.parts and one.name != "description"]
+_OWN = ("description", "oauth2", "tls", "legacy_signature")
+_LOCKABLE = [one for one in ALL_OPTIONS if one.name not in _OWN]
 # The part of each option that lets a request log in at the receiver.
 _LOGINS = {
     "oauth2": ("clientSecret", "the OAuth2 client secret"),

@@ -39,6 +39,7 @@ def values(tmp_path):
         "description": "For billing",
         "metadata": {"$team": "a.b"},
         "portal": True,
+        "batch": {"size": 100, "wait": "1s", "bytes": 4096},
         "success_statuses": [404, 409],
         "oauth2": {
             "token_url": URL,

@@ -94,7 +94,7 @@ def test_any_url_is_refused_or_can_be_sent_to_the_host_that_was_checked(pieces):
         webhook = read_webhook(webhook_target("http://" + "".join(pieces)))
     except InvalidInput:
         return
-    url = RequestTemplate("id", webhook, ()).address.url
+    url = RequestTemplate("id", webhook, ()).address.origin
     assert (url.raw_host, url.user) == (webhook.url.host, None)
     assert url.raw_path_qs.isascii()
 

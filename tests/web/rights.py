@@ -26,6 +26,7 @@ class Tenant:
         admin.acting_for(link, "portal").endpoints.add("theirs", receiver.url(), keys="k")
         owner.endpoints.add("paused", receiver.url(), keys="waits", portal=True)
         owner.endpoints.pause("paused")
+        owner.endpoints.add_pull("pulled", portal=True)
         owner.exchanges.add("theirs")
         owner.sources.add("theirs", "stripe", "whsec_theirs")
         owner.queues.add("theirs")
@@ -39,6 +40,7 @@ class Tenant:
             "tenant": name,
             "type": "k",
             "new": "new",
+            "pull": "pulled",
             "ref": owner.events.get("theirs").ref,
             "failed": only(owner.deliveries.list(status="FAILED")).id,
             "waiting": only(owner.deliveries.list(status="PENDING")).id,

@@ -20,6 +20,7 @@ SOURCE = {"name": "a", "provider": "stripe", "secret": "whsec_a"}
 EVENT = {"routingKey": "k", "eventId": "new"}
 
 # Who may, the status that they get, what the audit log then says, and the request's options.
+PULL = {"ids": {"name": "pull"}}
 API = {
     "POST /api/v1/events": (PUBLISH, 202, None, {"json": EVENT}),
     "POST /api/v1/event-batches": (PUBLISH, 202, None, {"json": {"events": [EVENT]}}),
@@ -60,6 +61,10 @@ API = {
     ),
     "POST /api/v1/endpoints/{name}/backfill": (MANAGE, 202, "endpoint.backfilled", {"json": {}}),
     "POST /api/v1/endpoints/{name}/preview": (MANAGE, 200, None, {"json": {"eventId": "theirs"}}),
+    **{
+        f"POST /api/v1/endpoints/{{name}}/{route}": (MANAGE, 200, None, PULL | {"json": body})
+        for route, body in (("receive", {}), ("ack", {"receipts": []}), ("nack", {"receipts": []}))
+    },
     "POST /api/v1/exchanges": (MANAGE - PORTALS, 201, "exchange.created", {"json": {"name": "a"}}),
     "GET /api/v1/exchanges": (READ - PORTALS, 200, None, {}),
     "GET /api/v1/exchanges/{name}": (READ - PORTALS, 200, None, {}),

@@ -20,6 +20,7 @@ from outbox.manage import Admin
 from outbox.manage.lifecycle import NameTaken
 from outbox.manage.paging import every_item
 from outbox.manage.views import EndpointInfo
+from outbox.model.endpoint import Kind
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
 from outbox.security.guard import refusal
 from outbox.web.dashboard.forms import read_headers, read_keys
@@ -134,6 +135,7 @@ class EndpointForm:
             "endpoint_form",
             http_status=(409 if self._clashes else 400) if self.errors else 200,
             endpoint=self.endpoint,
+            is_pull="url" not in self.options,
             values=self.texts,
             errors=self.errors,
             shown={_SHOWN + name: digest for name, digest in self._shown.items()},
@@ -158,7 +160,9 @@ class EndpointForm:
         value: Any = option.default
         if option.parts:
             typed = {one: self.texts.get(f"{option.name}.{one.name}", "") for one in option.parts}
-            if any(text.strip() not in ("", one.default) for one, text in typed.items()):
+            typed = {one: text for one, text in typed.items() if text.strip()}
+            # The first part switches the option on, and so does any other that is not as usual.
+            if any(one is option.parts[0] or typed[one] != to_text(one.default) for one in typed):
                 value = {one.name: from_text(one, text) for one, text in typed.items()}
         elif option.type is bool:
             value = bool(text)
@@ -183,7 +187,8 @@ class EndpointForm:
             if one.name == "headers":
                 value = "\n".join(f"{name}: {text}" for name, text in value.items())
             for part in one.parts:
-                shown = (value or {}).get(part.stored_name, part.default)
+                unset = None if part is one.parts[0] else part.default
+                shown = (value or {}).get(part.stored_name, unset)
                 texts[f"{one.name}.{part.name}"] = _as_text(shown)
             if not one.parts:
                 texts[one.name] = _as_text(value)
@@ -192,6 +197,12 @@ class EndpointForm:
             is_default = binding.source == DEFAULT_EXCHANGE
             keys["keys" if is_default else f"keys.{binding.source}"].append(binding.key)
         return texts | ({field: "\n".join(bound) for field, bound in keys.items()} or {"keys": ""})
+
+
+def chosen_kind(request: PageRequest) -> Kind:
+    """The kind that a form for a new endpoint adds."""
+    is_pull = Kind.PULL in (request.query("kind"), request.form.get("kind"))
+    return Kind.PULL if is_pull else Kind.WEBHOOK
 
 
 def _as_text(value: object) -> str:

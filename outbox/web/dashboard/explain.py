@@ -6,7 +6,7 @@ from typing import Literal
 
 from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason, is_transform_failure
-from outbox.model.endpoint import EndpointHealth
+from outbox.model.endpoint import EndpointHealth, Kind
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.ops.wording import counted
 from outbox.web.dashboard.formats import relative, sentence, utc
@@ -53,6 +53,11 @@ def explain_delivery(
         return Explanation(f"Delivered {_at(delivery.finished_at, now)}.", ("repeat",))
     if delivery.status is Status.FAILED:
         return _failed(delivery)
+    is_pulled = endpoint is not None and endpoint.kind == Kind.PULL
+    if is_pulled and delivery.status is Status.CLAIMED:
+        return Explanation("A consumer has fetched it, and has yet to acknowledge it.")
+    if is_pulled and delivery.waiting == "ready":
+        return Explanation("It waits for a consumer to fetch it.", ("cancel",))
     if delivery.status is Status.CLAIMED:
         return Explanation(stall or "It is being sent now.")
     if delivery.waiting == "held" and endpoint:
@@ -118,6 +123,8 @@ def explain_endpoint(endpoint: EndpointInfo, now: datetime) -> str | None:
                 f"The endpoint's transform has failed on the last "
                 f"{counted(endpoint.refusals, 'event')}, so they were not sent."
             )
+        case EndpointHealth.REFUSING if endpoint.kind == Kind.PULL:
+            return f"Its consumers have not acknowledged the last {endpoint.refusals:,} attempts."
         case EndpointHealth.REFUSING:
             return (
                 f"The endpoint answers, but has refused the last "

@@ -1,4 +1,4 @@
-"""The staff's form for a webhook, with every option and a preview."""
+"""The staff's form for a webhook or a pull endpoint, with every option and a preview."""
 
 import difflib
 import json
@@ -6,28 +6,28 @@ from typing import get_args
 
 from starlette.responses import Response
 
+from outbox.endpoints.kinds import spec_of
 from outbox.endpoints.options import ALL_OPTIONS, SOURCE
 from outbox.endpoints.text import to_text
-from outbox.endpoints.webhook.spec import WEBHOOK
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.views import Preview
-from outbox.model.endpoint import Kind
+from outbox.model.endpoint import CUSTOMER_KINDS
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
-from outbox.web.dashboard.endpoint_form import EndpointForm
+from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import secret
 from outbox.web.dashboard.pages.endpoints import back_to_endpoint, named
 
-_FOR_NEW = (*WEBHOOK.fields, SOURCE, *ALL_OPTIONS)
-_FOR_EDIT = (*(one for one in WEBHOOK.fields if one.changeable), *ALL_OPTIONS)
-_DEFAULTS = {(one.name, to_text(one.default)) for one in _FOR_NEW} | {
-    (f"{one.name}.{part.name}", part.default) for one in ALL_OPTIONS for part in one.parts
+_PART_DEFAULTS = {
+    (f"{one.name}.{part.name}", to_text(part.default))
+    for one in ALL_OPTIONS
+    for part in one.parts[1:]
 }
 
 
 def show_new(request: PageRequest) -> Response:
-    form = EndpointForm(request, request.admin, _FOR_NEW)
+    form = _new_form(request)
     form.texts = {
         "owner": request.query("owner") or DEFAULT_TENANT,
         "keys": request.query("key") or "",
@@ -37,7 +37,7 @@ def show_new(request: PageRequest) -> Response:
 
 
 def add(request: PageRequest) -> Response:
-    form = EndpointForm(request, request.admin, _FOR_NEW)
+    form = _new_form(request)
     if request.spans_tenants:
         with form.field("owner") as text:
             form.admin = form.admin.for_tenant(text.strip())
@@ -52,7 +52,9 @@ def add(request: PageRequest) -> Response:
         del values["max_concurrency"]  # The default may be lower for this tenant.
     if not form.errors:
         with form.field(""):
-            endpoint = form.admin.endpoints.add(name, keys=keys, **values)
+            endpoint = form.admin.endpoints.add_kind(
+                chosen_kind(request), name, keys=keys, **values
+            )
             return secret.redirect(request, endpoint, secret.ADDED)
     return _page(form)
 
@@ -68,12 +70,19 @@ def edit(request: PageRequest) -> Response:
     return back_to_endpoint(request, form.note) if form.save() else _page(form)
 
 
+def _new_form(request: PageRequest) -> EndpointForm:
+    spec = spec_of(chosen_kind(request))
+    return EndpointForm(request, request.admin, (*spec.fields, SOURCE, *spec.options))
+
+
 def _edit_form(request: PageRequest) -> EndpointForm:
     admin, name = named(request)
     endpoint = admin.endpoints.get(name)
-    if endpoint.kind is not Kind.WEBHOOK:
-        raise Conflict(f"{name!r} is of kind {endpoint.kind}: only a webhook is changed here")
-    return EndpointForm(request, admin, _FOR_EDIT, endpoint)
+    if endpoint.kind not in CUSTOMER_KINDS:
+        raise Conflict(f"{name!r} is of kind {endpoint.kind}, which is not changed here")
+    spec = spec_of(endpoint.kind)
+    fields = (one for one in spec.fields if one.changeable)
+    return EndpointForm(request, admin, (*fields, *spec.options), endpoint)
 
 
 def _question_new_tenant(form: EndpointForm) -> None:
@@ -118,12 +127,11 @@ def _read_sample(text: str) -> dict[str, object]:
 
 
 def _page(form: EndpointForm, preview: Preview | None = None) -> Response:
+    defaults = _PART_DEFAULTS | {(one.name, to_text(one.default)) for one in form.options.values()}
     return form.page(
         options=form.options,
         key_fields=form.key_fields,
-        filled={
-            name for name, text in form.texts.items() if (name, text) not in _DEFAULTS and text
-        },
+        filled={name for name, text in form.texts.items() if (name, text) not in defaults and text},
         choices=lambda option: [one for one in get_args(option.type) if isinstance(one, str)],
         preview=preview,
     )

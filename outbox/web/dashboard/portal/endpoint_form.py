@@ -3,33 +3,33 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
 from starlette.responses import Response
 
-from outbox.endpoints.options import ALL_OPTIONS
+from outbox.endpoints.kinds import spec_of
 from outbox.endpoints.urls import parse_webhook_url
-from outbox.endpoints.webhook.spec import WEBHOOK
 from outbox.errors import InvalidInput
 from outbox.manage.lifecycle import NameTaken
 from outbox.manage.views import EndpointInfo
-from outbox.web.dashboard.endpoint_form import EndpointForm
+from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
 from outbox.web.dashboard.pages import secret
 from outbox.web.dashboard.pages.endpoints import back_to_endpoint
 from outbox.web.dashboard.portal.event_types import EVERY_TYPE, catalogue, subscriptions
 from outbox.web.dashboard.portal.request import PortalRequest
 
-_OPTIONS = [
-    one for one in (*WEBHOOK.fields, *ALL_OPTIONS) if one.name in ("url", "headers", "description")
-]
+_OFFERED = ("url", "headers", "description", "batch")
 _LONGEST_HOST = 100
 
 
 class _CustomersForm(EndpointForm):
     def __init__(self, request: PortalRequest, name: str | None = None) -> None:
         endpoint = request.admin.endpoints.get(name) if name else None
-        super().__init__(request, request.admin, _OPTIONS, endpoint)
+        spec = spec_of(endpoint.kind if endpoint else chosen_kind(request))
+        options = (one for one in (*spec.fields, *spec.options) if one.name in _OFFERED)
+        super().__init__(request, request.admin, options, endpoint)
 
     def split_keys(self, text: str, bound: Sequence[str]) -> list[str]:
         if not text:
@@ -74,12 +74,13 @@ def edit(request: PortalRequest) -> Response:
 
 def _add(request: PortalRequest, name: str | None, values: dict[str, Any]) -> EndpointInfo:
     """Without a name, take the URL's host, and number it until an attempt finds it free."""
+    add = partial(request.admin.endpoints.add_kind, chosen_kind(request), **values)
     if name:
-        return request.admin.endpoints.add(name, **values)
-    host = parse_webhook_url(values["url"]).host
+        return add(name)
+    host = parse_webhook_url(values["url"]).host if "url" in values else "pull"
     stem = re.sub(r"[^a-z0-9.]+", "-", host).strip(".-")[:_LONGEST_HOST] or "endpoint"
     numbers = count(1)
     while True:
         with suppress(NameTaken):
             number = next(numbers)
-            return request.admin.endpoints.add(f"{stem}-{number}" if number > 1 else stem, **values)
+            return add(f"{stem}-{number}" if number > 1 else stem)
