@@ -191,9 +191,9 @@ WEBHOOK_OPTIONS = (
     PORTAL,
     Option(
         "batch", dict, "Batches",
-        'Sends several events in one request, as {"events": [...]}. Limits then count requests.',
+        'With a size, each request holds several events as {"events": [...]}, and counts once.',
         parts=(
-            _count("size", "Batch size", "The most in one request. Turns batches on.", 100, 1, 1000),
+            _count("size", "Batch size", "The most events in one request.", 100, 1, 1000),
             Option(
                 "wait", Duration, "Batch wait", "How long an event waits for others to join it.",
                 default="200ms", check=checks.batch_wait,

@@ -94,3 +94,9 @@ def make_signer(secret: str, endpoint_id: str) -> Signer:
 def _key_bytes(secret: str) -> bytes:
     text = secret.partition("_")[2].rstrip("=")
     return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+
+
+def shown_overlap(keys: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    if len(keys) == 1:
+        return {}
+    return {"overlapUntil": datetime.fromtimestamp(keys[1]["until"], UTC).isoformat()}

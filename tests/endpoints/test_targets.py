@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox.endpoints.broker.spec import celery_target, kombu_target
-from outbox.endpoints.keys import MAX_OLD_KEYS
 from outbox.endpoints.webhook.request import RequestTemplate
 from outbox.endpoints.webhook.spec import (
     change_webhook,
@@ -94,9 +93,9 @@ def test_any_url_is_refused_or_can_be_sent_to_the_host_that_was_checked(pieces):
         webhook = read_webhook(webhook_target("http://" + "".join(pieces)))
     except InvalidInput:
         return
-    url = RequestTemplate("id", webhook, ()).address.origin
-    assert (url.raw_host, url.user) == (webhook.url.host, None)
-    assert url.raw_path_qs.isascii()
+    address = RequestTemplate("id", webhook, ()).address
+    assert (address.origin.raw_host, address.origin.user) == (webhook.url.host, None)
+    assert address.target.isascii()
 
 
 def test_saving_what_was_shown_changes_nothing():

@@ -5,10 +5,10 @@ import re
 import secrets
 from datetime import datetime
 
-from outbox.endpoints.keys import rotated_keys, shown_overlap
 from outbox.endpoints.kinds import Secret, Spec, Target
 from outbox.endpoints.options import OPTIONS, PORTAL
 from outbox.errors import InvalidInput
+from outbox.security.signing import rotated_keys, shown_overlap
 
 SECRET_PREFIX = "obp_"
 _SECRET = re.compile(rf"{SECRET_PREFIX}([0-9a-f]{{24}})_([0-9a-f]{{64}})")

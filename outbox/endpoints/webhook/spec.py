@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, Literal, get_args
 
 from outbox.endpoints.headers import check_endpoint_headers, is_credential
-from outbox.endpoints.keys import rotated_keys, shown_overlap
 from outbox.endpoints.kinds import Secret, Spec, Target
 from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
@@ -18,6 +17,7 @@ from outbox.security.signing import (
     generate_secret,
     receiver_key,
     rotated_keys,
+    shown_overlap,
     signing_of,
 )
 
