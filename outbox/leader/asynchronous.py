@@ -4,26 +4,25 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from outbox.leader.acquisition import Acquisition
-from outbox.leader.leadership import Leadership
 from outbox.leader.lease import MAX_SLEEP_SECONDS, Lease
 from outbox.leader.outcomes import T
+from outbox.leader.term import Term
 
 
 @asynccontextmanager
-async def leading(acquisition: Acquisition) -> AsyncIterator[Leadership | None]:
+async def leading(term: Term) -> AsyncIterator[Lease | None]:
     try:
-        while (pause := await finish_in_thread(acquisition.step)) is not None:
+        while pause := await finish_in_thread(term.step):
             await asyncio.sleep(pause)
-        if acquisition.leadership is None:
+        if term.lease is None:
             yield None
             return
-        with acquisition.leadership.acting() as lease:
-            async with _cancelled_on_loss(lease):
-                yield acquisition.leadership
+        with term.acting(term.lease):
+            async with _cancelled_on_loss(term.lease):
+                yield term.lease
     finally:
-        if acquisition.leadership:
-            await finish_in_thread(acquisition.close)
+        if term.lease:
+            await finish_in_thread(term.close)
 
 
 async def finish_in_thread(call: Callable[[], T]) -> T:

@@ -8,17 +8,13 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from functools import partial
 
 from outbox.leader import asynchronous
-from outbox.leader.acquisition import Acquisition
-from outbox.leader.backend import LeaseBackend
 from outbox.leader.candidacy import Candidacy
-from outbox.leader.leadership import Leadership
 from outbox.leader.lease import Lease
-from outbox.leader.metrics import Reporter
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, LeaseLost
+from outbox.leader.term import Term
 
 log = logging.getLogger("outbox.leader")
 
@@ -27,14 +23,14 @@ class Campaign:
     """The state of a running campaign, as for a health route. Reading it does no I/O."""
 
     def __init__(self) -> None:
-        self._leadership: Leadership | None = None
+        self._term: Term | None = None
         self._error: BaseException | None = None
 
     @property
     def lease(self) -> Lease | None:
         """The lease that this node holds, or None if it does not lead now."""
-        leadership = self._leadership
-        return leadership.lease if leadership and not leadership.lease.lost else None
+        lease = self._term.lease if self._term else None
+        return lease if lease and not lease.lost else None
 
     @property
     def leading(self) -> bool:
@@ -49,18 +45,9 @@ class Campaign:
 class CampaignRunner:
     """Runs one campaign, on a thread or on an asyncio task."""
 
-    def __init__(
-        self,
-        backend: LeaseBackend,
-        options: ElectionOptions,
-        report: Reporter,
-        candidacy: Candidacy | None,
-    ) -> None:
+    def __init__(self, options: ElectionOptions) -> None:
         # The campaign does the waiting itself, so that it sees each error and can stop at once.
-        single_try = replace(options, wait_time=0)
-        self._acquisition = partial(Acquisition, backend, single_try, report, candidacy)
-        self._options = options
-        self._candidacy = candidacy
+        self._options = replace(options, wait_time=0)
         self._state = Campaign()
         self._stopping = threading.Event()
         self._pause_seconds = options.retry_interval
@@ -76,8 +63,8 @@ class CampaignRunner:
             yield self._state
         finally:
             self._stopping.set()
-            if leadership := self._state._leadership:
-                leadership.resign()
+            if term := self._state._term:
+                term.resign()
             thread.join(self._options.lease_time)
             if thread.is_alive():
                 log.warning(
@@ -100,19 +87,18 @@ class CampaignRunner:
     def _compete(self, action: Callable[[], object]) -> None:
         while not self._stopping.is_set():
             try:
-                with self._acquisition().leading() as leadership:
-                    self._state._leadership, self._state._error = leadership, None
-                    # `on_thread` sets the flag and then looks for a leadership, so one of the two
-                    # sees the other.
-                    if leadership and not self._stopping.is_set():
+                with (term := Term(self._options)).leading() as lease:
+                    self._state._term, self._state._error = term, None
+                    # `on_thread` sets the flag and then looks for a term, so one sees the other.
+                    if lease and not self._stopping.is_set():
                         self._act(action)
             except BaseException as error:  # Even SystemExit would end only this thread.
                 self._note_failure(error)
             else:
                 self._pause_seconds = self._options.retry_interval
             self._stopping.wait(self._pause())
-        if self._candidacy:
-            self._candidacy.try_withdraw()
+        if self._options.policy:
+            Candidacy(self._options).try_withdraw()
 
     def _act(self, action: Callable[[], object]) -> None:
         try:
@@ -139,15 +125,15 @@ class CampaignRunner:
                 if not self._stopping.is_set():
                     await asyncio.sleep(self._pause())
         finally:
-            if self._candidacy:
-                await asynchronous.finish_in_thread(self._candidacy.try_withdraw)
+            if self._options.policy:
+                await asynchronous.finish_in_thread(Candidacy(self._options).try_withdraw)
 
     async def _try_async(self, action: Callable[[], Awaitable[object]]) -> SystemExit | None:
         """Compete once. A SystemExit is returned, since one that leaves a task stops the loop."""
         try:
-            async with asynchronous.leading(self._acquisition()) as leadership:
-                self._state._leadership, self._state._error = leadership, None
-                if leadership:
+            async with asynchronous.leading(term := Term(self._options)) as lease:
+                self._state._term, self._state._error = term, None
+                if lease:
                     await action()
         except SystemExit as error:
             return error

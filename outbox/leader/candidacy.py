@@ -4,28 +4,27 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
+from outbox.errors import ConfigurationError
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, CandidateRegistry
 from outbox.leader.lease import RENEW_AFTER
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, backend_call
-from outbox.leader.policies import Policy
 
 log = logging.getLogger("outbox.leader")
 
 
 class Candidacy:
-    def __init__(
-        self,
-        registry: CandidateRegistry,
-        options: ElectionOptions,
-        policy: Policy,
-        candidate_time: float,
-    ) -> None:
-        self._registry = registry
+    def __init__(self, options: ElectionOptions) -> None:
+        if options.policy is None:
+            raise ConfigurationError(
+                f"{options.name!r} has no candidates: give the election a policy"
+            )
         self._options = options
-        self._policy = policy
-        self._candidate_time = candidate_time
+        self._policy = options.policy
+        self._registry = cast(CandidateRegistry, options.backend)
+        self._candidate_time = options.candidate_time
 
     def is_chosen(self) -> bool:
         """Register, and say whether the policy puts this node among the leaders."""

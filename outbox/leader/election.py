@@ -15,7 +15,6 @@ from typing import Any, ParamSpec, overload
 
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.leader import asynchronous
-from outbox.leader.acquisition import Acquisition
 from outbox.leader.backend import Candidate, CandidateRegistry, LeaseBackend
 from outbox.leader.campaign import Campaign, CampaignRunner
 from outbox.leader.candidacy import Candidacy
@@ -32,6 +31,7 @@ from outbox.leader.options import (
 )
 from outbox.leader.outcomes import Elected, Failed, Skipped, T
 from outbox.leader.policies import Policy
+from outbox.leader.term import Term
 
 P = ParamSpec("P")
 
@@ -67,20 +67,6 @@ class Election:
                 "RedisLeases(url), SqlLeases(url), EtcdLeases(url), KubernetesLeases(namespace), "
                 "MemoryLeases() or a LeaseBackend of your own"
             )
-        self._backend = backend
-        self._options = ElectionOptions(
-            name=full_name(name, environment, tenant),
-            slots=checked_slots(slots),
-            lease_time=positive_seconds("lease_time", lease_time),
-            wait_time=seconds("wait_time", wait_time),
-            retry_interval=positive_seconds("retry_interval", retry_interval),
-            min_hold=seconds("min_hold", min_hold),
-            renew=renew,
-            label=None if node is None else checked_label("node", node),
-        )
-        self._report = Reporter(self.name, observer)
-        self._candidacy = None
-        candidate_time = positive_seconds("candidate_time", candidate_time)
         if policy is not None:
             if isinstance(policy, type) or not callable(policy):
                 raise InvalidInput(f"policy is {policy!r}: pass an instance, such as Scored()")
@@ -89,7 +75,21 @@ class Election:
                     f"{type(backend).__name__} keeps no candidates: "
                     "implement CandidateRegistry, or leave out the policy"
                 )
-            self._candidacy = Candidacy(backend, self._options, policy, candidate_time)
+        name = full_name(name, environment, tenant)
+        self._options = ElectionOptions(
+            backend=backend,
+            name=name,
+            slots=checked_slots(slots),
+            lease_time=positive_seconds("lease_time", lease_time),
+            wait_time=seconds("wait_time", wait_time),
+            retry_interval=positive_seconds("retry_interval", retry_interval),
+            min_hold=seconds("min_hold", min_hold),
+            renew=renew,
+            label=None if node is None else checked_label("node", node),
+            policy=policy,
+            candidate_time=positive_seconds("candidate_time", candidate_time),
+            report=Reporter(name, observer),
+        )
 
     @property
     def name(self) -> str:
@@ -98,17 +98,17 @@ class Election:
 
     def run(self, action: Callable[[], T]) -> Elected[T] | Skipped | Failed:
         """Run the action if elected, and say how it went. Only interruptions are raised."""
-        leadership = None
+        term, lease = Term(self._options), None
         try:
-            with self._acquisition().leading() as leadership:
-                if leadership is None:
+            with term.leading() as lease:
+                if lease is None:
                     return Skipped()
                 value = _refuse_coroutine(action())
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=leadership is not None)
-        return leadership.result(value)
+            return Failed(error, started=lease is not None)
+        return term.result(value)
 
     def run_if_leader(self, action: Callable[[], T]) -> T | None:
         """Return the action's value, or None if another node leads. Errors are raised."""
@@ -117,8 +117,8 @@ class Election:
     @contextmanager
     def hold(self) -> Iterator[Lease | None]:
         """Hold the lease for a block. Yields None if another node leads: the block must check."""
-        with self._acquisition().leading() as leadership:
-            yield leadership.lease if leadership else None
+        with Term(self._options).leading() as lease:
+            yield lease
 
     def submit(
         self, executor: Executor, action: Callable[[], T]
@@ -132,17 +132,17 @@ class Election:
 
     async def run_async(self, action: Callable[[], Awaitable[T]]) -> Elected[T] | Skipped | Failed:
         """`run` for asyncio. A lost lease cancels the action, and gives `Failed(LeaseLost)`."""
-        leadership = None
+        term, lease = Term(self._options), None
         try:
-            async with asynchronous.leading(self._acquisition()) as leadership:
-                if leadership is None:
+            async with asynchronous.leading(term) as lease:
+                if lease is None:
                     return Skipped()
                 value = await action()
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=leadership is not None)
-        return leadership.result(value)
+            return Failed(error, started=lease is not None)
+        return term.result(value)
 
     async def run_if_leader_async(self, action: Callable[[], Awaitable[T]]) -> T | None:
         """`run_if_leader` for asyncio. A lost lease cancels the action, and raises `LeaseLost`."""
@@ -151,8 +151,8 @@ class Election:
     @asynccontextmanager
     async def hold_async(self) -> AsyncIterator[Lease | None]:
         """`hold` for asyncio. A lost lease cancels the block, and raises `LeaseLost`."""
-        async with asynchronous.leading(self._acquisition()) as leadership:
-            yield leadership.lease if leadership else None
+        async with asynchronous.leading(Term(self._options)) as lease:
+            yield lease
 
     @overload
     def guard(
@@ -190,7 +190,7 @@ class Election:
             raise InvalidInput(
                 f"action is {action!r}: pass a blocking function, or use campaign_async()"
             )
-        return self._campaign().on_thread(lambda: _refuse_coroutine(action()))
+        return CampaignRunner(self._options).on_thread(lambda: _refuse_coroutine(action()))
 
     def campaign_async(
         self, action: Callable[[], Awaitable[object]]
@@ -198,26 +198,15 @@ class Election:
         """`campaign` for asyncio. A lost lease, or the end of the block, cancels the action."""
         if not callable(action):
             raise InvalidInput(f"action is {action!r}: pass the async function, without calling it")
-        return self._campaign().on_task(action)
+        return CampaignRunner(self._options).on_task(action)
 
     def candidacy(self) -> AbstractContextManager[None]:
         """Stay registered for a block, also between runs, and withdraw at its end."""
-        return self._require_candidacy().registered()
+        return Candidacy(self._options).registered()
 
     def candidates(self) -> list[Candidate]:
         """List the live candidates, oldest first."""
-        return self._require_candidacy().candidates()
-
-    def _require_candidacy(self) -> Candidacy:
-        if self._candidacy is None:
-            raise ConfigurationError(f"{self.name!r} has no candidates: give the election a policy")
-        return self._candidacy
-
-    def _campaign(self) -> CampaignRunner:
-        return CampaignRunner(self._backend, self._options, self._report, self._candidacy)
-
-    def _acquisition(self) -> Acquisition:
-        return Acquisition(self._backend, self._options, self._report, self._candidacy)
+        return Candidacy(self._options).candidates()
 
 
 def _refuse_coroutine(value: T) -> T:

@@ -3,15 +3,15 @@
 import logging
 import os
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
-
-from outbox.leader.lease import Lease
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+    from outbox.leader.lease import Lease
 
 log = logging.getLogger("outbox.leader")
 
@@ -55,13 +55,17 @@ class Totals:
     takeover_seconds: float = 0.0
 
 
-_COUNTED_IN = {
-    "attempt": "attempts",
-    "ownership_change": "ownership_changes",
-    "body_duration": "bodies",
-    "takeover_latency": "takeovers",
+# For each kind: the field of `Totals` that counts it, the one that sums its time, and its meaning.
+_FIGURES: dict[Kind, tuple[str, str | None, str]] = {
+    "attempt": ("attempts", None, "Elections entered."),
+    "elected": ("elected", None, "Elections won."),
+    "skipped": ("skipped", None, "Elections left to another node."),
+    "failed": ("failed", None, "Elections in which the backend or the action raised."),
+    "lost": ("lost", None, "Leases that ended before their action did."),
+    "ownership_change": ("ownership_changes", None, "Slots won that another node held last."),
+    "body_duration": ("bodies", "body_seconds", "How long actions ran."),
+    "takeover_latency": ("takeovers", "takeover_seconds", "From a last renewal to a takeover."),
 }
-_TIMED_IN = {"body_duration": "body_seconds", "takeover_latency": "takeover_seconds"}
 
 
 class Tally:
@@ -70,44 +74,31 @@ class Tally:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._totals: dict[str, Totals] = {}
-        self.leases: set[Lease] = set()
+        self._sums: dict[str, Any] = defaultdict(Counter)
+        self.leases: set[Lease] = set()  # An action runs under each of these.
 
     def add(self, event: ElectionEvent) -> None:
+        count, seconds, _ = _FIGURES[event.kind]
         with self._lock:
-            name = event.name
-            if name not in self._totals and len(self._totals) >= MAX_NAMES:
-                name = OTHER_NAMES
-            totals = self._totals.get(name, Totals())
-            count = _COUNTED_IN.get(event.kind, event.kind)
-            changes = {count: getattr(totals, count) + 1}
-            if timed := _TIMED_IN.get(event.kind):
-                changes[timed] = getattr(totals, timed) + event.seconds
-            self._totals[name] = replace(totals, **changes)
+            has_room = event.name in self._sums or len(self._sums) < MAX_NAMES
+            sums = self._sums[event.name if has_room else OTHER_NAMES]
+            sums[count] += 1
+            if seconds:
+                sums[seconds] += event.seconds
 
     def read(self) -> dict[str, Totals]:
         with self._lock:
-            return dict(self._totals)
+            return {name: Totals(**sums) for name, sums in self._sums.items()}
 
 
-_TALLY = Tally()
+TALLY = Tally()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_TALLY.reset)
+    os.register_at_fork(after_in_child=TALLY.reset)
 
 
 def election_totals() -> dict[str, Totals]:
     """Return this process's figures by election name."""
-    return _TALLY.read()
-
-
-@contextmanager
-def counted_as_leading(lease: Lease) -> Iterator[None]:
-    """Count the lease in the gauge `outbox_leader_leading` during the block, until it is lost."""
-    _TALLY.leases.add(lease)
-    try:
-        yield
-    finally:
-        _TALLY.leases.discard(lease)
+    return TALLY.read()
 
 
 class Reporter:
@@ -120,7 +111,7 @@ class Reporter:
 
     def __call__(self, kind: Kind, seconds: float | None = None) -> None:
         event = ElectionEvent(self._name, kind, seconds)
-        _TALLY.add(event)
+        TALLY.add(event)
         if self._observer is None:
             return
         try:
@@ -130,49 +121,23 @@ class Reporter:
             self._log_level = logging.DEBUG
 
 
-_COUNTERS = {
-    "attempts": "Elections entered.",
-    "elected": "Elections won.",
-    "skipped": "Elections left to another node.",
-    "failed": "Elections in which the backend or the action raised.",
-    "lost": "Leases that ended before their action did.",
-    "ownership_changes": "Slots won that another node held last.",
-}
-_SUMMARIES = {
-    "body_duration": ("bodies", "body_seconds", "How long actions ran."),
-    "takeover_latency": (
-        "takeovers",
-        "takeover_seconds",
-        "From a vanished holder's last renewal to its successor's election.",
-    ),
-}
-
-
 class PrometheusCollector:
     """Register one with `prometheus_client.REGISTRY.register(PrometheusCollector())`."""
 
     def collect(self) -> Iterator["Metric"]:
-        from prometheus_client.core import (
-            CounterMetricFamily,
-            GaugeMetricFamily,
-            SummaryMetricFamily,
-        )
+        from prometheus_client import core
 
         by_name = election_totals().items()
-        held = [lease.name for lease in _TALLY.leases.copy() if not lease.lost]
-        gauge = GaugeMetricFamily("outbox_leader_leading", "Leases held now.", labels=["name"])
+        held = [lease.name for lease in TALLY.leases.copy() if not lease.lost]
+        gauge = core.GaugeMetricFamily("outbox_leader_leading", "Leases held now.", labels=["name"])
         for name, _ in by_name:
             gauge.add_metric([name], held.count(name))
         yield gauge
-        for metric, meaning in _COUNTERS.items():
-            counter = CounterMetricFamily(f"outbox_leader_{metric}", meaning, labels=["name"])
+        for kind, (count, seconds, meaning) in _FIGURES.items():
+            family = core.SummaryMetricFamily if seconds else core.CounterMetricFamily
+            suffix = f"{kind}_seconds" if seconds else count
+            metric = family(f"outbox_leader_{suffix}", meaning, labels=["name"])
             for name, totals in by_name:
-                counter.add_metric([name], getattr(totals, metric))
-            yield counter
-        for metric, (count, total, meaning) in _SUMMARIES.items():
-            summary = SummaryMetricFamily(
-                f"outbox_leader_{metric}_seconds", meaning, labels=["name"]
-            )
-            for name, totals in by_name:
-                summary.add_metric([name], getattr(totals, count), getattr(totals, total))
-            yield summary
+                figures = [getattr(totals, field) for field in (count, seconds) if field]
+                metric.add_metric([name], *figures)
+            yield metric

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from outbox.errors import InvalidInput
+from outbox.leader.backend import LeaseBackend
+from outbox.leader.metrics import Reporter
+from outbox.leader.policies import Policy
 from outbox.model.durations import to_seconds
 
 Duration = float | str | timedelta
@@ -17,6 +20,7 @@ MIN_SECONDS = 0.001
 
 @dataclass(frozen=True, kw_only=True)
 class ElectionOptions:
+    backend: LeaseBackend
     name: str
     slots: int
     lease_time: float
@@ -25,6 +29,9 @@ class ElectionOptions:
     min_hold: float
     renew: bool
     label: str | None
+    policy: Policy | None
+    candidate_time: float
+    report: Reporter
 
     @property
     def node(self) -> str:

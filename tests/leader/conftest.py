@@ -73,8 +73,8 @@ def spawn(tmp_path):
 def clock(monkeypatch):
     """Stop the holder's and the in-process backend's clock. Move it with `clock.now += 1`."""
     clock = SimpleNamespace(now=1000.0)
-    for module in ("lease", "leadership", "acquisition", "backends.memory"):
+    for module in ("lease", "term", "backends.memory"):
         monkeypatch.setattr(f"outbox.leader.{module}.monotonic", lambda: clock.now)
-    for module in ("lease", "leadership"):
+    for module in ("lease", "term"):
         monkeypatch.setattr(f"outbox.leader.{module}.MAX_SLEEP_SECONDS", 0.005)
     return clock

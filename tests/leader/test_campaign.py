@@ -16,6 +16,7 @@ from outbox.leader import (
     current_lease,
     election_totals,
 )
+from outbox.leader.campaign import CampaignRunner
 from tests.leader.faulty import Faulty, down
 from tests.support.waiting import wait_for
 
@@ -159,7 +160,7 @@ def test_a_grant_that_arrives_during_the_exit_is_released_unused(name):
 
     backend = Faulty(acquire=late)
     election = Election(backend, name)
-    runner = election._campaign()
+    runner = CampaignRunner(election._options)
     leaving = runner._stopping
     with runner.on_thread(lambda: ran.append(1)):
         assert asked.wait(60)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from outbox.leader import Elected, Election, MongoLeases, acquisition
+from outbox.leader import Elected, Election, MongoLeases, term
 from outbox.leader.lease import monotonic
 from tests.leader.contender import connect
 from tests.leader.fixtures import SLOW_SERVERS, slow
@@ -136,7 +136,7 @@ def test_the_first_retry_after_the_lease_time_takes_over(served, spawn, name, mo
             time.sleep(seconds)
 
     monkeypatch.setattr(backend, "acquire", recorded)
-    monkeypatch.setattr(acquisition, "time", Time)
+    monkeypatch.setattr(term, "time", Time)
     wait_for(lambda: any(h.renewed_at > h.acquired_at for h in backend.snapshot(name)))
     holder.kill()
     holder.wait()

@@ -115,6 +115,25 @@ def test_redis_opens_and_keeps_its_stored_form(redis_url, decode):
         assert client.ttl("outbox:lease:job") == -1
 
 
+@pytest.mark.parametrize("backend", ["mongo"], indirect=True)
+def test_in_mongo_a_renewal_races_only_with_writers_of_its_own_slot(backend, name):
+    def take(owner):
+        return backend.acquire(name, slots=2, owner=owner, node=owner, lease_time=600).holder
+
+    ours = take("a")
+    paused = backend._read(name)
+    assert paused.renew(ours, 1200)
+    take("b")
+    backend.register(name, node="c", candidate_time=600)
+    assert backend._write_if_unchanged(paused)
+
+    paused = backend._read(name)
+    assert paused.renew(ours, 1800)
+    backend.release(ours, min_hold=0)
+    assert not backend._write_if_unchanged(paused)
+    assert (take("d").fencing_number, len(backend.candidates(name))) == (3, 1)
+
+
 def test_a_redis_wipe_loses_the_lease_and_the_fencing_number(redis_url):
     election = Election(RedisLeases(redis_url, timeout=60), "job")
 

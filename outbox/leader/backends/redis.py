@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import live_holders, read_candidates, read_holder, read_time
+from outbox.leader.backends.stored import read_candidates, read_holder, read_time
 from outbox.leader.options import Duration, checked_label, positive_seconds
 
 if TYPE_CHECKING:
@@ -127,8 +127,8 @@ class RedisLeases:
     def snapshot(self, prefix: str = "") -> list[Holder]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._key_prefix + prefix) + "*"
         keys = set(self._client.scan_iter(match=pattern, count=1000, _type="hash"))
-        holders = []
-        for key in sorted(key.decode() if isinstance(key, bytes) else key for key in keys):
+        holders: list[Holder] = []
+        for key in (key.decode() if isinstance(key, bytes) else key for key in keys):
             name = key.removeprefix(self._key_prefix)
             now, flat = self._run(_READ, name)
             stored = [
@@ -136,8 +136,8 @@ class RedisLeases:
                 for field, value in zip(list(flat)[::2], list(flat)[1::2], strict=True)
                 if field.startswith("slot:")
             ]
-            holders += live_holders(stored, read_time(now))
-        return holders
+            holders += (holder for holder in stored if holder.expires_at > read_time(now))
+        return sorted(holders, key=lambda holder: (holder.name, holder.slot))
 
     def register(
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None

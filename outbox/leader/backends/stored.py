@@ -9,9 +9,8 @@ from outbox.leader.backend import Candidate, Holder
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def read_time(stored: datetime | int) -> datetime:
-    """Read a date, or milliseconds since 1970."""
-    return stored if isinstance(stored, datetime) else _EPOCH + timedelta(milliseconds=stored)
+def read_time(milliseconds: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=milliseconds)
 
 
 def read_holder(name: str, slot: int | str, stored: Mapping[str, Any]) -> Holder:
@@ -41,9 +40,3 @@ def read_candidates(stored: Iterable[Mapping[str, Any]], now: datetime) -> list[
         for each in stored
         if read_time(each["expiresAt"]) > now
     ]
-
-
-def live_holders(holders: Iterable[Holder], now: datetime) -> list[Holder]:
-    """Return the unexpired holders, sorted by name and slot."""
-    live = (holder for holder in holders if holder.expires_at > now)
-    return sorted(live, key=lambda holder: (holder.name, holder.slot))

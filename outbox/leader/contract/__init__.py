@@ -7,6 +7,7 @@
 Each check works under a fresh name that starts with `contract-`, and leaves it behind.
 """
 
+import inspect
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,10 +37,14 @@ class Check:
 
 def checks(*, candidates: bool = True) -> list[Check]:
     """List the checks. Pass `candidates=False` for a backend that is no `CandidateRegistry`."""
-    direct = [*leases.RULES, *(strategic.RULES if candidates else ())]
-    by_form = [*elections.RULES, *(strategic.FORM_RULES if candidates else ())]
-    return [Check(rule.__name__, rule) for rule in direct] + [
-        Check(f"{form.name}-{rule.__name__}", partial(rule, form=form))
-        for form in FORMS
-        for rule in by_form
-    ]
+    found = []
+    for module in (leases, elections, *([strategic] if candidates else [])):
+        # Each public function of these modules is a rule. One that takes a form is run in each.
+        for name, rule in inspect.getmembers(module, inspect.isfunction):
+            if rule.__module__ != module.__name__ or name.startswith("_"):
+                continue
+            if "form" in inspect.signature(rule).parameters:
+                found += [Check(f"{form.name}-{name}", partial(rule, form=form)) for form in FORMS]
+            else:
+                found.append(Check(name, rule))
+    return found

@@ -2,25 +2,15 @@
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable
 from datetime import timedelta
-from typing import NoReturn
 
 from outbox.leader.backend import LeaseBackend
-from outbox.leader.contract.assertions import LONG, PATIENCE, SHORT, expect, raises
 from outbox.leader.contract.forms import Form
-from outbox.leader.contract.leases import ask, take
+from outbox.leader.contract.support import LONG, PATIENCE, SHORT, ask, expect, raises, raising, take
 from outbox.leader.election import Election
 from outbox.leader.lease import current_lease
 from outbox.leader.metrics import ElectionEvent
 from outbox.leader.outcomes import Elected, Failed, LeaseLost, Skipped
-
-
-def raising(error: BaseException) -> Callable[[], NoReturn]:
-    def action() -> NoReturn:
-        raise error
-
-    return action
 
 
 def the_leader_runs_and_releases(backend: LeaseBackend, name: str, form: Form) -> None:
@@ -125,18 +115,3 @@ def prefixes_keep_elections_apart(backend: LeaseBackend, name: str, form: Form) 
         for tenant in ("a", "b", None)
     ]
     expect(results, [Skipped(), Elected(1), Elected(1)], "the results for three tenants")
-
-
-RULES = (
-    the_leader_runs_and_releases,
-    contention_is_a_skip,
-    the_actions_error_comes_back,
-    interruptions_pass_through,
-    a_waiter_takes_over,
-    a_minimum_hold_outlasts_the_action,
-    renewal_outlasts_the_lease_time,
-    extension_is_explicit_without_renewal,
-    a_taken_lease_signals_its_loss,
-    each_leader_of_a_group_knows_its_slot,
-    prefixes_keep_elections_apart,
-)

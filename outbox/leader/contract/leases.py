@@ -1,27 +1,12 @@
 """Rules for the four methods of `LeaseBackend`."""
 
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 
 from outbox.leader.backend import Grant, Holder, LeaseBackend
-from outbox.leader.contract.assertions import LONG, SHORT, eventually, expect, present
-
-
-def ask(
-    backend: LeaseBackend, name: str, *, slots: int = 1, node: str = "a", lease_time: float = LONG
-) -> Grant | None:
-    owner = uuid.uuid4().hex
-    return backend.acquire(name, slots=slots, owner=owner, node=node, lease_time=lease_time)
-
-
-def take(
-    backend: LeaseBackend, name: str, *, slots: int = 1, node: str = "a", lease_time: float = LONG
-) -> Holder:
-    grant = ask(backend, name, slots=slots, node=node, lease_time=lease_time)
-    return present(grant, "the grant of a free slot").holder
+from outbox.leader.contract.support import LONG, SHORT, ask, eventually, expect, present, take
 
 
 def _lapsed(backend: LeaseBackend, name: str) -> Holder:
@@ -144,19 +129,3 @@ def names_and_nodes_stay_text(backend: LeaseBackend, name: str) -> None:
     for holder in everyone:
         expect(backend.snapshot(holder.name), [holder], "a snapshot by prefix")
         expect(holder.node in ("a", holder.name.partition(":")[2]), True, f"node {holder.node!r}")
-
-
-RULES = (
-    a_grant_describes_its_holder,
-    a_held_lease_is_refused_even_to_its_own_node,
-    an_owner_that_asks_again_keeps_its_slot,
-    an_expired_lease_is_taken_over,
-    an_expired_lease_cannot_be_renewed,
-    a_former_holder_changes_nothing,
-    renewal_lengthens_and_never_shortens,
-    release_is_final_and_repeatable,
-    a_minimum_hold_counts_from_the_acquisition,
-    fencing_numbers_rise_across_slots,
-    a_race_fills_each_slot_once,
-    names_and_nodes_stay_text,
-)

@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from outbox.leader.backend import CandidateRegistry, LeaseBackend
-from outbox.leader.contract.assertions import LONG, SHORT, eventually, expect
-from outbox.leader.contract.elections import raising
 from outbox.leader.contract.forms import Form
+from outbox.leader.contract.support import LONG, SHORT, eventually, expect, raising
 from outbox.leader.election import Election
 from outbox.leader.outcomes import Elected, Skipped
 from outbox.leader.policies import FirstRegistered, Policy
@@ -79,12 +78,3 @@ def nodes_that_disagree_never_both_run(backend: FullBackend, name: str, form: Fo
     with oldest.hold():
         expect(form.run(newest, lambda: 1), Skipped(), "a winner without the lease")
     expect(form.run(newest, lambda: 1), Elected(1), "a winner with the lease")
-
-
-RULES = (
-    candidates_keep_their_order_and_figures,
-    only_a_finished_action_ends_idleness,
-    an_expired_or_withdrawn_candidate_starts_afresh,
-    racing_registrations_are_all_counted,
-)
-FORM_RULES = (only_the_chosen_run_and_are_scored, nodes_that_disagree_never_both_run)
