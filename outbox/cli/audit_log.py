@@ -11,6 +11,8 @@ from outbox.cli.common import Moment, any_tenant, first, managing, paging
 
 @click.command("audit-log")
 @click.option("--action", help="Only this action, such as endpoint.deleted.")
+@click.option("--actor", help="Only this actor, or the token with this name or id.")
+@click.option("--endpoint", help="Only what concerns the endpoint with this name.")
 @click.option("--since", type=Moment(-1), help="At or after this time: 2h, or ISO 8601.")
 @click.option("--until", type=Moment(-1), help="Before this time.")
 @paging
@@ -26,7 +28,7 @@ def audit_log(limit: int, cursor: str | None, tenant: str, as_json: bool, **want
         lambda one: [
             one.tenant,
             one.at,
-            one.actor,
+            f"{one.actor_name} ({one.actor})" if one.actor_name else one.actor,
             one.interface,
             one.action if one.confirmed else f"{one.action} (unconfirmed)",
             one.subject,

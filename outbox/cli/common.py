@@ -80,7 +80,10 @@ class Moment(click.ParamType[datetime]):
 
 period = together(
     click.option(
-        "--since", type=Moment(-1), help="Received at or after this time: 2h, or ISO 8601."
+        "--since",
+        type=Moment(-1),
+        help="Received at or after this time: 2h, or ISO 8601. "
+        "FAILED deliveries go by when they failed.",
     ),
     click.option("--until", type=Moment(-1), help="Received before this time."),
 )

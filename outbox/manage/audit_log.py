@@ -6,6 +6,7 @@ from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor, read_perio
 from outbox.manage.scope import Scope
 from outbox.manage.views import AuditEntry, Page
 from outbox.model.fields import read_text
+from outbox.store.catalog.audit_log import AuditFilter
 
 
 class AuditLog:
@@ -18,24 +19,30 @@ class AuditLog:
         self,
         *,
         action: str | None = None,
+        actor: str | None = None,
+        endpoint: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[AuditEntry]:
-        """List entries, newest first."""
+        """List entries, newest first. `actor` may also be the name or the id of a token."""
         scope = self._scope
         scope.require_administrator("read the audit log")
         after, period = read_cursor(cursor, limit), read_period(since, until)
-        action = None if action is None else read_text("the action", action)
+        given = {"the action": action, "the actor": actor, "the endpoint": endpoint}
+        wanted = AuditFilter(
+            *(None if text is None else read_text(what, text) for what, text in given.items())
+        )
         scope.connection.prepare()
-        found = scope.store.audit_log.page(scope.tenant, action, period, after, limit)
+        found = scope.store.audit_log.page(scope.tenant, wanted, period, after, limit)
         entries = (
             AuditEntry(
                 id=row["_id"],
                 at=row["at"],
                 tenant=row["tenant"],
                 actor=row["actor"],
+                actor_name=row.get("actorName"),
                 interface=row["interface"],
                 action=row["action"],
                 subject=row["subject"],

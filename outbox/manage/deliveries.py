@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 from outbox.errors import Conflict
 from outbox.manage import replays
 from outbox.manage.endpoints import is_held
-from outbox.manage.events import find_event
+from outbox.manage.events import find_event, page_by_id
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
     page_of,
@@ -20,13 +21,14 @@ from outbox.manage.paging import (
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import shown_error
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, ReplayPreview, Waiting
-from outbox.model.delivery import Reason
+from outbox.model.delivery import Reason, id_bytes
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
-from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.names import Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
+from outbox.store.deliveries.listing_order import page_in_order
 from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.erasure import HARMLESS_ERRORS
 from outbox.store.events.retention import identity_of
@@ -55,7 +57,10 @@ class Deliveries:
         cursor: str | None = None,
         limit: int = DEFAULT_LIMIT,
     ) -> Page[DeliveryInfo]:
-        """List deliveries, newest first. The period bounds when their event was received."""
+        """List deliveries, newest first.
+
+        The period bounds when they failed if `status` is FAILED, else when their event came.
+        """
         scope = self._scope
         after = read_cursor(cursor, limit)
         wanted = self._filter(read_status(status, STATUSES), endpoint, since, until)
@@ -63,14 +68,7 @@ class Deliveries:
             if not (identity := identity_of(find_event(scope, event_id, event_ref))):
                 return Page((), None)
             wanted = replace(wanted, event_identity=identity)
-        store = scope.store
-        is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
-        is_open |= wanted.status is Status.FAILED and scope.tenant == EVERY_TENANT
-        if is_open and not (wanted.endpoint_id or wanted.event_identity):
-            ids = None if scope.tenant == EVERY_TENANT else store.endpoint_catalog.ids(scope.tenant)
-            found = store.delivery_browser.page_of_open(wanted, ids, after, limit)
-        else:
-            found = store.delivery_browser.page(wanted, after, limit)
+        found = page_in_order(partial(page_by_id, scope), wanted, after, limit)
         return page_of(self._views(found.rows), found.next)
 
     def attempts(
@@ -113,7 +111,7 @@ class Deliveries:
             raise refused
         if scope.store.event_browser.erased_among([row["event"]]):
             raise replays.payload_erased()
-        with self._audited("delivery.replayed", row):
+        with self._audited("delivery.replayed", row, endpoint):
             if status not in REPLAYABLE or not replays.reopen(scope, [row], status, cancelled):
                 raise Conflict(
                     f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
@@ -164,7 +162,7 @@ class Deliveries:
         scope.require("manage")
         row, endpoint = self._find(delivery_id)
         scope.require_control(endpoint, "cancel a delivery to")
-        with self._audited("delivery.cancelled", row):
+        with self._audited("delivery.cancelled", row, endpoint):
             if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
                 raise Conflict(
                     f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
@@ -173,9 +171,12 @@ class Deliveries:
         replays.show_at_once(scope)
         return self.get(delivery_id)
 
-    def _audited(self, action: str, row: DeliveryRow) -> AbstractContextManager[object]:
+    def _audited(
+        self, action: str, row: DeliveryRow, endpoint: Endpoint | None
+    ) -> AbstractContextManager[object]:
         owner = self._scope.for_tenant(row["tenant"])
-        return owner.audited(action, row["_id"], eventId=row["eventId"])
+        name = endpoint.name if endpoint else None
+        return owner.audited(action, row["_id"], eventId=row["eventId"], endpoint=name)
 
     def _find(self, delivery_id: str) -> tuple[DeliveryRow, Endpoint | None]:
         scope = self._scope
@@ -198,7 +199,7 @@ class Deliveries:
         scope.require("read")
         start, end = read_period(since, until)
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
-        return DeliveryFilter(
+        wanted = DeliveryFilter(
             scope.tenant,
             status,
             endpoint_id,
@@ -206,14 +207,24 @@ class Deliveries:
             until=end,
             visible=scope.visible_deliveries(),
         )
+        if status is Status.FAILED:  # Its event may have come at any time before it failed.
+            return replace(wanted, since=None, failed_since=start, failed_until=end)
+        return wanted
 
     def _views(self, rows: Sequence[DeliveryRow]) -> Sequence[DeliveryInfo]:
         ids = {row["endpoint"] for row in rows}
         endpoints = self._scope.store.endpoints.load(ids, with_target=False)
-        now = self._scope.now()
-        return [self._view(row, endpoints.get(row["endpoint"]), now) for row in rows]
+        now, events = self._scope.now(), self._scope.store.event_browser
+        failed = [row["event"] for row in rows if row["status"] == Status.FAILED]
+        erased = set(map(id_bytes, events.erased_among(failed) if failed else ()))
+        return [
+            self._view(row, endpoints.get(row["endpoint"]), now, id_bytes(row["event"]) in erased)
+            for row in rows
+        ]
 
-    def _view(self, row: DeliveryRow, endpoint: Endpoint | None, now: datetime) -> DeliveryInfo:
+    def _view(
+        self, row: DeliveryRow, endpoint: Endpoint | None, now: datetime, is_erased: bool
+    ) -> DeliveryInfo:
         status, error = (
             Status(row["status"]),
             shown_error(self._scope, endpoint, row.get("lastError")),
@@ -231,6 +242,8 @@ class Deliveries:
             status=status,
             waiting=_waiting(row, endpoint, now) if status is Status.PENDING else None,
             blocks_key=status is Status.FAILED and "headOf" in row and "settleAt" not in row,
+            replayable=status is Status.FAILED
+            and not (is_erased or replays.refusal(self._scope, endpoint, status, False)),
             attempts=row["attempts"],
             failures=row.get("failures", 0),
             reason=row.get("reason"),

@@ -12,6 +12,7 @@ from outbox.manage import discards, erasure, portal_events, publishing, replays
 from outbox.manage.event_views import EventViews, bookkeeping, is_withheld, status_of, tenant_of
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
+    MAX_LIMIT,
     from_ref,
     page_of,
     read_cursor,
@@ -30,14 +31,15 @@ from outbox.manage.views import (
 )
 from outbox.model.delivery import IDENTITY_LENGTH, id_bytes
 from outbox.model.fields import read_key, read_text
-from outbox.model.names import Status
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing import NewEvent
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import DeliveryFilter
+from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.events.browse import ERASED_AT, EventFilter
 from outbox.store.events.retention import identity_of
-from outbox.store.paging import Found, Position, bad_cursor
+from outbox.store.paging import Found, Position, RowPage, bad_cursor
 
 _HOW_TO_MEND = (
     "publish a mended event under a new id, or under the same id after `outbox discard EVENT_ID`"
@@ -114,6 +116,30 @@ class Events:
         # An event that was claimed while the page was read is found twice.
         return page_of({view.ref: view for view in views}.values(), found.next)
 
+    def partly_failed(
+        self,
+        *,
+        event_id: Key | None = None,
+        routing_key: str | None = None,
+        ordering_key: Key | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Sequence[EventInfo]:
+        """Find the events that are still under way, among those of the latest failed deliveries."""
+        scope = self._scope
+        scope.require("read")
+        scope.refuse_portal("list events that partly failed")
+        failed = DeliveryFilter(scope.tenant, Status.FAILED, visible=scope.visible_deliveries())
+        ids = [row["event"] for row in page_by_id(scope, failed, None, MAX_LIMIT).rows]
+        wanted = replace(
+            self._filter(routing_key, since, until, True),
+            status=Status.ROUTED,
+            ordering_key=read_key("the ordering key", ordering_key),
+        )
+        views = self._views.summaries(scope.store.event_browser.matching(ids, wanted))
+        name = read_key("the eventId", event_id)
+        return [view for view in reversed(views) if name in (None, view.event_id)]
+
     def replay(
         self,
         event_id: Key | None = None,
@@ -121,26 +147,35 @@ class Events:
         ref: str | None = None,
         force: bool = False,
         include_cancelled: bool = False,
+        only_bound: bool = False,
+        repeat: bool = True,
     ) -> Replayed:
-        """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries."""
+        """Route an UNROUTED event again, repeat a DONE one, or else retry its FAILED deliveries.
+
+        With `only_bound`, an UNROUTED event that still matches no binding is skipped. Without
+        `repeat`, a DONE event is refused.
+        """
         scope = self._scope
         scope.require("manage")
         row = find_event(scope, event_id, ref)
         status, result = status_of(row), Replayed()
         if ERASED_AT in row:
             raise replays.payload_erased()
+        if only_bound and status is Status.UNROUTED and not replays.todays_routes(scope)(row):
+            return Replayed(skipped=1)
         with self._audited("event.replayed", row):
             if status is Status.UNROUTED:
                 if not replays.may_reroute(scope)(row):
                     raise replays.for_the_administrator()
                 result = Replayed(scope.store.events.reroute_if_unrouted([row["_id"]]))
             elif event_identity := identity_of(row):
-                wanted = Status.DONE if status is Status.DONE else Status.FAILED
+                wanted = Status.DONE if repeat and status is Status.DONE else Status.FAILED
                 result = replays.replay_deliveries_of(
                     scope, event_identity, wanted, force, include_cancelled
                 )
             if not result.replayed:
-                advice = _HOW_TO_MEND if status is Status.FAILED else "let it finish"
+                advices = {Status.FAILED: _HOW_TO_MEND, Status.DONE: "there is nothing to do"}
+                advice = advices.get(status, "let it finish")
                 raise Conflict(f"the event is {status} and has no failed delivery: {advice}")
         replays.show_at_once(scope)
         return result
@@ -152,6 +187,7 @@ class Events:
         since: datetime | None = None,
         until: datetime | None = None,
         notices: bool = True,
+        only_bound: bool = False,
         progress: replays.Progress | None = None,
     ) -> Replayed:
         """Send all UNROUTED events that match through today's bindings."""
@@ -160,7 +196,7 @@ class Events:
         scope.refuse_portal("replay unrouted events")
         wanted = self._filter(routing_key, since, until, notices)
         scope.record("events.replayed", routing_key or "", since=wanted.since, until=wanted.until)
-        return replays.add_up(replays.reroute_all(scope, wanted), progress)
+        return replays.add_up(replays.reroute_all(scope, wanted, only_bound), progress)
 
     def preview_unrouted(
         self,
@@ -169,13 +205,14 @@ class Events:
         since: datetime | None = None,
         until: datetime | None = None,
         notices: bool = True,
+        only_bound: bool = False,
         cap: int = replays.PREVIEW_CAP,
     ) -> ReplayPreview:
         """Count what `replay_unrouted` would do, among about `cap` UNROUTED events."""
         self._scope.require("read")
         self._scope.refuse_portal("count unrouted events")
         wanted = self._filter(routing_key, since, until, notices)
-        return replays.preview_reroute(self._scope, wanted, cap)
+        return replays.preview_reroute(self._scope, wanted, cap, only_bound)
 
     def erase_payload(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
         """Remove the payload, the headers and the responses. The id still dedupes."""
@@ -267,6 +304,18 @@ class Events:
             # An event's deliveries are neighbours. The next page skips those of the last one.
             rest = [min(rest[0], deliveries[-1]["_id"][:IDENTITY_LENGTH])]
         return Found(rows, rest)
+
+
+def page_by_id(
+    scope: Scope, wanted: DeliveryFilter, after: Position | None, limit: int
+) -> RowPage[DeliveryRow]:
+    store, spans_tenants = scope.store, scope.tenant == EVERY_TENANT
+    is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
+    is_open |= wanted.status is Status.FAILED and spans_tenants
+    if not is_open or wanted.endpoint_id or wanted.event_identity:
+        return store.delivery_browser.page(wanted, after, limit)
+    ids = None if spans_tenants else store.endpoint_catalog.ids(scope.tenant)
+    return store.delivery_browser.page_of_open(wanted, ids, after, limit)
 
 
 def find_event(

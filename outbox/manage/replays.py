@@ -1,14 +1,15 @@
 """Which deliveries and events may be sent again, and the walks that do it in bulk."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from itertools import islice
 
 from outbox.dispatch.settle import settle
 from outbox.errors import Conflict, Forbidden, InvalidInput, OutboxError
-from outbox.manage.event_views import exchange_of
+from outbox.manage.event_views import exchange_of, tenant_of
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.scope import Scope
 from outbox.manage.views import Replayed, ReplayPreview
@@ -108,7 +109,7 @@ def replay_all(
 
 def preview_replay(scope: Scope, wanted: DeliveryFilter, cap: int) -> ReplayPreview:
     found = scope.store.delivery_browser.failed(wanted, _check_cap(cap) + 1)
-    rows = found[:cap]
+    rows = list(filter(wanted.failed_in_period, found[:cap]))
     endpoints = scope.store.endpoints.load({row["endpoint"] for row in rows}, with_target=False)
     existing = [row for row in rows if row["endpoint"] in endpoints]
     allowed = [row for row in existing if scope.controls(endpoints[row["endpoint"]])]
@@ -158,31 +159,44 @@ def may_reroute(scope: Scope) -> Callable[[Document], bool]:
     theirs = scope.store.endpoint_catalog.ids_of_deployment(scope.tenant)
     if not (theirs := theirs | scope.store.tenants.shared_endpoint_ids()):
         return lambda event: True
-    routes = scope.store.routes
-    table = RoutingTable(routes.exchanges(scope.tenant), routes.bindings(scope.tenant))
-    return lambda event: theirs.isdisjoint(
-        table.route(exchange_of(event), str(event.get("routingKey", "")))
+    route = todays_routes(scope)
+    return lambda event: theirs.isdisjoint(route(event))
+
+
+def todays_routes(scope: Scope) -> Callable[[Document], Collection[str]]:
+    """Return a function that names the endpoints whose bindings match an event."""
+
+    @cache
+    def table(tenant: str) -> RoutingTable:
+        routes = scope.store.routes
+        return RoutingTable(routes.exchanges(tenant), routes.bindings(tenant))
+
+    return lambda event: table(tenant_of(event)).route(
+        exchange_of(event), str(event.get("routingKey", ""))
     )
 
 
-def reroute_all(scope: Scope, wanted: EventFilter) -> Iterator[Replayed]:
+def reroute_all(scope: Scope, wanted: EventFilter, only_bound: bool) -> Iterator[Replayed]:
     """Route UNROUTED events again, oldest first, which keeps the order of each ordering key."""
-    allowed = may_reroute(scope)
+    allowed, route = may_reroute(scope), todays_routes(scope)
     for rows in _unrouted(scope, wanted):
-        ids = [row["_id"] for row in rows if ERASED_AT not in row and allowed(row)]
+        chosen = filter(route, rows) if only_bound else rows
+        ids = [row["_id"] for row in chosen if ERASED_AT not in row and allowed(row)]
         if rows:
             yield Replayed(scope.store.events.reroute_if_unrouted(ids), len(rows) - len(ids))
 
 
-def preview_reroute(scope: Scope, wanted: EventFilter, cap: int) -> ReplayPreview:
+def preview_reroute(scope: Scope, wanted: EventFilter, cap: int, only_bound: bool) -> ReplayPreview:
     allowed, batches = may_reroute(scope), _unrouted(scope, wanted)
     most = math.ceil(_check_cap(cap) / MAX_LIMIT)
     rows = [row for batch in islice(batches, most) for row in batch]
     kept = [row for row in rows if ERASED_AT not in row]
-    replayable = sum(map(allowed, kept))
+    bound = list(filter(todays_routes(scope), kept)) if only_bound else kept
+    replayable = sum(map(allowed, bound))
     return ReplayPreview(
         replayable=replayable,
-        forbidden=len(kept) - replayable,
+        unbound=len(kept) - len(bound),
+        forbidden=len(bound) - replayable,
         erased=len(rows) - len(kept),
         is_exact=next(batches, None) is None,
     )

@@ -123,7 +123,7 @@ class Scope:
 
     def _entry(self, action: str, subject: str, details: Details) -> AuditRow:
         now, kept = self.now(), timedelta(seconds=self.connection.settings.audit_retention)
-        return AuditRow(
+        entry = AuditRow(
             at=now,
             tenant=self.tenant,
             actor=self.rights.actor,
@@ -133,6 +133,9 @@ class Scope:
             details={name: value for name, value in details.items() if value is not None},
             expiresAt=now + kept,
         )
+        if self.rights.token and self.rights.token.name:
+            entry["actorName"] = self.rights.token.name
+        return entry
 
     def for_tenant(self, tenant: str) -> "Scope":
         if tenant != self.tenant and not self.rights.may_choose_tenant:

@@ -12,6 +12,8 @@ from outbox.manage.scope import Scope
 from outbox.manage.views import Erased, Page, TenantInfo, TenantLimits
 from outbox.model.endpoint import MAX_CONCURRENCY, MAX_RATE_LIMIT, MIN_RATE_LIMIT
 from outbox.model.fields import read_text
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.store.events.browse import EventFilter
 from outbox.store.paging import bad_cursor
 
 # The type, the lowest value and the highest value of each limit.
@@ -47,6 +49,24 @@ class Tenants:
         scope = self._scope.for_tenant(name)
         scope.require("read")
         return TenantLimits(name, *scope.store.tenants.limits(name))
+
+    def own_limits(self, name: str) -> dict[str, float]:
+        """Return what `set_limits` was last given, without the defaults."""
+        return self._as_administrator(name, "read a tenant's own limits").store.tenants.own_limits(
+            name
+        )
+
+    def is_known(self, name: str) -> bool:
+        """A tenant needs no creating, so one that has nothing yet may be a mistyped name."""
+        scope = self._scope.for_tenant(name)
+        scope.require("read")
+        store = scope.store
+        return name in (DEFAULT_TENANT, EVERY_TENANT) or bool(
+            store.tenants.names(name, "", 1) == [name]
+            or store.tokens.page(name, None, 1).rows
+            or store.tenants.own_limits(name)
+            or store.event_browser.page(EventFilter(name), None, 1).rows
+        )
 
     def set_limits(
         self,

@@ -94,7 +94,8 @@ class Tokens:
         row = scope.store.tokens.find([token_id]).get(token_id)
         if row is None or scope.tenant not in (row["tenant"], EVERY_TENANT):
             raise scope.missing("token", token_id)
-        with scope.for_tenant(row["tenant"]).audited("token.revoked", token_id):
+        owner = scope.for_tenant(row["tenant"])
+        with owner.audited("token.revoked", token_id, name=row["name"] or None):
             scope.store.tokens.delete(token_id)
 
     def verify(self, token: str) -> TokenInfo | None:
@@ -133,7 +134,8 @@ class Tokens:
         if portal:
             row["portal"] = True
         action = "portal_link.created" if portal else "token.created"
-        with scope.audited(action, token_id, scopes=scopes, expiresAt=row.get("expiresAt")):
+        details = {"name": name or None, "scopes": scopes, "expiresAt": row.get("expiresAt")}
+        with scope.audited(action, token_id, **details):
             scope.store.tokens.insert(row)
         return NewToken(**vars(_view(row)), token=token)
 

@@ -187,6 +187,7 @@ class DeliveryInfo(View):
     status: Status
     waiting: Waiting | None
     blocks_key: bool  # it failed, and later events with its ordering key wait for an operator
+    replayable: bool  # it failed, its endpoint and payload are there, and the caller may replay it
     attempts: int
     failures: int
     reason: str | None
@@ -245,6 +246,7 @@ class ReplayPreview(View):
     endpoint_deleted: int = 0
     forbidden: int = 0  # These need the administrator.
     erased: int = 0
+    unbound: int = 0  # No binding matches these events, which `only_bound` leaves out.
     is_exact: bool = True  # Counting stops at a cap.
 
 
@@ -332,6 +334,7 @@ class AuditEntry(View):
     at: datetime
     tenant: str
     actor: str
+    actor_name: str | None  # the name of the actor's token
     interface: str
     action: str
     subject: str

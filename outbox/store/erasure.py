@@ -110,7 +110,7 @@ class Erasure:
                 named(name).delete_many({"tenant": tenant})
             for name in ("queues", "series"):
                 named(name).delete_many({"_id": {"$gt": f"{tenant}:", "$lt": f"{tenant};"}})
-            blank = {"$set": {"subject": "", "details": {}}}
+            blank = {"$set": {"subject": "", "details": {}}, "$unset": {"actorName": ""}}
             named("audit").update_many({"tenant": tenant}, blank)
 
     def _erase_copies_on_endpoints(self, deliveries: list[Document]) -> Document:

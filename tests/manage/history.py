@@ -63,6 +63,7 @@ def _pair(number, chance, endpoints):
         "endpoint": endpoint,
         "status": "PENDING" if status == "ROUTED" else status,
         "createdAt": time,
+        "dueAt" if status == "ROUTED" else "finishedAt": time,
         "attempts": 0,
         **{name: event[name] for name in ("eventId", "tenant", "routingKey")},
     }

@@ -3,9 +3,11 @@ from itertools import product
 import pytest
 from bson import CodecOptions
 
+from outbox import NewEvent
 from outbox.manage.paging import read_cursor
 from outbox.store import paging as browse
 from outbox.store.deliveries import browse as browse_deliveries
+from outbox.store.deliveries import listing_order
 from tests.manage.helpers import everything
 from tests.manage.history import fill, time_of
 
@@ -51,7 +53,8 @@ def test_every_mix_of_event_filters_finds_all_that_match_newest_first(admin, db,
 
 def test_every_mix_of_delivery_filters_finds_all_that_match_newest_first(admin, cramped):
     stored = admin.for_tenant("*").deliveries.list(limit=1000).items
-    assert [one.id for one in stored] == sorted((one.id for one in stored), reverse=True)
+    numbers = [int(one.event_id[1:]) for one in stored]
+    assert numbers == sorted(numbers, reverse=True)
     assert len(stored) > 350
     scopes = [("*", None), *product(("default", "tiny"), (None, "main", "rare"))]
     for (tenant, endpoint), status, period in product(
@@ -122,3 +125,22 @@ def profiled(db, group, wanted):
         assert "COLLSCAN" not in plan["planSummary"], plan
         assert not plan.get("hasSortStage"), plan
     return plans
+
+
+def test_deliveries_of_events_published_together_are_listed_in_order(admin, receiver, drain):
+    for name in ("billing", "ledger"):
+        admin.endpoints.add(name, receiver.url(), keys="#")
+    names = [f"evt_{number}" for number in range(30)]
+    for batch in (names[:20], names[20:]):
+        admin.events.publish_many(NewEvent("order.paid", event_id=name) for name in batch)
+        drain()
+    for limit in (1, 7, 50):
+        listed = [one.event_id for one in everything(admin.deliveries.list, limit=limit)]
+        assert listed == [name for name in reversed(names) for _ in range(2)]
+
+
+def test_a_millisecond_with_too_many_deliveries_to_sort_loses_none(admin, db, monkeypatch):
+    fill(admin, db, 100)
+    monkeypatch.setattr(listing_order, "MOST_SORTED", 4)
+    listed = [one.id for one in everything(admin.for_tenant("*").deliveries.list, limit=3)]
+    assert sorted(listed) == sorted(db.outbox_deliveries.distinct("_id"))

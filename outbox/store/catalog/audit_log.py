@@ -1,13 +1,13 @@
 """The audit log. A TTL index removes each entry at its `expiresAt`."""
 
 from datetime import datetime
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from bson import ObjectId
 
 from outbox.model.delivery import time_prefix
 from outbox.model.names import EVERY_TENANT
-from outbox.store.collections import BY_ID, Collections, Document, unset
+from outbox.store.collections import BY_ID, Collections, Document, among, unset
 from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
 
 _AFTER_ANY_ID = "g"
@@ -18,12 +18,30 @@ class AuditRow(TypedDict):
     at: datetime
     tenant: str
     actor: str
+    actorName: NotRequired[str]
     interface: str
     action: str
     subject: str
     details: dict[str, Any]
     expiresAt: datetime
     unconfirmed: NotRequired[bool]
+
+
+class AuditFilter(NamedTuple):
+    action: str | None
+    actor: str | None  # This is the actor, or the id or name of its token.
+    endpoint: str | None
+
+    @property
+    def condition(self) -> Document:
+        clauses: list[Document] = [] if self.action is None else [{"action": self.action}]
+        if self.actor is not None:
+            spellings = among([self.actor, f"token:{self.actor}"])
+            clauses.append({"$or": [{"actor": spellings}, {"actorName": self.actor}]})
+        if self.endpoint is not None:
+            named = {"subject": self.endpoint, "action": {"$regex": r"^(endpoint|deliveries)\."}}
+            clauses.append({"$or": [named, {"details.endpoint": self.endpoint}]})
+        return {"$and": clauses} if clauses else {}
 
 
 class AuditLog:
@@ -50,7 +68,7 @@ class AuditLog:
     def page(
         self,
         tenant: str,
-        action: str | None,
+        wanted: AuditFilter,
         period: tuple[datetime | None, datetime | None],
         after: Position | None,
         limit: int,
@@ -62,6 +80,6 @@ class AuditLog:
         owner: Document = {} if tenant == EVERY_TENANT else {"tenant": tenant}
         scan = TextScan(self._entries, "tenant" if owner else BY_ID, owner, ("_id",))
         ceiling = min([time_prefix(until) if until else _AFTER_ANY_ID, *(after or ())])
-        query = owner | ({} if action is None else {"action": action})
+        query = owner | wanted.condition
         floor = [time_prefix(since) if since else ""]
         return walk([scan], query, None, [ceiling], limit, floor=floor, round_cursor=list)

@@ -44,6 +44,10 @@ class Tenants:
             merged |= row
         return Limits(**{name: merged[key] for key, name in _STORED.items() if key in merged})
 
+    def own_limits(self, tenant: str) -> dict[str, float]:
+        row = self._tenants.find_one({"_id": tenant}) or {}
+        return {name: row[key] for key, name in _STORED.items() if key in row}
+
     def set_limits(self, tenant: str, limits: Mapping[str, float]) -> None:
         """`limits` has the stored names. Those that it lacks return to their defaults."""
         update = {"$set": limits, "$unset": unset(*_STORED.keys() - limits.keys())}

@@ -15,11 +15,11 @@ from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
 STATUSES = (Status.PENDING, Status.CLAIMED, Status.DONE, Status.FAILED)
 # MongoDB merges this many ranges of an index in order, and sorts in memory beyond.
 _MERGEABLE = 200
-_TIME_DIGITS = 12
+TIME_DIGITS = 12
 _ORDER = ("_id",)
-_AFTER_ANY_ID = "g"
+AFTER_ANY_ID = "g"
 _IDS_IN_A_QUERY = 2000
-_REPLAY_FIELDS = {"event": 1, "endpoint": 1, "reason": 1}
+_REPLAY_FIELDS = {"event": 1, "endpoint": 1, "reason": 1, "finishedAt": 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,7 @@ class ReplayRow(TypedDict):
     event: Any
     endpoint: str
     reason: NotRequired[str]
+    finishedAt: NotRequired[datetime]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +56,25 @@ class DeliveryFilter:
     since: datetime | None = None
     until: datetime | None = None
     visible: EndpointChoice = EndpointChoice()
+    # `since` and `until` bound when the event was received, and these when the delivery failed.
+    failed_since: datetime | None = None
+    failed_until: datetime | None = None
+
+    @property
+    def failure_period(self) -> Document:
+        bounds = {"$gte": self.failed_since, "$lt": self.failed_until}
+        given = {operator: time for operator, time in bounds.items() if time}
+        return {"finishedAt": given} if given else {}
+
+    def failed_in_period(self, row: Mapping[str, Any]) -> bool:
+        time = row.get("finishedAt")
+        is_early = self.failed_since and not (time and time >= self.failed_since)
+        return not (is_early or (self.failed_until and not (time and time < self.failed_until)))
 
     @property
     def id_range(self) -> tuple[str, str]:
         low = time_prefix(self.since) if self.since else ""
-        high = time_prefix(self.until) if self.until else _AFTER_ANY_ID
+        high = time_prefix(self.until) if self.until else AFTER_ANY_ID
         if self.event_identity:
             return max(low, f"{self.event_identity}-"), min(high, f"{self.event_identity}.")
         return low, high
@@ -89,13 +104,15 @@ class DeliveryBrowser:
         return cast(DeliveryRow | None, self._deliveries.find_one({"headOf": line}))
 
     def failed(self, wanted: DeliveryFilter, limit: int) -> list[ReplayRow]:
+        """The period of failure has no index, so it is left to the caller."""
         low, high = wanted.id_range
         query: Document = {"status": Status.FAILED, "_id": {"$gte": low, "$lt": high}}
         query |= _owned_by(wanted.tenant) | wanted.visible.condition
         if wanted.endpoint_id:
             query["endpoint"] = wanted.endpoint_id
         index = "open" if wanted.endpoint_id or wanted.tenant == EVERY_TENANT else "failed"
-        found = self._deliveries.find(query, _REPLAY_FIELDS, limit=limit, hint=index)
+        newest = [("endpoint", -1), ("_id", -1)] if index == "open" else [("_id", -1)]
+        found = self._deliveries.find(query, _REPLAY_FIELDS, sort=newest, limit=limit, hint=index)
         return cast(list[ReplayRow], list(found.batch_size(limit)))
 
     def page(
@@ -148,11 +165,12 @@ class DeliveryBrowser:
         low, high = wanted.id_range
         while rows := self._between(wanted, low, high, size):
             last = rows[-1]["_id"]
-            low = last[:_TIME_DIGITS] + _AFTER_ANY_ID
+            low = last[:TIME_DIGITS] + AFTER_ANY_ID
             rows += self._between(wanted, last, min(low, high), 0)
             # The tenant is checked here, so that others' deliveries cannot make a query long.
-            if owned := [row for row in rows if wanted.tenant in (EVERY_TENANT, row["tenant"])]:
-                yield cast(list[ReplayRow], owned)
+            owned = (row for row in rows if wanted.tenant in (EVERY_TENANT, row["tenant"]))
+            if matching := list(filter(wanted.failed_in_period, owned)):
+                yield cast(list[ReplayRow], matching)
 
     def _between(self, wanted: DeliveryFilter, low: str, high: str, limit: int) -> list[Document]:
         ids = {"$gt": low, "$lt": high}
@@ -174,6 +192,7 @@ class DeliveryBrowser:
         limit: int,
     ) -> RowPage[DeliveryRow]:
         low, high = wanted.id_range
+        query = query | wanted.failure_period
         return walk(
             scans, query, None, _below(after, high), limit, floor=[low], round_cursor=_round_cursor
         )
@@ -193,7 +212,7 @@ def _below(after: Position | None, ceiling: str) -> Position:
 
 
 def _round_cursor(position: Position) -> Position:
-    return [position[0][:_TIME_DIGITS]]
+    return [position[0][:TIME_DIGITS]]
 
 
 def _owned_by(tenant: str) -> Document:

@@ -109,6 +109,9 @@ Name = Annotated[str, _text(pattern="^[A-Za-z0-9_][A-Za-z0-9_.-]*$", maxLength=M
 Key = Annotated[str, _text(maxLength=255)]
 Cursor = Annotated[str | None, Query(description="The `nextCursor` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
-Since = Annotated[Time | None, Field(description="Received at or after this time.")]
+Since = Annotated[
+    Time | None,
+    Field(description="Received at or after this time. FAILED deliveries go by when they failed."),
+]
 Until = Annotated[Time | None, Field(description="Received before this time.")]
 Force = Annotated[bool, Query(description="Repeat what a transactional handler has done.")]

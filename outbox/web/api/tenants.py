@@ -93,13 +93,23 @@ def export_tenant(name: Name, admin: CallersAdmin) -> JsonLines:
 def list_audit_log(
     admin: CallersAdmin,
     action: Key | None = None,
+    actor: Key | None = None,
+    endpoint: Key | None = None,
     since: Time | None = None,
     until: Time | None = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[AuditEntry]:
     """List who changed what and who read a secret, newest first."""
-    return admin.audit_log.list(action=action, since=since, until=until, cursor=cursor, limit=limit)
+    return admin.audit_log.list(
+        action=action,
+        actor=actor,
+        endpoint=endpoint,
+        since=since,
+        until=until,
+        cursor=cursor,
+        limit=limit,
+    )
 
 
 def _chunks(records: Iterable[object]) -> Iterator[str]:
