@@ -1,10 +1,11 @@
 """Deleting failed events that nobody will replay."""
 
 from collections.abc import Callable
+from datetime import datetime
 
 from outbox.errors import Conflict
-from outbox.manage.event_views import status_of
-from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.event_views import EventViews, status_of
+from outbox.manage.paging import MAX_LIMIT, to_ref
 from outbox.manage.scope import Scope
 from outbox.manage.views import Discarded
 from outbox.model.names import Status
@@ -25,11 +26,15 @@ def discard_one(scope: Scope, event: Document) -> None:
 
 
 def discard_all(
-    scope: Scope, wanted: EventFilter, endpoint_id: str | None, progress: Progress | None
+    scope: Scope, wanted: EventFilter, endpoint_id: str | None, failed_before: datetime | None, progress: Progress | None
 ) -> Discarded:
     store, total, after = scope.store, Discarded(), None
     while True:
         events, after = store.event_browser.page(wanted, after, MAX_LIMIT)
+        if failed_before:
+            failed = EventViews(scope).summaries(events)
+            later = {one.ref for one in failed if (one.finished_at or failed_before) > failed_before}
+            events = [event for event in events if to_ref(event["_id"]) not in later]
         elsewhere = 0
         if endpoint_id:
             failed_at = store.retention.failed_endpoints(events)

@@ -30,7 +30,7 @@ from outbox.manage.views import (
     ReplayPreview,
 )
 from outbox.model.delivery import IDENTITY_LENGTH, id_bytes
-from outbox.model.fields import read_key, read_text
+from outbox.model.fields import read_key, read_text, read_time
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing import NewEvent
 from outbox.publishing.documents import Key
@@ -246,6 +246,7 @@ class Events:
         endpoint: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        failed_before: datetime | None = None,
         progress: discards.Progress | None = None,
     ) -> Discarded:
         """Delete all FAILED events that match. `endpoint` takes those that failed only there."""
@@ -255,7 +256,7 @@ class Events:
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
         asked = {"endpoint": endpoint, "since": wanted.since, "until": wanted.until}
         with scope.audited("events.discarded", routing_key or "", **asked) as details:
-            total = discards.discard_all(scope, wanted, endpoint_id, progress)
+            total = discards.discard_all(scope, wanted, endpoint_id, read_time("failed_before", failed_before), progress)
             details["discarded"] = total.discarded
         return total
 

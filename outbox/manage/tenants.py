@@ -113,6 +113,14 @@ class Tenants:
         return self._scope.for_tenant(name)
 
 
+def read_limit(name: str, text: str) -> float:
+    try:
+        value = RANGES[name][0](text)
+    except ValueError:
+        value = text
+    return _in_range(name, value)
+
+
 def _in_range(name: str, value: float) -> float:
     kind, low, high = RANGES[name]
     if type(value) not in (int, kind) or not low <= value <= high:

@@ -79,10 +79,13 @@ class Tokens:
         url = f"{base_url.rstrip('/')}/portal?token={new.token}"
         return PortalLink(new.id, url, new.token, new.created_at + life)
 
-    def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[TokenInfo]:
+    def list(
+        self, *, portal: bool | None = None, cursor: str | None = None, limit: int = DEFAULT_LIMIT
+    ) -> Page[TokenInfo]:
+        """`portal` picks the tokens of portal links, or the others."""
         self._scope.require_administrator("list tokens")
         after = read_cursor(cursor, limit)
-        found = self._scope.store.tokens.page(self._scope.tenant, after, limit)
+        found = self._scope.store.tokens.page(self._scope.tenant, after, limit, portal)
         return page_of(map(_view, found.rows), found.next)
 
     def revoke(self, token_id: str) -> None:

@@ -30,10 +30,14 @@ class Tokens:
     def find(self, ids: Collection[str]) -> dict[str, TokenRow]:
         return {row["_id"]: cast(TokenRow, row) for row in self._tokens.find({"_id": among(ids)})}
 
-    def page(self, tenant: str, after: Position | None, limit: int) -> RowPage[TokenRow]:
+    def page(
+        self, tenant: str, after: Position | None, limit: int, portal: bool | None = None
+    ) -> RowPage[TokenRow]:
         equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
         scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
-        return walk([scan], {}, None, after, limit)
+        return walk(
+            [scan], {} if portal is None else {"portal": portal or None}, None, after, limit
+        )
 
     def delete(self, token_id: str) -> None:
         self._tokens.delete_one({"_id": token_id})

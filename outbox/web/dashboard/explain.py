@@ -24,6 +24,8 @@ class Explanation:
 
 def explain_event(event: EventInfo, *, has_deliveries: bool, stall: str | None) -> str | None:
     """Return None when the event's deliveries explain its status."""
+    if event.status is Status.UNROUTED and event.erased_at:
+        return "No endpoint took it. Its payload is erased, so it cannot be routed again."
     if event.status is Status.UNROUTED and event.exchange == SYSTEM_EXCHANGE:
         return (
             "This is one of the outbox's own notices, and no endpoint is bound to its key on "

@@ -1,5 +1,6 @@
 """What a view gets: the caller's rights, the query and form, and ways to render or redirect."""
 
+import difflib
 import hmac
 import secrets
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from outbox.errors import Forbidden
 from outbox.manage import Admin
+from outbox.manage.paging import MAX_LIMIT
 from outbox.model.fields import read_time
 from outbox.model.names import EVERY_TENANT
 from outbox.settings import Settings
@@ -98,6 +100,9 @@ class PageRequest:
     def query(self, name: str) -> str | None:
         return self.http.query_params.get(name) or None
 
+    def trimmed(self, name: str) -> str | None:
+        return (self.query(name) or "").strip() or None
+
     def period(self) -> dict[str, Any]:
         return {name: read_time(name, self.query(name)) for name in ("since", "until")}
 
@@ -105,7 +110,7 @@ class PageRequest:
         if (session := self.sessions.resume(self.cookie("session"))) is None:
             return False
         self.rights, self.identity = session
-        if tenant := (self.query("tenant") or "").strip():
+        if tenant := self.trimmed("tenant"):
             self.rights = self.rights.for_tenant(tenant)
         return True
 
@@ -128,14 +133,25 @@ class PageRequest:
     def page(self, template: str, *, http_status: int = 200, **context: Any) -> Response:
         if self.may_choose_tenant:
             context["offered_tenants"] = self.admin.tenants.list(limit=_TENANTS_OFFERED)
+        if (tenant := self.links.tenant) and not self.admin.tenants.is_known(tenant):
+            names = [one.name for one in self.admin.tenants.list(limit=MAX_LIMIT)]
+            context["tenants_meant"] = difflib.get_close_matches(tenant, names, 1)
         return self.offline_page(template, http_status, now=self.now, **context)
+
+    def form_page(
+        self, template: str, errors: dict[str, str], stored: dict[str, Any], **context: Any
+    ) -> Response:
+        """The fields show what was posted, or else `stored`."""
+        context |= {"values": self.form or stored, "errors": errors}
+        return self.page(template, http_status=400 if errors else 200, **context)
 
     def offline_page(self, template: str, http_status: int = 200, **context: Any) -> Response:
         """Render a page without a query, so that it works while MongoDB is unavailable."""
         nonce = self.cookie("form") or secrets.token_urlsafe(24)
         # A page that refreshes itself in another tab must not take the note.
         refreshing = "x-outbox-refresh" in self.http.headers
-        note = None if refreshing else read_note(self.cookie("note"))
+        cookie = "" if refreshing else self.cookie("note")
+        note = read_note(cookie, getattr(context.get("endpoint"), "state", None))
         csrf = self.sessions.csrf_token(nonce, self.identity)
         html = self.templates.get_template(f"{template}.html").render(
             request=self,
@@ -148,7 +164,7 @@ class PageRequest:
         response = HTMLResponse(html.encode(errors="backslashreplace"), http_status)
         if nonce != self.cookie("form"):
             self.set_cookie(response, "form", nonce, _NONCE_SECONDS)
-        if note:
+        if cookie:
             self.set_cookie(response, "note", "", 0)
         return response
 

@@ -10,6 +10,10 @@ from outbox.ops.wording import counted, span
 from outbox.web.dashboard import badges, formats, paging, payloads
 
 _FOLDER = Path(__file__).parent
+_ADMIN_SECTIONS = {
+    name: name.replace("-", " ").capitalize()
+    for name in ("tokens", "portal-links", "limits", "event-types", "audit-log")
+}
 _FILTERS = {
     "time_field": formats.time_field,
     "counted": counted,
@@ -43,7 +47,7 @@ def _environment(*folders: str) -> Environment:
         auto_reload=False,
     )
     environment.filters |= _FILTERS
-    environment.globals["page_links"] = paging.pager
+    environment.globals |= {"page_links": paging.pager, "admin_sections": _ADMIN_SECTIONS}
     return environment
 
 

@@ -6,10 +6,11 @@ from starlette.routing import Route
 from outbox.web.dashboard import assets
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import (
+    admin,
     deliveries,
-    deployment,
     endpoint_forms,
     endpoints,
+    event_types,
     events,
     overview,
     replays,
@@ -26,7 +27,14 @@ from outbox.web.dashboard.site import Site, no_such_page
 _ENDPOINT = "/ui/endpoints/{owner}/{name}"
 _SOURCE = "/ui/sources/{owner}/{name}"
 
-PAGES = {
+# These show a form, and take its post.
+_FORMS = {
+    "/ui/tokens": admin.tokens,
+    "/ui/portal-links": admin.portal_links,
+    "/ui/limits": admin.limits,
+    "/ui/event-types": event_types.show_or_save,
+}
+PAGES = _FORMS | {
     "/": overview.show,
     "/ui": overview.show,
     "/ui/search": search.find,
@@ -36,8 +44,9 @@ PAGES = {
     "/ui/deliveries": deliveries.show,
     "/ui/deliveries/{id}": deliveries.show_one,
     "/ui/replay": replays.confirm_matching,
-    "/ui/tenants": deployment.show_tenants,
-    "/ui/audit-log": deployment.show_audit_log,
+    "/ui/discard": replays.confirm_discarding,
+    "/ui/tenants": admin.show_tenants,
+    "/ui/audit-log": admin.show_audit_log,
     "/ui/endpoints": endpoints.show,
     "/ui/endpoints/new": endpoint_forms.show_new,
     _ENDPOINT: endpoints.show_one,
@@ -46,7 +55,7 @@ PAGES = {
     "/ui/sources": sources.show,
     _SOURCE: sources.show_one,
 }
-ACTIONS = {
+ACTIONS = _FORMS | {
     "/ui/sign-out": sign_in.sign_out,
     "/ui/events/replay": replays.replay_events,
     "/ui/events/{ref}/replay": replays.replay_event,
@@ -54,6 +63,11 @@ ACTIONS = {
     "/ui/deliveries/{id}/replay": replays.replay_delivery,
     "/ui/deliveries/{id}/cancel": replays.cancel_delivery,
     "/ui/replay": replays.replay_matching,
+    "/ui/discard": replays.discard_matching,
+    "/ui/events/{ref}/discard": events.discard,
+    "/ui/events/{ref}/erase": events.erase,
+    "/ui/tokens/{id}/revoke": admin.revoke,
+    "/ui/event-types/delete": event_types.delete,
     "/ui/endpoints/new": endpoint_forms.add,
     f"{_ENDPOINT}/edit": endpoint_forms.edit,
     f"{_ENDPOINT}/rotate": secret.rotate,

@@ -35,7 +35,7 @@ def show_one(request: PageRequest) -> Response:
 
 def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:
     """Read the filter, which is NAME or TENANT/NAME. Across tenants, a NAME must be unique."""
-    admin, text = request.admin, (request.query("endpoint") or "").strip()
+    admin, text = request.admin, request.trimmed("endpoint") or ""
     owner, _, name = text.rpartition("/")
     if request.spans_tenants and name:
         return admin.for_tenant(owner or _only_owner(admin, name)), name

@@ -1,10 +1,9 @@
 """The list of endpoints, one endpoint's page, and the buttons on it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.endpoint_info import facts
 from outbox.manage.paging import MAX_LIMIT
@@ -14,7 +13,7 @@ from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, c
 from outbox.model.topology import check_binding_key
 from outbox.web.dashboard.explain import explain_endpoint
 from outbox.web.dashboard.failures import awaiting_replay, awaiting_replay_at
-from outbox.web.dashboard.forms import read_keys, read_revision
+from outbox.web.dashboard.forms import noting, read_keys, read_revision
 from outbox.web.dashboard.histories import may_control
 from outbox.web.dashboard.page_request import PageRequest
 
@@ -25,7 +24,7 @@ _TABS = {"": "All", "unwell": "Unwell", "paused": "Paused", "disabled": "Disable
 
 def show(request: PageRequest) -> Response:
     admin = request.admin
-    filters = {name: (request.query(name) or "").strip() for name in ("health", "name")}
+    filters = {name: request.trimmed(name) or "" for name in ("health", "name")}
     found = admin.endpoints.list(
         health=filters["health"] or None,
         search=filters["name"] or None,
@@ -43,14 +42,15 @@ def show(request: PageRequest) -> Response:
     )
 
 
-def show_one(request: PageRequest, errors: Mapping[str, str] | None = None) -> Response:
+def show_one(request: PageRequest, errors: dict[str, str] | None = None) -> Response:
     """`errors` are those of the bind form, by field."""
     admin, name = named(request)
     endpoint = admin.endpoints.get(name)
     backlog = admin.status.backlogs([endpoint.id])[endpoint.id]
-    return request.page(
+    return request.form_page(
         "endpoint",
-        http_status=400 if errors else 200,
+        errors or {},
+        {"source": DEFAULT_EXCHANGE},
         endpoint=endpoint,
         explanation=explain_endpoint(endpoint, request.now),
         facts=facts(endpoint),
@@ -59,8 +59,6 @@ def show_one(request: PageRequest, errors: Mapping[str, str] | None = None) -> R
         failed=awaiting_replay(admin, backlog.failed, name),
         bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
         deliveries=admin.deliveries.list(endpoint=name, limit=_DELIVERIES).items,
-        values=request.form or {"source": DEFAULT_EXCHANGE},
-        errors=errors or {},
     )
 
 
@@ -93,18 +91,14 @@ def backfill(request: PageRequest) -> Response:
 
 
 def bind(request: PageRequest) -> Response:
-    (admin, name), errors = named(request), {}
+    (admin, name), errors = named(request), dict[str, str]()
     source = request.form.get("source", "").strip() or DEFAULT_EXCHANGE
-    try:
+    with noting(errors, "source"):
         admin.exchanges.get(check_name("the exchange", source))
-    except (InvalidInput, NotFound) as error:
-        errors["source"] = str(error)
-    try:
+    with noting(errors, "key"):
         keys = [check_binding_key(key) for key in read_keys(request.form.get("key", ""))]
         for key in () if errors else keys:
             admin.bindings.add(source, key, endpoint=name)
-    except InvalidInput as error:
-        errors["key"] = str(error)
     return show_one(request, errors) if errors else back_to_endpoint(request, "bound")
 
 

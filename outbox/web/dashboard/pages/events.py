@@ -22,15 +22,19 @@ _TROUBLE_FIRST = (Status.FAILED, Status.PENDING, Status.CLAIMED, Status.DONE)
 
 def show(request: PageRequest) -> Response:
     typed: dict[str, Any] = {name: request.query(name) for name in _KEYS}
-    trimmed: dict[str, Any] = {name: (typed[name] or "").strip() or None for name in _KEYS}
+    trimmed: dict[str, Any] = {name: request.trimmed(name) for name in _KEYS}
     notices = bool(request.query("notices") or any(trimmed.values()))
 
     def find(**filters: Any) -> Page[EventInfo]:
         # A key may really end in a space, but more often the space came along with a paste.
-        found = request.admin.events.list(notices=notices, **typed, **filters)
-        if found.items or typed == trimmed:
+        events, keys = request.admin.events, typed
+        found = events.list(notices=notices, **keys, **filters)
+        if not found.items and typed != trimmed:
+            found = events.list(notices=notices, **(keys := trimmed), **filters)
+        if (filters["status"] or "").upper() != Status.FAILED or filters["cursor"]:
             return found
-        return request.admin.events.list(notices=notices, **trimmed, **filters)
+        partly = events.partly_failed(**keys, **request.period())
+        return Page((*partly, *found), found.next_cursor)
 
     return listing(request, "events", EVENT_BADGES, (*_KEYS, "notices"), find)
 
@@ -64,6 +68,16 @@ def show_one(request: PageRequest) -> Response:
         histories=[histories.load(one, event, attempts=ATTEMPTS_SHOWN) for one in deliveries],
         payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),
     )
+
+
+def erase(request: PageRequest) -> Response:
+    request.admin.events.erase_payload(ref=request.path("ref"))
+    return request.redirect(request.links.to("events", request.path("ref")), "erased")
+
+
+def discard(request: PageRequest) -> Response:
+    request.admin.events.discard(ref=request.path("ref"))
+    return request.redirect(request.links.to("events", status=Status.FAILED), "discarded", 1)
 
 
 def download(request: PageRequest) -> Response:

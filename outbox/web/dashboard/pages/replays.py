@@ -1,17 +1,23 @@
-"""Replays of one delivery or event, of those that were selected, or of all that match.
+"""Replaying, cancelling and discarding: one, those that were selected, or all that match.
 
-A button names the status that its page showed. So a stale page, or a second click, cannot repeat
-what has been delivered since.
+A button names the status or the time that its page showed. So a stale page, or a second click,
+cannot repeat what has been delivered since, or take in what has failed since.
 """
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
+from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
-from outbox.manage.views import DeliveryInfo, Replayed
+from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.views import DeliveryInfo, Discarded, Replayed
+from outbox.model.fields import read_time
 from outbox.model.names import Status
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.deliveries import chosen_endpoint
@@ -22,33 +28,31 @@ BULK_SECONDS = 20
 _FILTERS = ("status", "endpoint", "routing_key", "notices", "since", "until")
 
 
-class _OutOfTime(Exception):
-    def __init__(self, so_far: Replayed) -> None:
-        self.so_far = so_far
-
-
 def replay_event(request: PageRequest) -> Response:
     ref = request.path("ref")
-    status, result = _replay_event(request, ref)
-    note = "rerouted" if status is Status.UNROUTED else "replayed"
-    return request.redirect(request.links.to("events", ref), note, result.replayed, result.skipped)
+    note, result = _replay_event(request, ref)
+    return request.redirect(request.links.to("events", ref), note, *astuple(result))
 
 
 def replay_events(request: PageRequest) -> Response:
-    return _each_selected(request, "events", lambda ref: _replay_event(request, ref))
+    return _each_selected(request, "events", partial(_replay_event, request))
 
 
 def replay_delivery(request: PageRequest) -> Response:
     seen = _as_seen(request)
+    # One that was sent again may have ended as before. Only its count of attempts shows that.
+    if seen.finished_at and request.form.get("attempts") != str(seen.attempts):
+        raise Conflict("it has been sent again since that page was shown: look at it again")
     request.admin.deliveries.replay(seen.id, force=bool(request.form.get("force")))
     note = "hastened" if seen.status is Status.PENDING else "replayed"
     return request.redirect(request.back(request.links.to("deliveries", seen.id)), note, 1)
 
 
 def replay_deliveries(request: PageRequest) -> Response:
-    def replay(delivery_id: str) -> None:
+    def replay(delivery_id: str) -> tuple[str, Replayed]:
         _require(request.admin.deliveries.get(delivery_id).status, Status.FAILED)
         request.admin.deliveries.replay(delivery_id)
+        return "replayed", Replayed(1)
 
     return _each_selected(request, "deliveries", replay)
 
@@ -56,65 +60,88 @@ def replay_deliveries(request: PageRequest) -> Response:
 def cancel_delivery(request: PageRequest) -> Response:
     seen = _as_seen(request)
     request.admin.deliveries.cancel(seen.id)
-    return request.redirect(request.back(request.links.to("deliveries", seen.id)), "cancelled")
+    note = "released" if seen.blocks_key else "cancelled"
+    return request.redirect(request.back(request.links.to("deliveries", seen.id)), note)
 
 
 def confirm_matching(request: PageRequest) -> Response:
     (admin, endpoint), period = chosen_endpoint(request), request.period()
-    status = _bulk_status(request)
-    preview = (
-        admin.events.preview_unrouted(**_unrouted_filter(request), **period)
-        if status is Status.UNROUTED
-        else admin.deliveries.preview_replay(endpoint=endpoint, **period)
-    )
-    filters = {name: request.query(name) for name in _FILTERS}
-    return request.page(
-        "replay",
-        status=status,
-        preview=preview,
-        filters=filters,
-        period=period,
-        tenant=admin.tenant,
-    )
+    if is_unrouted := _is_unrouted(request):
+        preview = admin.events.preview_unrouted(**_unrouted_filter(request), **period)
+    else:
+        preview = admin.deliveries.preview_replay(endpoint=endpoint, **period)
+    return _question(request, "replay", admin.tenant, unrouted=is_unrouted, preview=preview)
 
 
 def replay_matching(request: PageRequest) -> Response:
-    (admin, endpoint), period = chosen_endpoint(request), request.period()
-    status = _bulk_status(request)
-    listing, note = (
-        ("events", "rerouted") if status is Status.UNROUTED else ("deliveries", "replayed")
+    admin, endpoint = chosen_endpoint(request)
+    if _is_unrouted(request):
+        reroute = partial(admin.events.replay_unrouted, **_unrouted_filter(request))
+        return _in_bulk(request, "events", "rerouted", reroute)
+    cancelled = "cancelled" in request.form
+    replay = partial(
+        admin.deliveries.replay_matching, endpoint=endpoint, include_cancelled=cancelled
     )
-    deadline = time.monotonic() + BULK_SECONDS
+    return _in_bulk(request, "deliveries", "replayed", replay)
 
-    def progress(so_far: Replayed) -> None:
+
+def confirm_discarding(request: PageRequest) -> Response:
+    if not request.is_administrator:
+        raise Forbidden("only the administrator may discard events")
+    wanted = request.period() | {"routing_key": request.trimmed("routing_key")}
+    found = request.admin.events.list(status=Status.FAILED, limit=MAX_LIMIT, **wanted)
+    return _question(request, "discard", request.admin.tenant, found=found)
+
+
+def discard_matching(request: PageRequest) -> Response:
+    key, asked_at = request.trimmed("routing_key"), _asked_at(request)
+    discard = partial(request.admin.events.discard_failed, routing_key=key, failed_before=asked_at)
+    return _in_bulk(request, "events", "discarded", discard)
+
+
+def _question(request: PageRequest, template: str, tenant: str, **context: Any) -> Response:
+    filters = {name: request.query(name) for name in _FILTERS}
+    asked_at = request.now + timedelta(milliseconds=1)
+    context |= {"period": request.period(), "asked_at": asked_at.isoformat()}
+    return request.page(template, filters=filters, tenant=tenant, **context)
+
+
+def _asked_at(request: PageRequest) -> datetime | None:
+    return read_time("the time of the question", request.form.get("asked_at"))
+
+
+def _in_bulk(request: PageRequest, listing: str, note: str, act: Callable[..., Any]) -> Response:
+    period, deadline = request.period(), time.monotonic() + BULK_SECONDS
+    ends = (period["until"], _asked_at(request))
+
+    def progress(so_far: Replayed | Discarded) -> None:
         if time.monotonic() >= deadline:
             raise _OutOfTime(so_far)
 
     try:
-        if status is Status.UNROUTED:
-            result = admin.events.replay_unrouted(
-                progress=progress, **_unrouted_filter(request), **period
-            )
-        else:
-            result = admin.deliveries.replay_matching(
-                endpoint=endpoint,
-                include_cancelled="cancelled" in request.form,
-                progress=progress,
-                **period,
-            )
+        until = min(filter(None, ends), default=None)
+        result = act(since=period["since"], until=until, progress=progress)
     except _OutOfTime as stop:
-        result, note = stop.so_far, f"{note}_part"
+        result, note = stop.args[0], f"{note}_part"
     url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
-    return request.redirect(url, note, result.replayed, result.skipped)
+    return request.redirect(url, note, *astuple(result))
+
+
+class _OutOfTime(Exception):
+    """Its argument is the count so far."""
 
 
 def _unrouted_filter(request: PageRequest) -> dict[str, Any]:
     """Match what the list of events shows for the same query."""
-    key = (request.query("routing_key") or "").strip() or None
-    return {"routing_key": key, "notices": bool(key or request.query("notices"))}
+    key = request.trimmed("routing_key")
+    return {
+        "routing_key": key,
+        "notices": bool(key or request.query("notices")),
+        "only_bound": True,
+    }
 
 
-def _bulk_status(request: PageRequest) -> Status:
+def _is_unrouted(request: PageRequest) -> bool:
     """A filter that would be ignored is refused, since the replay would be wider than asked."""
     foreign = {"FAILED": "routing_key", "UNROUTED": "endpoint"}
     status = request.query("status") or ""
@@ -123,38 +150,36 @@ def _bulk_status(request: PageRequest) -> Status:
             "replay either FAILED deliveries, by endpoint and period, or UNROUTED events, by "
             "routing key and period"
         )
-    return Status(status)
+    return status == Status.UNROUTED
 
 
-def _replay_event(request: PageRequest, ref: str) -> tuple[Status, Replayed]:
-    status = request.admin.events.get(ref=ref).status
-    _require(status, Status.FAILED, Status.UNROUTED)
-    return status, request.admin.events.replay(ref=ref)
+def _replay_event(request: PageRequest, ref: str) -> tuple[str, Replayed]:
+    events = request.admin.events
+    note = "rerouted" if events.get(ref=ref).status is Status.UNROUTED else "replayed"
+    return note, events.replay(ref=ref, only_bound=True, repeat=False)
 
 
 def _as_seen(request: PageRequest) -> DeliveryInfo:
     delivery = request.admin.deliveries.get(request.path("id"))
     _require(delivery.status, request.form.get("status", ""))
-    # A repeat ends as DONE again, and only its count of attempts shows that it happened.
-    if delivery.status is Status.DONE and request.form.get("attempts") != str(delivery.attempts):
-        raise Conflict("it has been sent again since that page was shown: look at it again")
     return delivery
 
 
-def _require(status: Status, *expected: str) -> None:
-    if status not in expected:
+def _require(status: Status, expected: str) -> None:
+    if status != expected:
         raise Conflict(f"it has become {status} since that page was shown: look at it again")
 
 
-def _each_selected(request: PageRequest, listing: str, replay: Callable[[str], object]) -> Response:
-    selected = dict.fromkeys(request.form.getlist("selected"))
+def _each_selected(
+    request: PageRequest, listing: str, replay: Callable[[str], tuple[str, Replayed]]
+) -> Response:
+    selected, results = dict.fromkeys(request.form.getlist("selected")), []
     if not selected:
         raise InvalidInput(f"no {listing} were selected: select those to replay")
-    skipped = 0
     for name in selected:
-        try:
-            replay(name)
-        except (Conflict, Forbidden, InvalidInput, NotFound):
-            skipped += 1
+        with suppress(Conflict, Forbidden, InvalidInput, NotFound):
+            results.append(replay(name))
+    count = sum(result.replayed > 0 for _, result in results)
+    note = "rerouted" if {note for note, _ in results} == {"rerouted"} else "replayed"
     url = request.back(request.links.to(listing))
-    return request.redirect(url, "replayed", len(selected) - skipped, skipped)
+    return request.redirect(url, note, count, len(selected) - count)

@@ -22,8 +22,7 @@ _TASK_ID = re.compile(r"(.+):[0-9a-f]{16}-[0-9a-f]{24}:[0-9a-f]{24}")
 
 def find(request: PageRequest) -> Response:
     admin, links = request.admin, request.links
-    text = (request.query("q") or "").strip()
-    if not text:
+    if not (text := request.trimmed("q")):
         return request.redirect(links.to("events"))
     if _DELIVERY_ID.fullmatch(text):
         with suppress(NotFound):

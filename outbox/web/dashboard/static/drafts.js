@@ -2,7 +2,7 @@
 // puts it back when that form is next opened. It stays in this tab's storage, and only until then.
 
 const form = document.querySelector(".keeps-draft");
-const keyOf = (url) => `draft ${new URL(url, location).pathname}`;
+const keyOf = (url) => `draft ${url}`;
 
 function restore(draft) {
   for (const field of form.querySelectorAll("[name]:not([name=csrf], [name=page])")) {

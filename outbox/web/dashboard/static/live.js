@@ -48,6 +48,8 @@ function patch(node, fresh) {
   patchChildren(node, fresh);
 }
 
+const statuses = () => [...document.querySelectorAll(".badge")].map((one) => one.textContent).join();
+
 async function refresh() {
   // After a refused form, the address is that of the post, and not that of the page.
   const url = document.body.dataset.page;
@@ -56,10 +58,13 @@ async function refresh() {
   if (response.redirected || [403, 404].includes(response.status)) return location.replace(url);
   if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const before = statuses();
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
     if (fresh) patch(part, fresh);
   }
+  // The note about the last action may no longer be true.
+  if (statuses() !== before) document.getElementById("note")?.remove();
 }
 
 function keepFresh() {
