@@ -26,14 +26,20 @@ def discard_one(scope: Scope, event: Document) -> None:
 
 
 def discard_all(
-    scope: Scope, wanted: EventFilter, endpoint_id: str | None, failed_before: datetime | None, progress: Progress | None
+    scope: Scope,
+    wanted: EventFilter,
+    endpoint_id: str | None,
+    failed_before: datetime | None,
+    progress: Progress | None,
 ) -> Discarded:
     store, total, after = scope.store, Discarded(), None
     while True:
         events, after = store.event_browser.page(wanted, after, MAX_LIMIT)
         if failed_before:
             failed = EventViews(scope).summaries(events)
-            later = {one.ref for one in failed if (one.finished_at or failed_before) > failed_before}
+            later = {
+                one.ref for one in failed if (one.finished_at or failed_before) > failed_before
+            }
             events = [event for event in events if to_ref(event["_id"]) not in later]
         elsewhere = 0
         if endpoint_id:

@@ -256,7 +256,9 @@ class Events:
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
         asked = {"endpoint": endpoint, "since": wanted.since, "until": wanted.until}
         with scope.audited("events.discarded", routing_key or "", **asked) as details:
-            total = discards.discard_all(scope, wanted, endpoint_id, read_time("failed_before", failed_before), progress)
+            total = discards.discard_all(
+                scope, wanted, endpoint_id, read_time("failed_before", failed_before), progress
+            )
             details["discarded"] = total.discarded
         return total
 

@@ -223,7 +223,7 @@ def test_the_audit_log_shows_who_did_what_through_which_interface(site, operator
     acme = admin.for_tenant("acme")
     acme.endpoints.add("billing", URL)
     operator.open("/ui/endpoints/acme/billing").press("Pause")
-    log = operator.open("/").follow("Audit log")
+    log = operator.open("/").follow("Admin").follow("Audit log")
     newest = acme.audit_log.list().items[0]
     assert "pause" in newest.action
     for text in (newest.action, "billing", "dashboard", "acme"):

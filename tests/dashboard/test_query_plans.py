@@ -13,6 +13,18 @@ STORED = 20_000
 # For all of a page's queries together. Reading one tenant's share of a collection is far more.
 MOST_EXAMINED = 6500
 LARGE = ("outbox_events", "outbox_deliveries", "outbox_attempts")
+ADMINISTRATORS = [
+    f"/ui/{name}"
+    for name in (
+        "tenants",
+        "audit-log",
+        "tokens",
+        "portal-links",
+        "limits",
+        "event-types",
+        "discard",
+    )
+] + ["/ui/events?tenant=absent"]
 
 
 def paths_over(db):
@@ -50,7 +62,7 @@ def test_no_page_reads_more_than_a_few_entries_of_an_index(site, operator, admin
     db.command("profile", 2, filter={"ns": {"$in": [f"{db.name}.{name}" for name in LARGE]}})
     seen = 0
     for visitor in (operator, tenant):
-        for path in paths + ["/ui/tenants", "/ui/audit-log"] * (visitor is operator):
+        for path in paths + ADMINISTRATORS * (visitor is operator):
             answer = visitor.http.get(site + path, timeout=60)
             assert answer.status_code == 200, path
             queries = list(db.system.profile.find({"planSummary": {"$exists": True}}).skip(seen))

@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -108,3 +108,72 @@ def test_the_counts_are_true_and_the_red_one_can_be_cleared(operator, admin, rec
     assert operator.open("/ui/events", status="UNROUTED").texts("td.name") == []
     assert len(operator.open("/ui/events", status="UNROUTED", notices=1).texts("td.name")) == 50
     assert "outbox." not in operator.open("/ui/events").text
+
+
+def test_a_second_tab_does_not_repeat_a_replay_that_failed_again(operator, failed, receiver, drain):
+    receiver.respond = lambda request: 500
+    event, question = operator.find("a"), operator.open("/ui/replay?status=FAILED")
+    question.press("Replay them")
+    drain()
+    assert "Nothing was changed." in question.press("Replay them").text
+    assert "has been sent again" in event.press("Replay", 409).text
+
+
+def test_a_period_finds_failures_by_when_they_failed(operator, admin, store, receiver, drain):
+    admin.endpoints.add("billing", receiver.url(), keys="#")
+    receiver.respond = lambda request: 500
+    for name in ("early", "last-night"):
+        admin.events.publish("order.paid", event_id=name)
+    drain()
+    since = (store.clock.now() + timedelta(milliseconds=1)).isoformat()
+    admin.events.replay("last-night")
+    drain()
+
+    everything = operator.open("/ui/deliveries", since=since)
+    assert "Event received from (UTC)" in everything.text
+    assert everything.texts("td.name a") == []
+    assert operator.open("/ui/deliveries", status="FAILED", until=since).texts("td.name a") == [
+        "early"
+    ]
+    listing = everything.follow("Failed")
+    assert "Failed from (UTC)" in listing.text
+    assert listing.texts("td.name a") == ["last-night"]
+    question = listing.follow("Replay all failed…")
+    assert question.texts("dd")[0] == "1 failed delivery"
+    question.press("Replay them")
+    receiver.respond = lambda request: 200
+    assert drain().succeeded == ("last-night",)
+
+
+def test_routing_again_says_so_when_nothing_matches(operator, admin, receiver, drain):
+    for key in ("wanted", "other"):
+        admin.events.publish(key, event_id=f"evt_{key}")
+    drain()
+    admin.endpoints.add("billing", receiver.url(), keys="wanted")
+    (note,) = operator.find("evt_other").press("Route again").texts("#note.warn")
+    assert note.startswith("Nothing was changed. Skipped: 1, which no binding matches")
+    question = operator.open("/ui/replay?status=UNROUTED")
+    assert question.texts("dd")[:2] == ["1 unrouted event", "1 that no binding matches yet"]
+    assert "routed again: 1. Skipped: 1" in question.press("Route them again").text
+
+
+def test_an_event_that_failed_at_one_endpoint_is_listed_as_failed(operator, admin, receiver, drain):
+    admin.endpoints.add("refuses", receiver.url(), keys="#", retry_schedule=[])
+    admin.endpoints.add("retries", receiver.url(), keys="#")
+    receiver.respond = lambda request: 500
+    admin.events.publish("order.paid", event_id="a")
+    drain(retries=5)
+    assert operator.open("/ui/events", status="FAILED", routing_key="x").texts("td.name a") == []
+    listing = operator.open("/ui/events", status="FAILED")
+    assert listing.texts("td .badge") == ["Under way", "Partly failed"]
+    assert "sent again: 1." in listing.press("Replay selected", selected=boxes(listing, "a")).text
+
+
+def test_a_note_is_left_out_once_the_endpoint_contradicts_it(operator, admin, failed):
+    admin.endpoints.pause("billing")
+    action, fields = operator.open("/ui/endpoints/default/billing").form("Resume")
+    operator.post(action, fields, 303, allow_redirects=False)
+    admin.endpoints.pause("billing")
+    page = operator.open("/ui/endpoints/default/billing")
+    assert page.texts("#note") == []
+    assert "is resumed" in page.press("Resume").texts("#note")[0]

@@ -23,7 +23,7 @@ def show_tenants(request: PageRequest) -> Response:
 
 
 def show_audit_log(request: PageRequest) -> Response:
-    own = {name: request.trimmed(name) for name in ("action", "actor", "endpoint")}
+    own: dict[str, Any] = {name: request.trimmed(name) for name in ("action", "actor", "endpoint")}
 
     def find(status: None, **filters: Any) -> Any:
         return request.admin.audit_log.list(**own, **filters)

@@ -88,7 +88,7 @@ def replay_matching(request: PageRequest) -> Response:
 def confirm_discarding(request: PageRequest) -> Response:
     if not request.is_administrator:
         raise Forbidden("only the administrator may discard events")
-    wanted = request.period() | {"routing_key": request.trimmed("routing_key")}
+    wanted: dict[str, Any] = request.period() | {"routing_key": request.trimmed("routing_key")}
     found = request.admin.events.list(status=Status.FAILED, limit=MAX_LIMIT, **wanted)
     return _question(request, "discard", request.admin.tenant, found=found)
 
