@@ -108,6 +108,75 @@ def test_selecting_and_confirming_work_on_a_phone(page, site, admin, receiver, d
     expect(page.get_by_text("No endpoints yet")).to_be_visible()
 
 
+def test_the_administrators_pages_work_on_a_phone_and_by_keyboard(
+    page, site, admin, receiver, drain
+):
+    def go_to(target):
+        for _ in range(60):
+            if target.evaluate("one => one === document.activeElement"):
+                return
+            page.keyboard.press("Tab")
+        raise AssertionError(f"the keyboard does not reach {target}")
+
+    def press(role, name):
+        go_to(page.get_by_role(role, name=name, exact=True))
+        page.keyboard.press("Enter")
+
+    def fill(label, text):
+        go_to(page.get_by_label(label, exact=True))
+        page.keyboard.type(text)
+
+    def see(text):
+        expect(page.get_by_text(text).first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
+        assert page.evaluate(CUT_OFF) == [], page.url
+
+    tenant = admin.for_tenant("t" * 64)
+    tenant.endpoints.add("billing", receiver.url(), keys="#")
+    receiver.respond = lambda request: 422
+    for name in ("a" * 200, "b"):
+        tenant.events.publish("order.paid", {}, event_id=name)
+    drain()
+    page.set_viewport_size({"width": 360, "height": 700})
+    sign_in(page, site)
+    page.goto(f"{site}/ui/tokens?tenant={tenant.tenant}")
+    fill("Name", "n" * 100)
+    press("button", "Create the token")
+    see("This is the new token")
+    token = page.locator("#secret").inner_text()
+    page.reload()
+    page.go_back()
+    page.go_forward()
+    expect(page.locator("#secret")).to_have_text(token)
+    assert len(tenant.tokens.list().items) == 1
+    press("button", "Revoke…")
+    press("button", "Revoke")
+    see("It is revoked")
+
+    press("link", "Portal links")
+    see("There is no portal link yet")
+    press("button", "Create the link")
+    see("This is the new portal link")
+    press("link", "Limits")
+    fill("Endpoints", "5\n")
+    see("The changes are saved")
+    press("link", "Event types")
+    fill("Routing key", "k" * 200 + "\n")
+    see("The event type is saved")
+    press("link", "Audit log")
+    see("tenant.limits_set")
+
+    page.goto(f"{site}/ui/search?q={'a' * 200}")
+    press("button", "Erase the payload…")
+    press("button", "Erase the payload")
+    see("The payload is erased")
+    page.goto(f"{site}/ui/events?status=FAILED")
+    press("link", "Discard all that match…")
+    see("2 failed events")
+    press("button", "Discard them")
+    see("Discarded: 2.")
+
+
 def test_a_phone_has_room_for_the_filters_and_the_menu(page, site, acme):
     page.set_viewport_size({"width": 375, "height": 700})
     overflows = "one => one.scrollWidth > one.clientWidth"
@@ -140,6 +209,10 @@ def test_a_live_page_keeps_the_focus_the_selection_and_the_scroll(
     assert response.evaluate(state) == before
 
     page.get_by_role("link", name="billing").click()
+    page.get_by_role("button", name="Pause").click()
+    expect(page.locator("#note")).to_contain_text("is paused")
+    admin.endpoints.resume("billing")
+    expect(page.locator("#note")).to_have_count(0)
     page.get_by_label("Key patterns").fill("order*")
     page.get_by_role("button", name="Bind").click()
     expect(page.get_by_label("Key patterns")).to_be_focused()

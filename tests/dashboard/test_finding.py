@@ -53,7 +53,9 @@ def test_lists_filter_and_page_without_a_gap(operator, admin, db):
             page = page.follow("Older →")
             found += page.texts("td a.mono")
         assert len(found) > 100
-        assert found == [row["eventId"] for row in rows.sort("seq" if listing == "events" else "event", -1)]
+        assert found == [
+            row["eventId"] for row in rows.sort("seq" if listing == "events" else "event", -1)
+        ]
 
     for path, problem in (
         ("/ui/events?since=yesterday", "is not a time"),
