@@ -17,6 +17,9 @@ ADMINISTRATORS = [
     f"/ui/{name}"
     for name in (
         "tenants",
+        "sources",
+        "sources/default/shop",
+        "endpoints/acme/main/secret",
         "audit-log",
         "tokens",
         "portal-links",
@@ -52,6 +55,7 @@ def paths_over(db):
 
 def test_no_page_reads_more_than_a_few_entries_of_an_index(site, operator, admin, db):
     fill(admin, db, STORED)
+    admin.sources.add("shop", "github", "a secret of the provider")
     db.outbox_attempts.insert_many(
         {"_id": attempt_id(row["_id"], 1), "outcome": "succeeded"}
         for row in db.outbox_deliveries.find({}, {"_id": 1})

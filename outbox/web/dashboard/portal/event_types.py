@@ -8,7 +8,7 @@ from starlette.responses import Response
 from outbox.manage import Admin
 from outbox.manage.paging import every_item
 from outbox.model.names import DEFAULT_EXCHANGE
-from outbox.routing.topic import topic_matches
+from outbox.routing import topic_matches
 from outbox.web.dashboard import payloads
 from outbox.web.dashboard.portal.request import PortalRequest
 
