@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import socket
-import uuid
 from contextlib import chdir
 
 import pytest
@@ -14,6 +13,7 @@ from pymongo import MongoClient
 
 from outbox.local.servers import Redis
 from outbox.settings import Settings
+from tests.support.databases import Databases
 from tests.support.mongo import DEPLOYMENTS, mongodb
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
@@ -109,12 +109,17 @@ def rabbitmq_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def mongo_url(mongo_server):
-    name = f"test_{uuid.uuid4().hex[:12]}"
-    yield f"{mongo_server.url}/{name}"
+@pytest.fixture(scope="session")
+def databases(mongo_server):
     with MongoClient(mongo_server.url) as client:
-        client.drop_database(name)
+        yield Databases(client)
+
+
+@pytest.fixture
+def mongo_url(request, mongo_server, databases):
+    """An empty database. For a test that uses `store`, it may have its indexes already."""
+    with databases.lend(with_indexes="store" in request.fixturenames) as name:
+        yield f"{mongo_server.url}/{name}"
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_a_good_event_passes_the_bad_ones_which_do_not_shut_it_out_again(
     open_the_circuit_with_bad_events(db, outbox, drain, receiver)
 
     assert "good" in probe(db, drain).succeeded
-    db.outbox_deliveries.update_many({"failures": 1}, {"$set": {"wakeAt": ago(1)}})
+    db.outbox_deliveries.update_many({"failures": 1}, {"$set": {"dueAt": ago(1)}})
     assert len(drain().failed) == 150
     outbox.publish("a", event_id="next")
     assert drain().succeeded == ("next",)
@@ -94,6 +94,6 @@ def test_our_own_faults_add_a_bounded_number_of_attempts(
         leader.run()
         (job,) = start_claims(store, settings, leader.outlet.sent[-1:], f"run{number}")
         finish(store, settings, job, Outcome.UNAVAILABLE)
-        db.outbox_deliveries.update_one({}, {"$set": {"wakeAt": ago(1)}})
+        db.outbox_deliveries.update_one({}, {"$set": {"dueAt": ago(1)}})
     assert db.outbox_attempts.count_documents({}) == MAX_RECORDED_OWN_FAULTS
     assert (delivery(db, "e")["status"], delivery(db, "e").get("failures")) == ("PENDING", None)

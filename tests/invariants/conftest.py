@@ -5,19 +5,24 @@ import pytest
 
 from tests.invariants.actors import intercept
 from tests.invariants.machine import SETTINGS, Outbox, add_endpoints
-from tests.invariants.rig import Rig
+from tests.invariants.rig import Clock, Rig
+
+# These read the monotonic clock. On the test's own, a slow machine changes no history.
+TIMED = ("dispatch.dispatcher", "dispatch.intake", "store.events.claiming", "store.events.queries")
 
 
 @pytest.fixture
-def make_rig(settings, monkeypatch):
+def make_rig(settings, store, monkeypatch):
     intercept(monkeypatch)
+    clock = Clock()
+    for module in TIMED:
+        monkeypatch.setattr(f"outbox.{module}.time", clock)
     # The real clock must not decide whether a worker uses what it has read ahead.
     monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_FOR", math.inf)
     rigs = []
 
     def make(**overrides):
-        rigs.append(Rig(settings, **overrides))
-        rigs[-1].store.prepare()
+        rigs.append(Rig(settings, clock, **overrides))
         return rigs[-1]
 
     yield make

@@ -1,8 +1,7 @@
 """Ways to break the store from a test: each takes one condition out of the queries that have it."""
 
-from outbox.dispatch.tenant_turns import Partition
-
 from outbox.dispatch.intake import Intake
+from outbox.dispatch.partitions import Partition
 from outbox.store.deliveries import states
 from outbox.store.deliveries.queries import DeliveryQueries
 from outbox.store.events import retention
@@ -41,7 +40,7 @@ def _start_what_runs(monkeypatch):
 
 
 def _route_out_of_turn(monkeypatch):
-    monkeypatch.setattr(Intake, "in_turn", lambda intake, settings, claim, events, busy: events)
+    monkeypatch.setattr(Intake, "_in_turn", lambda intake, claim, events: events)
 
 
 def _claim_for_any_partition(monkeypatch):

@@ -15,7 +15,7 @@ class Role(NamedTuple):
     name: str
     run: str | None = None  # a worker's
     messages: frozenset = frozenset()  # (delivery id, token), as a worker received them
-    partition: int = 0  # a poller's
+    poller: object = None
     jobs: tuple = ()  # those that a worker is recording
 
 
@@ -125,7 +125,7 @@ class Ledger:
 
     def _check_delivery(self, row):
         id_, status, settings = row["_id"], row["status"], self._rig.settings
-        places = row.keys() & {"readyFor", "wakeAt", "waitingIn"}
+        places = row.keys() & {"lane", "waitingIn"}
         assert len(places) == (status == "PENDING"), "nothing would ever claim it"
         assert ("claimExpiresAt" in row) == (status == "CLAIMED"), "nothing would ever recover it"
         replies = self.replies[id_]

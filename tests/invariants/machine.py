@@ -10,15 +10,18 @@ from typing import NamedTuple
 from bson import Timestamp
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from outbox.dispatch.result import OutcomeNotStored
 from pymongo.errors import AutoReconnect
 
+from outbox.delivery.recording import report
+from outbox.dispatch.partitions import Partition
 from outbox.model.delivery import new_token
+from outbox.model.hints import Hints
 from outbox.model.names import partition_of
 from outbox.model.reply import Outcome
 from tests.invariants.actors import Actor, Stop, at_write
 from tests.invariants.ledger import FINISHED, Ledger, Role
-from tests.invariants.rig import BrokenBroker, event
+from tests.invariants.poller import Poller
+from tests.invariants.rig import Broker, BrokenBroker, event
 
 
 class Endpoint(NamedTuple):
@@ -28,7 +31,7 @@ class Endpoint(NamedTuple):
     tenant: str
 
 
-# Pollers 0 and 1 serve the first tenant, and pollers 2 and 3 the second.
+# Nodes 0 and 1 take turns to poll for the first tenant, and nodes 2 and 3 for the second.
 FIRST, SECOND = (
     next(name for name in "abcdefgh" if partition_of(name, 2) == slot) for slot in (0, 1)
 )
@@ -38,7 +41,6 @@ ENDPOINTS = [
     Endpoint(("one", "two"), 1, False, SECOND),
 ]
 SETTINGS = {
-    "partitions": 2,
     "batch_size": 3,
     "max_attempts": 2,
     "max_crashes": 2,
@@ -64,7 +66,7 @@ OUTCOMES = st.sampled_from(
     [Outcome.SUCCEEDED, Outcome.FAILED, Outcome.REJECTED, Outcome.UNAVAILABLE]
 )
 BROKERS = st.sampled_from(["up", "up", "up", "down", "unsure"])
-POLLERS = st.sampled_from([0, 1, 0, 1, 2, 3])
+NODES = st.sampled_from([0, 0, 0, 1, 2, 2, 3])
 PICK = st.integers(0, 7)
 _MAX_ROUNDS = 200
 
@@ -104,8 +106,10 @@ class Outbox(RuleBasedStateMachine):
         super().__init__()
         for collection in (rig.events, rig.deliveries, rig.attempts):
             collection.delete_many({})
-        rig.restart()
+        rig.broker = Broker()
         self.rig = rig
+        self.pollers = {}  # These hold the lease, by partition.
+        self.deposed = []
         self.ledger = Ledger(rig, endpoints)
         self.held = []  # (actor, role)
         self.running = []  # for each worker, the jobs that it has started
@@ -145,17 +149,29 @@ class Outbox(RuleBasedStateMachine):
             self.ledger.inserted[document["eventId"]] = document
             self.rig.events.insert_one(document)
 
-    @rule(leader=POLLERS, broker=BROKERS, stop=stops(5))
-    def dispatch(self, leader=0, broker="up", stop=None):
-        def work():
-            try:
-                self.rig.dispatch(leader, self._publisher(broker))
-            except OutcomeNotStored as error:
-                raise error.store_error from None
+    @rule(leader=NODES, broker=BROKERS, ticks=st.booleans(), stop=stops(5))
+    def dispatch(self, leader=0, broker="up", ticks=True, stop=None):
+        """Without a tick, the poller knows only what it remembers and what hints have told it."""
+        slot = leader // 2
+        if slot in self.pollers and self.pollers[slot].node != leader:
+            self._depose(slot)
+        if slot not in self.pollers:
+            self.pollers[slot] = Poller(self.rig, leader, Partition(slot, 2))
+        if ticks:
+            self.rig.advance(self.rig.settings.poll_interval)
+        poller = self.pollers[slot]
+        poller.publisher = self._publisher(broker)
+        self._act(Role("leader", poller=poller), poller.work, stop)
 
-        self._act(Role("leader", partition=leader // 2), work, stop)
+    @rule(pick=PICK, stop=stops(2))
+    @only_if(lambda self: self.deposed)
+    def step_down(self, pick=0, stop=None):
+        """A poller that has lost its lease stores what it has in memory, however late."""
+        poller = self.deposed.pop(pick % len(self.deposed))
+        poller.dispatcher.close()
+        self._act(Role("leader", poller=poller), poller.work, stop)
 
-    @rule(events=EVENTS, leader=POLLERS, stop=stops(5))
+    @rule(events=EVENTS, leader=NODES, stop=stops(5))
     def insert_and_dispatch(self, events, leader=0, stop=None):
         self.insert(events, FIRST if leader < 2 else SECOND)
         self.dispatch(leader, stop=stop)
@@ -189,9 +205,9 @@ class Outbox(RuleBasedStateMachine):
         received = frozenset((claim.delivery_id, claim.token) for claim in claims)
         self._act(Role("worker", run_id, received), work, stop)
 
-    @rule(pick=PICK, outcome=OUTCOMES, go_on=st.booleans(), stop=stops(4))
+    @rule(pick=PICK, outcome=OUTCOMES, go_on=st.booleans(), hints=st.booleans(), stop=stops(4))
     @only_if(lambda self: self.running)
-    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, go_on=True, stop=None):
+    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, go_on=True, hints=True, stop=None):
         jobs = self.running.pop(pick % len(self.running))
         for job in jobs:
             assert job.event.body == self.ledger.inserted[job.claim.event_id]["payload"].encode()
@@ -203,6 +219,8 @@ class Outbox(RuleBasedStateMachine):
         def work():
             if successors := _persist(partial(self.rig.finish, jobs, outcome, go_on)):
                 self.running.append(successors)
+            for poller in self.pollers.values() if hints else ():
+                poller.dispatcher.tell(Hints.of(map(report, jobs)))
 
         self._act(Role("worker", jobs[0].run.id, jobs=tuple(jobs)), work, stop)
 
@@ -270,6 +288,7 @@ class Outbox(RuleBasedStateMachine):
     @rule(stop=stops(3))
     @only_if(lambda self: self._with_status(*FINISHED) and not self._is_held("leader"))
     def remove_finished(self, stop=None):
+        self._retire_pollers()
         self._act(Role("retention"), self.rig.remove_finished, stop)
 
     @rule(pick=PICK, fate=st.sampled_from(["go on", "go on", "error", "die"]))
@@ -277,6 +296,10 @@ class Outbox(RuleBasedStateMachine):
     def resume(self, pick=0, fate="go on"):
         actor, role = self.held.pop(pick % len(self.held))
         self._checked(role, partial(actor.resume, fate))
+        if role.poller and fate == "die":
+            role.poller.is_dead = True
+            if self.pollers.get(slot := role.poller.node // 2) is role.poller:
+                self._depose(slot)
 
     def teardown(self):
         try:
@@ -298,6 +321,8 @@ class Outbox(RuleBasedStateMachine):
             self.start()
         while self.held:
             self.resume()
+        while self.deposed:
+            self.step_down()
         for _ in range(_MAX_ROUNDS):
             before = (self.ledger.deliveries, self.ledger.events)
             self.work_without_a_fault()
@@ -317,8 +342,6 @@ class Outbox(RuleBasedStateMachine):
             if (actor := Actor(work, stop)).paused:
                 self.held.append((actor, role))
 
-        if role.name == "leader" and any(role == other for _, other in self.held):
-            self.caps_may_break = True
         self._checked(role, begin)
 
     def _checked(self, role, step):
@@ -329,8 +352,20 @@ class Outbox(RuleBasedStateMachine):
         self.broken = False
 
     def _dispatch_everywhere(self):
-        self.dispatch(leader=0)
-        self.dispatch(leader=2)
+        for slot in (0, 1):
+            self.dispatch(self.pollers[slot].node if slot in self.pollers else 2 * slot)
+
+    def _depose(self, slot):
+        self.deposed.append(poller := self.pollers.pop(slot))
+        poller.has_lease = False
+        # A write that is under way knows nothing of the lease.
+        self.caps_may_break |= any(role.poller is poller for _, role in self.held)
+
+    def _retire_pollers(self):
+        for slot in list(self.pollers):
+            self._depose(slot)
+        while self.deposed:
+            self.step_down()
 
     def _cancel(self, ids):
         self._act(

@@ -3,10 +3,6 @@
 import math
 from datetime import UTC, datetime, timedelta
 
-from outbox.dispatch.context import Context, DispatchState
-from outbox.dispatch.dispatch import dispatch
-from outbox.dispatch.tenant_turns import Partition
-
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record
 from outbox.dispatch.settle import settle
@@ -17,10 +13,9 @@ from outbox.recovery.mongo import MongoRecoveryStore
 from outbox.recovery.phases import recover
 from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity
-from tests.support.dispatching import start_claims
+from tests.support.dispatching import dispatch, start_claims
 
-# What a leader times by the monotonic clock then lasts until `Rig.advance`, however slow we are.
-TIMELESS = {"poll_interval": 3600, "lease_time": 7200}
+CAPACITY = Capacity(slots=100)
 
 
 class Clock:
@@ -34,6 +29,12 @@ class Clock:
         return self.time
 
     estimate = now
+
+    def monotonic(self):
+        return self.time.timestamp()
+
+    def sleep(self, seconds):
+        self.time += timedelta(seconds=seconds)
 
 
 class Broker:
@@ -61,25 +62,16 @@ class BrokenBroker:
 
 
 class Rig:
-    def __init__(self, settings, partitions=1, **overrides):
-        self.partitions = partitions
-        self.settings = settings.changed(**TIMELESS | overrides)
+    def __init__(self, settings, clock, **overrides):
+        # A poller steps down when the broker has been away for half a lease, by the real clock.
+        self.settings = settings.changed(**{"lease_time": 7200} | overrides)
         self.store = Store.connect(self.settings)
         self.admin = Admin.from_store(self.store, self.settings)
         self.events = self.store.collections.events
         self.deliveries = self.store.collections.deliveries
         self.attempts = self.store.collections.attempts
-        self.restart()
-
-    def restart(self):
-        self.store.clock = self.clock = Clock()
+        self.store.clock = self.clock = clock
         self.broker = Broker()
-        # Each partition has two, since a poller that has lost its lease may still be at work.
-        self.leaders = [
-            DispatchState(self.store, Capacity(slots=100), Partition(slot, self.partitions))
-            for slot in range(self.partitions)
-            for _ in range(2)
-        ]
         self.store.overlap = self._one_by_one
         self.calls_reversed = False
 
@@ -93,19 +85,14 @@ class Rig:
         return self.admin.endpoints.add(name, "http://127.0.0.1:9/", keys=[key], **options).id
 
     def advance(self, seconds):
-        self.clock.time += timedelta(seconds=seconds)
-        for state in self.leaders:
-            state.endpoint_turns.resting.clear()
-            state.intake.blocked.clear()
+        self.clock.sleep(seconds)
 
     def expire_claims(self):
         self.advance(self.settings.claim_timeout + 1)
 
-    def dispatch(self, leader=0, publisher=None):
-        publisher = publisher or self.broker
-        return dispatch(
-            Context(self.store, publisher, self.clock, self.settings, self.leaders[leader])
-        )
+    def dispatch(self):
+        """Run a new poller until it has nothing to do. Returns whether it did anything."""
+        return dispatch(self.store, self.settings, self.broker, CAPACITY)
 
     def start(self, claims, run_id=None):
         run_id = run_id or new_token(self.clock.now())
@@ -134,11 +121,11 @@ class Rig:
         """Work until nothing is due. Returns the eventIds that were sent, in order."""
         sent = []
         for _ in range(50):
-            result = self.dispatch()
+            has_worked = self.dispatch()
             jobs = self.start(self.broker.take())
             sent += [job.claim.event_id for job in jobs if job.decision is None]
             self.finish(jobs, outcome)
-            if not (self.settle().deliveries or result.more or result.events or jobs):
+            if not (has_worked or jobs):
                 return sent
         raise AssertionError(f"the leader never comes to rest; it sent {sent}")
 

@@ -20,5 +20,4 @@ def test_a_held_event_holds_up_its_key_alone(rig, db):
         db.outbox_events.update_one({"_id": 1}, {"$set": {"note": "mine"}}, session=session)
         assert rig.drain() == ["before", "after"]
 
-    rig.restart()  # New pollers are like the old ones once the event's time aside is over.
     assert rig.drain() == ["k1", "k2", "k3", "k4", "k5"]

@@ -1,27 +1,25 @@
+import logging
 import threading
-from contextlib import closing
 
-from outbox.dispatch.loop import PollLoop
-from outbox.dispatch.tenant_turns import Partition
 from pymongo.errors import WriteError
 
-from outbox.store import Store
-from tests.invariants.rig import Broker, event
+from outbox.dispatch.upkeep import Upkeep
+from outbox.logs import Outage
+from tests.support.dispatching import ago
 from tests.support.waiting import wait_for
 
 
-def test_a_chore_that_keeps_failing_does_not_stop_the_others(rig, settings, monkeypatch):
+def test_a_chore_that_keeps_failing_does_not_stop_the_others(db, store, settings, monkeypatch):
     def refuse(*_):
         raise WriteError("injected")
 
-    rig.events.insert_many([event("old", status="DONE", retainFrom=rig.clock.now().replace(2001))])
-    with closing(Store.connect(settings)) as store:
-        monkeypatch.setattr(store.event_queries, "with_odd_status", refuse)
-        term = PollLoop(store, Broker(), settings, "node", Partition())
-        leader = threading.Thread(target=term.serve)
-        leader.start()
-        try:
-            wait_for(lambda: not rig.statuses(), message="retention")
-        finally:
-            term.end()
-            leader.join()
+    db.outbox_events.insert_one({"status": "DONE", "retainFrom": ago(10**9)})
+    monkeypatch.setattr(store.event_queries, "with_odd_status", refuse)
+    upkeep, ended = Upkeep(store, settings, Outage(logging.root, "poll")), threading.Event()
+    thread = threading.Thread(target=upkeep.run, args=[ended])
+    thread.start()
+    try:
+        wait_for(lambda: not db.outbox_events.find_one(), message="retention")
+    finally:
+        ended.set()
+        thread.join()

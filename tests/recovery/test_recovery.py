@@ -39,7 +39,7 @@ def stale(db, store, outbox, leader):
 
     def make(deliveries=(), events=(), started=()):
         outbox.publish_many(NewEvent("a", "body", event_id=id_) for id_ in deliveries)
-        messages = {outcome.claim.event_id: outcome.claim for outcome in leader.run().outcomes}
+        messages = {claim.event_id: claim for claim in leader.run().claims}
         for id_ in started:
             start_claims(store, leader.settings, [messages[id_]], f"run-{id_}", "dead")
         outbox.publish_many(NewEvent("a", "body", event_id=id_) for id_ in events)

@@ -45,4 +45,5 @@ def test_a_tenant_that_holds_all_its_pending_events_delays_no_other(
     outbox.publish_many(NewEvent("a", tenant="holds") for _ in range(100))
     outbox.publish("a", tenant="other")
     db.outbox_events.update_many({"tenant": "holds"}, {"$set": {"note": 1}}, session=transaction)
-    assert (leader.run().events, count(db.outbox_events, "PENDING")) == (1, 100)
+    leader.run()
+    assert [count(db.outbox_events, status) for status in ("UNROUTED", "PENDING")] == [1, 100]
