@@ -57,15 +57,16 @@ class Dispatcher:
         self._scheduler = Scheduler(settings, partition, burst)
         self._routing = Routing(store, settings)
         self._sending = Sending(store, settings, publisher)
-        self._facts: queue.SimpleQueue[Fact | Exception] = queue.SimpleQueue()
-        self._is_closing = False
+        self._facts: queue.SimpleQueue[Fact] = queue.SimpleQueue()
+        self._now = 0.0
+        self._fatal: type[Exception] = FormatError
+        self._errors: list[Exception] = []
         self.tell: Callable[[Fact], None] = self._facts.put  # Any thread may call it.
         self.outage = Outage(log, "poll")
         self.progress = 0  # This counts the events and deliveries that it has worked on.
 
     def close(self) -> None:
         """Have `run` store what is in memory, and return. Any thread may call it."""
-        self._is_closing = True
         self.tell(Signal.CLOSE)
 
     def run(self, until: Callable[[], bool] | None = None) -> None:
@@ -73,34 +74,26 @@ class Dispatcher:
 
         A command that keeps failing is left to recovery. With `until` its error is raised too.
         """
-        scheduler, clock, latest = self._scheduler, self._store.clock, 0.0
+        scheduler, self._fatal = self._scheduler, Exception if until else FormatError
+        while not (scheduler.is_closing and scheduler.is_idle):
+            self.step(scheduler.wake_at - self._now)
+            if until and scheduler.is_idle and until() and self._facts.empty():
+                self.close()
+        if self._errors:
+            raise self._errors[0]
+
+    def step(self, wait: float = 0) -> None:
+        """Wait up to so many seconds for facts, and begin what the scheduler makes of them."""
         facts: list[Fact] = []
-        errors: list[Exception] = []
-        while True:
-            now = clock.estimate().timestamp()
-            if not self._is_closing and (
-                errors or self._lease_lost() or now < latest - _CLOCK_WENT_BACK_SECONDS
-            ):
-                self.close()
-            latest = max(latest, now)
-            for command in scheduler.step(latest, facts):
-                self._threads.submit(self._carry_out, command)
-            is_over = scheduler.is_idle and (self._is_closing or (until and until()))
-            if is_over and self._facts.empty():
-                if self._is_closing:
-                    break
-                self.close()
-            facts = []
-            with suppress(queue.Empty):
-                wait = scheduler.wake_at - latest
-                for fact in iter(lambda: self._facts.get(timeout=max(0, wait)), None):  # noqa: B023
-                    if not isinstance(fact, Exception):
-                        facts.append(fact)
-                    elif until or isinstance(fact, FormatError):
-                        errors.append(fact)
-                    wait = 0
-        if errors:
-            raise errors[0]
+        with suppress(queue.Empty):
+            while True:
+                facts.append(self._facts.get(timeout=0 if facts else max(0, wait)))
+        now = self._store.clock.estimate().timestamp()
+        if self._errors or self._lease_lost() or now < self._now - _CLOCK_WENT_BACK_SECONDS:
+            facts.append(Signal.CLOSE)
+        self._now = max(self._now, now)
+        for command in self._scheduler.step(self._now, facts):
+            self._threads.submit(self._carry_out, command)
 
     def _carry_out(self, command: Command) -> None:
         """Each try uses the same token, so it finds what an earlier one got done."""
@@ -113,9 +106,9 @@ class Dispatcher:
                 self.outage.ended()
             except Exception as error:
                 self.outage.failed(error)
-                is_late = time.monotonic() > give_up_at or (self._is_closing and failures)
+                is_late = time.monotonic() > give_up_at or (self._scheduler.is_closing and failures)
                 if is_late or not isinstance(error, PyMongoError):
-                    self._facts.put(error)
+                    self._errors += [error] if isinstance(error, self._fatal) else []
                     break
                 with suppress(PyMongoError):
                     self._store.schema.mend_after(error)

@@ -36,7 +36,7 @@ class Scheduler:
         self._under_way: set[type] = set()
         self._filters: list[to.Filter] = []
         self._filters_under_way = 0
-        self._has_surveyed = self._is_closing = False
+        self._has_surveyed = self.is_closing = False
         self._next_tick = self._next_survey = self._survey_rests_until = self._survey_began = 0.0
         self._next_settling = self._settled_at = self._next_send = self._broker_wait = 0.0
         self._unread_hints: list[Hints] = []
@@ -51,7 +51,7 @@ class Scheduler:
         """Whether only a fact or the passing of time can bring more work."""
         is_resting = self._deliveries.has_changed or self._events.wake_at < inf
         is_busy = self._under_way or self._filters_under_way
-        return not is_busy and (self._is_closing or not is_resting)
+        return not is_busy and (self.is_closing or not is_resting)
 
     def step(self, now: float, facts: Iterable[Fact]) -> list[Command]:
         for fact in facts:
@@ -66,7 +66,7 @@ class Scheduler:
                 case Signal.POLL:
                     self._events.poll()
                 case Signal.CLOSE:
-                    self._is_closing = True
+                    self.is_closing = True
         # A hint can overtake the result of the `Send` that it is about.
         while self._unread_hints and to.Send not in self._under_way:
             self._read(self._unread_hints.pop(0), now)
@@ -75,7 +75,7 @@ class Scheduler:
             self._next_survey = self._next_settling = now
             self._events.poll()
         self.wake_at = self._next_tick
-        commands = [] if self._is_closing else [*self._survey(now), *self._dispatch(now)]
+        commands = [] if self.is_closing else [*self._survey(now), *self._dispatch(now)]
         commands += self._follow_up(now)
         self._under_way |= {type(one) for one in commands if not isinstance(one, to.Filter)}
         return commands
@@ -109,7 +109,7 @@ class Scheduler:
     def _follow_up(self, now: float) -> list[Command]:
         commands: list[Command] = []
         deliveries, late = self._deliveries, self._late_marks
-        if self._is_closing:
+        if self.is_closing:
             deliveries.keep_all()
         if deliveries.to_keep and to.Keep not in self._under_way:
             commands.append(to.Keep(deliveries.to_keep))
@@ -118,12 +118,12 @@ class Scheduler:
             commands.append(to.Advance(self._heads))
             self._heads = []
         first_mark = next(iter(late.values()))[0] if late else inf
-        if self._marks or (late and self._is_closing):
+        if self._marks or (late and self.is_closing):
             first_mark = now
-        settling = self._next_settling if self._settles_all and not self._is_closing else inf
+        settling = self._next_settling if self._settles_all and not self.is_closing else inf
         if self._is_due(to.Settle, min(first_mark, settling), now):
             # Marks that are nearly due share the write.
-            soon = inf if self._is_closing else now + self._mark_after / 2
+            soon = inf if self.is_closing else now + self._mark_after / 2
             marks = [late.pop(name)[1] for name, (at, _) in list(late.items()) if at <= soon]
             commands.append(to.Settle(self._marks + marks, settling <= now))
             self._marks = []
@@ -163,7 +163,7 @@ class Scheduler:
             case _, to.Settled(due, more, held):
                 self._note_due(due, -inf)
                 self._next_settling = now if more else self._next_settling
-                for event in () if self._is_closing else held:
+                for event in () if self.is_closing else held:
                     self._late_marks[event.identity] = (now + self._mark_after, event)
 
     def _surveyed(self, survey: to.Surveyed, now: float) -> None:

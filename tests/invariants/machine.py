@@ -21,7 +21,7 @@ from outbox.model.reply import Outcome
 from tests.invariants.actors import Actor, Stop, at_write
 from tests.invariants.ledger import FINISHED, Ledger, Role
 from tests.invariants.poller import Poller
-from tests.invariants.rig import Broker, BrokenBroker, event
+from tests.invariants.rig import BrokenBroker, Broker, event
 
 
 class Endpoint(NamedTuple):

@@ -8,6 +8,7 @@ from outbox.store.indexes import INDEXES
 
 # A database rests while so many others are used, so a late write of its last test does no harm.
 _RESTING = 2
+_QUICKER_TO_DROP = 500  # This is a number of documents.
 
 
 class Databases:
@@ -21,10 +22,13 @@ class Databases:
         if with_indexes and len(self._returned) > _RESTING:
             _empty(self._client[name := self._returned.popleft()])
         yield name
-        if with_indexes and not self._client[name].command("profile", 0)["was"]:
+        db = self._client[name]
+        db.command("profile", 0)
+        if with_indexes:
             self._returned.append(name)
-        else:
-            self._client.drop_database(name)
+        else:  # Dropping the database would wait a tenth of a second for the journal.
+            for collection in db.list_collection_names():
+                db.drop_collection(collection)
 
 
 def _empty(db):
@@ -33,12 +37,16 @@ def _empty(db):
         collection = db[listed["name"]]
         wanted = INDEXES.get(listed["name"].removeprefix("outbox_"), [])
         is_ours = listed["name"].startswith("outbox_") and not listed["options"]
-        if is_ours and _has_just(collection, wanted) and collection.estimated_document_count() < 500:
+        is_small = collection.estimated_document_count() < _QUICKER_TO_DROP
+        if is_ours and is_small and _has_just(collection, wanted):
             collection.delete_many({})
         else:
             collection.drop()
 
 
 def _has_just(collection, wanted):
-    present = [{**index, "v": 2} for index in collection.list_indexes() if index["name"] != "_id_"]
-    return present == [{**index.document, "v": 2} for index in wanted]
+    def by_name(indexes):
+        return {index["name"]: {"v": 2, "unique": False, **index} for index in indexes}
+
+    present = [index for index in collection.list_indexes() if index["name"] != "_id_"]
+    return by_name(present) == by_name(index.document for index in wanted)
