@@ -121,7 +121,9 @@ class Dispatcher:
         match command:
             case to.Survey(endpoint_ids):
                 store.schema.check_format()
-                return self._sending.survey(self._capacity(), endpoint_ids)
+                survey = self._sending.survey(self._capacity(), endpoint_ids)
+                self.progress += survey.more
+                return survey
             case to.Find(searches):
                 return self._routing.find(searches)
             case to.Route():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from outbox.delivery.engine import Engine
 from outbox.dispatch.dispatcher import Dispatcher
 from outbox.dispatch.partitions import Partition
+from outbox.dispatch.settle import settle
 from outbox.dispatch.upkeep import CHORES, remove_finished
 from outbox.errors import OutboxError
 from outbox.handlers import Handler
@@ -30,8 +31,11 @@ def deliver_due(store: Store, settings: Settings, handlers: Mapping[str, Handler
             poller = Dispatcher(
                 store, settings, worker, lambda: capacity, Partition(), burst=_ANY_BURST
             )
-            worker.tell = poller.tell
+            worker.tell, earlier = poller.tell, len(worker.reports)
             poller.run(until=lambda: len(worker.reports) == worker.taken)
+            # A delivery that ended before its event was marked ROUTED has been put off for a while.
+            if ended := [report.claim.delivery_id for report in worker.reports[earlier:]]:
+                settle(store, store.clock.now(), len(ended), ended)
             if not (poller.progress or any(more)):
                 return worker.reports
     finally:

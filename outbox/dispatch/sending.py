@@ -50,7 +50,7 @@ class Sending:
             if endpoints[id_] is None and left:
                 left -= store.deliveries.fail_for_deleted_endpoint(id_, now, left)
         times = {lane: time.timestamp() for lane, time in due.items()}
-        return Surveyed(capacity, claims, times, endpoints, more=not left)
+        return Surveyed(capacity, claims, times, endpoints, more=left < self._batch)
 
     def fetch(self, counts: Mapping[str, int]) -> Fetched:
         store, now = self._store, self._store.clock.now()

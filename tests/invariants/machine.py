@@ -156,7 +156,7 @@ class Outbox(RuleBasedStateMachine):
         if slot in self.pollers and self.pollers[slot].node != leader:
             self._depose(slot)
         if slot not in self.pollers:
-            self.pollers[slot] = Poller(self.rig, leader, Partition(slot, 2))
+            self.pollers[slot] = Poller(self.rig, Partition(slot, 2), leader)
         if ticks:
             self.rig.advance(self.rig.settings.poll_interval)
         poller = self.pollers[slot]

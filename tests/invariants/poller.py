@@ -11,7 +11,7 @@ from tests.invariants.rig import CAPACITY
 class Poller(Executor):
     """While one actor is held in a command, another goes on with the rest, as threads would."""
 
-    def __init__(self, rig, node, partition):
+    def __init__(self, rig, partition, node=0):
         self.node, self.publisher = node, rig.broker
         self.has_lease, self.is_dead = True, False
         self._commands = deque()

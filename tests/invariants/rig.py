@@ -15,7 +15,7 @@ from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity
 from tests.support.dispatching import dispatch, start_claims
 
-CAPACITY = Capacity(slots=100)
+CAPACITY = Capacity(slots=1000, workers=frozenset(["worker"]))
 
 
 class Clock:
@@ -23,9 +23,10 @@ class Clock:
 
     def __init__(self):
         self.time = datetime.now(UTC).replace(microsecond=0)
+        self.step = timedelta(milliseconds=1)
 
     def now(self):
-        self.time += timedelta(milliseconds=1)
+        self.time += self.step
         return self.time
 
     estimate = now

@@ -48,13 +48,13 @@ def test_doctor_names_a_ttl_index_of_the_users(outbox, store, db):
 
 
 def test_an_index_in_the_way_of_ours_is_named_for_dropping(outbox, db, settings):
-    db.outbox_deliveries.create_index("event")
+    db.outbox_deliveries.create_index(["tenant", "_id"], name="mine")
     db.outbox_tokens.create_index("owner", name="tenant")
-    drop = 'db.outbox_deliveries.dropIndex("event_1")'
+    drop = 'db.outbox_deliveries.dropIndex("mine")'
     assert drop in outbox("init", code=2).stderr
-    with pytest.raises(ConfigurationError, match="event_1 on outbox_deliveries is our index event"):
+    with pytest.raises(ConfigurationError, match="mine on outbox_deliveries is our index tenant"):
         Store(db, settings).prepare()
-    db.outbox_deliveries.drop_index("event_1")
+    db.outbox_deliveries.drop_index("mine")
     [(cause, finding)] = findings(outbox).items()
     assert cause == "index_conflict"
     assert 'db.outbox_tokens.dropIndex("tenant")' in finding["fix"]

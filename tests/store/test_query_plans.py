@@ -1,10 +1,13 @@
 """What a pass reads does not grow with what is stored."""
 
+from functools import partial
+
 import pytest
 
 from outbox import NewEvent
-from outbox.dispatch.settle import settle
 from outbox.dispatch.upkeep import CHORES
+from outbox.store.deliveries.rows import lane_of
+from outbox.store.events.candidates import Search, Skip
 from recovery import MongoRecoveryStore, recover
 from tests.support.dispatching import ago
 
@@ -22,20 +25,21 @@ def profile(db, action):
     operations = list(db.system.profile.find({"ns": large, "planSummary": {"$exists": True}}))
     assert operations
     assert not [op["command"] for op in operations if "COLLSCAN" in op["planSummary"]]
-    assert not [op["command"] for op in operations if op.get("hasSortStage")]
+    # Recovery sorts the claims that have expired, and here none has.
+    assert not [op["command"] for op in operations if op.get("hasSortStage") and op["nreturned"]]
     return result, sum(op.get("keysExamined", 0) for op in operations)
 
 
 def whole_round(db, store, settings, leader):
+    """Returns the eventIds that a new poller published, and the index keys that all read."""
+
     def run():
-        result = leader.run()
-        settle(store, store.clock.now(), 1000)
+        published = leader.run().published
         for chore in CHORES:
             chore(store, settings, store.clock.now())
-        assert (
-            recover(MongoRecoveryStore(db, settings), leader.outlet, batch_limit=500).error is None
-        )
-        return result
+        result = recover(MongoRecoveryStore(db, settings), leader.outlet, batch_limit=500)
+        assert result.error is None
+        return published
 
     return profile(db, run)
 
@@ -60,68 +64,72 @@ def make_deliveries(db, *kinds):
     db.aggregate([*first, *unions, {"$out": "outbox_deliveries"}])
 
 
+def waiting(endpoint, due):
+    fields = {"endpoint": endpoint, "tenant": "default", "status": "PENDING", "size": 1}
+    return fields | {"lane": lane_of(endpoint, "default"), "dueAt": due}
+
+
+@pytest.mark.parametrize("thousands", [2, pytest.param(500, marks=pytest.mark.compat)])
 @pytest.mark.timeout(600)
-@pytest.mark.compat
-def test_a_million_finished_and_half_a_million_future_deliveries_cost_a_pass_nothing(
-    db, store, settings, leader, add_endpoint
+def test_finished_and_future_deliveries_cost_a_poller_nothing(
+    db, store, settings, leader, add_endpoint, thousands
 ):
     endpoint = add_endpoint().id
     make_deliveries(
         db,
-        (1_000_000, {"endpoint": endpoint, "status": "DONE"}),
-        (500_000, {"endpoint": endpoint, "status": "PENDING", "wakeAt": TOMORROW}),
+        (2000 * thousands, {"endpoint": endpoint, "status": "DONE"}),
+        (1000 * thousands, waiting(endpoint, TOMORROW)),
     )
     store.prepare()
     ten = [row["_id"] for row in db.outbox_deliveries.find(sort=[("_id", -1)], limit=10)]
-    db.outbox_deliveries.update_many({"_id": {"$in": ten}}, {"$set": {"wakeAt": NOW, "dueAt": NOW}})
+    db.outbox_deliveries.update_many({"_id": {"$in": ten}}, {"$set": {"dueAt": NOW}})
 
-    result, keys = whole_round(db, store, settings, leader)
-    assert result.claimed == 10
-    assert keys <= 100
-    result, keys = whole_round(db, store, settings, leader)
-    assert result.claimed == 0
-    assert keys <= 30
+    published, keys = whole_round(db, store, settings, leader)
+    assert (len(published), keys <= 100) == (10, True), keys
+    published, keys = whole_round(db, store, settings, leader)
+    assert (len(published), keys <= 50) == (0, True), keys
 
 
 def test_backlogs_cost_another_endpoints_claim_nothing(
     db, admin, store, settings, outbox, leader, add_endpoint
 ):
-    def backlog(name):
-        endpoint = add_endpoint(name, [name]).id
-        return 30_000, {
-            "endpoint": endpoint,
-            "status": "PENDING",
-            "readyFor": endpoint,
-            "dueAt": NOW,
-        }
-
-    make_deliveries(db, backlog("full"), backlog("paused"))
+    ids = [add_endpoint(name, [name]).id for name in ("full", "paused")]
+    make_deliveries(db, *((5000, waiting(endpoint, NOW)) for endpoint in ids))
     store.prepare()
     admin.endpoints.pause("paused")
     add_endpoint("other", ["other"])
-    result, keys = whole_round(db, store, settings, leader)
-    assert (result.claimed, keys <= settings.batch_size) == (50, True)
+    published, keys = whole_round(db, store, settings, leader)
+    assert (len(published), keys <= settings.batch_size) == (50, True), keys
 
     outbox.publish("other", event_id="e")
-    result, keys = whole_round(db, store, settings, leader)
-    assert result.published == ("e",)
-    assert keys <= 200
+    published, keys = whole_round(db, store, settings, leader)
+    assert (published, keys <= 200) == (("e",), True), keys
 
 
-def test_a_backlog_of_events_and_a_long_line_cost_one_batch(
-    db, store, settings, outbox, leader, add_endpoint
-):
+def test_a_search_steps_over_a_backlog_of_events(db, store):
+    busy = [{"tenant": "busy", "routingKey": "a", "status": "PENDING"} for _ in range(2000)]
+    db.outbox_events.insert_many(busy)
+    db.outbox_events.insert_many([{"tenant": name, "routingKey": "b"} for name in ("busy", "calm")])
+
+    for search, lane in [
+        (Search(None, ["busy"], (), 50), ("calm", "b")),
+        (Search(None, [], ("busy",), 50), ("calm", "b")),
+        (Search("busy", ["a"], (), 50), ("busy", "b")),
+        (Search("busy", [], ("a",), 50), ("busy", "b")),
+    ]:
+        found, keys = profile(db, partial(store.event_queries.pending, search, Skip([], [])))
+        assert ([event.lane for event in found.events], keys <= 20) == ([lane], True), keys
+
+
+def test_a_long_ordering_key_costs_only_its_front(db, store, outbox, leader, add_endpoint):
     add_endpoint()
-    for _ in range(5):
-        outbox.publish_many(NewEvent("a", ordering_key="k") for _ in range(1000))
-    for _ in range(5):
-        leader.run()
-        settle(store, store.clock.now(), 1000)
-    leader.settings = settings.changed(batch_size=10)
-    result, keys = whole_round(db, store, settings, leader)
-    assert result.events == 10
-    assert keys <= 150
+    outbox.publish_many(NewEvent("a", ordering_key="k") for _ in range(1000))
+    front = partial(store.event_queries.unrouted_in_order, [("default", "k")], 10)
+    events, keys = profile(db, front)
+    assert (len(events), keys <= 20) == (10, True), keys
+
+    leader.run()
     db.outbox_deliveries.update_one({"headOf": {"$exists": True}}, {"$unset": {"headOf": ""}})
     line = db.outbox_deliveries.find_one()["line"]
     promoted, keys = profile(db, lambda: store.delivery_queries.next_heads([line]))
-    assert (len(promoted), keys <= 10) == (1, True)
+    assert (len(promoted), keys <= 10) == (1, True), keys

@@ -16,7 +16,12 @@ def _own_handlers(monkeypatch):
 
 
 @pytest.fixture
-def store(db, settings):
+def _indexes_wanted():
+    """`mongo_url` lends a test that uses this a database whose indexes may be there already."""
+
+
+@pytest.fixture
+def store(db, settings, _indexes_wanted):
     store = Store(db, settings)
     store.prepare()
     return store
