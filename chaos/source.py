@@ -25,7 +25,7 @@ from outbox.settings import Settings
 
 _NAME = "payment"
 _SECONDS_BETWEEN_PAYMENTS = 0.1
-_PAYMENTS_BETWEEN_KILLS = 60
+_PAYMENTS_BETWEEN_KILLS = 25
 _GIVE_UP_AFTER = 300
 
 

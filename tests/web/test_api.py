@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox import InvalidInput, testing
-from outbox.web.api.json_body import RawJson, read_json
+from outbox.web.api.json_body import read_json
 from tests.manage.helpers import BROKER, URL
 from tests.web.server import ok, problem
 
@@ -41,12 +41,14 @@ def test_payloads_keep_their_exact_text(api, db):
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(JSON, st.sampled_from([None, 1]), st.integers(0, 60), st.sampled_from(["", *'",:]} ']))
 def test_the_reader_agrees_with_the_standard_one(value, indent, at, slip):
-    def parsed(node):
-        if isinstance(node, dict):
-            return {name: parsed(item) for name, item in node.items()}
-        if isinstance(node, list):
-            return list(map(parsed, node))
-        return json.loads(node.text) if isinstance(node, RawJson) else node
+    def same(read, expected, name=None):
+        if name == "payload" and isinstance(read, str) and not isinstance(expected, str):
+            return json.loads(read) == expected
+        if isinstance(read, dict) and read.keys() == expected.keys():
+            return all(same(read[name], expected[name], name) for name in read)
+        if isinstance(read, list) and len(read) == len(expected):
+            return all(map(same, read, expected))
+        return read == expected
 
     whole = json.dumps(value, indent=indent)
     for text in (whole, whole[:at] + slip + whole[at + 1 :]):
@@ -56,7 +58,7 @@ def test_the_reader_agrees_with_the_standard_one(value, indent, at, slip):
             with pytest.raises(InvalidInput, match="not JSON"):
                 read_json(text.encode())
         else:
-            assert parsed(read_json(text.encode())) == expected
+            assert same(read_json(text.encode()), expected)
 
 
 def test_publishing_is_idempotent_and_a_bad_batch_stores_nothing(api):
@@ -84,7 +86,8 @@ def test_a_problem_says_exactly_what_was_wrong(api):
         b'{"routingKey": "k", "eventId": ' + b"9" * 5000 + b"}": "digits",
         b'{"routingKey": "k", "\\ud800": 1}': "string",
         b'{\n"routingKey": "k",}': "line 2",
-        b"\xff": "UTF-8",
+        b'{"routingKey": "\xff"}': "UTF-8",
+        b"\xff": "not JSON",
         b"": "body: Field required",
     }
     for body, words in bodies.items():

@@ -64,10 +64,10 @@ def test_a_payload_is_measured_and_checked_across_the_readers_windows():
         payload = f'["{"x" * padding}", "\\ud83d\\ude00é", -1.5e10, false, {{"a": null}}]'
         size = len(payload.encode())
         read = read_json(body(payload), size)
-        assert (read["payload"].text, read["é"]) == (payload, "😀" * 20_000)
+        assert (read["payload"], read["é"]) == (payload, "😀" * 20_000)
         with pytest.raises(TooLarge, match=f"{size - 1:,} bytes"):
             read_json(body(payload), size - 1)
-    with pytest.raises(InvalidInput, match=r"not JSON.*char 10013"):
+    with pytest.raises(InvalidInput, match=r"not JSON.*column 10014"):
         read_json(body(f"[{'1,' * 5000}?]"), 40_000)
 
 

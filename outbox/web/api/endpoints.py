@@ -18,7 +18,6 @@ from outbox.manage.previews import SAMPLE_KEY
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
 from outbox.model.endpoint import CUSTOMER_KINDS, EndpointHealth, Kind
 from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Since, Until, json_router
-from outbox.web.api.json_body import RawJson
 from outbox.web.route import CallersAdmin
 
 router = json_router("endpoints")
@@ -200,6 +199,4 @@ def backfill_endpoint(
 @router.post("/endpoints/{name}/preview")
 def preview_endpoint(name: Name, sample: Sample, admin: CallersAdmin) -> Preview:
     """Show what its filter and transform make of an event. Nothing is sent."""
-    payload = sample.payload.text if isinstance(sample.payload, RawJson) else sample.payload
-    given: dict[str, Any] = dict(sample) | {"payload": payload}
-    return admin.endpoints.preview(name, **given)
+    return admin.endpoints.preview(name, **dict(sample))

@@ -16,7 +16,7 @@ from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
 from outbox.settings import Settings
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
-from outbox.web.api.json_body import RawJson, read_json
+from outbox.web.api.json_body import read_json
 from outbox.web.bodies import SMALL_BODY, announced_size, read_body
 from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
 
@@ -41,8 +41,6 @@ class Event(Body):
 
     @model_validator(mode="after")
     def _read_payload(self) -> Self:
-        if isinstance(self.payload, RawJson):
-            self.payload = self.payload.text
         if self.payload_base64 is not None:
             if self.payload is not None:
                 raise InvalidEvent("give either payload or payloadBase64, not both")
