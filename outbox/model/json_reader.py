@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from outbox.errors import InvalidInput, TooLarge
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+_WITHIN_CHARACTER = bytes(range(0x80, 0xC0))
 _FIRST_WINDOW = 4096
 # The parser reports a cut literal or escape, such as a surrogate pair, where it starts.
 _LONGEST_TOKEN = 12
@@ -136,5 +137,5 @@ class JsonReader:
 
     def _refuse(self, cause: str) -> NoReturn:
         before = self._data[self._text.rfind("\n", 0, self._at) + 1 : self._at]
-        column = len(before.decode(errors="replace")) + 1
+        column = len(before.translate(None, _WITHIN_CHARACTER)) + 1
         raise InvalidInput(f"this is not JSON at column {column}: {cause}") from None
