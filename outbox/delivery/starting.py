@@ -21,7 +21,7 @@ from outbox.model.delivery import (
     slots_for,
 )
 from outbox.model.endpoint import Endpoint
-from outbox.model.event import Event, parse_event
+from outbox.model.event import Event, as_sent, parse_event
 from outbox.model.job import Events, Job
 from outbox.model.names import Status
 from outbox.model.reply import storable
@@ -127,7 +127,7 @@ def load_events(store: Store, document_ids: Sequence[Any]) -> Events:
     for document in store.event_queries.load(document_ids):
         key = (document["outbox"]["origin"], id_bytes(document["_id"]))
         try:
-            events[key] = parse_event(document, max_payload=_ANY_SIZE)
+            events[key] = as_sent(parse_event(document, max_payload=_ANY_SIZE))
         except InvalidEvent as error:
             events[key] = storable(str(error))
     return events

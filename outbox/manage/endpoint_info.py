@@ -31,7 +31,9 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
     for one in ALL_OPTIONS:
         is_shown = one.is_limit or (in_control and one.name not in hidden)
         values[one.name] = one.value_in(endpoint) if is_shown else None
-    values["last_error"] = shown_error(scope, endpoint, values["last_error"])
+    values |= {
+        name: shown_error(scope, endpoint, values[name]) for name in ("last_error", "problem")
+    }
     target = dict(endpoint.target)
     if not in_control and endpoint.kind is not Kind.HANDLER:
         destination = "Managed by the administrator"

@@ -29,16 +29,16 @@ from outbox.model.names import (
     DEFAULT_EXCHANGE,
     DEFAULT_TENANT,
     EVERY_TENANT,
+    EXAMPLE_HEADER,
     MAX_NAME,
     SYSTEM_EXCHANGE,
     TEST_KEY_PREFIX,
 )
-from outbox.model.payload import to_json
+from outbox.model.payload import JSON_TYPE, to_json
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 from outbox.store.monitoring.health import UNWELL
 
 DEFAULT_OVERLAP = "24h"
-EXAMPLE_HEADER = "outbox-example-of"
 
 _HEALTHS = {one.value: {one} for one in EndpointHealth} | {
     "unwell": set(EndpointHealth) - {EndpointHealth.HEALTHY}
@@ -283,7 +283,9 @@ class Endpoints:
                 payload,
                 exchange=SYSTEM_EXCHANGE,
                 tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
-                headers=None if event_type is None else {EXAMPLE_HEADER: event_type},
+                content_type=JSON_TYPE,
+                headers={"outbox-test": "true"}
+                | ({EXAMPLE_HEADER: event_type} if event_type else {}),
             )
         return Published(event_id, duplicate=False)
 

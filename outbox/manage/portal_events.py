@@ -8,7 +8,8 @@ from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options
 from outbox.model.endpoint import Endpoint
-from outbox.model.names import SYSTEM_EXCHANGE, TEST_KEY_PREFIX, Status
+from outbox.model.event import is_test
+from outbox.model.names import Status
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import DeliveryFilter
 from outbox.store.deliveries.rows import DeliveryRow
@@ -34,10 +35,7 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
 
 def concealing_endpoint(scope: Scope, event: Document) -> Endpoint | None:
     """If the customer gets this event only through transforms of the staff, return one of them."""
-    is_test = event.get("exchange") == SYSTEM_EXCHANGE and str(event.get("routingKey")).startswith(
-        TEST_KEY_PREFIX
-    )
-    if not scope.rights.portal or is_test:
+    if not scope.rights.portal or is_test(event.get("exchange"), event.get("routingKey")):
         return None
     ids = {row["endpoint"] for row in _deliveries_of(scope, event)}
     if not (endpoints := scope.store.endpoints.load(ids).values()):

@@ -11,7 +11,7 @@ from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
 from outbox.manage.views import Preview
 from outbox.model.endpoint import Endpoint
-from outbox.model.event import Event, parse_event
+from outbox.model.event import Event, as_sent, parse_event
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.model.payload import to_json
 from outbox.model.topology import Binding
@@ -29,7 +29,7 @@ _turns = threading.Condition()
 def stored_event(scope: Scope, document: Document) -> Event:
     if "payloadErasedAt" in document:
         raise Conflict("this event's payload was erased: choose another event")
-    return parse_event(document, max_payload=scope.connection.settings.max_payload)
+    return as_sent(parse_event(document, max_payload=scope.connection.settings.max_payload))
 
 
 def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:

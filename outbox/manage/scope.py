@@ -161,6 +161,8 @@ class Scope:
         if not self.rights.may(permission):
             if permission == "publish":
                 self.refuse_portal("publish")
+            if self.rights.portal:
+                raise Forbidden("this link is read-only, so it cannot change anything")
             raise Forbidden(f"this token lacks the scope {permission!r}: ask for one that has it")
 
     def require_administrator(self, action: str) -> None:
@@ -231,7 +233,8 @@ class Scope:
         return EndpointChoice()
 
     def missing(self, what: str, name: str) -> NotFound:
-        return NotFound(f"there is no {what} {name!r:.300} in tenant {self.tenant!r}")
+        where = "" if self.rights.portal else f" in tenant {self.tenant!r}"
+        return NotFound(f"there is no {what} {name!r:.300}{where}")
 
 
 def check_tenant(tenant: str) -> str:

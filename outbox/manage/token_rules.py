@@ -10,6 +10,7 @@ from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.errors import Forbidden, InvalidInput, RateLimited
 from outbox.manage.scope import Scope
+from outbox.model.customer_errors import for_customer
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
 
@@ -51,7 +52,7 @@ def shown_error(scope: Scope, endpoint: Endpoint | None, error: str | None) -> s
     is_own = endpoint is not None and "transform" in endpoint.portal_options
     if scope.rights.portal and not is_own and is_transform_failure(error):
         return TRANSFORM_FAILED
-    return error
+    return for_customer(error) if error and scope.rights.portal else error
 
 
 def authorized(scope: Scope, old: Endpoint | None, new: Endpoint) -> Endpoint:

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,14 @@ from bson import DatetimeMS, Decimal128, Timestamp
 
 from outbox.errors import InvalidEvent
 from outbox.model.fields import read_headers, read_key, read_name, read_tenant, read_text, read_time
-from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
+from outbox.model.names import (
+    DEFAULT_EXCHANGE,
+    DEFAULT_TENANT,
+    EXAMPLE_HEADER,
+    SYSTEM_EXCHANGE,
+    TEST_KEY_PREFIX,
+    Status,
+)
 from outbox.model.payload import JSON_TYPE, default_content_type, to_body, to_json
 
 # Ignoring a misspelling of one of these would change what is sent, where or when.
@@ -98,6 +105,18 @@ def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -
         attempt=attempt,
         by_tenant=get("byTenant") is True,
     )
+
+
+def is_test(exchange: object, routing_key: object) -> bool:
+    """The routing key of a test names the one endpoint that gets it."""
+    return exchange == SYSTEM_EXCHANGE and str(routing_key).startswith(TEST_KEY_PREFIX)
+
+
+def as_sent(event: Event) -> Event:
+    """Once it is routed, a test that carries an example takes the routing key of its type."""
+    if is_test(event.exchange, event.routing_key) and EXAMPLE_HEADER in event.headers:
+        return replace(event, routing_key=event.headers[EXAMPLE_HEADER])
+    return event
 
 
 def event_ref(doc: Mapping[str, Any]) -> tuple[str, str] | None:

@@ -13,6 +13,7 @@ DEFAULT_EXCHANGE = "events"
 SYSTEM_EXCHANGE = "outbox.system"
 # On that exchange, this key followed by an endpoint's id reaches that endpoint alone.
 TEST_KEY_PREFIX = "outbox.test."
+EXAMPLE_HEADER = "outbox-example-of"  # It names the event type whose example a test carries.
 # The ids of the events that sources make start so. A tenant's token cannot take one first.
 SOURCE_ID_PREFIX = "outbox:"
 # Owns the handlers that the deployment declares for the events of every tenant.

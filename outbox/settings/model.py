@@ -71,6 +71,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", defer_build=True):
     portal_name: Annotated[str, Field(max_length=100)] = ""
     portal_logo: ImageUrl | None = None
     portal_color: Color = "#4f46e5"
+    portal_theme: Literal["light", "dark", "system"] = "light"
     portal_origins: Listed[Origin] = ()
 
     pollers: Annotated[int, between(1, 64)] = 1

@@ -13,6 +13,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from outbox import handler
+from outbox.local.ports import free_port
 from outbox.web import create_app
 from outbox.web.dashboard.portal.routes import ACTIONS, PAGES
 from outbox.web.dashboard.portal.theme import text_color_on
@@ -21,7 +22,9 @@ from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN
 
 ANY = {"tenant": "acme", "name": "shop", "id": "x", "ref": "0" * 24}
-OPERATORS_WORDS = re.compile(r"exchange|binding|bound|worker|routing|tenant|leader|outbox", re.I)
+OPERATORS_WORDS = re.compile(
+    r"exchange|binding|bound|worker|routing|tenant|leader|outbox(?!-)", re.I
+)
 
 
 def enter(site, tenant, visitor=None, prefix="", **options):
@@ -62,6 +65,8 @@ def test_a_customer_subscribes_tests_and_replays_in_their_own_words(
     drain()
     (test,) = receiver.requests
     assert Webhook(secret).verify(test.body, dict(test.headers)) == {"order": "A-1"}
+    marks = [test.headers[name] for name in ("content-type", "outbox-routing-key", "outbox-test")]
+    assert marks == ["application/json", "order.shipped", "true"]
 
     receiver.respond = lambda request: (500, {}, "the ledger is locked")
     for key in ("order.paid", "order.shipped", "audit.internal"):
@@ -70,7 +75,13 @@ def test_a_customer_subscribes_tests_and_replays_in_their_own_words(
     drain()
     pages = crawl(home)
     shown = " ".join(" ".join(page.texts("body")) for page in pages)
-    assert not OPERATORS_WORDS.findall(shown)
+    assert not OPERATORS_WORDS.findall(shown.replace("outbox-routing-key", ""))
+    real = receiver.requests[-1].headers
+    assert {name.lower() for name in {*test.headers} ^ {*real}} == {
+        "outbox-test",
+        "outbox-example-of",
+    }
+    assert set(home.follow("Guide").texts(".list code")) <= {name.lower() for name in test.headers}
     for hidden in ("evt_order.shipped", "internal", "rival", "own-ledger", ">ledger<"):
         assert hidden not in "".join(page.response.text for page in pages)
 
@@ -171,6 +182,7 @@ def test_a_read_only_link_is_offered_no_button(site, acme, receiver, drain):
     pages = crawl(enter(site, acme, read_only=True))
     assert "Given up" in "".join(page.text for page in pages)
     assert [button for page in pages for button in page.buttons] == []
+    assert "not change" in pages[0].visitor.open("/portal/acme/endpoints/shop/edit", 403).text
 
 
 def test_a_browser_that_drops_the_cookie_is_offered_a_new_tab(site, acme):
@@ -275,3 +287,80 @@ def test_the_form_says_when_the_customer_has_too_many_endpoints(site, admin, acm
     form, typed = enter(site, acme).follow("Add an endpoint"), {"url": receiver.url(), "keys": "#"}
     assert "127.0.0.1-2" in form.press("Add the endpoint", **typed).text
     assert "at most 1 endpoints" in form.press("Add the endpoint", 400, **typed).text
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_one_action_sends_all_that_failed_or_are_retrying(site, acme, receiver, drain, status):
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
+    acme.events.publish("order.paid", not_before=datetime(2999, 1, 1, tzinfo=UTC))
+    home = enter(site, acme)
+    receiver.respond = lambda request: status
+    acme.events.publish("order.paid", event_id="failed")
+    acme.events.publish("order.paid", event_id="cancelled")
+    acme.endpoints.pause("shop")
+    drain()
+    acme.deliveries.cancel(acme.deliveries.list(event_id="cancelled").items[0].id)
+    assert "Send all now" not in home.follow("shop").press("Resume").buttons
+    drain()
+    for number in range(25):
+        acme.events.publish("order.paid", event_id=number)
+    drain(retries=5)
+    page = home.follow("shop")
+    assert acme.endpoints.get("shop").held == (status == 500)
+    assert re.search(r"1 failed and .* \d+ are waiting for a retry", page.text)
+    assert "retrying" in home.visitor.open(home.path).texts(".endpoints")[0]
+
+    receiver.respond = lambda request: 200
+    page.press("Send all now")
+    assert {*drain().succeeded} == {"failed", *map(str, range(25))}
+    assert "Nothing was changed" in page.press("Send all now").text
+    assert "Send all now" not in home.follow("shop").buttons
+
+
+def test_a_type_that_left_the_catalogue_does_not_look_subscribed(site, admin, acme, receiver):
+    form = enter(site, acme).follow("Add an endpoint")
+    keys = ["order.paid", "refund.issued"]
+    added = form.press("Add the endpoint", name="shop", url=receiver.url(), keys=keys)
+    acme.bindings.add("events", "special.offer", endpoint="shop")
+    admin.event_types.delete("refund.issued")
+    page = added.follow("Go to the endpoint")
+    assert page.texts(".list li:has(.badge) code") == ["refund.issued"]
+    assert "refund.issuedThis is no longer sent." in page.follow("Edit").text
+
+
+def test_errors_and_refusals_are_in_a_customers_words(site, acme, db, receiver, drain):
+    acme.endpoints.add("closed", f"http://127.0.0.1:{free_port()}/", keys="#", portal=True)
+    acme.endpoints.add("ours", receiver.url(), portal=True)
+    problem = {"problem": "the worker met KeyError", "lastError": "OUTBOX_PROXY_URL"}
+    db.outbox_endpoints.update_one({"name": "ours"}, {"$set": problem})
+    acme.events.publish("order.paid")
+    drain()
+    home = enter(site, acme)
+    form = home.follow("Add an endpoint")
+    pages = [*crawl(home), form.press("Add the endpoint", 400, url="http://10.0.0.1/")]
+    pages += [home.visitor.open(f"/portal/acme/{at}/x", 404) for at in ("endpoints", "deliveries")]
+    pages += [Visitor(site).open("/portal/", 403)]
+    enter(site, acme, home.visitor, read_only=True)
+    pages += [
+        pages[0].visitor.post(
+            "/portal/acme/endpoints/ours/pause", form.form("Add the endpoint")[1], 403
+        )
+    ]
+    shown = " ".join(page.text for page in pages).replace("outbox-routing-key", "")
+    assert not re.findall(
+        OPERATORS_WORDS.pattern + r"|scope|\wError|Errno|call failed", shown, re.I
+    )
+    for words in ("could not connect to your server", "reached from the internet", "is read-only"):
+        assert words in shown
+    assert "cannot connect: " in acme.deliveries.list().items[0].last_error
+
+
+def test_no_notice_says_that_a_disabled_endpoint_is_sent_to(site, acme, receiver, drain):
+    acme.endpoints.add("shop", receiver.url(), portal=True)
+    stale = enter(site, acme).follow("shop")
+    receiver.respond = lambda request: 410
+    assert "on its way" in stale.press("Send a test").text
+    drain()
+    page = stale.press("Send a test")
+    assert (page.texts(".heading .badge"), "on its way" in page.text) == (["Disabled"], False)
+    assert "Send a test" not in page.buttons

@@ -141,7 +141,11 @@ PAGES = {
             *("/", "/ui", "/ui/events", "/ui/events/{ref}", "/ui/events/{ref}/payload"),
             *("/ui/deliveries", "/ui/deliveries/{id}", "/ui/endpoints", _UI),
             *("/portal/{tenant}", "/portal/{tenant}/", "/portal/{tenant}/endpoints", _PORTAL),
-            *("/portal/{tenant}/event-types", "/portal/{tenant}/events/{ref}/payload"),
+            *(
+                "/portal/{tenant}/event-types",
+                "/portal/{tenant}/guide",
+                "/portal/{tenant}/events/{ref}/payload",
+            ),
             *("/portal/{tenant}/deliveries", "/portal/{tenant}/deliveries/{id}"),
         )
     },
@@ -187,6 +191,7 @@ PAGES = {
     f"POST {_PORTAL}/secret": (MANAGE, None, {}),
     f"POST {_PORTAL}/rotate": (MANAGE, "endpoint.secret_rotated", {}),
     f"POST {_PORTAL}/test": (MANAGE, "endpoint.tested", {}),
+    f"POST {_PORTAL}/resend": (MANAGE, "deliveries.replayed", {}),
     f"POST {_PORTAL}/pause": (MANAGE, "endpoint.paused", {}),
     f"POST {_PORTAL}/resume": (MANAGE, "endpoint.resumed", {}),
     f"POST {_PORTAL}/delete": (MANAGE, "endpoint.deleted", {}),

@@ -101,7 +101,7 @@ def _refused(request: PageRequest, error: OutboxError) -> Response:
     if isinstance(error, ConfigurationError):
         request.http.app.state.outage.failed(error)
         if not request.is_administrator:
-            message = "ask the administrator to look at the server's log"
+            message = "ask the people who run this service to look at its log"
     title = _TITLES.get(status, "That did not work")
     return request.offline_page("refused", status, title=title, message=message, code=status)
 

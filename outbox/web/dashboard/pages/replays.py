@@ -94,7 +94,7 @@ def confirm_discarding(request: PageRequest) -> Response:
 
 
 def discard_matching(request: PageRequest) -> Response:
-    key, asked_at = request.trimmed("routing_key"), _asked_at(request)
+    key, asked_at = request.trimmed("routing_key"), time_of_question(request)
     discard = partial(request.admin.events.discard_failed, routing_key=key, failed_before=asked_at)
     return _in_bulk(request, "events", "discarded", discard)
 
@@ -106,25 +106,33 @@ def _question(request: PageRequest, template: str, tenant: str, **context: Any) 
     return request.page(template, filters=filters, tenant=tenant, **context)
 
 
-def _asked_at(request: PageRequest) -> datetime | None:
+def time_of_question(request: PageRequest) -> datetime | None:
     return read_time("the time of the question", request.form.get("asked_at"))
 
 
 def _in_bulk(request: PageRequest, listing: str, note: str, act: Callable[..., Any]) -> Response:
-    period, deadline = request.period(), time.monotonic() + BULK_SECONDS
-    ends = (period["until"], _asked_at(request))
+    period = request.period()
+    period["until"] = min(filter(None, (period["until"], time_of_question(request))), default=None)
+    url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
+    return request.redirect(url, *in_time(note, partial(act, **period)))
+
+
+def in_time(note: str, *acts: Callable[..., Any]) -> tuple[str, int, int]:
+    """Run bulk actions until time is up. Return the note, and how many were done and skipped."""
+    deadline, results = time.monotonic() + BULK_SECONDS, []
 
     def progress(so_far: Replayed | Discarded) -> None:
         if time.monotonic() >= deadline:
             raise _OutOfTime(so_far)
 
     try:
-        until = min(filter(None, ends), default=None)
-        result = act(since=period["since"], until=until, progress=progress)
+        for act in acts:
+            results.append(act(progress=progress))
     except _OutOfTime as stop:
-        result, note = stop.args[0], f"{note}_part"
-    url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
-    return request.redirect(url, note, *astuple(result))
+        results.append(stop.args[0])
+        note += "_part"
+    done, skipped = map(sum, zip(*map(astuple, results), strict=True))
+    return note, done, skipped
 
 
 class _OutOfTime(Exception):

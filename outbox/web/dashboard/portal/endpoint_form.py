@@ -38,6 +38,9 @@ class _CustomersForm(EndpointForm):
         return [EVERY_TYPE] if EVERY_TYPE in keys else keys
 
     def show(self) -> Response:
+        cause, _, advice = self.errors.get("url", "").partition(": ")
+        if "OUTBOX_" in advice:
+            self.errors["url"] = f"{cause}: give a URL that can be reached from the internet"
         event_types = catalogue(self.admin)
         offered = {EVERY_TYPE, *(one.name for one in event_types)}
         bound = subscriptions(self.admin, self.endpoint.name) if self.endpoint else []

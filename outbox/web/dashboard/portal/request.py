@@ -8,9 +8,8 @@ from jinja2 import Environment
 from starlette.responses import Response
 
 from outbox.errors import NotFound
-from outbox.manage.endpoints import EXAMPLE_HEADER
 from outbox.manage.views import DeliveryInfo
-from outbox.model.names import TEST_KEY_PREFIX
+from outbox.model.names import EXAMPLE_HEADER, TEST_KEY_PREFIX
 from outbox.web.dashboard.links import Links
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.rendering import portal_templates

@@ -1,4 +1,4 @@
-"""The style sheet that carries the owner's colour, since the pages allow no inline style."""
+"""The style sheet with the owner's colour and theme, since the pages allow no inline style."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -8,8 +8,10 @@ _BRIGHTEST_UNDER_WHITE = 0.183
 
 
 async def serve(request: Request) -> Response:
-    color = request.app.state.settings.portal_color
-    css = f":root:root {{ --accent: {color}; --on-accent: {text_color_on(color)}; }}\n"
+    settings = request.app.state.settings
+    color, scheme = settings.portal_color, settings.portal_theme.replace("system", "light dark")
+    colors = f"--accent: {color}; --on-accent: {text_color_on(color)};"
+    css = f":root:root {{ color-scheme: {scheme}; {colors} }}\n"
     return Response(css, headers={"Cache-Control": "max-age=300"}, media_type="text/css")
 
 
