@@ -52,9 +52,8 @@ class JsonReader:
             self._at = match.end()
         return self._text[self._at : self._at + 1]
 
-    def items(self, brackets: str = "[]") -> Iterator[None]:
+    def items(self, opener: str = "[", closer: str = "]") -> Iterator[None]:
         """Stop in front of each item of a list, for the caller to read it."""
-        opener, closer = brackets
         self._expect(opener)
         while self.peek() != closer:
             yield
@@ -67,7 +66,7 @@ class JsonReader:
     def names(self) -> Iterator[str]:
         """Yield each name of an object, for the caller to read its value."""
         seen = set()
-        for _ in self.items("{}"):
+        for _ in self.items("{", "}"):
             if self.peek() != '"':
                 self.unexpected("the name of a field, in double quotes")
             if (name := self.value()) in seen:
