@@ -21,8 +21,8 @@ from outbox.model.reply import Outcome, Reply
 from outbox.store import Store
 from outbox.store.deliveries.attempts import attempt_document
 from outbox.store.events.candidates import Search
-from outbox.store.events.locks import EventRef
 from outbox.store.events.states import EventClaim
+from outbox.store.shards import EventRef
 
 BATCH = 250
 

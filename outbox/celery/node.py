@@ -18,6 +18,7 @@ from outbox.celery.transport.hints import HintChannel
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.delivery.engine import Engine
 from outbox.delivery.readiness import Readiness
+from outbox.dispatch import partitions
 from outbox.dispatch.poller import Poller
 from outbox.endpoints.handler.declaring import Declarations
 from outbox.handlers import load_handlers
@@ -31,6 +32,7 @@ from outbox.recovery.job import RecoveryJob
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
+from outbox.store.shards import Partition
 
 log = logging.getLogger("outbox.worker")
 
@@ -61,7 +63,14 @@ class Node:
         self._recovering = threading.Lock()
         self._noted_tick: float | None = None
         self._hints = HintChannel(settings)
-        self.poller = Poller(store, lambda: KombuPublisher(settings), self._hints, settings, name)
+        self.poller = Poller(
+            store,
+            lambda: KombuPublisher(settings),
+            self._hints,
+            settings,
+            name,
+            self._recover_partition,
+        )
         self._readiness = Readiness(store, settings, name, self._handlers)
         self._returner = KombuPublisher(settings)
         self._started_at: datetime | None = None
@@ -102,6 +111,8 @@ class Node:
         if self._stopping.is_set() or not self._recovering.acquire(blocking=False):
             return "skipped"
         try:
+            if partitions.in_use(self._store, self._settings) > 1:
+                return "skipped"
             election = self._recovery.run(catch_up=True, stopping=self._stopping.is_set)
         finally:
             self._recovering.release()
@@ -111,6 +122,13 @@ class Node:
         for result in election.value:
             totals.update(result.counts())
         return dict(totals)
+
+    def _recover_partition(self, partition: Partition, ended: threading.Event) -> None:
+        """With several pollers, each recovers its own claims, and beat's tick does nothing."""
+        if partition.of > 1:
+            store, settings = self._store, self._settings
+            publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
+            RecoveryJob(store, publisher, settings, self._name, partition).run_until(ended)
 
     def refused_queues(self) -> set[str]:
         """The queues that this worker should leave to the others for now."""

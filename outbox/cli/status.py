@@ -22,12 +22,16 @@ _CHART_MINUTES = 30
 
 
 @click.command()
+@click.option("--shard", is_flag=True, help="Spread the tenants over the shards of a cluster.")
 @json_option
-def init(as_json: bool) -> None:
+def init(shard: bool, as_json: bool) -> None:
     """Create the collections and indexes, or migrate an older format. It is safe to repeat."""
     from outbox.migration import convert_history, migrate
+    from outbox.store.sharding import Sharding
 
     with connected() as (store, settings):
+        if shard:
+            Sharding(store).check_possible()
         migrates = bool(store.schema.unconverted())
         if not migrates:
             store.schema.check_collections()
@@ -35,12 +39,16 @@ def init(as_json: bool) -> None:
         with output.progress("Migrating" if migrates else "Building indexes"):
             migrate(store, settings, output.note)
             convert_history(store, settings, output.note)
+            shards = Sharding(store).apply() if shard else []
     if as_json:
         found = {"indexesCreated": created, "migrated": migrates}
-        output.emit({"database": settings.database_name} | found)
+        output.emit(
+            {"database": settings.database_name} | found | ({"shards": shards} if shard else {})
+        )
     else:
         done = f"Indexes created: {created}." if created else "Nothing was missing."
         done = "It was migrated." if migrates else done
+        done = f"Its tenants are spread over: {', '.join(shards)}." if shard else done
         output.say(f"The database {settings.database_name} is ready. {done}")
 
 

@@ -87,10 +87,9 @@ def start_successors(
     pass_on = partial(store.deliveries.pass_on_if_running, done, runs, worker, until)
     if jobs[0].events is not None:
         return ready_to_send(jobs, pass_on(), jobs[0].events, store.clock.estimate())
-    event_ids = [run.event_document_id for run in runs] + [row["event"] for row in jobs[0].behind]
     ours, events, endpoints = store.overlap(
         pass_on,
-        lambda: load_events(store, event_ids),
+        lambda: load_events(store, runs, jobs[0].behind),
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )
     for head, job in zip(heads, jobs, strict=True):

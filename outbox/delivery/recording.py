@@ -4,18 +4,17 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any
 
 from outbox.delivery.health import bears_on_health, note_health
 from outbox.delivery.next_in_key import has_read_ahead, may_go_on, plan_successors, start_successors
-from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run, id_bytes
+from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run
 from outbox.model.job import Job, Report
 from outbox.model.names import Status
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.deliveries.attempts import attempt_document
-from outbox.store.events.locks import EventRef
+from outbox.store.shards import EventRef
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +62,12 @@ def record(
 
 def finish_sole_events(store: Store, events: Mapping[str, EventRef], now: datetime) -> bool:
     """Finish events whose only delivery, the key of each, has succeeded. False if any was left."""
-    origins = {id_bytes(ref.document_id): id_[:TOKEN_LENGTH] for id_, ref in events.items()}
+    origins = {id(ref): id_[:TOKEN_LENGTH] for id_, ref in events.items()}
 
-    def finish(document_ids: list[Any]) -> int:
-        by_origin: dict[str, list[Any]] = defaultdict(list)
-        for document_id in document_ids:
-            by_origin[origins[id_bytes(document_id)]].append(document_id)
+    def finish(free: Sequence[EventRef]) -> int:
+        by_origin: dict[str, list[EventRef]] = defaultdict(list)
+        for ref in free:
+            by_origin[origins[id(ref)]].append(ref)
         return store.events.finish_if_untouched(by_origin, now)
 
     return store.event_locks.write_around(list(events.values()), finish)[0] == len(events)

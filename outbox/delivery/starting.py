@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from outbox.errors import InvalidEvent
 from outbox.model.delivery import (
@@ -17,6 +17,7 @@ from outbox.model.delivery import (
     Claim,
     Decision,
     Reason,
+    Run,
     id_bytes,
     slots_for,
 )
@@ -28,6 +29,7 @@ from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.deliveries.rows import DeliveryRow, to_run
+from outbox.store.shards import EventRef
 
 # A worker goes on with one line for this many seconds. Then other lines get a turn.
 LINE_TURN = 2.0
@@ -82,12 +84,12 @@ def start(
             renders = endpoint and needs_preparing(endpoint) and not is_held_up
             (result.to_render if renders else result.jobs).append(job)
     runs = [job.run for job in result.jobs]
-    if not (event_ids := [job.run.event_document_id for job in result.jobs + result.to_render]):
+    if not (to_load := [job.run for job in result.jobs + result.to_render]):
         return result
     until = now + timedelta(seconds=settings.claim_timeout)
     ours, events = store.overlap(
         lambda: store.deliveries.start_if_claimed(runs, worker, until) if runs else set(),
-        lambda: load_events(store, event_ids),
+        lambda: load_events(store, to_load),
     )
     for job in result.to_render:
         event = _event_of(job, events or {})
@@ -113,7 +115,7 @@ def start_rendered(
         run.id, run.started_at = run_id, now
     ours, events, endpoints = store.overlap(
         lambda: store.deliveries.start_if_claimed(runs, worker, until),
-        lambda: load_events(store, [run.event_document_id for run in runs]),
+        lambda: load_events(store, runs),
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )
     for job in jobs:
@@ -122,9 +124,11 @@ def start_rendered(
     return ready_to_send(jobs, ours, events or {}, now)
 
 
-def load_events(store: Store, document_ids: Sequence[Any]) -> Events:
+def load_events(store: Store, runs: Sequence[Run], ahead: Sequence[DeliveryRow] = ()) -> Events:
+    refs = [EventRef(run.event_document_id, run.tenant) for run in runs]
+    refs += [EventRef(row["event"], row["tenant"]) for row in ahead]
     events: Events = {}
-    for document in store.event_queries.load(document_ids):
+    for document in store.event_queries.load(refs):
         key = (document["outbox"]["origin"], id_bytes(document["_id"]))
         try:
             events[key] = as_sent(parse_event(document, max_payload=_ANY_SIZE))

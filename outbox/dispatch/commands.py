@@ -9,8 +9,8 @@ from outbox.model.endpoint import Endpoint
 from outbox.model.hints import Hints
 from outbox.store.deliveries.rows import DeliveryRow, Routable
 from outbox.store.events.candidates import Candidate, Found, Search
-from outbox.store.events.locks import EventRef
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import EventRef
 
 # A lane is a tenant and a name: a routing key, or the `lane` field of some deliveries.
 Lane = tuple[str, str]
@@ -44,6 +44,7 @@ class Survey(NamedTuple):
     """Read what hints may have missed, and these endpoints too."""
 
     endpoint_ids: Collection[str]
+    held: Mapping[str, int] = {}  # The other pollers are told of these slots, by pool.
 
 
 class Surveyed(NamedTuple):
@@ -52,6 +53,7 @@ class Surveyed(NamedTuple):
     due: Mapping[str, float]  # Each lane's first delivery is due at this time.
     endpoints: Endpoints
     more: bool = False
+    foreign: Mapping[str, int] = {}  # The other pollers hold these slots, by pool.
 
 
 class Find(NamedTuple):

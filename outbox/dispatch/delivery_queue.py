@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from math import inf
 
 from outbox.dispatch.commands import Endpoints, Fetch, Fetched, Lane, Send, Surveyed, Waiting
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.room import Room
 from outbox.model.endpoint import Endpoint
 from outbox.settings import Settings
+from outbox.store.shards import Partition
 
 _IN_MEMORY_SECONDS = 2.0
 _LANES_IN_A_FETCH = 100

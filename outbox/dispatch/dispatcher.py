@@ -13,7 +13,6 @@ from pymongo.errors import PyMongoError
 
 from outbox.dispatch import commands as to
 from outbox.dispatch.commands import Command, Done, Fact, Signal
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.routing import Routing
 from outbox.dispatch.scheduler import BURST_SECONDS, Scheduler
 from outbox.dispatch.sending import Publisher, Sending
@@ -27,6 +26,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import Partition
 from outbox.threads import DaemonThreads
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Dispatcher:
         burst: float = BURST_SECONDS,
     ) -> None:
         self._store, self._settings, self._capacity = store, settings, capacity
-        self._lease_lost, self._send_hints = lease_lost, send_hints
+        self._lease_lost, self._send_hints, self._partition = lease_lost, send_hints, partition
         self._threads = threads or DaemonThreads("outbox-poll")
         self._scheduler = Scheduler(settings, partition, burst)
         self._routing = Routing(store, settings)
@@ -119,9 +119,9 @@ class Dispatcher:
     def _try(self, command: Command, claim: EventClaim) -> to.Result:
         store, limit = self._store, 2 * self._settings.batch_size
         match command:
-            case to.Survey(endpoint_ids):
+            case to.Survey():
                 store.schema.check_format()
-                survey = self._sending.survey(self._capacity(), endpoint_ids)
+                survey = self._sending.survey(command, self._capacity(), self._partition)
                 self.progress += survey.more
                 return survey
             case to.Find(searches):
@@ -150,7 +150,9 @@ class Dispatcher:
                 return True
             case to.Settle(events, everything):
                 held = mark_routed(store, events, claim)
-                count, due = settle(store, store.clock.now(), limit) if everything else (0, [])
+                count, due = settle(
+                    store, store.clock.now(), limit, self._partition if everything else ()
+                )
                 self.progress += count
                 self._send_hints(Hints(due=due))
                 return to.Settled(due, count == limit, held)

@@ -12,9 +12,9 @@ from math import ceil, inf
 from typing import Any
 
 from outbox.dispatch.commands import Endpoints, Filter, Find, Lane, Route, Routed
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.turns import Turns
 from outbox.store.events.candidates import Candidate, Found, Search
+from outbox.store.shards import Partition
 
 # A round of routing has a budget of one batch. An event costs 1, and 1 more for this many bytes.
 _BYTES_AS_ONE_EVENT = 16 * 1024
@@ -45,7 +45,7 @@ class EventQueue:
         self._many = max(2, batch // 10)
         self._lanes: dict[Lane, _Lane] = {}
         self._cursors: dict[str | None, _Cursor] = {None: _Cursor()}
-        self._foreign: set[str] = set()  # These tenants of other partitions have filled a search.
+        self._foreign: set[str] = set()  # A search steps over these tenants of other partitions.
         self._weights: dict[Lane, float] = {}
         self._filtering: dict[str, set[Lane]] = {}  # These lanes wait for their tenant's `Filter`.
         self._turns = Turns()
@@ -92,7 +92,7 @@ class EventQueue:
             if tenant and count >= self._many and self._partition.owns(tenant):
                 self._cursors[tenant] = _Cursor(found.is_full, rests_until=cursor.rests_until)
                 cursor.rests_until = 0.0  # The busy tenant bears the rest, and no other.
-            elif tenant and count >= self._many:
+            elif not self._partition.owns(tenant):
                 self._foreign.add(tenant)
 
     def routed(self, events: Iterable[Candidate], result: Routed) -> list[Filter]:

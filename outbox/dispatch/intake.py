@@ -3,12 +3,12 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import InvalidEvent
-from outbox.model.delivery import id_bytes, identity
+from outbox.model.delivery import can_address, id_bytes, identity
 from outbox.model.event import parse_event
 from outbox.model.names import Status
 from outbox.model.reply import storable
@@ -16,9 +16,10 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import Routable
-from outbox.store.events.candidates import Candidate, Skip, can_address
+from outbox.store.events.candidates import Candidate, Skip
 from outbox.store.events.claiming import EventClaimer
 from outbox.store.events.states import DUPLICATE, EventClaim
+from outbox.store.shards import EventRef
 
 _ORDER_QUERIES = 3
 _MAX_EXTRA_BYTES = 16 * 1024 * 1024
@@ -54,18 +55,21 @@ class Intake:
         store, skipped = self._store, self.to_skip()
         candidates = self._in_turn(claim, wanted)
         found: dict[bytes, Routable] = {}
-        malformed: dict[str, list[Any]] = defaultdict(list)
+        malformed: dict[str, list[EventRef]] = defaultdict(list)
         for document in self._claimer.claim(claim, candidates):
             try:
                 found[id_bytes(document["_id"])] = self._read(document, claim)
             except InvalidEvent as error:
-                malformed[storable(str(error))].append(document["_id"])
-        for problem, ids in malformed.items():
-            rejected = store.events.end_if_claimed(ids, claim, Status.FAILED, problem)
+                malformed[storable(str(error))].append(Candidate.of(document | {"size": 0}).ref)
+        refs = {event.identity: event.ref for event in found.values()}
+        for name in store.event_queries.later_duplicates(refs):
+            malformed[DUPLICATE].append(found.pop(id_bytes(refs[name].document_id)).ref)
+        for problem, some in malformed.items():
+            rejected = store.events.end_if_claimed(some, claim, Status.FAILED, problem)
             store.stats.count("events", rejected, outcome="malformed")
         events, out_of_turn, by_identity, stopped = [], [], {}, set()
         for candidate in candidates:
-            if (event := found.get(candidate.name)) is None:
+            if (event := found.pop(candidate.name, None)) is None:
                 stopped.add(candidate.line)
             elif candidate.line and candidate.line in stopped:
                 out_of_turn.append(event)
@@ -74,7 +78,7 @@ class Intake:
                 by_identity[event.identity] = candidate
         rejected = sum(map(len, malformed.values())) + self._claimer.take_rejected()
         # A search is only worth repeating if it can give another answer.
-        has_news = bool(found or rejected) or self.to_skip() != skipped
+        has_news = bool(refs or rejected) or self.to_skip() != skipped
         is_whole = {one.name for one in wanted} <= {one.name for one in by_identity.values()}
         return Taken(events, out_of_turn, by_identity, rejected, has_news and not is_whole)
 
@@ -118,7 +122,9 @@ class Intake:
         ours, key = document["outbox"], (event.tenant, event.event_id)
         if (ours["tenant"], ours.get("eventId")) != key:
             try:
-                self._store.events.correct_key_if_claimed(document["_id"], claim.token, *key)
+                self._store.events.correct_key_if_claimed(
+                    EventRef(document["_id"], *key), claim.token
+                )
             except DuplicateKeyError:
                 raise InvalidEvent(DUPLICATE) from None
         return Routable(

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from outbox.delivery.engine import Engine
 from outbox.dispatch.dispatcher import Dispatcher
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.settle import settle
-from outbox.dispatch.upkeep import CHORES, remove_finished
+from outbox.dispatch.upkeep import chores_of
 from outbox.errors import OutboxError
 from outbox.handlers import Handler
 from outbox.model.delivery import Claim
@@ -15,6 +14,7 @@ from outbox.model.job import Report
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import Partition
 
 MAX_ROUNDS = 10_000
 _ANY_BURST = 1e9  # Rate limits do not apply.
@@ -24,7 +24,7 @@ def deliver_due(store: Store, settings: Settings, handlers: Mapping[str, Handler
     """Work until nothing is due, and return the reports in the order in which they ended."""
     capacity = Capacity(settings.worker_slots, handlers=frozenset(handlers))
     worker = _Worker(store, settings, handlers)
-    chores = [chore for chore in CHORES if chore is not remove_finished]
+    chores = chores_of(Partition())
     try:
         for _ in range(MAX_ROUNDS):
             more = [chore(store, settings, store.clock.now()) for chore in chores]

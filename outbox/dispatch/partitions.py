@@ -5,27 +5,15 @@ Two pollers that divided the tenants differently would both claim for some, and 
 
 from collections import Counter
 from datetime import timedelta
-from typing import NamedTuple
 
 from outbox.leader import Lease
-from outbox.model.names import partition_of
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
+from outbox.store.shards import Partition
 
 # A worker that has had no tick for this many rounds of all workers may be cut off from the broker.
 _ROUNDS_WITHOUT_TICK = 3
-
-
-class Partition(NamedTuple):
-    """The share of the tenants that one poller serves."""
-
-    slot: int = 0
-    of: int = 1
-
-    def owns(self, tenant: str) -> bool:
-        """Any poller may take an event whose tenant is malformed, since that only fails it."""
-        return self.of == 1 or not tenant or partition_of(tenant, self.of) == self.slot
 
 
 def agreed(settings: Settings, workers: list[WorkerRow]) -> int:
@@ -37,12 +25,13 @@ def in_use(store: Store, settings: Settings) -> int:
     return agreed(settings, store.workers.alive(store.clock.now()) if settings.pollers > 1 else [])
 
 
-def others_agree(store: Store, lease: Lease, count: int) -> bool:
-    """Announce that this holder divides by `count`, and check that every other holder does too.
+def others_agree(store: Store, lease: Lease, partition: Partition) -> bool:
+    """Announce how this holder divides the tenants, and check that all others do the same.
 
     Each holder announces before it reads, so of two that disagree at least one sees the other.
     """
-    store.workers.announce_poller(lease.node, lease.slot, lease.fencing_number, count)
+    slot, count = partition
+    store.workers.announce_poller(lease.node, slot, lease.fencing_number, count)
     others = [
         holder
         for holder in store.leases.snapshot(lease.name)

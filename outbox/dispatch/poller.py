@@ -13,9 +13,8 @@ from typing import Protocol
 
 from outbox.dispatch import partitions
 from outbox.dispatch.dispatcher import Dispatcher
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.sending import ClosablePublisher
-from outbox.dispatch.upkeep import Upkeep
+from outbox.dispatch.upkeep import keep_up
 from outbox.dispatch.watcher import watch_inserts
 from outbox.leader import Election, Failed, Lease, current_lease
 from outbox.logs import Outage, describe
@@ -23,6 +22,7 @@ from outbox.model.hints import Hints
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity, WorkerRow
+from outbox.store.shards import Partition
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,9 @@ class Poller:
         hints: HintChannel,
         settings: Settings,
         node: str,
+        recover: Callable[[Partition, threading.Event], None],
     ) -> None:
+        self._recover = recover
         self._store = store
         self._new_publisher = new_publisher
         self._hints = hints
@@ -141,9 +143,9 @@ class Poller:
                 self.call_successor()
 
     def _lead(self, lease: Lease, count: int, outcome: Future[str]) -> None:
-        if not partitions.others_agree(self._store, lease, count):
-            return
         partition, name = Partition(lease.slot, count), lease.name
+        if not partitions.others_agree(self._store, lease, partition):
+            return
         if count > 1:
             name += f" for partition {lease.slot + 1} of {count}"
         store, ended = self._store, threading.Event()
@@ -176,9 +178,9 @@ class Poller:
             jobs: dict[str, Callable[[], None]] = {
                 "watch": lambda: watch_inserts(store, partition, loop.tell, ended),
                 "hints": lambda: self._hints.listen(loop.tell, ended),
+                "upkeep": lambda: keep_up(store, self._settings, partition, loop.outage, ended),
+                "recover": lambda: self._recover(partition, ended),
             }
-            if partition.slot == 0:
-                jobs["upkeep"] = lambda: Upkeep(store, self._settings, loop.outage).run(ended)
             for job, work in jobs.items():
                 threading.Thread(target=work, name=f"outbox-{job}", daemon=True).start()
             try:

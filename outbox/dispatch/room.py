@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from math import ceil, inf
 
 from outbox.dispatch.commands import Lane, Surveyed, Waiting
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.turns import Turns
 from outbox.model.delivery import slots_for
 from outbox.model.endpoint import Endpoint
@@ -16,6 +15,7 @@ from outbox.model.hints import Ended
 from outbox.settings import Settings
 from outbox.store.deliveries.rows import lane_of
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import Partition
 
 # A request cannot be taken back, so a tenth of the slots is kept for those who hold few: half of
 # it for quiet tenants alone, and half for any quiet lane.
@@ -59,7 +59,6 @@ class Room:
         claims = {id_: one for id_, one in self._claims.items() if one.written_at >= began}
         self._capacity = capacity = survey.capacity
         queued_until = began + self._settings.claim_timeout - _LOST_AFTER_SECONDS
-        foreign: Counter[str] = Counter()
         for row in survey.claims:
             if (endpoint := survey.endpoints.get(row["endpoint"])) is None:
                 continue
@@ -70,17 +69,17 @@ class Room:
             claim.is_queued &= row["claimExpiresAt"].timestamp() > queued_until
             if "worker" in row and not claim.pool and row["worker"] not in capacity.workers:
                 claim.slots = 0  # What a dead worker had started takes no slot from the living.
-            if self._partition.owns(endpoint.tenant):
-                claims.setdefault(row["_id"], claim)
-            elif claim.pool is not None:
-                foreign[claim.pool] += claim.slots
+            claims.setdefault(row["_id"], claim)
         self._claims, self._open, self._held, self._queued = {}, Counter(), Counter(), 0
         self.turns.used.clear()
         for id_, claim in claims.items():
             self._add(id_, claim)
-        self._slots = {pool: self._share_of(pool, held) for pool, held in foreign.items()}
+        self._slots = {pool: self._share_of(pool, held) for pool, held in survey.foreign.items()}
         self._last_sent = {id_: at for id_, at in self._last_sent.items() if at > began - 1000}
         self._full_until = {id_: at for id_, at in self._full_until.items() if self._open[id_]}
+
+    def held(self) -> dict[str, int]:
+        return {pool: slots for pool, slots in self._held.items() if pool is not None}
 
     def is_closed(self, endpoint: Endpoint, now: float) -> bool:
         """Whether the endpoint takes nothing for now, however much room there is."""

@@ -18,7 +18,6 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.deliveries.rows import DeliveryRow, Routable, new_delivery
 from outbox.store.events.candidates import Found, Search
-from outbox.store.events.locks import EventRef
 from outbox.store.events.states import EventClaim
 
 log = logging.getLogger(__name__)
@@ -132,7 +131,9 @@ class Routing:
             endings[Status.PENDING, ()] = left
         for (status, filtered_by), events in endings.items():
             # One that a transaction has locked since its claim stays claimed, for recovery.
-            ended, _ = end_claims(self._store, list(map(_ref, events)), claim, status, filtered_by)
+            ended, _ = end_claims(
+                self._store, [one.ref for one in events], claim, status, filtered_by
+            )
             if status is Status.UNROUTED:
                 # Nobody has to listen to the outbox's own events, so those must raise no alert.
                 own = 0 if filtered_by else sum(one.exchange == SYSTEM_EXCHANGE for one in events)
@@ -148,10 +149,6 @@ def _rows(route: Route, now: datetime) -> list[DeliveryRow]:
 def _unstored(route: Route, token: str, now: datetime) -> list[Waiting]:
     rows, filtered_by, due = _rows(route, now), route.filtered_by, now.timestamp()
     event = RoutedEvent(
-        route.event.identity, _ref(route.event), token, filtered_by[:_MAX_FILTERED_BY], len(rows)
+        route.event.identity, route.event.ref, token, filtered_by[:_MAX_FILTERED_BY], len(rows)
     )
     return [Waiting(r["_id"], r["eventId"], r["size"], due, False, r, event) for r in rows]
-
-
-def _ref(event: Routable) -> EventRef:
-    return EventRef(event.document_id, event.tenant, event.event_id)

@@ -11,12 +11,12 @@ from outbox.dispatch import commands as to
 from outbox.dispatch.commands import Command, Done, Fact, RoutedEvent, Signal, Waiting
 from outbox.dispatch.delivery_queue import DeliveryQueue
 from outbox.dispatch.event_queue import EventQueue
-from outbox.dispatch.partitions import Partition
 from outbox.dispatch.room import Room
 from outbox.model.delivery import IDENTITY_LENGTH
 from outbox.model.hints import Hints
 from outbox.settings import Settings
 from outbox.store.events.candidates import Candidate
+from outbox.store.shards import Partition
 
 BURST_SECONDS = 0.1  # An endpoint saves up this much of its rate.
 # A worker takes an event with one delivery straight to DONE. It is marked ROUTED only this late.
@@ -28,7 +28,7 @@ _BROKER_WAIT = (0.1, 2.0)
 
 class Scheduler:
     def __init__(self, settings: Settings, partition: Partition, burst: float = BURST_SECONDS):
-        self._settings, self._settles_all = settings, partition.slot == 0
+        self._settings = settings
         self._room = Room(settings, partition, burst)
         self._events = EventQueue(settings.batch_size, partition)
         self._deliveries = DeliveryQueue(settings, partition, self._room)
@@ -84,7 +84,7 @@ class Scheduler:
         if not self._is_due(to.Survey, max(self._next_survey, self._survey_rests_until), now):
             return []
         self._next_survey, self._survey_began, self._hints_since_survey = inf, now, []
-        return [to.Survey(self._deliveries.begin_survey())]
+        return [to.Survey(self._deliveries.begin_survey(), self._room.held())]
 
     def _dispatch(self, now: float) -> list[Command]:
         events, deliveries = self._events, self._deliveries
@@ -120,7 +120,7 @@ class Scheduler:
         first_mark = next(iter(late.values()))[0] if late else inf
         if self._marks or (late and self.is_closing):
             first_mark = now
-        settling = self._next_settling if self._settles_all and not self.is_closing else inf
+        settling = inf if self.is_closing else self._next_settling
         if self._is_due(to.Settle, min(first_mark, settling), now):
             # Marks that are nearly due share the write.
             soon = inf if self.is_closing else now + self._mark_after / 2
@@ -209,9 +209,6 @@ class Scheduler:
             mark = self._late_marks.pop(hint.delivery_id[:IDENTITY_LENGTH], None)
             if mark and (hint.failed or hint.unsettled):
                 self._marks.append(mark[1])
-            if hint.unsettled:
-                soonest = self._settled_at + _SETTLE_EVERY_SECONDS
-                self._next_settling = min(self._next_settling, soonest)
 
     def _free_room(self, hints: Hints, now: float) -> None:
         for delivery_id in hints.started:
@@ -220,8 +217,10 @@ class Scheduler:
             if (claim := self._room.ended(hint)) and hint.failed:
                 # A new read finds the retry's time, and whether the endpoint still takes more.
                 self._note_due([claim.lane[1]], -inf)
-            if claim and claim.is_ordered and hint.unsettled and not hint.next_id:
-                self._heads.append(hint.delivery_id)
+            if claim and hint.unsettled:
+                soonest = self._settled_at + _SETTLE_EVERY_SECONDS
+                self._next_settling = min(self._next_settling, soonest)
+                self._heads += [hint.delivery_id] if claim.is_ordered and not hint.next_id else []
         self._deliveries.has_changed = True
 
     def _note_due(self, lanes: Iterable[str], due: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import Protocol
 
-from outbox.dispatch.commands import Endpoints, Fetched, Sent, Surveyed, Waiting
+from outbox.dispatch.commands import Endpoints, Fetched, Sent, Survey, Surveyed, Waiting
 from outbox.logs import Outage
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
@@ -14,6 +14,7 @@ from outbox.store import Store
 from outbox.store.deliveries.rows import DeliveryRow, claim_new
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import Partition
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +40,19 @@ class Sending:
         self._soon = timedelta(seconds=2 * settings.poll_interval)
         self.outage = Outage(log, "publish to the broker")
 
-    def survey(self, capacity: Capacity, endpoint_ids: Collection[str]) -> Surveyed:
+    def survey(self, survey: Survey, capacity: Capacity, partition: Partition) -> Surveyed:
         store, now = self._store, self._store.clock.now()
-        claims = store.delivery_queries.claims()
-        due = store.delivery_queries.due_lanes(now + self._soon)
+        claims = store.delivery_queries.claims(partition)
+        due = store.delivery_queries.due_lanes(now + self._soon, partition)
         waiting = {lane.partition(":")[0] for lane in due}
-        in_use = {*endpoint_ids, *waiting, *(claim["endpoint"] for claim in claims)}
+        in_use = {*survey.endpoint_ids, *waiting, *(claim["endpoint"] for claim in claims)}
         endpoints, left = load_endpoints(store, in_use), self._batch
         for id_ in waiting:
             if endpoints[id_] is None and left:
                 left -= store.deliveries.fail_for_deleted_endpoint(id_, now, left)
         times = {lane: time.timestamp() for lane, time in due.items()}
-        return Surveyed(capacity, claims, times, endpoints, more=left < self._batch)
+        foreign = store.workers.compare_slots(partition, survey.held)
+        return Surveyed(capacity, claims, times, endpoints, left < self._batch, foreign)
 
     def fetch(self, counts: Mapping[str, int]) -> Fetched:
         store, now = self._store, self._store.clock.now()

@@ -17,8 +17,8 @@ from outbox.model.names import Status
 from outbox.store import Store
 from outbox.store.deliveries.queries import Tally
 from outbox.store.deliveries.rows import DeliveryRow, lane_of
-from outbox.store.events.locks import EventRef
 from outbox.store.events.states import PAST_ROUTING, EventClaim, StatusChange
+from outbox.store.shards import EVERYTHING, EventRef, Partition
 
 # These say nothing about the event, or are the operator's own word to go on.
 _NEVER_BLOCK = (Reason.CANCELLED, Reason.UNSENDABLE, Reason.EXPIRED)
@@ -31,9 +31,11 @@ class Settled(NamedTuple):
     due: list[str]  # In these lanes a delivery became the head of its line, or was reopened.
 
 
-def settle(store: Store, now: datetime, limit: int, ids: Sequence[str] = ()) -> Settled:
-    """Follow up on the changed deliveries with these ids, or else on the oldest."""
-    changed = store.delivery_queries.unsettled(now, limit, ids)
+def settle(
+    store: Store, now: datetime, limit: int, which: Sequence[str] | Partition = EVERYTHING
+) -> Settled:
+    """Follow up on the changed deliveries with these ids, or on a partition's oldest."""
+    changed = store.delivery_queries.unsettled(now, limit, which)
     if not changed:
         return Settled(0, [])
     blocking = _announce_failures(store, changed, now)
@@ -51,7 +53,7 @@ def settle(store: Store, now: datetime, limit: int, ids: Sequence[str] = ()) -> 
 
 def promote(store: Store, lines: Collection[str]) -> set[str]:
     """Give each of these lines a head if it has none, and return the lanes of the new heads."""
-    heads = store.delivery_queries.next_heads(lines) if lines else []
+    heads = store.delivery_queries.next_heads(lines)
     store.deliveries.promote_if_headless([row["_id"] for row in heads])
     return {lane_of(row["endpoint"], row["tenant"]) for row in heads}
 
@@ -115,11 +117,10 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
     by_event: dict[str, list[DeliveryRow]] = defaultdict(list)
     for row in changed:
         by_event[row["_id"][:IDENTITY_LENGTH]].append(row)
-    event_ids = [rows[0]["event"] for rows in by_event.values()]
     # The revision is read before the deliveries, so a write from an outdated count cannot match.
-    states = store.event_queries.states(event_ids)
-    tallies = store.delivery_queries.tallies(by_event)
-    changes: dict[bytes, StatusChange] = {}
+    states = store.event_queries.states([_ref(rows[0]) for rows in by_event.values()])
+    tallies = store.delivery_queries.tallies(changed)
+    changes: dict[tuple[bytes, str], StatusChange] = {}
     refs, later = [], []
     for identity, rows in by_event.items():
         if (state := states.get(identity)) is None:
@@ -128,7 +129,7 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
             later += rows
         elif tally := tallies.get(identity):
             change = StatusChange(state.revision, *outcome_of(tally), tally.dead > 0)
-            changes[id_bytes(state.document_id)] = change
+            changes[id_bytes(state.document_id), rows[0]["tenant"]] = change
             refs.append(_ref(rows[0]))
     # A worker that has finished such an event would end its delivery with no follow-up, and the
     # status written here would stand for ever. With a revision the delivery is settled again.
@@ -136,8 +137,8 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
         store.deliveries.settle_again(unrevised, now)
     written, held = store.event_locks.write_around(
         refs,
-        lambda ids: store.events.set_status_if_unchanged(
-            [(id_, changes[id_bytes(id_)]) for id_ in ids], now
+        lambda free: store.events.set_status_if_unchanged(
+            [(one, changes[id_bytes(one.document_id), one.tenant]) for one in free], now
         ),
     )
     held_ids = {id_bytes(event.document_id) for event in held}

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 
 from outbox.dispatch import notices
 from outbox.dispatch.backfill import advance_backfills
@@ -15,14 +16,14 @@ from outbox.model.reply import storable
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.events.states import EventClaim
+from outbox.store.shards import EVERYTHING, Partition
 
 log = logging.getLogger(__name__)
 
 Chore = Callable[[Store, Settings, datetime], bool]
 
 _BATCH = 100
-# One thread removes what all pollers route. With smaller batches it falls behind a busy outbox.
-_REMOVAL_BATCH = 1000
+_REMOVAL_BATCH = 1000  # With smaller batches, removal falls behind a busy poller.
 _TICKS_BETWEEN_SWEEPS = 5
 
 
@@ -38,61 +39,64 @@ def correct_statuses(store: Store, settings: Settings, now: datetime) -> bool:
     return len(documents) == _BATCH
 
 
-def expire_deliveries(store: Store, settings: Settings, now: datetime) -> bool:
-    return store.deliveries.fail_if_too_late(now, settings.batch_size) == settings.batch_size
+def expire_deliveries(store: Store, settings: Settings, now: datetime, own: Partition) -> bool:
+    return store.deliveries.fail_if_too_late(now, settings.batch_size, own) == settings.batch_size
 
 
-def remove_finished(store: Store, settings: Settings, now: datetime) -> bool:
-    retention, cutoff = store.retention, now - timedelta(seconds=settings.retention)
-    more = retention.remove_events(cutoff, now, _REMOVAL_BATCH)
+def remove_finished(
+    store: Store, settings: Settings, now: datetime, own: Partition = EVERYTHING
+) -> bool:
+    remove, cutoff = store.retention.remove_events, now - timedelta(seconds=settings.retention)
+    more = remove(cutoff, now, _REMOVAL_BATCH, own)
     if settings.failed_retention is not None:
         failed_before = now - timedelta(seconds=settings.failed_retention)
-        more |= retention.remove_events(failed_before, now, _REMOVAL_BATCH, dead_letters=True)
-    return more or retention.remove_without_event(cutoff, _REMOVAL_BATCH) > 0
+        more |= remove(failed_before, now, _REMOVAL_BATCH, own, dead_letters=True)
+    is_last = own.slot == own.of - 1
+    return more or (is_last and store.retention.remove_without_event(cutoff, _REMOVAL_BATCH) > 0)
 
 
-CHORES: tuple[Chore, ...] = (
-    correct_statuses,
-    expire_deliveries,
-    notices.announce_failed_events,
-    notices.announce_circuit_changes,
-    notices.announce_disabled_endpoints,
-    advance_backfills,
-    remove_finished,
-)
+def sample_backlog(store: Store, settings: Settings, now: datetime) -> bool:
+    store.stats.sample(now)
+    return False
 
 
-class Upkeep:
-    """Runs the chores in turn. While `polling` fails too, a failure is not worth its own line."""
+def chores_of(own: Partition) -> list[Chore]:
+    """What one poller does each tick. Chores that no partition divides are dealt out in turn."""
+    undivided: list[Chore] = [
+        sample_backlog,
+        correct_statuses,
+        notices.announce_failed_events,
+        notices.announce_circuit_changes,
+        notices.announce_disabled_endpoints,
+        advance_backfills,
+    ]
+    return [partial(expire_deliveries, own=own), *undivided[own.slot :: own.of]]
 
-    def __init__(self, store: Store, settings: Settings, polling: Outage) -> None:
-        self._store, self._settings, self._polling = store, settings, polling
 
-    def run(self, ended: threading.Event) -> None:
-        store, settings = self._store, self._settings
-        outage = Outage(log, "do the upkeep")
-        chores: list[Chore] = []
-        next_tick, ticks, failed = 0.0, 0, False
-        while not ended.is_set():
-            try:
-                if time.monotonic() >= next_tick:
-                    next_tick = time.monotonic() + settings.poll_interval
-                    sweeps, ticks = ticks % _TICKS_BETWEEN_SWEEPS == 0, ticks + 1
-                    due = [chore for chore in CHORES if sweeps or chore is not remove_finished]
-                    # Those that wait stay in front, or a slow one could starve them.
-                    chores += [chore for chore in due if chore not in chores]
-                    if sweeps:
-                        if not failed:
-                            outage.ended()
-                        failed = False
-                    store.stats.sample(store.clock.now())
-                if chores:  # One that raises drops out until it is due again.
-                    chore = chores.pop(0)
-                    if chore(store, settings, store.clock.now()):
-                        chores.append(chore)
-            except Exception as error:
-                failed = True
-                if not ended.is_set() and not self._polling.failures:
-                    outage.failed(error)
-            if not chores:
-                ended.wait(next_tick - time.monotonic())
+def keep_up(
+    store: Store, settings: Settings, own: Partition, polling: Outage, ended: threading.Event
+) -> None:
+    """Run the chores in turn. While `polling` fails too, a failure is not worth its own line."""
+    outage = Outage(log, "do the upkeep")
+    each_tick, sweep = chores_of(own), partial(remove_finished, own=own)
+    chores: list[Chore] = []
+    next_tick, ticks, failed = 0.0, 0, False
+    while not ended.is_set():
+        if time.monotonic() >= next_tick:
+            next_tick = time.monotonic() + settings.poll_interval
+            sweeps, ticks = ticks % _TICKS_BETWEEN_SWEEPS == 0, ticks + 1
+            # Those that wait stay in front, or a slow one could starve them.
+            chores += [one for one in each_tick + [sweep] * sweeps if one not in chores]
+            if sweeps:
+                if not failed:
+                    outage.ended()
+                failed = False
+        try:  # A chore that raises drops out until it is due again.
+            if chores and (chore := chores.pop(0))(store, settings, store.clock.now()):
+                chores.append(chore)
+        except Exception as error:
+            failed = True
+            if not ended.is_set() and not polling.failures:
+                outage.failed(error)
+        if not chores:
+            ended.wait(next_tick - time.monotonic())

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pymongo.errors import OperationFailure, PyMongoError
 
 from outbox.dispatch.commands import Fact, Signal
-from outbox.dispatch.partitions import Partition
 from outbox.logs import Outage
 from outbox.model.backoff import backoff
+from outbox.model.delivery import can_address
 from outbox.store import Store
-from outbox.store.events.candidates import Candidate, can_address
+from outbox.store.events.candidates import Candidate
+from outbox.store.shards import Partition
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def watch_inserts(
     outage = Outage(log, "watch for new events (polling covers for it)")
     while not ended.is_set():
         try:
-            _watch_until_flood(store, partition, tell, ended, outage)
+            # Through mongos, a stream reads every shard's oplog, and waits for the idlest.
+            if not store.shards.is_cluster:
+                _watch_until_flood(store, partition, tell, ended, outage)
         except PyMongoError as error:
             if isinstance(error, OperationFailure) and error.code == _NO_CHANGE_STREAMS:
                 log.warning(
@@ -42,7 +45,7 @@ def watch_inserts(
                 ended.wait(backoff(outage.failures, *_REOPEN_WAIT))
         for _ in range(_POLLS_IN_A_FLOOD):
             tell(Signal.POLL)
-            ended.wait(_SECONDS_BETWEEN_POLLS)
+            ended.wait(_SECONDS_BETWEEN_POLLS * partition.of)  # All pollers share this pace.
 
 
 def _watch_until_flood(
@@ -52,7 +55,7 @@ def _watch_until_flood(
     ended: threading.Event,
     outage: Outage,
 ) -> None:
-    with store.event_queries.watch_inserts() as stream:
+    with store.event_queries.watch_inserts(partition) as stream:
         tell(Signal.POLL)  # Events may have been inserted while no stream was open.
         seen, counted_at = 0, time.monotonic()
         while stream.alive and not ended.is_set():  # A dropped collection ends the stream.
@@ -63,6 +66,6 @@ def _watch_until_flood(
             if partition.owns((event := Candidate.of(change["event"])).tenant):
                 tell(event)
             if (seen := seen + 1) == _FLOOD_EVENTS:
-                if time.monotonic() - counted_at < _FLOOD_SECONDS:
+                if time.monotonic() - counted_at < _FLOOD_SECONDS * partition.of:
                     return
                 seen, counted_at = 0, time.monotonic()

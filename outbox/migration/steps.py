@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from outbox.migration import (
     body_sizes,
+    buckets,
     dead_letters,
     erased_headers,
     handlers,
@@ -29,10 +30,12 @@ STEPS: dict[str, Step] = {
     "marking the webhooks that customers made": portal.convert,
     "masking the tokens in webhook URLs": shown_urls.convert,
     "measuring the bodies of open deliveries": body_sizes.convert_open,
+    "giving the open deliveries their buckets": buckets.convert_open,
 }
 
 # These run beside delivery, so they may read all of the finished history.
 HISTORY_STEPS: dict[str, Step] = {
+    "giving the finished deliveries their buckets": buckets.convert_finished,
     "measuring the bodies of finished deliveries": body_sizes.convert_finished,
     "removing the headers of erased events": erased_headers.convert,
 }

@@ -71,6 +71,7 @@ class Run:
     size: int = 0
     line: str | None = None  # An ordered delivery is the head of this line.
     is_sole: bool = False  # It is its event's only delivery, and nothing has revised it.
+    bucket: int = 0
 
 
 class Decision(NamedTuple):
@@ -111,6 +112,15 @@ def id_bytes(document_id: Any) -> bytes:
     if isinstance(document_id, ObjectId):
         return document_id.binary
     return bson.encode({"": document_id})
+
+
+def can_address(value: Any) -> bool:
+    """A value with invalid UTF-8 can be read, but no query can name it."""
+    try:
+        id_bytes(value)
+    except (bson.errors.BSONError, UnicodeError):
+        return False
+    return True
 
 
 def delivery_id(event_identity: str, endpoint_id: str) -> str:

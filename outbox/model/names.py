@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import struct
 from enum import StrEnum
 
 from outbox.errors import InvalidInput
@@ -19,6 +20,9 @@ SOURCE_ID_PREFIX = "outbox:"
 # Owns the handlers that the deployment declares for the events of every tenant.
 EVERY_TENANT = "*"
 
+LOWEST_BUCKET = -(2**63)
+_BSON_TEXT = 15  # This is the place of text in the order of BSON types.
+
 MAX_NAME = 128
 _NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}")
 
@@ -34,11 +38,26 @@ class Status(StrEnum):
     UNROUTED = "UNROUTED"
 
 
+def bucket_of(tenant: str) -> int:
+    """MongoDB's own hash of the name, so that the server and a hashed shard key agree with us.
+
+    What all tenants share has the lowest bucket, which lies on the database's primary shard.
+    """
+    if tenant == EVERY_TENANT:
+        return LOWEST_BUCKET
+    text = tenant.encode() + b"\0"
+    digest = hashlib.md5(struct.pack("<3i", 0, _BSON_TEXT, len(text)) + text, usedforsecurity=False)
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def range_of(bucket: int, ranges: int) -> int:
+    """Which of so many equal ranges a bucket lies in."""
+    return (bucket - LOWEST_BUCKET) * ranges >> 64
+
+
 def partition_of(tenant: str, partitions: int) -> int:
     """The partition, and so the slot of the poll lease, that a tenant belongs to."""
-    if partitions == 1:
-        return 0
-    return int.from_bytes(hashlib.blake2b(tenant.encode(), digest_size=8).digest()) % partitions
+    return range_of(bucket_of(tenant), partitions)
 
 
 def check_name(what: str, name: object) -> str:

@@ -2,12 +2,14 @@
 
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from pymongo.errors import OperationFailure
 
 from outbox.model.format import EVENT_ID_INDEX, check_collation, check_format
 from outbox.publishing.steps import Steps
+
+Server = Literal["standalone", "replica set", "mongos"]
 
 _MAX_TIME_MS = 5000
 _UNAUTHORIZED = (13, 8000)  # MongoDB's code, and Atlas's
@@ -16,8 +18,8 @@ _NO_COLLECTION = 26
 log = logging.getLogger(__name__)
 
 
-def preflight(events: Any, meta: Any, *, in_transaction: bool) -> Steps[bool]:
-    """Refuse a newer format, check the index, and return whether the server is standalone."""
+def preflight(events: Any, meta: Any, *, in_transaction: bool) -> Steps[Server]:
+    """Refuse a newer format, check the index, and return the kind of server."""
     db = events.database
     # Without a session of its own, this check would join one that the caller has bound.
     session = db.client.start_session(causal_consistency=False)
@@ -32,7 +34,9 @@ def preflight(events: Any, meta: Any, *, in_transaction: bool) -> Steps[bool]:
             yield from _ensure_index(events, session, may_create=not in_transaction)
     finally:
         yield session.end_session()
-    return "setName" not in hello and hello.get("msg") != "isdbgrid"
+    if hello.get("msg") == "isdbgrid":
+        return "mongos"
+    return "replica set" if "setName" in hello else "standalone"
 
 
 def _ensure_index(events: Any, session: Any, *, may_create: bool) -> Steps[None]:

@@ -12,7 +12,7 @@ from outbox import ambient
 from outbox.model.fields import read_tenant, tenant_spellings
 from outbox.model.format import EVENT_ID_INDEX
 from outbox.publishing.documents import Draft
-from outbox.publishing.preflight import preflight
+from outbox.publishing.preflight import Server, preflight
 from outbox.publishing.steps import Steps
 
 Document = dict[str, Any]
@@ -39,7 +39,7 @@ class Writer:
         self._meta = self._db[f"{prefix}meta"]
         # PyMongo has no public way to ask for the session of `with session.bind()`.
         self._bound_session = db.client._get_bound_session
-        self._standalone: bool | None = None
+        self._server: Server | None = None
         self._twin: Writer | None = None
 
     def write(self, drafts: Sequence[Draft], session: Any) -> Steps[set[int]]:
@@ -51,8 +51,8 @@ class Writer:
         if session is not None and session.client is not client and session.client == client:
             return (yield from self._through(session.client).write(drafts, session))
         in_transaction = session is not None and session.in_transaction
-        if self._standalone is None:
-            self._standalone = yield from preflight(
+        if self._server is None:
+            self._server = yield from preflight(
                 self._events, self._meta, in_transaction=in_transaction
             )
         if in_transaction and len(drafts) == 1:
@@ -61,16 +61,21 @@ class Writer:
         requests: dict[int, Any]
         if not any(draft.may_exist for draft in drafts):
             requests = dict(enumerate(map(InsertOne, documents)))
-        elif self._standalone:
+        elif self._server != "replica set" and not in_transaction:
             requests = yield from self._inserts_for_absent(documents, session)
         else:
             seq = _known_seq(documents, session) if in_transaction else None
             absent = _NOT_STORED if in_transaction else _NOT_STORED_BEFORE_COMMAND
             requests = {
-                position: UpdateOne(_same_event(one), _if_absent(one, seq, absent), upsert=True)
+                position: UpdateOne(self._key(one), _if_absent(one, seq, absent), upsert=True)
                 for position, one in _first_of_each(documents, set())
             }
         return (yield from self._write_in_order(requests, session, in_transaction))
+
+    def _key(self, document: Document) -> Document:
+        """An upsert through mongos must name one shard, and so one spelling of the tenant."""
+        exact = {"tenant": document["tenant"]} if self._server == "mongos" else {}
+        return _same_event(document) | exact
 
     def _through(self, client: Any) -> "Writer":
         """A session works only with its own client, such as the one that handlers get."""
@@ -84,7 +89,7 @@ class Writer:
         document = draft.document
         if draft.may_exist:
             change = _if_absent(document, _known_seq((document,), session), _NOT_STORED)
-            upsert = {"q": _same_event(document), "u": change, "upsert": True}
+            upsert = {"q": self._key(document), "u": change, "upsert": True}
             command = {"update": self._events.name, "updates": [upsert]}
         else:
             command = {"insert": self._events.name, "documents": [document]}
@@ -94,7 +99,7 @@ class Writer:
         return {0} if "upserted" in reply or not draft.may_exist else set()
 
     def _inserts_for_absent(self, documents: list[Document], session: Any) -> Steps[dict[int, Any]]:
-        """A standalone server gives a `seq` to inserts alone, and has no transaction to abort."""
+        """A standalone server gives a `seq` to inserts alone, and a mongos's time may lag."""
         stored = yield self._events.find(
             {"$or": [_same_event(document) for document in documents]},
             {"_id": False, "eventId": True, "tenant": True},

@@ -1,6 +1,7 @@
 """Recovery as a deployment runs it: under its own lease, with the broker, until caught up."""
 
 import logging
+import threading
 from collections.abc import Callable
 
 from outbox.dispatch.sending import ClosablePublisher
@@ -12,6 +13,7 @@ from outbox.recovery.phases import recover
 from outbox.recovery.result import RecoveryResult
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.store.shards import EVERYTHING, Partition
 
 log = logging.getLogger("outbox.recovery")
 
@@ -23,7 +25,9 @@ class RecoveryJob:
         publisher: ClosablePublisher,
         settings: Settings,
         node: str | None = None,
+        partition: Partition = EVERYTHING,
     ) -> None:
+        self._partition = partition
         self._store = store
         self._settings = settings
         self._node = node or "python -m recovery"
@@ -31,7 +35,7 @@ class RecoveryJob:
         self._outage = Outage(log, "recover every stale claim")
         self._election = Election(
             store.leases,
-            settings.lease_name("recover"),
+            settings.lease_name("recover") + (f"-{partition.slot}" if partition.of > 1 else ""),
             lease_time=settings.lease_time,
             node=node,
             observer=store.stats.observe_election,
@@ -42,6 +46,10 @@ class RecoveryJob:
     ) -> Elected[list[RecoveryResult]] | Skipped | Failed:
         """One pass. With `catch_up`, the next follows at once for as long as they are full."""
         return self._election.run(lambda: self._passes(catch_up, stopping))
+
+    def run_until(self, ended: threading.Event) -> None:
+        while not ended.wait(self._settings.recovery_interval):
+            self.run(catch_up=True, stopping=ended.is_set)
 
     def _passes(self, catch_up: bool, stopping: Callable[[], bool]) -> list[RecoveryResult]:
         store, limit = self._store, self._settings.recovery_batch_limit
@@ -54,7 +62,7 @@ class RecoveryJob:
         try:
             while True:
                 result = recover(
-                    MongoRecoveryStore(store, self._settings),
+                    MongoRecoveryStore(store, self._settings, self._partition),
                     self._publisher,
                     batch_limit=limit,
                     refill=self._settings.recovery_refill,
@@ -65,7 +73,7 @@ class RecoveryJob:
                 if result.error:
                     return results
                 if result.abandoned:
-                    settle(store, store.clock.now(), result.abandoned)
+                    settle(store, store.clock.now(), result.abandoned, self._partition)
                 store.workers.note_pulse("recover", self._node, store.clock.now())
                 full = 0 < limit <= result.recovered + result.abandoned
                 if not (catch_up and full) or should_stop():

@@ -25,6 +25,8 @@ from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.deliveries.abandoned import end_transactions
 from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.events.candidates import tenant_of
+from outbox.store.shards import EVERYTHING, EventRef, Partition
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
@@ -38,7 +40,13 @@ class _Record(NamedTuple):
 class MongoRecoveryStore:
     """`MongoRecoveryStore(db)` takes the prefix and the limits from the `OUTBOX_` settings."""
 
-    def __init__(self, db: Database[Any] | Store, settings: Settings | None = None) -> None:
+    def __init__(
+        self,
+        db: Database[Any] | Store,
+        settings: Settings | None = None,
+        partition: Partition = EVERYTHING,
+    ) -> None:
+        self._partition = partition
         self._settings = settings or load_settings()
         self._store = db if isinstance(db, Store) else Store(db, self._settings)
         self._now = self._store.clock.now
@@ -67,15 +75,13 @@ class MongoRecoveryStore:
 
     def list_stale(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
         self._store.schema.check_format()
-        events = [
-            _event(row) for row in self._store.event_queries.expired_claims(self._now(), limit)
-        ]
-        both = sorted(events + self._deliveries(limit, exclude), key=_expiry)
+        events = self._store.event_queries.expired_claims(self._now(), limit, self._partition)
+        both = sorted([*map(_event, events), *self._deliveries(limit, exclude)], key=_expiry)
         return both[: limit or None]
 
     def reset(self, claims: Sequence[StaleClaim]) -> int:
         now = self._now()
-        events = [claim.record.document["_id"] for claim in claims if claim.record.is_event]
+        events = [_ref(claim.record.document) for claim in claims if claim.record.is_event]
         deliveries = [claim.record.document for claim in claims if not claim.record.is_event]
         reset = self._store.events.reset_if_expired(events, now)
         return reset + self._store.deliveries.reset_if_expired(deliveries, now)
@@ -92,7 +98,9 @@ class MongoRecoveryStore:
         return ended
 
     def _deliveries(self, limit: int, exclude: Collection[str]) -> list[StaleClaim]:
-        rows = self._store.delivery_queries.expired_claims(self._now(), limit, exclude)
+        rows = self._store.delivery_queries.expired_claims(
+            self._now(), limit, exclude, self._partition
+        )
         if ended := [row["_id"] for row in rows if row.get("status") == Status.DONE]:
             self._store.deliveries.tidy_if_finished(ended)
             rows = [row for row in rows if row["_id"] not in ended]
@@ -152,6 +160,10 @@ def _event(row: Document) -> StaleClaim:
         event_id=event_id or str(row["_id"]),
         record=_Record(row, True),
     )
+
+
+def _ref(event: Document) -> EventRef:
+    return EventRef(event["_id"], tenant_of(event) or "")
 
 
 def _documents(claims: Sequence[StaleClaim]) -> list[DeliveryRow]:

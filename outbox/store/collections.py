@@ -8,7 +8,7 @@ from bson import CodecOptions, DatetimeConversion
 from pymongo import ReadPreference, UpdateMany, UpdateOne, WriteConcern
 from pymongo.collection import Collection
 from pymongo.database import Database
-from pymongo.errors import BulkWriteError, WriteConcernError
+from pymongo.errors import BulkWriteError, DuplicateKeyError, WriteConcernError
 from pymongo.read_concern import ReadConcern
 
 Document = dict[str, Any]
@@ -115,7 +115,11 @@ def update_each(collection: Collection[Document], writes: Sequence[tuple[Documen
     if len(writes) == 1:
         return collection.update_many(*writes[0], hint=BY_ID).matched_count
     updates = [UpdateMany(query, update, hint=BY_ID) for query, update in writes]
-    return collection.bulk_write(updates, ordered=False).matched_count if updates else 0
+    try:
+        return collection.bulk_write(updates, ordered=False).matched_count if updates else 0
+    except BulkWriteError as error:
+        duplicates_in(error)
+        raise DuplicateKeyError(str(error), DUPLICATE_KEY) from error
 
 
 def write_ignoring_duplicates(

@@ -15,6 +15,7 @@ from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Docume
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.browse import ERASED_AT, owned_by
 from outbox.store.events.retention import identity_of
+from outbox.store.shards import Shards
 
 ERASED = "erased"
 # These are the outbox's own words, which quote neither a payload nor a handler.
@@ -27,7 +28,8 @@ _SCAN_TIMEOUT = 3600
 
 
 class Erasure:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._collections = collections
         self._events = collections.events
         self._deliveries = collections.deliveries
@@ -37,7 +39,7 @@ class Erasure:
         """Keep the outbox's own fields alone, since a producer may have added any other."""
         kept = dict.fromkeys(KNOWN_FIELDS - {"payload", "headers"} | {"duplicateOf"}, 1)
         update = [{"$project": kept | {ERASED_AT: {"$ifNull": [f"${ERASED_AT}", now]}}}]
-        self._events.update_many({"_id": among(event_ids)}, update, hint=BY_ID)
+        self._shards.update(self._events, {"_id": among(event_ids)}, update)
 
     def identities(self, event_ids: Sequence[Any]) -> list[str]:
         found = self._events.find({"_id": among(event_ids)}, ["outbox"], hint=BY_ID)
@@ -60,13 +62,15 @@ class Erasure:
         erased = {"$set": {"lastError": ERASED}}
         for rows in _batches(self._deliveries.find(theirs, _DELIVERY_FIELDS, hint=BY_ID)):
             attempts = self._erase_copies_on_endpoints(rows)
-            self._attempts.update_many(attempts, {"$unset": unset("response")})
-            self._attempts.update_many(attempts | {"error": PRESENT}, {"$set": {"error": ERASED}})
-        self._deliveries.update_many(theirs | error, erased, hint=BY_ID)
+            self._shards.update(self._attempts, attempts, {"$unset": unset("response")})
+            self._shards.update(
+                self._attempts, attempts | {"error": PRESENT}, {"$set": {"error": ERASED}}
+            )
+        self._shards.update(self._deliveries, theirs | error, erased)
         # The new revision stops a poller from writing an error that it read before this.
         claimed = {"_id": among(event_ids), "outbox.revision": {"$type": "int"}}
-        self._events.update_many(claimed, {"$inc": {"outbox.revision": 1}}, hint=BY_ID)
-        self._events.update_many({"_id": among(event_ids)} | error, erased, hint=BY_ID)
+        self._shards.update(self._events, claimed, {"$inc": {"outbox.revision": 1}})
+        self._shards.update(self._events, {"_id": among(event_ids)} | error, erased)
 
     def remove_tokens(self, tenant: str) -> None:
         self._collections.named("tokens").delete_many({"tenant": tenant})
@@ -80,7 +84,7 @@ class Erasure:
         found = False
         for rows in self._scan(self._events, owned_by(tenant)):
             found, ids = True, [row["_id"] for row in rows]
-            count = self._events.delete_many({"_id": among(ids)} | idle, hint=BY_ID).deleted_count
+            count = self._shards.delete(self._events, {"_id": among(ids)} | idle)
             if count < len(ids):
                 self.erase_payloads(ids, now)
             removed(count)
@@ -88,16 +92,16 @@ class Erasure:
 
     def remove_late(self, tenant: str, event_ids: Sequence[Any]) -> None:
         """Take back what a request has stored while its tenant was erased."""
-        self._events.delete_many({"_id": among(event_ids)}, hint=BY_ID)
+        self._shards.delete(self._events, {"_id": among(event_ids)})
         self._collections.named("tenants").delete_one({"_id": tenant, "erasingSince": ABSENT})
 
     def remove_deliveries(self, tenant: str, removed: Callable[[int], object]) -> None:
         """Remove those that no worker holds. Attempts go first, so a crash orphans none."""
         idle = {"tenant": tenant, "run": ABSENT}
         for rows in self._scan(self._deliveries, idle):
-            self._attempts.delete_many(self._erase_copies_on_endpoints(rows))
+            self._shards.delete(self._attempts, self._erase_copies_on_endpoints(rows))
             still = {"_id": among(row["_id"] for row in rows)} | idle
-            removed(self._deliveries.delete_many(still, hint=BY_ID).deleted_count)
+            removed(self._shards.delete(self._deliveries, still))
 
     def has_deliveries(self, tenant: str) -> bool:
         return self._deliveries.find_one({"tenant": tenant}, {"_id": 1}) is not None

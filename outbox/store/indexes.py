@@ -1,5 +1,7 @@
 """Every index, by collection."""
 
+from collections.abc import Container
+
 from pymongo import IndexModel
 
 from outbox.model.format import EVENT_ID_INDEX
@@ -48,7 +50,7 @@ INDEXES: dict[str, list[IndexModel]] = {
             "in_order", TO_ROUTE | {"orderingKey": PRESENT}, "tenant", "seq", "_id", "orderingKey"
         ),
         _partial("key", "outbox.eventId", "outbox.tenant", unique=True),
-        _only("retained", {"retainFrom": PRESENT}, DEAD_LETTER, "retainFrom"),
+        _only("retained", {"retainFrom": PRESENT}, DEAD_LETTER, "retainFrom", "outbox.bucket"),
         _by_time("received"),
         _by_time("tenant", "outbox.tenant"),
         _by_time("routing_key", "routingKey"),
@@ -58,11 +60,11 @@ INDEXES: dict[str, list[IndexModel]] = {
     "deliveries": [
         _index("endpoint", "endpoint", "_id"),
         _index("tenant", "tenant", "_id"),
-        _partial("due", "lane", "dueAt", "seq", "event"),
-        _only("open", _OPEN, "status", "endpoint", "_id"),
+        _partial("due", "lane", "bucket", "dueAt", "seq", "event"),
+        _only("open", _OPEN, "status", "endpoint", "_id", "bucket"),
         _only("failed", {"status": "FAILED"}, "tenant", "_id"),
-        _only("unsettled", _UNSETTLED, "settleAt", "expiresAt"),
-        _partial("waiting", "waitingIn", "seq", "event", "_id"),
+        _only("unsettled", _UNSETTLED, "settleAt", "expiresAt", "bucket"),
+        _partial("waiting", "waitingIn", "bucket", "seq", "event", "_id"),
         _partial("head", "headOf", unique=True),
     ],
     "attempts": [],
@@ -93,3 +95,35 @@ INDEXES: dict[str, list[IndexModel]] = {
     "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
     "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],
 }
+
+SHARD_KEYS: dict[str, Document] = {
+    "events": {"tenant": "hashed"},
+    "deliveries": {"bucket": 1},
+    "attempts": {"bucket": 1},
+}
+_SHARD_KEY = "shard_key"
+
+
+def _unique_on_shards(name: str, only: Document, *fields: str) -> IndexModel:
+    return IndexModel(list(fields), name=name, unique=True, partialFilterExpression=only)
+
+
+# Shards keep an index unique only if it starts with the shard key. So each unique one gets a twin.
+SHARDED_INDEXES = {name: [IndexModel(key, name=_SHARD_KEY)] for name, key in SHARD_KEYS.items()}
+SHARDED_INDEXES["events"] += [
+    _unique_on_shards(
+        "unique_event_id", EVENT_ID_INDEX.document["partialFilterExpression"], "tenant", "eventId"
+    ),
+    _unique_on_shards("unique_key", {"outbox.eventId": PRESENT}, "tenant", "outbox.eventId"),
+]
+SHARDED_INDEXES["deliveries"] += [
+    _unique_on_shards("unique_head", {"headOf": PRESENT}, "bucket", "headOf")
+]
+
+
+def wanted_beside(present: Container[str], collection: str) -> list[IndexModel]:
+    """The indexes of a collection, which is sharded if its shard key is among those present."""
+    if _SHARD_KEY not in present or collection not in SHARD_KEYS:
+        return INDEXES[collection]
+    options: list[Document] = [model.document | {"unique": False} for model in INDEXES[collection]]
+    return [IndexModel(one.pop("key"), **one) for one in options] + SHARDED_INDEXES[collection]

@@ -12,7 +12,7 @@ from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
 from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
 from outbox.store.events.states import DEAD_LETTER, DUPLICATE, UNANNOUNCED
-from outbox.store.indexes import INDEXES
+from outbox.store.indexes import INDEXES, wanted_beside
 from outbox.store.schema_faults import BLOCKING, IndexFields, find_schema_faults
 
 # A migration converts these in turn: what delivery needs, and then finished work.
@@ -91,8 +91,9 @@ class Schema:
 
     def missing_indexes(self) -> dict[str, list[IndexModel]]:
         missing = {}
-        for name, wanted in INDEXES.items():
-            present = self._collections.named(name).index_information() if wanted else {}
+        for name in INDEXES:
+            present = self._collections.named(name).index_information() if INDEXES[name] else {}
+            wanted = wanted_beside(present, name)
             if lacking := [index for index in wanted if index.document["name"] not in present]:
                 missing[name] = lacking
         return missing

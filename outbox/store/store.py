@@ -42,6 +42,7 @@ from outbox.store.monitoring.stats import Stats
 from outbox.store.monitoring.workers import Workers
 from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
+from outbox.store.shards import Shards
 from outbox.store.tasks import Tasks
 
 _CLOSE_TIMEOUT = 1.0
@@ -55,20 +56,21 @@ class Store:
     ) -> None:
         collections = Collections(db, settings.collection_prefix, in_transaction=in_transaction)
         self.collections = collections
+        self.shards = shards = Shards(collections)
         self.clock = ServerClock(collections)
         self.overlap = Overlap()
         self.schema = Schema(collections)
-        self.events = EventStates(collections)
-        self.event_queries = EventQueries(collections)
-        self.event_locks = EventLocks(collections)
+        self.events = EventStates(collections, shards)
+        self.event_queries = EventQueries(collections, shards)
+        self.event_locks = EventLocks(collections, shards)
         self.event_browser = EventBrowser(collections)
-        self.retention = Retention(collections)
-        self.deliveries = DeliveryStates(collections)
-        self.delivery_queries = DeliveryQueries(collections)
+        self.retention = Retention(collections, shards)
+        self.deliveries = DeliveryStates(collections, shards)
+        self.delivery_queries = DeliveryQueries(collections, shards)
         self.delivery_browser = DeliveryBrowser(collections)
         self.attempts = Attempts(collections)
         self.endpoints = Endpoints(collections)
-        self.tasks = Tasks(collections)
+        self.tasks = Tasks(collections, shards)
         self.allowances = Allowances(collections)
         self.circuits = Circuits(collections)
         self.endpoint_catalog = EndpointCatalog(collections)
@@ -81,7 +83,7 @@ class Store:
         self.event_types = EventTypeCatalog(collections)
         self.backfills = Backfills(collections)
         self.audit_log = AuditLog(collections)
-        self.erasure = Erasure(collections)
+        self.erasure = Erasure(collections, shards)
         self.routes = Routes(collections)
         self.workers = Workers(collections, settings.environment)
         self.stats = Stats(collections)

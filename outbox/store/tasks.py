@@ -11,14 +11,16 @@ from outbox.model.delivery import Run, attempt_id
 from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind, State
 from outbox.model.names import EVERY_TENANT
 from outbox.model.tasks import TaskMessage, task_endpoint_id
-from outbox.store.collections import BY_ID, Collections, Document, among, write_ignoring_duplicates
+from outbox.store.collections import Collections, Document, among, write_ignoring_duplicates
+from outbox.store.shards import Shards, of_tenants
 
 _OURS = {"tenant": EVERY_TENANT, "kind": Kind.TASK}
 NO_LIMITS = {"maxConcurrency": MAX_CONCURRENCY, "rateLimit": None}
 
 
 class Tasks:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._collections = collections
         self._endpoints = collections.endpoints
         self._ensured: set[str] = set()  # Nobody can delete these endpoints.
@@ -55,22 +57,29 @@ class Tasks:
     def replace_if_unchanged(self, run: Run, old: TaskMessage, new: TaskMessage) -> bool:
         """Give a task another message. False if it was erased, or another run has changed it."""
         either = among([old.encode(), new.encode()])  # An earlier try may have lost its answer.
-        query = {"_id": {"$eq": run.event_document_id}, "payload": either}
+        query = {"_id": among([run.event_document_id]), "payload": either} | of_tenants(
+            [run.tenant]
+        )
         update = {"$set": {"payload": new.encode()}}
-        return bool(self._collections.events.update_one(query, update, hint=BY_ID).matched_count)
+        return bool(self._shards.update(self._collections.events, query, update))
 
     # A task's transaction inserts attempt number 0, with the task's result. That can commit once.
 
     def committed(self, run: Run) -> Document | None:
-        return self._collections.attempts.find_one({"_id": attempt_id(run.delivery_id, 0)})
+        return self._collections.attempts.find_one(_commit_key(run))
 
     def note_commit(self, run: Run, result: Any, session: Any) -> None:
-        document = {"_id": attempt_id(run.delivery_id, 0), "response": result}
+        document = _commit_key(run) | {"response": result}
         self._through(session, "attempts").insert_one(document, session=session)
 
     def is_visible_to(self, run: Run, session: Any) -> bool:
         deliveries = self._through(session, "deliveries")
-        return deliveries.find_one({"_id": run.delivery_id}, ["_id"], session=session) is not None
+        query = {"_id": run.delivery_id, "bucket": run.bucket}
+        return deliveries.find_one(query, ["_id"], session=session) is not None
 
     def _through(self, session: Any, name: str) -> Any:
         return session.client[self._collections.db.name][self._collections.prefix + name]
+
+
+def _commit_key(run: Run) -> Document:
+    return {"_id": attempt_id(run.delivery_id, 0), "bucket": run.bucket}

@@ -6,6 +6,7 @@ from outbox import NewEvent
 from outbox.dispatch import partitions
 from outbox.leader import Election
 from outbox.store.monitoring.workers import WorkerRow
+from outbox.store.shards import Partition
 from tests.support.dispatching import ago, count
 from tests.support.waiting import wait_for
 
@@ -17,11 +18,11 @@ def test_a_holder_does_not_poll_beside_one_that_divides_the_tenants_otherwise(st
         return Election(store.leases, settings.lease_name("poll"), slots=3, node=node)
 
     with election("first", 3).hold() as first, election("second", 3).hold() as second:
-        assert partitions.others_agree(store, first, 3)
-        assert not partitions.others_agree(store, second, 2)
-        assert partitions.others_agree(store, second, 3)
+        assert partitions.others_agree(store, first, Partition(first.slot, 3))
+        assert not partitions.others_agree(store, second, Partition(second.slot, 2))
+        assert partitions.others_agree(store, second, Partition(second.slot, 3))
         with election("released", 1).hold():
-            assert not partitions.others_agree(store, second, 3)
+            assert not partitions.others_agree(store, second, Partition(second.slot, 3))
 
 
 def test_workers_share_the_slots_and_keep_order_and_caps_through_changes(

@@ -52,7 +52,7 @@ def history_of(db):
     return [
         list(db.outbox_events.find(finished, [*fields, "eventId", "payload"]).sort("_id")),
         list(db.outbox_deliveries.find(finished, fields).sort("_id")),
-        list(db.outbox_attempts.find().sort("_id")),
+        list(db.outbox_attempts.find({}, {"bucket": 0}).sort("_id")),
     ]
 
 
@@ -64,6 +64,8 @@ def test_all_that_was_stored_can_be_read(release, db, settings):
     convert_history(store, settings)
 
     assert history_of(db) == history
+    for collection in (db.outbox_deliveries, db.outbox_attempts):
+        assert not collection.find_one({"bucket": None})
     Store(db, settings.changed(collection_prefix="fresh_")).prepare()
     for name in db.list_collection_names(filter={"name": {"$regex": "^fresh_"}}):
         migrated = db[name.replace("fresh_", "outbox_")].index_information()

@@ -101,7 +101,8 @@ class Actor(threading.Thread):
 def intercept(monkeypatch):
     def wrap(method):
         def wrapper(collection, *args, **kwargs):
-            if isinstance(actor := threading.current_thread(), Actor):
+            actor = threading.current_thread()
+            if isinstance(actor, Actor) and not collection.name.endswith("pulses"):
                 return actor.call(method, collection, *args, **kwargs)
             return method(collection, *args, **kwargs)
 

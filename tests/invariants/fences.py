@@ -45,6 +45,7 @@ def _route_out_of_turn(monkeypatch):
 
 def _claim_for_any_partition(monkeypatch):
     monkeypatch.setattr(Partition, "owns", lambda partition, tenant: True)
+    monkeypatch.setattr(Partition, "deliveries", {})
 
 
 def _replay_without_keeping(monkeypatch):

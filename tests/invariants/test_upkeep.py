@@ -3,8 +3,9 @@ import threading
 
 from pymongo.errors import WriteError
 
-from outbox.dispatch.upkeep import Upkeep
+from outbox.dispatch.upkeep import keep_up
 from outbox.logs import Outage
+from outbox.store.shards import EVERYTHING
 from tests.support.dispatching import ago
 from tests.support.waiting import wait_for
 
@@ -15,8 +16,8 @@ def test_a_chore_that_keeps_failing_does_not_stop_the_others(db, store, settings
 
     db.outbox_events.insert_one({"status": "DONE", "retainFrom": ago(10**9)})
     monkeypatch.setattr(store.event_queries, "with_odd_status", refuse)
-    upkeep, ended = Upkeep(store, settings, Outage(logging.root, "poll")), threading.Event()
-    thread = threading.Thread(target=upkeep.run, args=[ended])
+    polling, ended = Outage(logging.root, "poll"), threading.Event()
+    thread = threading.Thread(target=keep_up, args=[store, settings, EVERYTHING, polling, ended])
     thread.start()
     try:
         wait_for(lambda: not db.outbox_events.find_one(), message="retention")

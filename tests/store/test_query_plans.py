@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 
 from outbox import NewEvent
-from outbox.dispatch.upkeep import CHORES
+from outbox.dispatch.upkeep import chores_of, remove_finished, sample_backlog
 from outbox.store.deliveries.rows import lane_of
 from outbox.store.events.candidates import Search, Skip
+from outbox.store.shards import EVERYTHING
 from recovery import MongoRecoveryStore, recover
 from tests.support.dispatching import ago
 
@@ -35,7 +36,7 @@ def whole_round(db, store, settings, leader):
 
     def run():
         published = leader.run().published
-        for chore in CHORES:
+        for chore in {*chores_of(EVERYTHING), remove_finished} - {sample_backlog}:
             chore(store, settings, store.clock.now())
         result = recover(MongoRecoveryStore(db, settings), leader.outlet, batch_limit=500)
         assert result.error is None

@@ -47,15 +47,19 @@ class Mongos(Process):
 def _sharded(folder, running):
     program = fetch(MONGOD)
 
+    servers = {}
+
     def replica_set(name, role):
         server = Mongod(folder / name, replica_set=name, args=[role, *_OPTIONS], program=program)
-        return f"{name}/{running.enter_context(server).address}"
+        servers[name] = running.enter_context(server)
+        return f"{name}/{server.address}"
 
     config = replica_set("settings", "--configsvr")
     mongos = running.enter_context(Mongos(folder, program.with_name("mongos"), config))
     with MongoClient(mongos.url) as client:
         for name in ("first", "second"):
             client.admin.command("addShard", replica_set(name, "--shardsvr"))
+    mongos.shards = {name: servers[name] for name in ("first", "second")}
     return mongos
 
 

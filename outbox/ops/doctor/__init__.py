@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pymongo.errors import PyMongoError
 
 from outbox.manage.cluster import read_cluster
-from outbox.ops.doctor import configuration, database
+from outbox.ops.doctor import configuration, database, shards
 from outbox.ops.health.broker import ask_broker
 from outbox.ops.health.finding import Finding, skipped, warning
 from outbox.ops.health.processes import Processes
@@ -22,12 +22,14 @@ _AFTER_THE_BROKER = ("lease", "workers", "beat", "poll", "recovery", "endpoints"
 def diagnose(store: Store, settings: Settings) -> list[Finding]:
     """Run every check, each after those that it depends on."""
     broker, ticks = ask_broker(settings)
+    cluster: list[Finding] = []
     try:
+        cluster = shards.check_shards(store, settings)
         findings = list(_with_mongodb(store, settings, broker, ticks))
     except PyMongoError as error:
         findings = [database.unusable(error), skipped("schema", "MongoDB"), broker]
         findings += [skipped(check, "MongoDB") for check in _AFTER_THE_BROKER]
-    return [*findings, *configuration.check_settings(settings)]
+    return [*cluster, *findings, *configuration.check_settings(settings)]
 
 
 def _with_mongodb(

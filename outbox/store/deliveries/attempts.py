@@ -14,6 +14,7 @@ from outbox.store.deliveries.rows import DeliveryRow
 def attempt_document(run: Run, reply: Reply, duration: float, worker: str) -> Document:
     document: Document = {
         "_id": attempt_id(run.delivery_id, run.attempt),
+        "bucket": run.bucket,
         "startedAt": run.started_at,
         "durationMs": round(duration * 1000, 1),
         "worker": worker,
@@ -41,7 +42,7 @@ class Attempts:
             # Recovery noted these as interrupted, or this is a repeat. We know how they ended.
             updates = [
                 UpdateOne(
-                    {"_id": documents[at]["_id"], "outcome": {"$ne": Outcome.SUCCEEDED}},
+                    _key(documents[at]) | {"outcome": {"$ne": Outcome.SUCCEEDED}},
                     _overwrite(documents[at]),
                 )
                 for at in duplicates_in(error)
@@ -49,13 +50,13 @@ class Attempts:
             self._attempts.bulk_write(updates, ordered=False)
 
     def record_in_transaction(self, attempt: Document) -> Write:
-        return Write(self._attempts.name, {"_id": attempt["_id"]}, _overwrite(attempt), True)
+        return Write(self._attempts.name, _key(attempt), _overwrite(attempt), True)
 
     def note_interrupted(self, running: Sequence[DeliveryRow]) -> None:
         """Record the attempts of workers that vanished. A worker that returns corrects its own."""
         updates = [
             UpdateOne(
-                {"_id": attempt_id(row["_id"], row["attempts"])},
+                {"_id": attempt_id(row["_id"], row["attempts"]), "bucket": row.get("bucket", 0)},
                 {
                     "$set": {"interrupted": True},
                     "$setOnInsert": {
@@ -73,6 +74,10 @@ class Attempts:
             self._attempts.bulk_write(updates, ordered=False)
 
 
+def _key(attempt: Document) -> Document:
+    return {"_id": attempt["_id"], "bucket": attempt["bucket"]}
+
+
 def _overwrite(attempt: Document) -> Document:
-    fields = {name: value for name, value in attempt.items() if name != "_id"}
+    fields = {name: value for name, value in attempt.items() if name not in _key(attempt)}
     return {"$set": fields} if "error" in fields else {"$set": fields, "$unset": {"error": ""}}

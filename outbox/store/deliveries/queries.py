@@ -1,25 +1,28 @@
 """What the poller and recovery read about deliveries. Every query follows an index."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from outbox.model.delivery import IDENTITY_LENGTH, NOT_DEAD
-from outbox.model.names import Status
+from outbox.model.names import EVERY_TENANT, Status, bucket_of
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow, of_events
+from outbox.store.shards import EVERYTHING, Partition, Shards
 
 _ONE_BATCH = 100_000
 _PROBE_SEARCH = 1000
+_LANE_ORDER = ("bucket", "dueAt", "seq", "event")
 _TO_CLAIM: Document = {"$project": dict.fromkeys(("lane", "dueAt", "eventId", "size", "headOf"), 1)}
 _TO_COUNT = ("endpoint", "tenant", "size", "line", "worker", "claimTokens", "claimExpiresAt")
 _TO_START = (
     *("event", "endpoint", "tenant", "createdAt", "expiresAt", "claimTokens", "run", "startedBy"),
     *("attempts", "failures", "crashes", "ownFaults", "size", "line", "sole", "revision"),
+    "bucket",
 )
 _TO_SETTLE = (
     *("event", "eventId", "tenant", "status", "revision", "sole", "reason"),
-    *("lane", "line", "headOf", "waitingIn"),
+    *("lane", "line", "headOf", "waitingIn", "bucket"),
 )
 # A head that has passed its place on is DONE a moment before its claim ends.
 _CLAIMS: Document = {"status": among([Status.CLAIMED, Status.DONE]), "claimExpiresAt": PRESENT}
@@ -37,65 +40,84 @@ class Tally(NamedTuple):
 
 
 class DeliveryQueries:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._collections = collections
         self._deliveries = collections.deliveries
 
     def read(self, ids: Collection[str]) -> list[DeliveryRow]:
-        return self._rows({"_id": among(ids)}, BY_ID) if ids else []
+        return self._named("_id", ids, {}, BY_ID)
 
-    def claims(self) -> list[DeliveryRow]:
+    def claims(self, partition: Partition = EVERYTHING) -> list[DeliveryRow]:
         """The open claims at one moment, so that a line is not missed as it passes its place on."""
         deliveries = self._collections.snapshot_of(self._deliveries)
-        found: Any = deliveries.find(_CLAIMS, _TO_COUNT, batch_size=_ONE_BATCH, hint="open")
+        query = _CLAIMS | partition.deliveries
+        found: Any = deliveries.find(query, _TO_COUNT, batch_size=_ONE_BATCH, hint="open")
         return list(found)
 
     def open_claims(self) -> int:
         return self._deliveries.count_documents(_CLAIMS, hint="open")
 
     def claimed_with(self, ids: Collection[str], token: str) -> set[str]:
-        query = {"_id": among(ids), "claimTokens": token}
-        return {row["_id"] for row in self._rows(query, BY_ID, ["_id"])} if ids else set()
+        rows = self._named("_id", ids, {"claimTokens": token}, BY_ID, ["_id"])
+        return {row["_id"] for row in rows}
 
     def claims_of(self, endpoint_id: str, expired_at: datetime | None = None) -> list[DeliveryRow]:
         expired = {"claimExpiresAt": {"$lte": expired_at}} if expired_at else {}
-        return self._rows({"status": Status.CLAIMED, "endpoint": endpoint_id} | expired, "open")
+        return self._named("endpoint", [endpoint_id], {"status": Status.CLAIMED} | expired, "open")
 
     def count_claims_of(self, endpoint_id: str) -> int:
-        query = {"status": Status.CLAIMED, "endpoint": endpoint_id}
+        query = {"status": Status.CLAIMED, "endpoint": endpoint_id} | self._shards.aim(endpoint_id)
         return self._deliveries.count_documents(query, hint="open")
 
-    def due_lanes(self, until: datetime, endpoint_ids: Collection[str] = ()) -> dict[str, datetime]:
-        """When each lane's first delivery is due, if that is by `until`. Each costs one key."""
-        ranges = [{"$gt": f"{id_}:", "$lt": f"{id_};"} for id_ in endpoint_ids] or [{"$gt": ""}]
+    def due_lanes(self, until: datetime, of: Collection[str] | Partition) -> dict[str, datetime]:
+        """When the first delivery is due, if by `until`, in each lane of some endpoints.
+
+        Each lane costs one index key, as long as each call goes to one shard.
+        """
+        calls: list[list[Document]]
+        if isinstance(of, Partition):
+            calls = [[{"lane": {"$gt": ""}} | part] for part in self._shards.partition_reads(of)]
+        else:
+            calls = [
+                [
+                    {"lane": {"$gt": f"{id_}:", "$lt": f"{id_};"}} | self._shards.aim(id_)
+                    for id_ in part["endpoint"]["$in"]
+                ]
+                for part in self._shards.delivery_reads("endpoint", of)
+            ]
         stages: list[Document] = [
-            {"$sort": {"lane": 1, "dueAt": 1}},
+            {"$sort": {"lane": 1, "bucket": 1, "dueAt": 1}},
             {"$group": {"_id": "$lane", "due": {"$first": "$dueAt"}}},
             {"$match": {"due": {"$lte": until}}},
         ]
-        found = self._each("due", [[{"$match": {"lane": names}}, *stages] for names in ranges])
-        return {row["_id"]: row["due"] for row in found}
+        return {
+            row["_id"]: row["due"]
+            for queries in calls
+            for row in self._each("due", [[{"$match": query}, *stages] for query in queries])
+        }
 
     def first_due(self, counts: Mapping[str, int], until: datetime) -> list[DeliveryRow]:
         """The first deliveries of each lane that are due by `until`, as many as are wanted."""
-        return self._each(
-            "due",
-            [
+        rows = []
+        for part in self._shards.delivery_reads("lane", counts):
+            pipelines: list[list[Document]] = [
                 [
-                    {"$match": {"lane": lane, "dueAt": {"$lte": until}}},
-                    {"$sort": {"dueAt": 1, "seq": 1, "event": 1}},
-                    {"$limit": count},
+                    {"$match": part | {"lane": lane, "dueAt": {"$lte": until}}},
+                    {"$sort": dict.fromkeys(_LANE_ORDER, 1)},
+                    {"$limit": counts[lane]},
                     _TO_CLAIM,
                 ]
-                for lane, count in counts.items()
-            ],
-        )
+                for lane in part["lane"]["$in"]
+            ]
+            rows += self._each("due", pipelines)
+        return rows
 
     def newest_untried(self, lane: str, now: datetime) -> list[DeliveryRow]:
         """The newest due delivery that has never failed, if a short search finds one."""
         stages: list[Document] = [
-            {"$match": {"lane": lane, "dueAt": {"$lte": now}}},
-            {"$sort": {"dueAt": -1, "seq": -1, "event": -1}},
+            {"$match": {"lane": lane, "dueAt": {"$lte": now}} | self._shards.aim(lane)},
+            {"$sort": dict.fromkeys(_LANE_ORDER, -1)},
             {"$limit": _PROBE_SEARCH},
             {"$match": {"failures": ABSENT}},
             {"$limit": 1},
@@ -106,56 +128,68 @@ class DeliveryQueries:
     def next_in_lines(self, lines: Collection[str]) -> list[DeliveryRow]:
         """The first waiting delivery of each line that has one."""
         stages: list[Document] = [
-            {"$match": {"waitingIn": among(lines)}},
-            {"$sort": {"waitingIn": 1, "seq": 1, "event": 1}},
+            {"$sort": {"waitingIn": 1, "bucket": 1, "seq": 1, "event": 1}},
             {"$group": {"_id": "$waitingIn", "first": {"$first": "$$ROOT"}}},
         ]
-        found = self._deliveries.aggregate(stages, hint="waiting", batchSize=len(lines) + 1)
-        return [row["first"] for row in found]
+        return [
+            row["first"]
+            for part in self._shards.delivery_reads("waitingIn", lines)
+            for row in self._each("waiting", [[{"$match": part}, *stages]])
+        ]
 
     def first_in_line(self, line: str, limit: int) -> list[DeliveryRow]:
-        order = [("seq", 1), ("event", 1), ("_id", 1)]
-        return self._rows({"waitingIn": line}, "waiting", None, limit, order)
+        query = {"waitingIn": line} | self._shards.aim(line)
+        return self._rows(query, "waiting", None, limit, ["bucket", "seq", "event", "_id"])
 
     def startable(self, ids: Collection[str], run_id: str) -> list[DeliveryRow]:
         """Those that are claimed, and that no run but `run_id` has started."""
-        query = {"_id": among(ids), "status": Status.CLAIMED, "run": among([None, run_id])}
-        return self._rows(query, BY_ID, _TO_START, len(ids))
+        query = {"status": Status.CLAIMED, "run": among([None, run_id])}
+        return self._named("_id", ids, query, BY_ID, _TO_START)
 
     def expired_claims(
-        self, now: datetime, limit: int, exclude: Collection[str] = ()
+        self, now: datetime, limit: int, exclude: Collection[str], partition: Partition
     ) -> list[DeliveryRow]:
-        query = _CLAIMS | {"claimExpiresAt": {"$lte": now}}
+        query = _CLAIMS | {"claimExpiresAt": {"$lte": now}} | partition.deliveries
         if exclude:
             query["_id"] = {"$nin": list(exclude)}
-        return self._rows(query, "open", None, limit, [("claimExpiresAt", 1)])
+        return self._rows(query, "open", None, limit, ["claimExpiresAt"])
 
-    def unsettled(self, now: datetime, limit: int, ids: Collection[str] = ()) -> list[DeliveryRow]:
-        if ids:
-            return self._rows({"_id": among(ids), "settleAt": PRESENT}, BY_ID, _TO_SETTLE)
-        return self._rows({"settleAt": {"$lte": now}}, "unsettled", _TO_SETTLE, limit)
+    def unsettled(
+        self, now: datetime, limit: int, among_these: Collection[str] | Partition
+    ) -> list[DeliveryRow]:
+        if not isinstance(among_these, Partition):
+            return self._named("_id", among_these, {"settleAt": PRESENT}, BY_ID, _TO_SETTLE)
+        query = {"settleAt": {"$lte": now}} | among_these.deliveries
+        return self._rows(query, "unsettled", _TO_SETTLE, limit, ["settleAt"])
 
     def next_heads(self, lines: Collection[str]) -> list[DeliveryRow]:
         """The first waiting delivery of each of these lines that has no head."""
-        heads = self._deliveries.find({"headOf": among(lines)}, {"headOf": 1, "_id": 0})
-        headless = set(lines) - {row["headOf"] for row in heads.hint("head")}
-        return self.next_in_lines(headless) if headless else []
+        heads = self._named("headOf", lines, {}, "head", {"headOf": 1, "_id": 0})
+        return self.next_in_lines(set(lines) - {row["headOf"] for row in heads})
 
     def overtaken_heads(self, lines: Collection[str]) -> list[str]:
         """The untried heads of these lines before which a waiting delivery belongs."""
-        heads = self._rows({"headOf": among(lines), "attempts": 0}, "head", ["line"])
+        heads = self._named("headOf", lines, {"attempts": 0}, "head", ["line"])
         ids = [row["_id"] for row in heads]
-        rivals = self.next_in_lines([row["line"] for row in heads]) if heads else []
+        rivals = [row["_id"] for row in self.next_in_lines([row["line"] for row in heads])]
         stages: list[Document] = [
-            {"$match": {"_id": among([*ids, *(row["_id"] for row in rivals)])}},
             {"$sort": {"seq": 1, "event": 1}},
             {"$group": {"_id": "$line", "first": {"$first": "$_id"}}},
         ]
-        firsts = {row["first"] for row in self._deliveries.aggregate(stages)} if heads else ()
+        firsts = {
+            row["first"]
+            for part in self._shards.delivery_reads("_id", ids + rivals)
+            for row in self._each(BY_ID, [[{"$match": part}, *stages]])
+        }
         return [id_ for id_ in ids if id_ not in firsts]
 
-    def tallies(self, identities: Collection[str]) -> dict[str, Tally]:
-        """Each event's tally, keyed by the event's identity."""
+    def tallies(self, changed: Collection[DeliveryRow]) -> dict[str, Tally]:
+        """The tally of each of these deliveries' events, keyed by the event's identity."""
+        query = of_events({row["_id"][:IDENTITY_LENGTH] for row in changed})
+        if self._shards.is_cluster:
+            own = {one for row in changed for one in (row["bucket"], bucket_of(row["tenant"]))}
+            # A delivery that release 0.2 finished has no bucket until the migration reaches it.
+            query["bucket"] = among([*own, bucket_of(EVERY_TENANT), None])
         failed = {"$eq": ["$status", Status.FAILED]}
         dead = {"$and": [failed, {"$not": {"$in": ["$reason", NOT_DEAD]}}]}
         ended = {"$in": ["$status", [Status.DONE, Status.FAILED]]}
@@ -169,8 +203,7 @@ class DeliveryQueries:
             "error": {"$max": {"$cond": [failed, "$lastError", None]}},
             "open_sole": {"$max": {"$cond": [open_sole, "$_id", None]}},
         }
-        stages: list[Document] = [{"$match": of_events(identities)}, {"$group": group}]
-        rows = self._deliveries.aggregate(stages, hint=BY_ID, batchSize=len(identities) + 1)
+        rows = self._each(BY_ID, [[{"$match": query}, {"$group": group}]])
         return {row.pop("_id"): Tally(**row) for row in rows}
 
     def _each(self, index: str, pipelines: list[list[Document]]) -> list[Any]:
@@ -180,13 +213,14 @@ class DeliveryQueries:
         unions = [{"$unionWith": {"coll": name, "pipeline": stages}} for stages in others]
         return list(self._deliveries.aggregate([*first, *unions], hint=index, batchSize=_ONE_BATCH))
 
-    def _rows(
-        self,
-        query: Document,
-        index: str,
-        fields: Sequence[str] | None = None,
-        limit: int = 0,
-        order: list[tuple[str, int]] | None = None,
+    def _named(
+        self, field: str, names: Collection[str], query: Document, index: str, fields: Any = None
     ) -> list[Any]:
-        find = self._deliveries.find
-        return list(find(query, fields, sort=order, limit=limit, batch_size=limit, hint=index))
+        parts = self._shards.delivery_reads(field, names)
+        return [row for part in parts for row in self._rows(part | query, index, fields)]
+
+    def _rows(
+        self, query: Document, index: str, fields: Any, limit: int = 0, order: Any = None
+    ) -> list[Any]:
+        found = self._deliveries.find(query, fields, sort=order, limit=limit, hint=index)
+        return list(found.batch_size(limit or _ONE_BATCH))

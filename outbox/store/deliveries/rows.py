@@ -9,6 +9,7 @@ from bson import Regex
 from outbox.model.delivery import Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.model.tasks import digests_in
+from outbox.store.shards import TASK_LINES, EventRef
 
 
 class DeliveryRow(TypedDict, total=False):
@@ -20,6 +21,7 @@ class DeliveryRow(TypedDict, total=False):
     tenant: str
     routingKey: str
     endpoint: str
+    bucket: int
     status: Status
     createdAt: datetime
     dueAt: datetime
@@ -67,6 +69,10 @@ class Routable(NamedTuple):
     reopened: bool = False  # A user has set the event back to PENDING.
     by_tenant: bool = False
 
+    @property
+    def ref(self) -> EventRef:
+        return EventRef(self.document_id, self.tenant, self.event_id)
+
 
 def lane_of(endpoint_id: str, tenant: str) -> str:
     """Name the queue in which one tenant's events wait for one endpoint."""
@@ -103,8 +109,8 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
     if event.ordering_key is None:
         row["lane"] = lane
     else:
-        owner = lane_of("task", event.tenant) if digests_in(endpoint_id) else lane
-        row["line"] = row["waitingIn"] = f"{owner}:{event.ordering_key}"  # All tasks share keys.
+        owner = lane_of(TASK_LINES, event.tenant) if digests_in(endpoint_id) else lane
+        row["line"] = row["waitingIn"] = f"{owner}:{event.ordering_key}"
     return row
 
 
@@ -126,6 +132,7 @@ def to_run(row: DeliveryRow, run_id: str, token: str, attempt: int, now: datetim
         row.get("size", 0),
         row.get("line"),
         "sole" in row and "revision" not in row,
+        row.get("bucket", 0),
     )
 
 

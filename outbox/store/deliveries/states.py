@@ -29,15 +29,17 @@ finished the event already leaves it out.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 
 from bson import MinKey
 from pymongo import UpdateMany, UpdateOne
-from pymongo.errors import BulkWriteError, PyMongoError
+from pymongo.errors import BulkWriteError, DuplicateKeyError, PyMongoError
 
 from outbox.model import delivery
 from outbox.model.delivery import Claim, Decision, Reason, Run
-from outbox.model.names import Status
+from outbox.model.names import Status, bucket_of
 from outbox.store.collections import (
     ABSENT,
     BY_ID,
@@ -50,10 +52,10 @@ from outbox.store.collections import (
     duplicates_in,
     unset,
     update_each,
-    write_ignoring_duplicates,
 )
 from outbox.store.deliveries.attempts import Attempts
 from outbox.store.deliveries.rows import OWN_LANE, DeliveryRow
+from outbox.store.shards import Partition, Shards
 
 # This many messages for one unstarted claim stay able to start it.
 MAX_TOKENS = 16
@@ -63,7 +65,8 @@ _CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
 
 
 class DeliveryStates:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._deliveries = collections.deliveries
         self._attempts = Attempts(collections)
 
@@ -75,6 +78,10 @@ class DeliveryStates:
         Ordered ones go strictly in turn, so a crash never leaves a later one without an earlier.
         """
         existing: set[str] = set()
+        buckets = self._shards.buckets({row["endpoint"] for row in rows})
+        for row in rows:
+            row["bucket"] = buckets[row["endpoint"]] or bucket_of(row["tenant"])
+        rows = sorted(rows, key=lambda row: row["bucket"])  # Then each shard gets one batch.
         while rows:
             in_turn = any("line" in row for row in rows)
             try:
@@ -92,13 +99,15 @@ class DeliveryStates:
         """Make each delivery the head of its line, unless that line has a head."""
         become_head = {"headOf": "$line", "waitingIn": "$$REMOVE", "lane": OWN_LANE}
 
-        def promotion(some: Sequence[str]) -> UpdateMany:
-            query = {"_id": among(some), "waitingIn": PRESENT}
-            return UpdateMany(query, [{"$set": become_head}], hint=BY_ID)
+        def promote(some: Sequence[str]) -> None:
+            self._update(some, {"waitingIn": PRESENT}, [{"$set": become_head}])
 
-        # The unique index refuses a second head, which only a rival settler can have made.
-        if ids and not write_ignoring_duplicates(self._deliveries, [promotion(ids)]):
-            write_ignoring_duplicates(self._deliveries, [promotion([id_]) for id_ in ids])
+        try:
+            promote(ids)
+        except DuplicateKeyError:  # This is a second head, which only a rival settler can make.
+            for id_ in ids:
+                with suppress(DuplicateKeyError):
+                    promote([id_])
 
     def demote_if_untried(self, ids: Sequence[str], now: datetime) -> int:
         """Put heads that still wait for their `notBefore` back behind their key."""
@@ -134,7 +143,7 @@ class DeliveryStates:
         """Give claims back at no cost. One that a worker has started is left to that worker."""
         return self._write([(query, _to_waiting()) for query in _unstarted(claims)])
 
-    def fail_if_too_late(self, now: datetime, limit: int) -> int:
+    def fail_if_too_late(self, now: datetime, limit: int, partition: Partition) -> int:
         # Any `settleAt` matches. MongoDB needs a condition on an index's first field to seek in it.
         query = {
             "settleAt": {"$gte": MinKey()},
@@ -142,7 +151,7 @@ class DeliveryStates:
             "expiresAt": {"$lte": now},
         }
         update = _to_failed(now, Reason.EXPIRED, delivery.EXPIRED)
-        return self._update_some(query, "unsettled", limit, update)
+        return self._update_some(query | partition.deliveries, "unsettled", limit, update)
 
     def fail_for_deleted_endpoint(self, endpoint_id: str, now: datetime, limit: int) -> int:
         query = {"endpoint": endpoint_id, "status": Status.PENDING}
@@ -217,22 +226,15 @@ class DeliveryStates:
         attempts = _ids_by(
             "attempts", [{"_id": r.delivery_id, "attempts": r.attempt - 1} for r in successors]
         )
-        starts = [
-            UpdateMany(
-                {"_id": among(ids), "waitingIn": PRESENT, "attempts": made},
-                [{"$set": start}],
-                hint=BY_ID,
-            )
+        starts: list[tuple[Document, Update]] = [
+            ({"_id": among(ids), "waitingIn": PRESENT, "attempts": made}, [{"$set": start}])
             for made, ids in attempts.items()
         ]
         end_claims = _finished_with_claim([run.delivery_id for run in done])
-        writes = [
-            UpdateMany(_running(done), finish, hint=BY_ID),
-            *starts,
-            UpdateMany(*end_claims, hint=BY_ID),
-        ]
+        writes = self._aimed([(_running(done), finish), *starts, end_claims])
         try:
-            matched = self._deliveries.bulk_write(writes).matched_count
+            in_turn = [UpdateMany(*write, hint=BY_ID) for write in writes]
+            matched = self._deliveries.bulk_write(in_turn).matched_count
         except BulkWriteError as error:
             duplicates_in(error)  # The unique index refused a second head of some line.
             matched = 0
@@ -241,7 +243,8 @@ class DeliveryStates:
 
     def finish_in_transaction(self, run: Run, now: datetime) -> Write:
         """If this write matches nothing, the caller must abort its transaction."""
-        return Write(self._deliveries.name, _running([run]), _to_done(now), False)
+        query = _running([run]) | ({"bucket": run.bucket} if self._shards.is_cluster else {})
+        return Write(self._deliveries.name, query, _to_done(now), False)
 
     # Recovery's transitions. It passes rows as it read them, so a write also requires the same run.
 
@@ -321,12 +324,13 @@ class DeliveryStates:
             query["reason"] = {"$ne": Reason.CANCELLED}
         update = [{"$set": reopen}]
         # Ordered ones go strictly in turn: the poller may send each as soon as it is open.
-        ordered = self._deliveries.find(
-            {"_id": among(ids), "line": PRESENT}, {"_id": 1}, sort=[("seq", 1), ("event", 1)]
-        )
-        in_turn = [UpdateOne(row | query, update) for row in ordered.hint(BY_ID)]
-        reopened = self._deliveries.bulk_write(in_turn).matched_count if in_turn else 0
-        return reopened + self._update(ids, query | {"line": ABSENT}, update)
+        reopened = 0
+        for own in self._shards.located(self._deliveries, {"_id": among(ids)} | query):
+            ordered = self._deliveries.find(own | {"line": PRESENT}, ["_id"], hint=BY_ID)
+            if in_turn := [UpdateOne(own | row, update) for row in ordered.sort(["seq", "event"])]:
+                reopened += self._deliveries.bulk_write(in_turn).matched_count
+            reopened += update_each(self._deliveries, [(own | {"line": ABSENT}, update)])
+        return reopened
 
     def hasten_if_retrying(self, ids: Sequence[str], now: datetime) -> int:
         """Make those that wait for a retry due now. One that waits for `notBefore` stays."""
@@ -349,7 +353,8 @@ class DeliveryStates:
         """Call it for an endpoint that is deleted by then, or no longer blocks on failure."""
         lines = {"$gt": f"{endpoint_id}:", "$lt": f"{endpoint_id};"}
         query = {"headOf": lines, "status": Status.FAILED}
-        self._deliveries.update_many(query, _to_unsettled(at), hint="head")
+        blocking = self._ids(query, "head")
+        self._update(blocking, {"status": Status.FAILED}, _to_unsettled(at))
 
     def release_heads(self, rows: Sequence[DeliveryRow]) -> None:
         self._update_if_unchanged(rows, {"$unset": unset("headOf")})
@@ -384,16 +389,20 @@ class DeliveryStates:
             self._update(ids, query, update)
         return len(ids)
 
-    def _update(self, ids: Iterable[str], query: Document, update: Update) -> int:
-        query = {"_id": among(ids)} | query
-        return self._deliveries.update_many(query, update, hint=BY_ID).matched_count
+    def _update(self, ids: Collection[str], query: Document, update: Update) -> int:
+        return self._write([({"_id": among(ids)} | query, update)] if ids else [])
 
     def _write(self, writes: Sequence[tuple[Document, Update]]) -> int:
-        return update_each(self._deliveries, writes)
+        return update_each(self._deliveries, self._aimed(writes))
+
+    def _aimed(self, writes: Sequence[tuple[Document, Update]]) -> list[tuple[Document, Update]]:
+        split = self._shards.delivery_writes
+        return [(own, update) for query, update in writes for own in split(query)]
 
     def _ids(self, query: Document, index: str = BY_ID, limit: int = 0) -> set[str]:
-        found = self._deliveries.find(query, {"_id": 1}, limit=limit, batch_size=limit, hint=index)
-        return {row["_id"] for row in found}
+        parts = self._shards.delivery_reads("_id", query["_id"]["$in"]) if index == BY_ID else [{}]
+        find = partial(self._deliveries.find, limit=limit, batch_size=limit, hint=index)
+        return {row["_id"] for part in parts for row in find(query | part, ["_id"])}
 
 
 def _unstarted(claims: Iterable[Claim]) -> list[Document]:

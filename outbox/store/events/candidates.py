@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import bson
 from bson import ObjectId, Timestamp
 
-from outbox.model.delivery import id_bytes
+from outbox.model.delivery import can_address, id_bytes
 from outbox.model.event import event_ref, ordering_key_of
 from outbox.model.fields import MAX_KEY_BYTES
 from outbox.store.collections import Document
+from outbox.store.shards import EventRef
 
 _MAX_DOCUMENT = 16 * 1024 * 1024 - 8192
 _MAX_ID = 1024
@@ -39,6 +39,10 @@ class Candidate(NamedTuple):
         time = (seq.time, seq.inc) if isinstance(seq, Timestamp) else (0, 0)
         turn = (*time, name if isinstance(row["_id"], ObjectId) else b"")
         return cls(row["_id"], name, row["size"], tenant, lane, line, key, turn)
+
+    @property
+    def ref(self) -> EventRef:
+        return EventRef(self.document_id, self.tenant, self.key[1] if self.key else "")
 
     def too_large(self) -> str | None:
         """Say why the event would fail a write that a whole batch shares, if it would."""
@@ -80,12 +84,3 @@ def tenant_of(row: Document) -> str | None:
     """The tenant as text with its default applied, or None if it is malformed."""
     key = event_ref({"eventId": "any", "tenant": row.get("tenant")})
     return key[0] if key else None
-
-
-def can_address(value: Any) -> bool:
-    """A value with invalid UTF-8 can be read, but no query can name it."""
-    try:
-        id_bytes(value)
-    except (bson.errors.BSONError, UnicodeError):
-        return False
-    return True

@@ -10,9 +10,10 @@ from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 from outbox.model.notices import event_failed
 from outbox.store.collections import Document
 from outbox.store.events.candidates import Candidate
-from outbox.store.events.locks import EventLocks, EventRef
+from outbox.store.events.locks import EventLocks
 from outbox.store.events.queries import EventQueries
 from outbox.store.events.states import DUPLICATE, EventClaim, EventStates
+from outbox.store.shards import EventRef
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,10 @@ class EventClaimer:
         events = self._claimable(claim, candidates)
         if not events:
             return ()
-        ids = [event.document_id for event in events]
         read, held = self._locks.write_around(events, lambda free: self._write(claim, free))
         for event in held:
             self._postpone(event.document_id)
-        return read or self._queries.claimed(ids, claim.token)
+        return read or self._queries.claimed(events, claim.token)
 
     def take_rejected(self) -> int:
         """How many events have failed as duplicates or as too large, since the last call."""
@@ -58,12 +58,15 @@ class EventClaimer:
         return document_id in self.set_aside()
 
     def _claimable(self, claim: EventClaim, candidates: Sequence[Candidate]) -> list[EventRef]:
-        events, keys = [], set()
+        events, keys, names = [], set(), set()
         for candidate in candidates:
             # A bulk write has no order. Of two equal events the later waits, and then loses.
-            if candidate.key in keys:
+            # Two shards may hold the same `_id`, and one claim would give both one identity.
+            is_repeat = candidate.key in keys or candidate.name in names
+            names.add(candidate.name)
+            if is_repeat:
                 continue
-            event = EventRef(candidate.document_id, *(candidate.key or ("", "")))
+            event = candidate.ref
             if error := candidate.too_large():
                 self._fail_too_large(event, error, claim)
                 self._rejected += 1
@@ -73,42 +76,42 @@ class EventClaimer:
                 keys.add(candidate.key)
         return events
 
-    def _write(self, claim: EventClaim, ids: list[Any]) -> list[Document]:
+    def _write(self, claim: EventClaim, events: Sequence[EventRef]) -> list[Document]:
         """Claim the events. A lone one is read in the same round trip, and returned."""
-        if len(ids) == 1:
+        if len(events) == 1:
             try:
-                return self._states.claim_and_read_if_pending(ids[0], claim)
+                return self._states.claim_and_read_if_pending(events[0], claim)
             except OperationFailure as error:
                 # findAndModify does not tell a document's fault from the server's. An update does.
                 if error.timeout:
                     raise
-        self._write_in_halves(claim, ids)
+        self._write_in_halves(claim, events)
         return []
 
-    def _write_in_halves(self, claim: EventClaim, ids: list[Any]) -> None:
+    def _write_in_halves(self, claim: EventClaim, events: Sequence[EventRef]) -> None:
         """A duplicate stops a write half way."""
         try:
-            self._states.claim_if_pending(ids, claim)
+            self._states.claim_if_pending(events, claim)
         except DuplicateKeyError:
-            if half := len(ids) // 2:
-                self._write_in_halves(claim, ids[:half])
-                self._write_in_halves(claim, ids[half:])
+            if half := len(events) // 2:
+                self._write_in_halves(claim, events[:half])
+                self._write_in_halves(claim, events[half:])
             else:
-                self._states.fail_if_pending(ids, DUPLICATE, claim)
+                self._states.fail_if_pending(events, DUPLICATE, claim)
                 self._rejected += 1
 
     def _fail_too_large(self, event: EventRef, error: str, claim: EventClaim) -> None:
-        def fail(ids: list[Any]) -> None:
+        def fail(events: Sequence[EventRef]) -> None:
             try:
-                self._states.fail_if_pending(ids, error, claim)
+                self._states.fail_if_pending(events, error, claim)
             except WriteError as refusal:
                 if refusal.timeout:
                     raise
                 # The document has no room for the reason, nor for a mark, so the notice goes first.
                 log.warning("the event with _id %.100r is FAILED: %s", event.document_id, error)
-                fields = {"_id": ids[0], "tenant": event.tenant, "eventId": event.event_id}
+                fields = dict(zip(("_id", "tenant", "eventId"), event, strict=True))
                 self._states.publish_notices([event_failed(fields, "", "malformed")], claim.now)
-                self._states.fail_if_pending(ids, None, claim)
+                self._states.fail_if_pending(events, None, claim)
 
         if self._locks.write_around([event], fail)[1]:
             self._postpone(event.document_id)

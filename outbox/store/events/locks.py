@@ -10,15 +10,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import pymongo
 from pymongo import UpdateMany
 from pymongo.errors import BulkWriteError, OperationFailure, PyMongoError, WriteError
 
 from outbox.model.delivery import id_bytes
-from outbox.store.collections import BY_ID, Collections, among, is_standalone
+from outbox.store.collections import BY_ID, Collections
+from outbox.store.shards import EventRef, Shards
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,25 +34,23 @@ _MAX_NAMED = 8
 _LOG_EVERY_SECONDS = 60.0
 _RETRY_REFUSED_AFTER = 10.0
 _WRITE_CONFLICT = 112
-
-
-class EventRef(NamedTuple):
-    document_id: Any
-    tenant: str
-    event_id: str
+# mongos reports these for single writes, while a shard fails over or the balancer moves data.
+_SHARD_TROUBLES = {6, 7, 50, 82, 89, 91, 133, 175, 189, 202, 262, 9001, 10107, 11600, 11602, 13388}
 
 
 class EventLocks:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
+        self._collections = collections
         self._events = collections.events
         self._probe_first_until = self._slow_until = 0.0
         self._logged_at: dict[bytes, float] = {}
         self._refused_at: dict[bytes, float] = {}
 
     def write_around(
-        self, events: Sequence[EventRef], write: Callable[[list[Any]], T]
+        self, events: Sequence[EventRef], write: Callable[[Sequence[EventRef]], T]
     ) -> tuple[T, list[EventRef]]:
-        """Call `write` with the ids that can be written. Returns its result and the other events.
+        """Call `write` with the events that can be written. Returns its result and the others.
 
         `write` may be called several times, so it must be safe to repeat.
         """
@@ -72,12 +70,16 @@ class EventLocks:
                 return result, held + refused
 
     def _find_refused(
-        self, events: Sequence[EventRef], write: Callable[[list[Any]], T], error: OperationFailure
+        self,
+        events: Sequence[EventRef],
+        write: Callable[[Sequence[EventRef]], T],
+        error: OperationFailure,
     ) -> None:
         """One document that is refused stops a write half way, so write the events in halves."""
         details = error.details or {}
         refusals = details.get("writeErrors", [details])
-        if error.timeout or not refusals or not events:
+        is_passing = any(one.get("code") in _SHARD_TROUBLES for one in refusals)
+        if error.timeout or is_passing or not refusals or not events:
             raise error
         if half := len(events) // 2:
             for some in (events[:half], events[half:]):
@@ -91,19 +93,18 @@ class EventLocks:
         self._name(events[0], f"{problem}: check the collection's validator and unique indexes")
 
     def _write_skipping_locked(
-        self, events: Sequence[EventRef], write: Callable[[list[Any]], T]
+        self, events: Sequence[EventRef], write: Callable[[Sequence[EventRef]], T]
     ) -> tuple[T, list[EventRef]]:
-        ids = [event.document_id for event in events]
-        if not events or not self._has_transactions:
-            return write(ids), []
+        if not events or self._collections.is_standalone:
+            return write(events), []
         probes_first = time.monotonic() < self._probe_first_until
         if not probes_first:
-            patience = _PATIENCE + _PATIENCE_FOR_EACH * len(ids)
+            patience = _PATIENCE + _PATIENCE_FOR_EACH * len(events)
             if time.monotonic() < self._slow_until:
                 patience *= _SLOW_FACTOR
             try:
                 with pymongo.timeout(patience):
-                    return write(ids), []
+                    return write(events), []
             except PyMongoError as error:
                 if not error.timeout:
                     raise
@@ -114,7 +115,7 @@ class EventLocks:
         if not held and not probes_first:
             self._slow_until = time.monotonic() + _PROBE_FIRST_SECONDS
         skipped = {id_bytes(event.document_id) for event in held}
-        return write([id_ for id_ in ids if id_bytes(id_) not in skipped]), held
+        return write([one for one in events if id_bytes(one.document_id) not in skipped]), held
 
     def _held_among_tenants(self, groups: list[list[EventRef]]) -> list[EventRef]:
         if not self._conflicts([event for group in groups for event in group]):
@@ -135,16 +136,18 @@ class EventLocks:
 
     def _conflicts(self, events: Sequence[EventRef]) -> bool:
         """In a transaction, a write to a held document fails at once and does not wait."""
-        query = {"_id": among(event.document_id for event in events)}
-        probe = UpdateMany(query, {"$set": {"outboxProbe": True}}, hint=BY_ID)
-        # The server refuses this second write and aborts within the same command. So the probe
+        queries = self._shards.event_writes(events)
+        probes = [UpdateMany(one, {"$set": {"outboxProbe": True}}, hint=BY_ID) for one in queries]
+        if not probes:
+            return False
+        # The server refuses this last write and aborts within the same command. So the probe
         # never commits, and holds no lock if this process freezes or dies.
-        abort = UpdateMany(query, {"$abort": {}})
+        abort = UpdateMany(queries[0], {"$abort": {}})
         with self._events.database.client.start_session() as session:
             session.start_transaction()
             try:
                 with suppress(BulkWriteError):
-                    self._events.bulk_write([probe, abort], session=session)
+                    self._events.bulk_write([*probes, abort], session=session)
             except OperationFailure as error:
                 if error.code != _WRITE_CONFLICT:
                     raise
@@ -163,7 +166,3 @@ class EventLocks:
                 problem,
                 extra={"eventId": event.event_id, "tenant": event.tenant},
             )
-
-    @cached_property
-    def _has_transactions(self) -> bool:
-        return not is_standalone(self._events.database)

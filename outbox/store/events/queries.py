@@ -1,7 +1,7 @@
 """What the poller, the workers and recovery read about events."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import chain
 from typing import Any, NamedTuple
@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from bson import Binary, Int64, ObjectId
 from pymongo.change_stream import CollectionChangeStream
 
-from outbox.model.delivery import identity
+from outbox.model.delivery import can_address, identity
 from outbox.model.fields import key_spellings, tenant_spellings
 from outbox.model.names import Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
-from outbox.store.events.candidates import Candidate, Found, Search, Skip, can_address
+from outbox.store.events.candidates import Candidate, Found, Search, Skip
 from outbox.store.events.states import ODD_STATUS, ORDER, TO_ROUTE, claimed, expired
+from outbox.store.shards import EventRef, Partition, Shards, of_tenants
 
 _WATCH_WAIT_MS = 1000
 _WATCH_BATCH = 100
 _FIELDS = ("eventId", "tenant", "routingKey", "orderingKey", "seq")
 _CANDIDATE: Document = dict.fromkeys(_FIELDS, 1) | {"size": {"$bsonSize": "$$ROOT"}}
+_QUEUE_ORDER = ["status", "tenant", "routingKey", "seq", "_id"]
 _COMPARABLE = (str, int, float, Int64, ObjectId, Binary, type(None))
 
 
@@ -32,7 +34,8 @@ class EventState(NamedTuple):
 class EventQueries:
     """Producers wrote these documents, so any field may be missing or of any type."""
 
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._collections = collections
         self._events = collections.events
 
@@ -43,7 +46,7 @@ class EventQueries:
             field, passed = "tenant", list(chain(*map(tenant_spellings, search.skip)))
         else:
             field, passed = "routingKey", list(search.skip)
-            query["tenant"] = among(tenant_spellings(search.tenant))
+            query |= of_tenants([search.tenant])
         query[field] = {"$nin": passed} | (
             {"$not": {"$lte": search.after[0]}} if search.after else {}
         )
@@ -52,9 +55,8 @@ class EventQueries:
         if skip.keys:
             query["$nor"] = _of_keys(skip.keys)
         began, limit = time.monotonic(), search.limit
-        rows = list(
-            self._events.find(query, _CANDIDATE, limit=limit, batch_size=limit, hint="queue")
-        )
+        found = self._events.find(query, _CANDIDATE, limit=limit, batch_size=limit, hint="queue")
+        rows = list(found.sort(_QUEUE_ORDER) if self._shards.is_cluster else found)
         last = rows[-1].get(field) if len(rows) == limit else ()
         return Found(
             [Candidate.of(row) for row in rows if can_address(row["_id"])],
@@ -63,13 +65,30 @@ class EventQueries:
             time.monotonic() - began,
         )
 
-    def claimed(self, ids: Sequence[Any], token: str) -> Iterator[Document]:
-        return self._events.find(claimed(ids, token), batch_size=len(ids) + 1, hint=BY_ID)
+    def claimed(self, events: Sequence[EventRef], token: str) -> Iterator[Document]:
+        return self._read(events, claimed(token), None)
+
+    def later_duplicates(self, events: Mapping[str, EventRef]) -> list[str]:
+        """Of these claimed events, by identity, those whose eventId an earlier claim has taken.
+
+        Shards keep an eventId unique only under one spelling of its tenant, such as 42 or "42".
+        """
+        if not self._shards.is_cluster:
+            return []
+        suspects = {n: one for n, one in events.items() if len(tenant_spellings(one.tenant)) > 1}
+        query = of_tenants(one.tenant for one in suspects.values())
+        query["outbox.eventId"] = among(one.event_id for one in suspects.values())
+        first: dict[tuple[str, str], str] = {}
+        for row in self._events.find(query, ["outbox"], hint="key") if suspects else ():
+            ours = row["outbox"]
+            key, name = (ours["tenant"], ours["eventId"]), identity(ours["origin"], row["_id"])
+            first[key] = min(name, first.get(key, name))
+        return [name for name, one in suspects.items() if first.get(one[1:], name) < name]
 
     def unrouted_in_order(self, keys: Collection[tuple[str, str]], limit: int) -> list[Document]:
         """The first pending or claimed events of these pairs of a tenant and an ordering key."""
-        query = TO_ROUTE | {
-            "tenant": among(chain(*map(tenant_spellings, {tenant for tenant, _ in keys}))),
+        query = TO_ROUTE | of_tenants(tenant for tenant, _ in keys)
+        query |= {
             "orderingKey": among(chain(*map(key_spellings, {key for _, key in keys}))),
             "$or": _of_keys(keys),
         }
@@ -82,29 +101,29 @@ class EventQueries:
     def with_odd_status(self, limit: int) -> list[Document]:
         return list(self._events.find(ODD_STATUS, {"status": 1}, limit=limit).hint("queue"))
 
-    def expired_claims(self, now: datetime, limit: int) -> list[Document]:
+    def expired_claims(self, now: datetime, limit: int, partition: Partition) -> list[Document]:
         """Few are CLAIMED at once, so their expiry has no index."""
-        fields = {"claimExpiresAt": 1, "claimToken": 1, "outbox.eventId": 1}
-        return list(self._events.find(expired(now), fields, sort=ORDER, limit=limit).hint("queue"))
+        fields = ["claimExpiresAt", "claimToken", "outbox.eventId", "tenant"]
+        query = expired(now) | partition.events
+        return list(self._events.find(query, fields, sort=ORDER, limit=limit, hint="queue"))
 
-    def load(self, ids: Sequence[Any], fields: Document | None = None) -> Iterator[Document]:
-        query = {"_id": among(ids), "outbox.origin": PRESENT}
-        return self._events.find(query, fields, batch_size=len(ids) + 1).hint(BY_ID)
+    def load(self, events: Sequence[EventRef], fields: Any = None) -> Iterator[Document]:
+        return self._read(events, {"outbox.origin": PRESENT}, fields)
 
-    def states(self, ids: Sequence[Any]) -> dict[str, EventState]:
+    def states(self, events: Sequence[EventRef]) -> dict[str, EventState]:
         """Each event's status and revision, keyed by its identity."""
         return {
             identity(row["outbox"]["origin"], row["_id"]): EventState(
                 row["_id"], row.get("status"), row["outbox"]["revision"]
             )
-            for row in self.load(ids, {"status": 1, "outbox": 1})
+            for row in self.load(events, ["status", "outbox"])
         }
 
     def in_order(self) -> Iterator[Document]:
         """Every event, whatever its status. Use it only on a database as small as a test's."""
         return self._events.find(sort=ORDER)
 
-    def watch_inserts(self) -> CollectionChangeStream[Document]:
+    def watch_inserts(self, partition: Partition) -> CollectionChangeStream[Document]:
         """Each change has what `Candidate.of` needs in its field `event`."""
         event: Document = {name: f"$fullDocument.{name}" for name in ("_id", *_FIELDS)}
         event["size"] = {"$bsonSize": "$fullDocument"}
@@ -112,7 +131,18 @@ class EventQueries:
             {"$match": {"operationType": "insert"}},
             {"$project": {"event": event}},
         ]
+        if partition.of > 1:  # A tenant that is not text goes to every poller, to be read there.
+            bucket, own = {"$toHashedIndexKey": "$event.tenant"}, partition.buckets
+            is_own = {"$and": [{"$gte": [bucket, own[0]]}, {"$lte": [bucket, own[-1]]}]}
+            not_text = {"event.tenant": {"$not": {"$gt": ""}}}
+            stages.append({"$match": {"$or": [not_text, {"$expr": is_own}]}})
         return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS, batch_size=_WATCH_BATCH)
+
+    def _read(self, events: Sequence[EventRef], query: Document, fields: Any) -> Iterator[Document]:
+        for own in self._shards.event_reads(events):
+            yield from self._events.find(
+                own | query, fields, batch_size=len(events) + 1, hint=BY_ID
+            )
 
 
 def _of_keys(keys: Collection[tuple[str, str]]) -> list[Document]:

@@ -9,10 +9,10 @@ from bson import MaxKey, MinKey, ObjectId
 from pymongo.collection import Collection
 from pymongo.cursor import Cursor
 
+from outbox.model.delivery import can_address
 from outbox.model.fields import tenant_spellings
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Document, among
-from outbox.store.events.candidates import can_address
 from outbox.store.paging import Position, Scan
 
 BY_TURN = ("seq", "_id")

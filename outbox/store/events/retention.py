@@ -16,6 +16,7 @@ from outbox.model.tasks import digests_in
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.states import ANNOUNCED, DEAD_LETTER, UNANNOUNCED
+from outbox.store.shards import EVERYTHING, Partition, Shards
 
 _CHUNK = 2000
 _MAX_ID_BYTES = 4 * 1024 * 1024
@@ -27,7 +28,8 @@ _LOOK_AGAIN_AFTER = timedelta(hours=1)
 
 
 class Retention:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._events = collections.events
         self._deliveries = collections.deliveries
         self._attempts = collections.attempts
@@ -40,21 +42,27 @@ class Retention:
             return set()
         finished = {"_id": among(event_ids), "retainFrom": PRESENT}
         renewal = {"$set": {"retainFrom": now + _TIME_TO_REOPEN}}
-        self._events.update_many(finished, renewal, hint=BY_ID)
+        self._shards.update(self._events, finished, renewal)
         return self._stored(event_ids)
 
     def remove_events(
-        self, cutoff: datetime, now: datetime, limit: int, *, dead_letters: bool = False
+        self,
+        cutoff: datetime,
+        now: datetime,
+        limit: int,
+        partition: Partition = EVERYTHING,
+        *,
+        dead_letters: bool = False,
     ) -> bool:
         """Remove a batch of the events that finished before `cutoff`, and say if there are more."""
         old = {DEAD_LETTER: ANNOUNCED if dead_letters else None, "retainFrom": {"$lte": cutoff}}
-        found = self._events.find(old, ["outbox"], limit=limit, hint="retained")
+        found = self._events.find(old | partition.events, ["outbox"], limit=limit, hint="retained")
         events = next(_fitting_a_query(found), [])
         if self._remove_whole(self._without_awaited(events), old) < len(events):
             # Those that must stay go to the back, so that they cannot hold up the rest.
             kept = {"_id": among(event["_id"] for event in events)} | old
             later = {"$set": {"retainFrom": min(now, cutoff + _LOOK_AGAIN_AFTER)}}
-            self._events.update_many(kept, later, hint=BY_ID)
+            self._shards.update(self._events, kept, later)
         return len(events) == limit
 
     def discard(self, events: Sequence[Document], now: datetime) -> int:
@@ -81,7 +89,7 @@ class Retention:
         busy = {row["_id"][:IDENTITY_LENGTH] for row in found}
         ids = [event["_id"] for event, name in zip(events, names, strict=True) if name not in busy]
         query = {"_id": among(ids), "status": _FINISHED} | condition
-        removed = self._events.delete_many(query, hint=BY_ID).deleted_count
+        removed = self._shards.delete(self._events, query)
         gone = set(filter(None, names)) - busy - self._stored(ids)
         while gone and self._remove(of_events(gone), _CHUNK) == _CHUNK:
             pass
@@ -94,7 +102,7 @@ class Retention:
         delivery. But its id starts with a time, so the old ones can be walked.
         """
         old = {"_id": {"$gt": self._checked_through, "$lt": time_prefix(cutoff)}}
-        rows = list(self._deliveries.find(old, {"event": 1}, limit=limit, hint=BY_ID))
+        rows = list(self._deliveries.find(old, ["event"], limit=limit, hint=BY_ID).sort("_id"))
         self._checked_through = rows[-1]["_id"] if len(rows) == limit else ""
         kept = self._stored([row.get("event") for row in rows]) if rows else set()
         ids = [row["_id"] for row in rows if row["_id"][:IDENTITY_LENGTH] not in kept]
@@ -115,7 +123,7 @@ class Retention:
     def mark_announced(self, events: Sequence[Document]) -> None:
         if events:
             query = {"_id": among(event["_id"] for event in events), DEAD_LETTER: UNANNOUNCED}
-            self._events.update_many(query, {"$set": {DEAD_LETTER: ANNOUNCED}}, hint=BY_ID)
+            self._shards.update(self._events, query, {"$set": {DEAD_LETTER: ANNOUNCED}})
 
     def _without_awaited(self, events: list[Document]) -> list[Document]:
         """Leave out the events that a running backfill has yet to reach."""
@@ -145,10 +153,10 @@ class Retention:
         attempts = [attempt_id(row["_id"], n + 1) for row in rows for n in range(row["attempts"])]
         attempts += [attempt_id(row["_id"], 0) for row in rows if digests_in(row["_id"])]
         for start in range(0, len(attempts), _CHUNK):
-            self._attempts.delete_many({"_id": among(attempts[start : start + _CHUNK])})
+            self._shards.delete(self._attempts, {"_id": among(attempts[start : start + _CHUNK])})
         if rows:
             closed = {"_id": among(row["_id"] for row in rows)} | _CLOSED
-            self._deliveries.delete_many(closed, hint=BY_ID)
+            self._shards.delete(self._deliveries, closed)
         return len(rows)
 
 

@@ -19,10 +19,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from pymongo import UpdateOne
+from pymongo import UpdateMany, UpdateOne
 
 from outbox.model.delivery import TOKEN_LENGTH
-from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status
+from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status, bucket_of
 from outbox.model.notices import Notice
 from outbox.store.collections import (
     ABSENT,
@@ -37,6 +37,7 @@ from outbox.store.collections import (
     update_each,
     write_ignoring_duplicates,
 )
+from outbox.store.shards import EventRef, Shards
 
 # A claim takes these spellings directly. Any other is `ODD_STATUS`.
 PENDING = ["PENDING", "pending", "Pending", "", None]
@@ -68,6 +69,7 @@ DUPLICATE = "duplicate: an earlier event has the same eventId and tenant, so thi
 DEAD_LETTER = "outbox.deadLetter"
 UNANNOUNCED, ANNOUNCED = "unannounced", "announced"
 
+_IS_PENDING = {"status": among(PENDING)}
 _CLAIM_FIELDS = unset("claimToken", "claimExpiresAt")
 
 
@@ -87,7 +89,8 @@ class StatusChange(NamedTuple):
 
 
 class EventStates:
-    def __init__(self, collections: Collections) -> None:
+    def __init__(self, collections: Collections, shards: Shards) -> None:
+        self._shards = shards
         self._events = collections.events
 
     def publish_notices(self, notices: Iterable[Notice], now: datetime) -> None:
@@ -104,31 +107,37 @@ class EventStates:
         ]
         write_ignoring_duplicates(self._events, updates)
 
-    def claim_if_pending(self, ids: Sequence[Any], claim: EventClaim) -> None:
-        self._update(_pending(ids), _to_claimed(claim))
+    def claim_if_pending(self, events: Sequence[EventRef], claim: EventClaim) -> None:
+        self._update(events, _IS_PENDING, _to_claimed(claim))
 
-    def claim_and_read_if_pending(self, document_id: Any, claim: EventClaim) -> list[Document]:
-        return update_and_read(self._events, _pending([document_id]), _to_claimed(claim))
+    def claim_and_read_if_pending(self, event: EventRef, claim: EventClaim) -> list[Document]:
+        for query in self._shards.event_writes([event]):
+            if found := update_and_read(self._events, query | _IS_PENDING, _to_claimed(claim)):
+                return found
+        return []
 
-    def fail_if_pending(self, ids: Sequence[Any], error: str | None, claim: EventClaim) -> None:
+    def fail_if_pending(
+        self, events: Sequence[EventRef], error: str | None, claim: EventClaim
+    ) -> None:
         """Without `error` only the status changes, for a document that has no room for more."""
         update = _to_rejected(error, claim) if error else {"$set": {"status": Status.FAILED}}
-        self._update(_pending(ids), update)
+        self._update(events, _IS_PENDING, update)
 
     def respell_or_fail_if_odd(
         self, document_id: Any, error: str | None, claim: EventClaim
     ) -> None:
         update = _to_rejected(error, claim) if error else {"$set": {"status": Status.PENDING}}
-        self._update({"_id": among([document_id])} | ODD_STATUS, update)
+        self._update([EventRef(document_id, "")], ODD_STATUS, update)
 
-    def correct_key_if_claimed(self, id_: Any, token: str, tenant: str, event_id: str) -> None:
+    def correct_key_if_claimed(self, event: EventRef, token: str) -> None:
         """The server spells a rare id differently. A duplicate raises DuplicateKeyError."""
-        key = {"outbox.tenant": tenant, "outbox.eventId": event_id}
-        self._update(claimed([id_], token), {"$set": key})
+        key = {"outbox.tenant": event.tenant, "outbox.eventId": event.event_id}
+        bucket = {"outbox.bucket": bucket_of(event.tenant)}
+        self._update([event], claimed(token), {"$set": key | bucket})
 
     def end_if_claimed(
         self,
-        ids: Sequence[Any],
+        events: Sequence[EventRef],
         claim: EventClaim,
         status: Status,
         error: str | None = None,
@@ -141,75 +150,76 @@ class EventStates:
             change |= {"finishedAt": claim.now, "retainFrom": claim.now}
         if status is Status.FAILED:
             change[DEAD_LETTER] = UNANNOUNCED
-        update = {"$set": change, "$unset": _CLAIM_FIELDS}
-        ended = self._update(claimed(ids, claim.token), update) if ids else 0
-        if filtered_by and ended < len(ids):  # A worker may have finished some of them already.
-            finished = {"_id": among(ids), "status": Status.DONE, "outbox.origin": claim.token}
-            self._update(finished, {"$set": {"filteredBy": filtered_by}})
+        removed = _CLAIM_FIELDS | (unset("outbox.eventId") if error == DUPLICATE else {})
+        ended = self._update(events, claimed(claim.token), {"$set": change, "$unset": removed})
+        if filtered_by and ended < len(events):  # A worker may have finished some of them already.
+            finished = {"status": Status.DONE, "outbox.origin": claim.token}
+            self._update(events, finished, {"$set": {"filteredBy": filtered_by}})
         return ended
 
-    def mark_routed_if_claimed(self, ids: Sequence[Any], tokens: Iterable[str]) -> None:
+    def mark_routed_if_claimed(self, events: Sequence[EventRef], tokens: Iterable[str]) -> None:
         """End first claims. An event that was claimed again may have another of the tokens."""
-        query = {"_id": among(ids), "status": Status.CLAIMED, "claimToken": among(tokens)}
-        update = {"$set": {"status": Status.ROUTED}, "$unset": _CLAIM_FIELDS}
-        self._update(query | {"outbox.revision": 1}, update)
+        query = {"status": Status.CLAIMED, "claimToken": among(tokens), "outbox.revision": 1}
+        self._update(events, query, {"$set": {"status": Status.ROUTED}, "$unset": _CLAIM_FIELDS})
 
-    def reset_if_expired(self, ids: Sequence[Any], now: datetime) -> int:
+    def reset_if_expired(self, events: Sequence[EventRef], now: datetime) -> int:
         update = {"$set": {"status": Status.PENDING}, "$unset": _CLAIM_FIELDS}
-        return self._update({"_id": among(ids)} | expired(now), update) if ids else 0
+        return self._update(events, expired(now), update)
 
-    def finish_if_untouched(self, by_origin: Mapping[str, Sequence[Any]], now: datetime) -> int:
+    def finish_if_untouched(self, by_origin: Mapping[str, list[EventRef]], now: datetime) -> int:
         """Finish events whose only delivery has succeeded, if they were claimed just once."""
         untouched = {"status": among([Status.CLAIMED, Status.ROUTED]), "outbox.revision": 1}
         update = _to_status(Status.DONE, None, now)
         update["$unset"] |= _CLAIM_FIELDS
-        return update_each(
-            self._events,
-            [
-                ({"_id": among(ids), "outbox.origin": origin} | untouched, update)
-                for origin, ids in by_origin.items()
-            ],
+        return self._write(
+            (events, {"outbox.origin": origin} | untouched, update)
+            for origin, events in by_origin.items()
         )
 
     def set_status_if_unchanged(
-        self, changes: Sequence[tuple[Any, StatusChange]], now: datetime
+        self, changes: Sequence[tuple[EventRef, StatusChange]], now: datetime
     ) -> bool:
-        """Each change comes with its event's `_id`. Returns False if any event had changed."""
-        groups: dict[StatusChange, list[Any]] = {}
-        for document_id, change in changes:
-            groups.setdefault(change, []).append(document_id)
-        writes: list[tuple[Document, Update]] = [
+        """Returns False if any event had changed."""
+        groups: dict[StatusChange, list[EventRef]] = {}
+        for event, change in changes:
+            groups.setdefault(change, []).append(event)
+        matched = self._write(
             (
-                {"_id": among(ids), "outbox.revision": revision, "status": among(PAST_ROUTING)},
+                events,
+                {"outbox.revision": revision, "status": among(PAST_ROUTING)},
                 _to_status(status, error, now, is_dead_letter),
             )
-            for (revision, status, error, is_dead_letter), ids in groups.items()
-        ]
-        return update_each(self._events, writes) == len(changes)
+            for (revision, status, error, is_dead_letter), events in groups.items()
+        )
+        return matched == len(changes)
 
     def reroute_if_unrouted(self, ids: Sequence[Any]) -> int:
         """Send events through today's bindings, and return how many that were."""
-        query: Document = {"_id": among(ids), "status": Status.UNROUTED}
         update = {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")}
-        # Ordered events go in turn, since one that is still UNROUTED does not hold its key.
-        ordered = self._events.find(query | {"orderingKey": PRESENT}, {"_id": 1}, sort=ORDER)
-        in_turn = [
-            UpdateOne(query | {"_id": among([row["_id"]])}, update, hint=BY_ID)
-            for row in ordered.hint(BY_ID)
+        events, reopened = self._events, 0
+        for own in self._shards.located(events, {"_id": among(ids), "status": Status.UNROUTED}):
+            # Ordered events go in turn, since one that is still UNROUTED does not hold its key.
+            ordered = events.find(own | {"orderingKey": PRESENT}, ["_id"], sort=ORDER, hint=BY_ID)
+            queries = [own | {"_id": among([row["_id"]])} for row in ordered]
+            in_turn = [UpdateMany(query, update, hint=BY_ID) for query in queries]
+            reopened += events.bulk_write(in_turn).matched_count if in_turn else 0
+            reopened += update_each(events, [(own | {"orderingKey": ABSENT}, update)])
+        return reopened
+
+    def _update(self, events: Sequence[EventRef], query: Document, update: Update) -> int:
+        return self._write([(events, query, update)])
+
+    def _write(self, writes: Iterable[tuple[Sequence[EventRef], Document, Update]]) -> int:
+        aimed = [
+            (own | query, update)
+            for events, query, update in writes
+            for own in self._shards.event_writes(events)
         ]
-        reopened = self._events.bulk_write(in_turn).matched_count if in_turn else 0
-        return reopened + self._update(query | {"orderingKey": ABSENT}, update)
-
-    def _update(self, query: Document, update: Update) -> int:
-        return self._events.update_many(query, update, hint=BY_ID).matched_count
+        return update_each(self._events, aimed)
 
 
-def _pending(ids: Sequence[Any]) -> Document:
-    return {"_id": among(ids), "status": among(PENDING)}
-
-
-def claimed(ids: Sequence[Any], token: str) -> Document:
-    return {"_id": among(ids), "status": Status.CLAIMED, "claimToken": token}
+def claimed(token: str) -> Document:
+    return {"status": Status.CLAIMED, "claimToken": token}
 
 
 def expired(now: datetime) -> Document:
@@ -222,7 +232,7 @@ def _to_claimed(claim: EventClaim) -> list[Document]:
         "status": Status.CLAIMED,
         "claimToken": claim.token,
         "claimExpiresAt": claim.until,
-        "outbox": _bookkeeping(claim, {"tenant": _TENANT, "eventId": _EVENT_ID}),
+        "outbox": _bookkeeping(claim, {"eventId": _EVENT_ID}),
     }
     outcome = ("lastError", "finishedAt", "retainFrom", "filteredBy")
     return [{"$set": change | dict.fromkeys(outcome, "$$REMOVE")}]
@@ -230,7 +240,7 @@ def _to_claimed(claim: EventClaim) -> list[Document]:
 
 def _to_rejected(error: str, claim: EventClaim) -> list[Document]:
     change = {"status": Status.FAILED, "finishedAt": claim.now, "retainFrom": claim.now}
-    ours = _bookkeeping(claim, {"tenant": _TENANT, "deadLetter": UNANNOUNCED})
+    ours = _bookkeeping(claim, {"deadLetter": UNANNOUNCED})
     return [{"$set": change | {"lastError": {"$literal": error}, "outbox": ours}}]
 
 
@@ -266,7 +276,9 @@ def _bookkeeping(claim: EventClaim, key: Document) -> Document:
         # Only a user's own write sets an event that has ended back to PENDING with these fields.
         "reopenedAt": {"$cond": [has_ended, claim.now, "$outbox.reopenedAt"]},
     }
-    return {"$cond": [claimed_before, key | later, key | first]}
+    key = {"tenant": "$$tenant", "bucket": {"$toHashedIndexKey": "$$tenant"}} | key
+    ours = {"$cond": [claimed_before, key | later, key | first]}
+    return {"$let": {"vars": {"tenant": _TENANT}, "in": ours}}
 
 
 def _as_text(field: str, default: str) -> Document:

@@ -1,5 +1,6 @@
 """Who is alive, what each worker can do, and when each periodic job last ran."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,6 +12,7 @@ from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind
 from outbox.model.format import FORMAT_VERSION
 from outbox.model.tasks import TASKS_HANDLER, digest, digests_in
 from outbox.store.collections import Collections, Document, among
+from outbox.store.shards import Partition
 
 Pulse = Literal["tick", "poll", "recover"]
 _PULSES: tuple[Pulse, ...] = ("tick", "poll", "recover")
@@ -151,6 +153,17 @@ class Workers:
     def note_pulse(self, pulse: Pulse, worker: str, time: datetime) -> None:
         update = {"$max": {"at": time}, "$set": {"worker": worker}}
         self._pulses.update_one({"_id": f"{self._environment}:{pulse}"}, update, upsert=True)
+
+    def compare_slots(self, partition: Partition, held: Mapping[str, int]) -> Counter[str]:
+        """Record the slots that one poller holds in each pool, and return what the others hold."""
+        others: Counter[str] = Counter()
+        if partition.of > 1:
+            key = {"_id": f"{self._environment}:slots"}
+            update = {"$set": {str(partition.slot): list(held.items())}}
+            before = self._pulses.find_one_and_update(key, update, upsert=True) or {}
+            for slot in {*range(partition.of)} - {partition.slot}:
+                others.update(dict(before.get(str(slot), ())))
+        return others
 
     def pulses(self) -> dict[Pulse, Document]:
         """The `at` and `worker` of each job that has ever run."""
