@@ -6,9 +6,12 @@ import re
 import time
 from datetime import UTC, datetime
 
+from outbox.model.backoff import backoff
+
 FIELDS = ("eventId", "endpoint", "attempt", "tenant", "outcome")
 REMINDER_INTERVAL = 60.0
 
+_RETRY_WAIT = (0.1, 2.0)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
@@ -78,7 +81,8 @@ class Outage:
     def duration(self) -> float:
         return time.monotonic() - self._since if self.failures else 0.0
 
-    def failed(self, error: BaseException) -> None:
+    def failed(self, error: BaseException) -> float:
+        """Return how many seconds to wait before the next try."""
         now = time.monotonic()
         if not self.failures:
             self._since = now
@@ -89,6 +93,7 @@ class Outage:
             )
             self._log.debug("the cause", exc_info=error)
         self.failures += 1
+        return backoff(self.failures, *_RETRY_WAIT)
 
     def ended(self) -> None:
         if self.failures:

@@ -10,11 +10,9 @@ from kombu.exceptions import ConnectionError as AMQPConnectionError
 
 from outbox.celery.transport.connection import connect
 from outbox.logs import Outage
-from outbox.model.backoff import backoff
 
 log = logging.getLogger("outbox.worker")
 
-_RETRY_WAIT = (0.1, 2.0)
 # A broker that takes connections but refuses work, such as a replica, fails sooner than this.
 _STEADY_AFTER = 3.0
 _CHECK_INTERVAL = 1.0
@@ -80,8 +78,7 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
             self.task_consumer.channel.check_alive()
 
     def _back_off(self, error: Exception) -> None:
-        self._outage.failed(error)
-        time.sleep(backoff(self._outage.failures, *_RETRY_WAIT))
+        time.sleep(self._outage.failed(error))
         maybe_shutdown()
 
 

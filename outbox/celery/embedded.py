@@ -93,10 +93,8 @@ def _answer_parent(pipe: Any, parent: int) -> None:
 
 def _tick(settings: Settings, task: Any, interval: float) -> None:
     """Ticks go through the broker, as beat's do, so a worker that is cut off cannot lead."""
-    publisher, outage = (
-        KombuPublisher(settings),
-        logs.Outage(log, f"send {task} ticks to the broker"),
-    )
+    publisher = KombuPublisher(settings)
+    outage = logs.Outage(log, f"send {task} ticks to the broker")
     while True:
         try:
             publisher.tick(task)

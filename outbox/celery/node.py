@@ -25,7 +25,6 @@ from outbox.handlers import load_handlers
 from outbox.leader import BackendError, Elected, Failed
 from outbox.logs import Outage
 from outbox.migration import convert_history, migrate
-from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim
 from outbox.model.job import Report
 from outbox.recovery.job import RecoveryJob
@@ -37,7 +36,6 @@ from outbox.store.shards import Partition
 log = logging.getLogger("outbox.worker")
 
 _HEARTBEAT = 2.0
-_RETRY_WAIT = (0.2, 2.0)
 _OPEN_FILES = 65_536
 # A worker whose heartbeat is this late takes itself for cut off from MongoDB.
 _LATE_HEARTBEAT = 2.0
@@ -175,8 +173,7 @@ class Node:
                 self._declarations.declare()
                 self._report()
             except (PyMongoError, BackendError) as error:
-                outage.failed(error)
-                time.sleep(backoff(outage.failures, *_RETRY_WAIT))
+                time.sleep(outage.failed(error))
                 exit_if_asked()
             else:
                 outage.ended()
@@ -189,8 +186,7 @@ class Node:
                 convert_history(self._store, self._settings)
                 return
             except (PyMongoError, BackendError) as error:
-                outage.failed(error)
-                self._stopping.wait(backoff(outage.failures, *_RETRY_WAIT))
+                self._stopping.wait(outage.failed(error))
 
     def _beat(self) -> None:
         outage = Outage(log, "send its heartbeat to MongoDB")

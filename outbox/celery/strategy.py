@@ -59,9 +59,8 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
         state.total_count[task.name] += 1
         state.all_total_count[0] += 1
         engine.submit(claim)
-        if (
-            not wake_is_scheduled
-        ):  # The call comes after the messages that were fetched with this one.
+        if not wake_is_scheduled:
+            # The call comes after the messages that were fetched with this one.
             wake_is_scheduled = True
             consumer.call_soon(wake_the_engine)
         # MongoDB, not the broker, remembers the claim, so the ack need not wait for the outcome.

@@ -23,6 +23,8 @@ _PER_MESSAGE = 500
 # While the broker is away the oldest are dropped. The record of attempts is in MongoDB.
 _MAX_UNSENT = 20_000
 
+_News = Claim | Report | dict[str, Any]
+
 
 class TaskEvents:
     def __init__(self, app: Any, settings: Settings, hostname: str) -> None:
@@ -31,9 +33,7 @@ class TaskEvents:
         self._hostname = hostname
         self._consumer: Any = None
         self._producer = LazyProducer(settings, self._open)
-        self._unsent: deque[tuple[float, Claim | Report | dict[str, Any]]] = deque(
-            maxlen=_MAX_UNSENT
-        )
+        self._unsent: deque[tuple[float, _News]] = deque(maxlen=_MAX_UNSENT)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="outbox-monitor", daemon=True)
         self._thread.start()
@@ -52,9 +52,6 @@ class TaskEvents:
 
     def received(self, claim: Claim) -> None:
         self._unsent.append((time.time(), claim))
-
-    def started(self, claims: Sequence[Claim]) -> None:
-        """Flower gets no event for a start, which would add half again to their number."""
 
     def finished(self, reports: Sequence[Report]) -> None:
         now = time.time()
@@ -77,9 +74,13 @@ class TaskEvents:
             batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _PER_MESSAGE))]
             common = {"hostname": self._hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
             forward = self._app.clock.forward
-            events = [_event(item, at, forward(), common) for at, item in batch]
+            events = [
+                {"timestamp": at, "clock": forward(), **common, **_fields(item)}
+                for at, item in batch
+            ]
+            headers = {"hostname": self._hostname}
             try:
-                self._publish(to_json(events))
+                self._producer.publish(to_json(events), routing_key="task.multi", headers=headers)
             except Exception:  # the consumer reports a broker that is away
                 self._producer.close()
                 return
@@ -93,33 +94,18 @@ class TaskEvents:
         name = (host or self._app).conf.event_exchange
         return Producer(connection, exchange=get_exchange(connection, name=name))
 
-    def _publish(self, body: bytes) -> None:
-        self._producer.get().publish(
-            body,
-            routing_key="task.multi",
-            content_type="application/json",
-            content_encoding="utf-8",
-            headers={"hostname": self._hostname},
-            delivery_mode=1,
-            confirm_timeout=self._settings.broker_timeout,
-        )
 
-
-def _event(
-    item: Claim | Report | dict[str, Any], at: float, clock: int, common: dict[str, Any]
-) -> dict[str, Any]:
-    event = {"timestamp": at, "clock": clock, **common}
+def _fields(item: _News) -> dict[str, Any]:
+    """Flower gets no event for a start, which would add half again to their number."""
     if isinstance(item, dict):
-        return event | item
+        return item
     if isinstance(item, Claim):
-        arguments = repr((item.event_id, item.delivery_id))
-        event.update(type="task-received", uuid=item.task_id, name=DELIVER_TASK, args=arguments)
-        return event
-    event["uuid"] = item.claim.task_id
+        args = repr((item.event_id, item.delivery_id))
+        return {"type": "task-received", "uuid": item.task_id, "name": DELIVER_TASK, "args": args}
+    uuid, summary = item.claim.task_id, item.summary
     if item.succeeded:
-        event.update(type="task-succeeded", result=item.summary, runtime=item.duration)
-    elif item.succeeded is None:
-        event.update(type="task-revoked", terminated=False, signum=None, expired=False)
-    else:
-        event.update(type="task-failed", exception=item.summary, traceback=None)
-    return event
+        return {"type": "task-succeeded", "uuid": uuid, "result": summary, "runtime": item.duration}
+    if item.succeeded is None:
+        unharmed = {"terminated": False, "signum": None, "expired": False}
+        return {"type": "task-revoked", "uuid": uuid, **unharmed}
+    return {"type": "task-failed", "uuid": uuid, "exception": summary, "traceback": None}

@@ -1,21 +1,6 @@
 """The producer's side. It needs PyMongo, and loads neither Celery nor a web server."""
 
 from outbox.publishing.documents import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
-from outbox.publishing.outbox import (
-    AsyncOutbox,
-    Outbox,
-    Receipt,
-    publish_with_receipts,
-    publish_with_receipts_async,
-)
+from outbox.publishing.outbox import AsyncOutbox, Outbox
 
-__all__ = [
-    "MAX_BATCH",
-    "MAX_BATCH_BYTES",
-    "AsyncOutbox",
-    "NewEvent",
-    "Outbox",
-    "Receipt",
-    "publish_with_receipts",
-    "publish_with_receipts_async",
-]
+__all__ = ["MAX_BATCH", "MAX_BATCH_BYTES", "AsyncOutbox", "NewEvent", "Outbox"]

@@ -1,7 +1,7 @@
 """`Outbox` and `AsyncOutbox`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from pymongo.asynchronous.client_session import AsyncClientSession
 from pymongo.asynchronous.database import AsyncDatabase
@@ -16,11 +16,6 @@ from outbox.publishing.documents import Draft, Key, NewEvent, Time, draft, draft
 from outbox.publishing.steps import Steps, run, run_async
 from outbox.publishing.writer import Writer
 from outbox.settings import DEFAULTS, Settings, load_settings
-
-
-class Receipt(NamedTuple):
-    event_id: str
-    duplicate: bool  # the event was stored already, and is unchanged
 
 
 class _Producer:
@@ -63,12 +58,12 @@ class _Producer:
         yield from self._writer.write((drafted,), session)
         return str(drafted.document["eventId"])
 
-    def _store_all(self, events: Iterable[NewEvent], session: object) -> Steps[list[Receipt]]:
+    def _store_all(self, events: Iterable[NewEvent], session: object) -> Steps[list[str]]:
         drafts = draft_all(events, self._tenant, self._max_payload)
         for drafted in drafts:
             _refuse_reserved(drafted)
-        new = yield from self._writer.write(drafts, session)
-        return [Receipt(one.document["eventId"], i not in new) for i, one in enumerate(drafts)]
+        yield from self._writer.write(drafts, session)
+        return [drafted.document["eventId"] for drafted in drafts]
 
     def _store_task(self, signature: Any, session: object, *options: Any) -> Steps[str]:
         from outbox.publishing.tasks import task_events  # it loads Celery
@@ -123,7 +118,7 @@ class Outbox(_Producer):
         self, events: Iterable[NewEvent], *, session: ClientSession | None = None
     ) -> list[str]:
         """Check all of up to 1,000 events, store them in order, and return their eventIds."""
-        return [receipt.event_id for receipt in run(self._store_all(events, session))]
+        return run(self._store_all(events, session))
 
     def enqueue(
         self,
@@ -182,7 +177,7 @@ class AsyncOutbox(_Producer):
         self, events: Iterable[NewEvent], *, session: AsyncClientSession | None = None
     ) -> list[str]:
         """See `Outbox.publish_many`."""
-        return [receipt.event_id for receipt in await run_async(self._store_all(events, session))]
+        return await run_async(self._store_all(events, session))
 
     async def enqueue(
         self,
@@ -195,17 +190,6 @@ class AsyncOutbox(_Producer):
     ) -> str:
         """See `Outbox.enqueue`."""
         return await run_async(self._store_task(signature, session, event_id, ordering_key, track))
-
-
-def publish_with_receipts(outbox: Outbox, events: Iterable[NewEvent]) -> list[Receipt]:
-    """`publish_many` for the HTTP API and the CLI, which report duplicates."""
-    return run(outbox._store_all(events, None))
-
-
-async def publish_with_receipts_async(
-    outbox: AsyncOutbox, events: Iterable[NewEvent]
-) -> list[Receipt]:
-    return await run_async(outbox._store_all(events, None))
 
 
 def _refuse_reserved(drafted: Draft) -> None:

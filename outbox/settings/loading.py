@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from dotenv.parser import parse_stream
-from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
 
 from outbox.errors import ConfigurationError
 from outbox.settings.model import DEFAULTS, PREFIX, Settings, variable
@@ -23,28 +22,13 @@ _ENV_FILES = (DEV_ENV_FILE, Path(".env"))
 _FIELDS = {variable(name): name for name in DEFAULTS}
 
 
-class _ChosenSettings(
-    Settings, BaseSettings, env_prefix=PREFIX, env_ignore_empty=True, frozen=True
-):
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # The library's own reader of `.env` skips a broken line, and expands `${...}` in a secret.
-        in_files = read_env_files(PREFIX)
-        _warn_of_typos({*in_files, *(name.upper() for name, text in os.environ.items() if text)})
-        values = {_FIELDS[name]: text for name, text in in_files.items() if name in _FIELDS}
-        return init_settings, env_settings, InitSettingsSource(settings_cls, values)
-
-
 def load_settings(**overrides: Any) -> Settings:
     """The environment wins over `.env`, and `overrides` over both. An empty value is left out."""
-    return _ChosenSettings(**overrides)
+    in_environment = {name.upper(): text for name, text in os.environ.items() if text}
+    chosen = read_env_files(PREFIX) | in_environment
+    _warn_of_typos(set(chosen))
+    values = {_FIELDS[name]: text for name, text in chosen.items() if name in _FIELDS}
+    return Settings(**values | overrides)
 
 
 def read_env_files(prefix: str = "") -> dict[str, str]:
@@ -54,6 +38,7 @@ def read_env_files(prefix: str = "") -> dict[str, str]:
 
 
 def _read_env_file(path: Path, prefix: str) -> dict[str, str]:
+    """The library's own `dotenv_values` skips a broken line, and expands `${...}` in a secret."""
     data, values = path.read_bytes(), {}
     stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
     if line := _line_in_another_encoding(data, stream):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, TypeAdapter, ValidationError
-from pydantic_settings import NoDecode
 
 from outbox.model.durations import to_seconds
 
@@ -86,7 +85,7 @@ File = Annotated[Path, AfterValidator(_existing)]
 Network = Annotated[
     IPv4Network | IPv6Network, BeforeValidator(lambda value: ip_network(str(value), strict=False))
 ]
-Listed = Annotated[tuple[T, ...], NoDecode, BeforeValidator(_split)]
+Listed = Annotated[tuple[T, ...], BeforeValidator(_split)]
 
 _NO_LAST_SLASH = AfterValidator(lambda url: url.rstrip("/"))
 PublicUrl = Annotated[

@@ -6,7 +6,7 @@ import pytest
 from bson import Binary, Decimal128, Int64, ObjectId
 
 from outbox import NewEvent
-from outbox.publishing import publish_with_receipts
+from tests.support.publishing import publish_and_spot_duplicates
 
 OID = ObjectId("0123456789abcdef01234567")
 TENANTS = [
@@ -47,7 +47,7 @@ def test_a_tenants_id_is_its_text(db, admin, outbox, add_endpoint, drain, receiv
     assert theirs.status.overview().events.pending.value == 1
     assert [event.tenant for event in theirs.events.list().items] == [text]
     again = [NewEvent("a", event_id="e", tenant=tenant) for tenant in (stored, text)]
-    assert [receipt.duplicate for receipt in publish_with_receipts(outbox, again)] == [True, True]
+    assert publish_and_spot_duplicates(outbox, again) == [True, True]
     drain()
     db.outbox_events.insert_one({"_id": 1, "eventId": "e", "routingKey": "a", "tenant": text})
     drain()

@@ -9,8 +9,9 @@ from bson import ObjectId, Timestamp
 from pymongo import MongoClient
 
 from outbox import NewEvent, Outbox
-from outbox.publishing import documents, publish_with_receipts
+from outbox.publishing import documents
 from outbox.publishing.ids import RisingIds
+from tests.support.publishing import publish_and_spot_duplicates
 
 
 @pytest.fixture(params=["mongo_server", "standalone_mongo_server"])
@@ -80,7 +81,7 @@ def test_a_batch_keeps_its_order_and_dedupes(two_databases, stored):
     assert [event.event_id for event in stored(db.outbox_events)] == ids
     db.outbox_events.insert_one({"eventId": "raw", "routingKey": "k"})
     again = [NewEvent("k", event_id=name) for name in (ids[0], "raw", "new", "new")]
-    duplicates = [receipt.duplicate for receipt in publish_with_receipts(outbox, again)]
+    duplicates = publish_and_spot_duplicates(outbox, again)
     assert duplicates == [True, True, False, True]
     assert db.outbox_events.count_documents({}) == 102
 

@@ -8,7 +8,8 @@ from bson import ObjectId, Timestamp
 from outbox import InvalidEvent, NewEvent, Outbox
 from outbox.errors import TooLarge
 from outbox.model.event import event_ref
-from outbox.publishing import MAX_BATCH, publish_with_receipts
+from outbox.publishing import MAX_BATCH
+from tests.support.publishing import publish_and_spot_duplicates
 
 NOON = datetime(2030, 1, 31, 12, tzinfo=UTC)
 CYCLE = {}
@@ -120,14 +121,14 @@ def test_a_batch_is_checked_whole_before_any_write(outbox, events):
     assert events.count_documents({}) == 0
 
 
-def test_receipts_tell_new_from_duplicate(outbox, db, events):
+def test_duplicates_tell_new_from_duplicate(outbox, db, events):
     outbox.publish("k", event_id="old")
     batch = [NewEvent("k", event_id=name) for name in ("a", "old", "a", None, 7)]
-    receipts = publish_with_receipts(outbox, batch)
-    assert [receipt.duplicate for receipt in receipts] == [False, True, True, False, False]
-    assert receipts[-1].event_id == "7"
-    assert not publish_with_receipts(Outbox(db, tenant="acme"), batch)[1].duplicate
-    assert not publish_with_receipts(outbox, [NewEvent("k")])[0].duplicate
+    duplicates = publish_and_spot_duplicates(outbox, batch)
+    assert duplicates == [False, True, True, False, False]
+    assert outbox.publish_many(batch)[-1] == "7"
+    assert not publish_and_spot_duplicates(Outbox(db, tenant="acme"), batch)[1]
+    assert not publish_and_spot_duplicates(outbox, [NewEvent("k")])[0]
 
 
 def test_the_dedupe_look_up_uses_the_index(watched):

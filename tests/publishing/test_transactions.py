@@ -11,7 +11,8 @@ from pymongo.errors import BulkWriteError, OperationFailure, WriteError
 
 from outbox import AsyncOutbox, NewEvent, Outbox
 from outbox.errors import FormatError
-from outbox.publishing import MAX_BATCH, publish_with_receipts
+from outbox.publishing import MAX_BATCH
+from tests.support.publishing import publish_and_spot_duplicates
 
 # Each takes its own way to the server.
 KINDS = [{}, {"event_id": "a"}, {"event_id": "a", "ordering_key": "o"}]
@@ -83,12 +84,12 @@ def test_racing_producers_store_each_id_once(outbox, stored):
 
     def publish(_):
         start.wait()
-        return publish_with_receipts(outbox, batch)
+        return publish_and_spot_duplicates(outbox, batch)
 
     with ThreadPoolExecutor(4) as pool:
-        receipts = [receipt for some in pool.map(publish, range(4)) for receipt in some]
+        by_event = zip(*pool.map(publish, range(4)), strict=True)
+    assert [duplicates.count(False) for duplicates in by_event] == [1] * 200
     ids = [str(number) for number in range(200)]
-    assert sorted(receipt.event_id for receipt in receipts if not receipt.duplicate) == sorted(ids)
     assert [event.event_id for event in stored()] == ids
 
 
@@ -96,8 +97,10 @@ def test_a_batch_starts_a_new_command_after_what_a_racing_producer_stored(outbox
     db, sent = watched
     later = Timestamp(2**31, 1)  # as if it were stored after the command began
     events.insert_one({"eventId": "b", "tenant": "default", "routingKey": "theirs", "seq": later})
-    receipts = publish_with_receipts(Outbox(db), [NewEvent("k", event_id=name) for name in "abc"])
-    assert [receipt.duplicate for receipt in receipts] == [False, True, False]
+    duplicates = publish_and_spot_duplicates(
+        Outbox(db), [NewEvent("k", event_id=name) for name in "abc"]
+    )
+    assert duplicates == [False, True, False]
     assert [len(command["updates"]) for command in sent if "updates" in command] == [3, 1]
     a, b, c = events.find(sort=[("eventId", 1)])
     assert (b["routingKey"], b["seq"]) == ("theirs", later)

@@ -81,19 +81,10 @@ def connect(settings: Settings, *, heartbeat: float | None = None, once: bool = 
         if failed > settings.broker_timeout and _works(settings, candidate):
             url = candidate
             break
-    connection = connect_to(settings, url, heartbeat=heartbeat, once=once)
+    connection = Connection(**connection_arguments(settings, url, once=once), heartbeat=heartbeat)
     if preferred := urls[: urls.index(url)]:
         connection.watch(settings, preferred)
     return connection
-
-
-def connect_to(
-    settings: Settings, url: str, *, heartbeat: float | None = None, once: bool = True
-) -> Connection:
-    arguments = connection_arguments(settings, url)
-    if once:
-        arguments["transport_options"]["max_retries"] = 0
-    return Connection(**arguments, heartbeat=heartbeat)
 
 
 class LazyProducer:
@@ -116,6 +107,19 @@ class LazyProducer:
             self._producer = self._open()
         return self._producer
 
+    def publish(self, body: bytes, **options: Any) -> None:
+        """Send JSON that no broker needs to keep through its restart."""
+        timeout = self._settings.broker_timeout
+        self.get().publish(
+            body,
+            content_type="application/json",
+            content_encoding="utf-8",
+            delivery_mode=1,
+            timeout=timeout,
+            confirm_timeout=timeout,
+            **options,
+        )
+
     def close(self) -> None:
         producer, self._producer = self._producer, None
         if producer is not None:
@@ -124,7 +128,7 @@ class LazyProducer:
 
 @contextmanager
 def opened(settings: Settings, url: str) -> Iterator[Connection]:
-    connection = connect_to(settings, url)
+    connection = Connection(**connection_arguments(settings, url, once=True))
     try:
         yield connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
     finally:

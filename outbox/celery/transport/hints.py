@@ -16,7 +16,6 @@ from pydantic_core import to_json
 
 from outbox.celery.transport.connection import LazyProducer, connect, discard
 from outbox.logs import Outage
-from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim
 from outbox.model.hints import Hints
 from outbox.model.job import Report
@@ -25,7 +24,6 @@ from outbox.settings import Settings
 log = logging.getLogger(__name__)
 
 _READER = TypeAdapter(Hints)
-_RETRY_WAIT = (0.1, 2.0)
 _GATHER_SECONDS = 0.05  # A hint that frees no room waits this long for others.
 # A subscription can die without an error, so one that has been silent for this long is renewed.
 _SILENT_SECONDS = 10.0
@@ -70,8 +68,7 @@ class HintChannel:
             try:
                 self._listen(connection, tell, ended, outage)
             except Exception as error:  # kombu's transports share no root error
-                outage.failed(error)
-                ended.wait(backoff(outage.failures, *_RETRY_WAIT))
+                ended.wait(outage.failed(error))
             finally:
                 discard(connection, self._settings)
 
@@ -108,13 +105,7 @@ class HintChannel:
             started, ended, returned, due = zip(*batch, strict=True)
             hints = [list(chain(*started)), list(chain(*ended)), any(returned), list(chain(*due))]
             try:
-                producer.get().publish(
-                    to_json(hints),
-                    content_type="application/json",
-                    content_encoding="utf-8",
-                    delivery_mode=1,
-                    confirm_timeout=self._settings.broker_timeout,
-                )
+                producer.publish(to_json(hints))
             except Exception:  # The consumer reports a broker that is away.
                 producer.close()
         producer.close()

@@ -56,7 +56,7 @@ def label(urls: str) -> str:
     return ";".join(labels)
 
 
-def connection_arguments(settings: Settings, url: str) -> dict[str, Any]:
+def connection_arguments(settings: Settings, url: str, *, once: bool = False) -> dict[str, Any]:
     """Return the keyword arguments of a kombu `Connection` to one of `broker_urls`."""
     overrides, timeout, urls = celery_overrides(), settings.broker_timeout, _split(url)
     given = dict(overrides.get("broker_transport_options") or {})
@@ -72,6 +72,8 @@ def connection_arguments(settings: Settings, url: str) -> dict[str, Any]:
         options = timeouts | {"socket_keepalive": True} | given | _FIXED_ON_REDIS
         if family(url) == "sentinel":
             options |= _sentinel_options(options, query, timeouts)
+    if once:
+        options["max_retries"] = 0
     return {
         "hostname": ";".join(map(_without_our_query, urls)),
         "connect_timeout": timeout,

@@ -65,7 +65,7 @@ class KombuPublisher:
         """Ask a worker to try for the job's lease now, without waiting for beat."""
         task = POLL_TASK if job == "poll" else RECOVER_TASK
         queue = self._settings.queue_name(job)
-        self._publish(self._producer.get(), queue, *_message(task, str(uuid.uuid4()), ()))
+        self._publish(queue, *_message(task, str(uuid.uuid4()), ()))
 
     def close(self) -> None:
         self._producer.close()
@@ -91,23 +91,13 @@ class KombuPublisher:
                 continue
             for claim, message in zip(some, messages, strict=True):
                 try:
-                    self._publish(producer, queue.name, *message)
+                    self._publish(queue.name, *message)
                 except MessageNacked as error:
                     errors[claim.delivery_id] = error
         return errors
 
-    def _publish(self, producer: Any, queue: str, headers: dict[str, str], body: bytes) -> None:
-        producer.publish(
-            body,
-            exchange="",
-            routing_key=queue,
-            content_type="application/json",
-            content_encoding="utf-8",
-            headers=headers,
-            delivery_mode=1,
-            timeout=self._settings.broker_timeout,
-            confirm_timeout=self._settings.broker_timeout,
-        )
+    def _publish(self, queue: str, headers: dict[str, str], body: bytes) -> None:
+        self._producer.publish(body, exchange="", routing_key=queue, headers=headers)
 
 
 def _queue_of(claim: Claim) -> str:
