@@ -18,7 +18,7 @@ from chaos.builds import CHECKOUT
 from chaos.cluster import Cluster, wait_for
 from chaos.stored import SECRET_KEY
 from chaos.workload import SECRET, Sent, make_event
-from outbox.local.ports import LOOPBACK, free_port
+from outbox.local.ports import LOOPBACK, free_port, is_listening
 from outbox.local.process import Process
 from outbox.manage import Admin
 from outbox.settings import Settings
@@ -71,6 +71,7 @@ def sending_payments(
                 return
 
     with server, ThreadPoolExecutor(1) as thread:
+        server.wait_until(lambda: is_listening(port), "listen")
         sending = thread.submit(send)
         try:
             yield
