@@ -23,10 +23,13 @@ class Ledger:
             request.answer(200, json.dumps(self._report(*request.path[1:].split("/"))).encode())
             return
         _, delay, tenant, _ = request.path.split("/")
-        event_id = request.headers["webhook-id"].removeprefix(f"{tenant}:")
-        self._requests += 1
-        self._arrivals[tenant].setdefault(event_id, (time.monotonic(), len(self._distinct)))
-        self._distinct.add((event_id, request.path))
+        ids = [request.headers["webhook-id"].removeprefix(f"{tenant}:")]
+        if request.headers.get("outbox-routing-key") == "outbox.batch":
+            ids = [event["eventId"] for event in json.loads(request.body)["events"]]
+        for event_id in ids:  # Each event of a batch counts as a request.
+            self._requests += 1
+            self._arrivals[tenant].setdefault(event_id, (time.monotonic(), len(self._distinct)))
+            self._distinct.add((event_id, request.path))
         self._peak = max(self._peak, len(self._waiting) + 1)
         if int(delay):
             key = object()

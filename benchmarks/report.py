@@ -14,6 +14,7 @@ RATIOS = (
     ("p50 latency, the baseline's to ours", "p50_ms", "baseline latency", "latency", 20),
     ("p99 latency, the baseline's to ours", "p99_ms", "baseline latency", "latency", 8),
     ("slow receivers", "per_second", "100 receivers of 200 ms", "100 instant receivers", 0.7),
+    ("batches", "per_second", "batches of 100 in 200 ms", "single requests of 200 ms", 4),
     ("at scale, to the usual size", "per_second", "at scale", "10 endpoints", 0.8),
     ("three pollers, to one", "per_second", f"{_POLLERS}3 pollers", f"{_POLLERS}1 poller", None),
     ("with a filter, to none", "per_second", "with a filter", "10 endpoints", None),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import data, http_publish, measures, neighbours, pages, publish, replay
+from benchmarks import batches, data, http_publish, measures, neighbours, pages, publish, replay
 from benchmarks.history import add_history
 
 _DELAY = 0.02
@@ -198,6 +198,10 @@ SCENARIOS = {
             "1 worker, receivers of 2 s",
             partial(_backlog, endpoints=40, share=0.5, delay_ms=2000, workers=1),
         ),
+    ],
+    "batches": [
+        _ours("single requests of 200 ms", partial(batches.to_a_slow_receiver, share=0.15)),
+        _ours("batches of 100 in 200 ms", partial(batches.to_a_slow_receiver, batch={"size": 100})),
     ],
     "neighbours": [
         _bystander("nobody", neighbours.beside_nobody),

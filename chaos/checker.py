@@ -7,7 +7,7 @@ from chaos.evidence import Attempt, Evidence, Key, Strike
 from chaos.options import TIMING
 from chaos.receiver import Arrival
 from chaos.waits import bystander_waits
-from chaos.workload import BOOKS, CRASHER, ROUTES, WEBHOOKS, Sent
+from chaos.workload import BOOKS, CRASHER, PULLED, ROUTES, WEBHOOKS, Sent
 
 # A worker reads its clock shortly before the start that it stamps.
 _SLACK = 0.5
@@ -69,6 +69,8 @@ def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
         attempts = _attempts(evidence, key)
         # The last attempt is the one that counted.
         excuses = sum(bool(_cut_short_by(attempt, evidence.strikes)) for attempt in attempts[:-1])
+        if key[0] == PULLED:  # Its consumer was killed before the ack.
+            excuses = sum(attempt.outcome == "declined" for attempt in attempts[:-1])
         if count > excuses:
             yield f"{key[1]} reached {key[0]} {count + 1} times, with the attempts {attempts}"
 
@@ -76,7 +78,8 @@ def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
 def charged_for_our_faults(evidence: Evidence) -> Iterator[str]:
     refusals = Counter((a.endpoint, a.event_id) for a in evidence.arrivals if a.status != 200)
     for key, delivery in evidence.deliveries.items():
-        if delivery.failures > refusals[key]:
+        # A message that its consumer never answers counts as a failure.
+        if delivery.failures > refusals[key] and key[0] != PULLED:
             yield f"{key[1]} has {delivery.failures} failures, but {key[0]} refused {refusals[key]}"
 
 

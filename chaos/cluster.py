@@ -123,7 +123,7 @@ class Cluster:
         self._locks = {process: threading.Lock() for process in self.processes}
         for node in self.nodes:
             node.worker.spawn()
-        port = self._start_receiver(stack, folder)
+        self.receiver_port = port = self._start_receiver(stack, folder)
         for node in self.nodes:
             node.worker.wait_for_log(WORKER_READY)
         self._add_endpoints(port, options.tenants)

@@ -13,11 +13,21 @@ from pymongo.client_session import ClientSession
 from pymongo.database import Database
 from pymongo.errors import DuplicateKeyError, PyMongoError
 
-from chaos.workload import BYSTANDER, BYSTANDERS, NOISY, Sent, make_event, tenant_names
+from chaos.workload import (
+    BATCHED,
+    BYSTANDER,
+    BYSTANDERS,
+    NOISY,
+    PULLED,
+    Sent,
+    make_event,
+    tenant_names,
+)
 from outbox import NewEvent, Outbox
 
 _PRODUCERS = ("library", "second", "raw")
 _BYSTANDERS_EVERY = 0.5
+_ONLY_IN = {"noise": [NOISY], BATCHED: ["default"], PULLED: ["default"]}
 _ABORTED_SHARE = 0.1
 _LONGEST_GAP = 2.0
 _GIVE_UP_AFTER = 300.0
@@ -63,9 +73,9 @@ class Producers:
 
     def publish(self, routing_key: str, count: int) -> list[str]:
         """Commit events beside the steady load, and return their eventIds."""
-        rng = random.Random(f"{self._seed} {routing_key}")
-        numbers = itertools.islice(self._numbers, count)
-        tenants = [NOISY] if routing_key == "noise" else self._tenants
+        numbers = list(itertools.islice(self._numbers, count))
+        rng = random.Random(f"{self._seed} {routing_key} {numbers[:1]}")
+        tenants = _ONLY_IN.get(routing_key, self._tenants)
         events = [make_event(rng, routing_key, number, tenants, routing_key) for number in numbers]
         for start in range(0, count, 200):
             self._transact(events[start : start + 200], raw=True)

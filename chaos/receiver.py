@@ -15,7 +15,7 @@ from typing import NamedTuple, TextIO
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from chaos.listener import Request, listen
-from chaos.workload import SECRET, WEBHOOKS, digest
+from chaos.workload import BATCHED, SECRET, WEBHOOKS, digest
 
 _REFUSED_ONE_IN = 50
 
@@ -47,11 +47,17 @@ class Receiver:
     def receive(self, request: Request) -> None:
         path = request.path
         _, tenant, name = path.split("/")
-        event_id = request.headers["webhook-id"].removeprefix(f"{tenant}:")
-        status = 500 if WEBHOOKS[name].refuses and self._refuse(event_id) else 200
+        bodies = {request.headers["webhook-id"].removeprefix(f"{tenant}:"): request.body}
+        if name == BATCHED:
+            events = json.loads(request.body)["events"]
+            bodies = {event["eventId"]: event["payload"].encode() for event in events}
+        status = 500 if WEBHOOKS[name].refuses and any(map(self._refuse, bodies)) else 200
         self._in_flight[path] += 1
-        seen = (digest(request.body), self._is_signed(request), status, self._in_flight[path])
-        self._ledger.write(json.dumps((time.time(), name, event_id, *seen, tenant)) + "\n")
+        seen = (self._is_signed(request), status, self._in_flight[path], tenant)
+        for event_id, body in bodies.items():
+            self._ledger.write(
+                json.dumps((time.time(), name, event_id, digest(body), *seen)) + "\n"
+            )
         asyncio.get_running_loop().call_later(WEBHOOKS[name].delay, self._answer, request, status)
 
     def _answer(self, request: Request, status: int) -> None:

@@ -1,6 +1,7 @@
 """The figures of a run, as the Markdown table that docs/guarantees.md holds."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from chaos import checker
@@ -9,7 +10,7 @@ from chaos.faults import FAULTS
 from chaos.options import RESEND, TAKEOVER, Options
 from chaos.run import Result
 from chaos.waits import DELIVERY, bystander_waits
-from chaos.workload import WEBHOOKS
+from chaos.workload import BATCHED, PULLED, WEBHOOKS
 
 _Row = tuple[str, str]
 
@@ -44,6 +45,10 @@ def _size(options: Options, result: Result) -> Iterator[_Row]:
     yield "deliveries", f"{len(evidence.deliveries):,}"
     yield "events with an ordering key", f"{ordered:,}"
     yield "payments booked by the transactional handler", f"{len(evidence.entries):,}"
+    arrivals = Counter(arrival.endpoint for arrival in evidence.arrivals)
+    yield "events that came in batches", f"{arrivals[BATCHED]:,}"
+    repeats = sum(n for key, n in checker.duplicates(evidence).items() if key[0] == PULLED)
+    yield "events pulled, and repeats after a crash", f"{arrivals[PULLED]:,} and {repeats:,}"
 
 
 def _side_effects(evidence: Evidence) -> Iterator[_Row]:

@@ -5,12 +5,13 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from signal import SIGTERM
 
 from chaos.cluster import Cluster, Node, wait_for
+from chaos.consumers import consuming, publishing_to_consumers
 from chaos.evidence import Evidence, Strike, gather
 from chaos.faults import FAULTS, Role, Scene, roll_node, upgrade
 from chaos.options import RESEND, Options
@@ -72,8 +73,11 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
             progress(f"{len(stale):,} claims have lost their messages")
             _drain(lambda: _open_events(cluster), options.patience)
         provider = sending_payments(cluster, producers.committed, folder, options.seed)
-        # The release that is upgraded has no sources.
-        with producers, nullcontext() if options.upgrade_from else provider:
+        with producers, ExitStack() as extras:
+            if not options.upgrade_from:  # The release that is upgraded has none of these.
+                extras.enter_context(provider)
+                stack.enter_context(consuming(cluster, folder, options.seed))
+                extras.enter_context(publishing_to_consumers(producers))
             steps = with_rolls(episodes, options)
             for place, episode in enumerate(steps):
                 calm_until = time.monotonic() + _LEAST_CALM

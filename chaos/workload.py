@@ -14,6 +14,7 @@ BOOKS = "books"
 CRASHER = "crasher"
 BYSTANDER = "bystander"
 NOISY = "noisy"
+BATCHED, PULLED = "batched", "pulled"  # consumers.py adds these two, to the default tenant.
 # These tenants publish now and then, and some fall into each of two, three or four partitions.
 BYSTANDERS = tuple(f"calm-{number}" for number in range(4))
 
@@ -34,6 +35,8 @@ WEBHOOKS = {
     "burst": Webhook(cap=10_000, delay=0),
     "noise": Webhook(cap=10_000, delay=1.2),
     BYSTANDER: Webhook(cap=50, delay=0),
+    BATCHED: Webhook(cap=2, delay=0.2, refuses=True),
+    PULLED: Webhook(cap=50, delay=0.2, refuses=True),
 }
 # These are the endpoints of each routing key, within the event's tenant.
 ROUTES = {
@@ -47,8 +50,11 @@ ROUTES = {
     "noise": ("noise",),
     BYSTANDER: (BYSTANDER,),
     "poison": (CRASHER,),
+    BATCHED: (BATCHED,),
+    PULLED: (PULLED,),
 }
 _MIX = {"plain": 79, "shared": 4, "slow": 5, "narrow": 2, "ordered": 8, "payment": 2}
+_ORDERED_SHARE = {"payment": 0.7, BATCHED: 0.1, PULLED: 0.2}
 _KEYS_PER_PRODUCER = 4
 
 
@@ -71,7 +77,7 @@ def tenant_names(count: int) -> list[str]:
 
 
 def webhooks_by_tenant(count: int) -> Iterator[tuple[str, str]]:
-    shared = [name for name in WEBHOOKS if name not in ("noise", BYSTANDER)]
+    shared = [name for name in WEBHOOKS if name not in ("noise", BYSTANDER, BATCHED, PULLED)]
     yield from ((tenant, name) for tenant in tenant_names(count) for name in shared)
     yield from ((tenant, BYSTANDER) for tenant in BYSTANDERS)
     yield NOISY, "noise"
@@ -94,7 +100,7 @@ def make_event(
     tenant = rng.choice(tenants[:2] if routing_key == "narrow" else tenants)
     event_id = f"{producer}-{number}"
     ordering_key = None
-    if routing_key == "ordered" or (routing_key == "payment" and rng.random() < 0.7):
+    if routing_key == "ordered" or rng.random() < _ORDERED_SHARE.get(routing_key, 0):
         ordering_key = f"{routing_key}-{producer}-{rng.randrange(_KEYS_PER_PRODUCER)}"
     amount = rng.randrange(1, 10**6) if routing_key == "payment" else 0
     filler = rng.randbytes(rng.randrange(500)).hex()

@@ -36,7 +36,7 @@ _ANSWER_SECONDS = 15
 
 
 class Messages(Protocol):
-    def receive(self, *, wait: float, visibility: float) -> list[ReceivedMessage]: ...
+    def receive(self, *, wait: float) -> list[ReceivedMessage]: ...
 
     def ack(self, receipts: Iterable[str]) -> object: ...
 
@@ -56,8 +56,8 @@ class RemoteConsumer:
         self._url = f"{server.rstrip('/').removesuffix('/api/v1')}/api/v1/endpoints/{quote(name)}"
         self._secret = secret
 
-    def receive(self, *, wait: float, visibility: float) -> list[ReceivedMessage]:
-        answer = self._post("receive", wait=wait, visibility=visibility)
+    def receive(self, *, wait: float) -> list[ReceivedMessage]:
+        answer = self._post("receive", wait=wait)
         return TypeAdapter(list[ReceivedMessage]).validate_python(answer["messages"])
 
     def ack(self, receipts: Iterable[str]) -> object:
@@ -102,8 +102,7 @@ async def forward(
     box, threads = SecretBox.from_settings(settings), DaemonThreads("outbox-listen")
     endpoint = Endpoint("listen", "", "", Kind.WEBHOOK, sealed=box.seal("listen", target.secret))
     sender, has_worked = WebhookSender(settings, box), False
-    visibility = settings.request_timeout + _ANSWER_SECONDS
-    receive = partial(consumer.receive, wait=0 if once else _WAIT, visibility=visibility)
+    receive = partial(consumer.receive, wait=0 if once else _WAIT)
 
     async def pass_on(message: ReceivedMessage) -> None:
         reply = await sender.send(endpoint, message.event, datetime.now(UTC))
