@@ -127,7 +127,7 @@ def _attempt(row: dict[str, Any]) -> Attempt:
     return Attempt(
         _seconds(row["startedAt"]),
         row["durationMs"] / 1000 if "durationMs" in row else None,
-        pid_of(row["worker"]),
+        pid_of(row["worker"]) if ":" in row["worker"] else 0,  # A pull consumer has none.
         row["outcome"],
         row.get("interrupted", False),
     )
