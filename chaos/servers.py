@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from chaos.relay import Relay
+from chaos.replica_set import ReplicaSet
 from outbox.local.ports import LOOPBACK
 from outbox.local.process import Process
-from outbox.local.servers import Redis, ReplicaSet
+from outbox.local.servers import Redis
 from tests.support.rabbitmq import RabbitMQ
 
 _MONGO_ARGUMENTS = (

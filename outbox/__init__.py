@@ -3,8 +3,9 @@
 Names load on first use, so that a producer never pays for the delivery side.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from outbox import lazy
 
 if TYPE_CHECKING:
     from outbox.errors import BadSignature as BadSignature
@@ -26,33 +27,6 @@ if TYPE_CHECKING:
     from outbox.publishing import AsyncOutbox as AsyncOutbox
     from outbox.publishing import NewEvent as NewEvent
     from outbox.publishing import Outbox as Outbox
-
-_HOMES = {
-    "Admin": "outbox.manage",
-    "AsyncOutbox": "outbox.publishing",
-    "AsyncInbox": "outbox.inbox",
-    "BadSignature": "outbox.errors",
-    "ConfigurationError": "outbox.errors",
-    "Conflict": "outbox.errors",
-    "Event": "outbox.model.event",
-    "Inbox": "outbox.inbox",
-    "InboxMessage": "outbox.inbox",
-    "Forbidden": "outbox.errors",
-    "InvalidEvent": "outbox.errors",
-    "InvalidInput": "outbox.errors",
-    "NewEvent": "outbox.publishing",
-    "NotFound": "outbox.errors",
-    "Outbox": "outbox.publishing",
-    "OutboxError": "outbox.errors",
-    "Reject": "outbox.handlers",
-    "Retry": "outbox.handlers",
-    "handler": "outbox.handlers",
-}
-__all__ = sorted(_HOMES)
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'outbox' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+else:
+    __getattr__ = lazy.loader(__name__)
+    __all__ = sorted(" ".join(lazy.NAMES[__name__].values()).split())

@@ -2,12 +2,11 @@
 
 import sys
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from outbox.celery import configuration
-from outbox.local.lifetime import check_broker, check_running, interruptible, showing_logs
+from outbox.local.lifetime import check_broker, check_running, supervising
 from outbox.local.nodes import Nodes
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
@@ -49,8 +48,7 @@ The worker's log follows.
 
 
 def run(*, api_port: int | None, flower_port: int | None) -> None:
-    configuration.use({})  # the user's CELERY_CONFIG_MODULE is meant for their own app
-    with suppress(KeyboardInterrupt), interruptible(), showing_logs(), ExitStack() as running:
+    with suppress(KeyboardInterrupt), supervising() as running:
         workspace = running.enter_context(open_workspace())
         # With last run's file gone, whatever is set has been set by the user.
         DEV_ENV_FILE.unlink(missing_ok=True)
@@ -61,7 +59,7 @@ def run(*, api_port: int | None, flower_port: int | None) -> None:
         servers = _own_servers(workspace, theirs)
         ours = _own_settings(workspace, theirs, servers)
         workspace.share(ours)
-        settings = _combined(theirs, ours)
+        settings = load_settings(**ours, handler_path=theirs.handler_path or Path.cwd())
 
         for server in servers.values():
             running.callback(server.stop)
@@ -97,7 +95,7 @@ def _own_servers(workspace: Workspace, theirs: Settings) -> dict[str, Process]:
 
 def _own_settings(
     workspace: Workspace, theirs: Settings, servers: dict[str, Process]
-) -> dict[str, str]:
+) -> dict[str, Any]:
     ours = {f"{name}_url": str(workspace.url(name)) for name in servers}
     ours["allow_networks"] = ",".join([*map(str, theirs.allow_networks), *LOOPBACK_NETWORKS])
     if theirs.secret_key is None:
@@ -105,10 +103,6 @@ def _own_settings(
     if theirs.api_token is None:
         ours["api_token"] = workspace.saved.api_token
     return ours
-
-
-def _combined(theirs: Settings, ours: dict[str, Any]) -> Settings:
-    return load_settings(**ours, handler_path=theirs.handler_path or Path.cwd())
 
 
 def _guide(settings: Settings, ours: dict[str, str], **urls: str) -> str:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from outbox.celery import configuration
 from outbox.celery.transport.connection import broker_label, connect
 from outbox.errors import ConfigurationError
 from outbox.local.process import Process, ProcessError
@@ -25,10 +26,12 @@ def interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def showing_logs() -> Iterator[None]:
-    """A command's error is one line, so a failed child's log goes in front of it."""
+def supervising() -> Iterator[ExitStack]:
+    """Yield the stack of what runs. A failed child's log is printed before the command's error."""
+    configuration.use({})  # The user's CELERY_CONFIG_MODULE is meant for their own app.
     try:
-        yield
+        with interruptible(), ExitStack() as running:
+            yield running
     except ProcessError as error:
         summary, _, log = str(error).partition("\n")
         if not log:

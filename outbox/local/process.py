@@ -3,7 +3,6 @@
 import os
 import subprocess
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,27 +20,7 @@ class ProcessError(OutboxError):
     """A local process ended, or did not get ready. The message's later lines are from its log."""
 
 
-class Startable(ABC):
-    """Something that a `with` block starts, and kills at its end."""
-
-    def __enter__(self) -> Self:
-        try:
-            return self.start()
-        except BaseException:
-            self.kill()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-
-    @abstractmethod
-    def start(self) -> Self: ...
-
-    @abstractmethod
-    def kill(self) -> None: ...
-
-
-class Process(Startable):
+class Process:
     """A child in a process group of its own, which can be started again after it has ended."""
 
     def __init__(
@@ -61,7 +40,16 @@ class Process(Startable):
         self._child: subprocess.Popen[bytes] | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._log_start = 0
-        self._has_group = False
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
 
     @property
     def pid(self) -> int:
@@ -86,15 +74,14 @@ class Process(Startable):
 
     def start(self) -> Self:
         """Start the process, and return once it is ready."""
-        if self.running:
-            return self
-        self.spawn()
-        self.wait_until(self.is_ready, "get ready")
+        if not self.running:
+            self.spawn()
+            self.wait_until(self.is_ready, "get ready")
         return self
 
     def spawn(self) -> None:
         """Start the process, and return at once."""
-        self._kill_group()
+        self.kill()
         self.log_path.parent.mkdir(parents=True, exist_ok=True)
         with self.log_path.open("ab") as log:
             self._log_start = log.tell()
@@ -110,7 +97,6 @@ class Process(Startable):
                 )
             except OSError as error:
                 raise ProcessError(f"cannot start {self.name}: {error}") from error
-        self._has_group = True
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, str(self.pid)],
             stdin=subprocess.PIPE,
@@ -168,15 +154,11 @@ class Process(Startable):
 
     def kill(self) -> None:
         """Kill the process and its children."""
-        self._kill_group()
-
-    def _kill_group(self) -> None:
-        if not self._has_group:
+        if self._watchdog is None and not self.running:
             return
         # macOS refuses to signal a group that holds only zombies.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, SIGKILL)
-        self._has_group = False
         if self._watchdog:
             self._watchdog.kill()
             self._watchdog.communicate()

@@ -9,7 +9,7 @@ from pymongo.errors import ConnectionFailure, OperationFailure
 
 from outbox.local.binaries import MONGOD, REDIS_SERVER, locate
 from outbox.local.ports import LOOPBACK, free_port
-from outbox.local.process import Process, Startable
+from outbox.local.process import Process
 
 
 class Mongod(Process):
@@ -89,40 +89,6 @@ class Mongod(Process):
         except OperationFailure:  # the server is still loading the old configuration
             return False
         return True
-
-
-class _Member(Mongod):
-    def _form_set(self) -> None:
-        """`ReplicaSet.start` forms the set, for all its members at once."""
-
-
-class ReplicaSet(Startable):
-    """Several members, each of which can be stopped and started on its own."""
-
-    def __init__(self, folder: Path, *, size: int = 3, args: Sequence[str] = ()) -> None:
-        self.members: list[Mongod] = [_Member(folder / str(n), args=args) for n in range(size)]
-        self.url = "mongodb://" + ",".join(member.address for member in self.members)
-
-    def start(self) -> Self:
-        for member in self.members:
-            member.start()
-        first = self.members[0]
-        if first.stored_config() is None:
-            config = {
-                "_id": first.replica_set,
-                "members": [{"_id": n, "host": m.address} for n, m in enumerate(self.members)],
-                "settings": {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 500},
-            }
-            first.command("replSetInitiate", config)
-        first.wait_until(self.primary, "see a primary elected")
-        return self
-
-    def primary(self) -> Mongod | None:
-        return next((member for member in self.members if member.is_primary()), None)
-
-    def kill(self) -> None:
-        for member in self.members:
-            member.kill()
 
 
 class Redis(Process):

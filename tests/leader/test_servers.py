@@ -11,6 +11,7 @@ import redis
 from bson import Int64
 from pymongo import MongoClient, monitoring
 
+from chaos.replica_set import ReplicaSet
 from outbox.leader import (
     BackendError,
     Elected,
@@ -21,7 +22,6 @@ from outbox.leader import (
     Skipped,
     current_lease,
 )
-from outbox.local.servers import ReplicaSet
 from tests.support.waiting import wait_for
 
 SLOT = {"owner", "node", "fencingNumber", "acquiredAt", "renewedAt", "expiresAt", "released"}

@@ -2,7 +2,7 @@ import pytest
 from pymongo import MongoClient
 from pymongo.errors import OperationFailure
 
-from outbox.local.servers import ReplicaSet
+from chaos.replica_set import ReplicaSet
 from outbox.store.collections import Collections
 from outbox.store.deliveries.abandoned import end_transactions, handler_app_name
 from tests.support.waiting import wait_for

@@ -5,19 +5,16 @@ import secrets
 import tempfile
 from contextlib import ExitStack, chdir, closing, suppress
 from pathlib import Path
-from typing import Any
 
-from pymongo import MongoClient, timeout
-from pymongo.database import Database
+from pymongo import timeout
 from pymongo.errors import PyMongoError
 from rich.console import Console
 
-from outbox.celery import configuration
 from outbox.celery.transport.connection import connect
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.local.demo.receiver import MAX_ATTEMPTS, Receiver
 from outbox.local.demo.story import Story
-from outbox.local.lifetime import check_broker, interruptible, showing_logs
+from outbox.local.lifetime import check_broker, supervising
 from outbox.local.nodes import Nodes
 from outbox.local.servers import Mongod, Redis
 from outbox.manage import Admin
@@ -35,24 +32,28 @@ _SHORT_INTERVALS = {
 
 
 def run() -> None:
-    configuration.use({})  # the user's CELERY_CONFIG_MODULE is meant for their own app
     console = Console(highlight=False, markup=False)
-    with interruptible(), showing_logs(), ExitStack() as running:
+    with supervising() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="outbox-demo-")))
         console.print("Starting MongoDB, Redis, three nodes and Flower ...")
         settings = _scratch_settings(running, folder)
         check_broker(settings)
         running.callback(_remove_queues, settings)
         store = running.enter_context(closing(Store.connect(settings)))
+        if store.schema.is_standalone():
+            raise ConfigurationError(
+                "the demo publishes in transactions, which a standalone MongoDB lacks: "
+                "name a replica set in OUTBOX_MONGO_URL, or unset it"
+            )
+        running.callback(_drop_collections, store)
         store.prepare()
-        db = _connect(running, settings)
 
         receiver = running.enter_context(Receiver())
         endpoints = Admin.from_store(store, settings).endpoints
         endpoints.add("shop", receiver.url, secret=receiver.secret, keys=["order.*"])
         nodes = Nodes(folder, settings)
         running.callback(nodes.kill)
-        problems = Story(console, settings, db, nodes, receiver).tell()
+        problems = Story(console, settings, store, nodes, receiver).tell()
     if problems:
         raise OutboxError("the demo went wrong: " + "; ".join(problems))
     console.print(
@@ -80,20 +81,8 @@ def _scratch_settings(running: ExitStack, folder: Path) -> Settings:
         return load_settings(**(DEFAULTS | _SHORT_INTERVALS | chosen))
 
 
-def _connect(running: ExitStack, settings: Settings) -> Database[dict[str, Any]]:
-    client: MongoClient[dict[str, Any]] = MongoClient(settings.mongo_url.get_secret_value())
-    db = running.enter_context(client)[settings.database_name]
-    running.callback(_drop_collections, db, settings.collection_prefix)
-    hello = db.command("hello")
-    if "setName" not in hello and hello.get("msg") != "isdbgrid":
-        raise ConfigurationError(
-            "the demo publishes in transactions, which a standalone MongoDB lacks: "
-            "name a replica set in OUTBOX_MONGO_URL, or unset it"
-        )
-    return db
-
-
-def _drop_collections(db: Database[dict[str, Any]], prefix: str) -> None:
+def _drop_collections(store: Store) -> None:
+    db, prefix = store.collections.db, store.collections.prefix
     # A server that has gone must not hide the error that says so.
     with suppress(PyMongoError), timeout(10):
         for name in db.list_collection_names():

@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any
 
 from pymongo.client_session import ClientSession
-from pymongo.database import Database
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from outbox.leader import MongoLeases
 from outbox.local.demo.receiver import DOOMED, MAX_ATTEMPTS, RETRIED, Receiver
 from outbox.local.lifetime import check_running
 from outbox.local.nodes import Nodes
@@ -21,6 +19,7 @@ from outbox.local.ports import free_port
 from outbox.local.process import Process
 from outbox.publishing import Outbox
 from outbox.settings import Settings
+from outbox.store import Store
 
 NODES = ("node-1", "node-2", "node-3")
 _KEY = "order.paid"
@@ -31,18 +30,12 @@ _COLOURS = {"DONE": "green", "FAILED": "red", "leader": "bold green", "killed": 
 
 class Story:
     def __init__(
-        self,
-        console: Console,
-        settings: Settings,
-        db: Database[dict[str, Any]],
-        nodes: Nodes,
-        receiver: Receiver,
+        self, console: Console, settings: Settings, store: Store, nodes: Nodes, receiver: Receiver
     ) -> None:
-        prefix = settings.collection_prefix
-        self._db, self._nodes, self._receiver = db, nodes, receiver
-        self._outbox = Outbox(db, collection_prefix=prefix)
-        self._orders, self._events = db[f"{prefix}orders"], db[f"{prefix}events"]
-        self._leases = MongoLeases(db, collection=f"{prefix}leases")
+        self._db, self._nodes, self._receiver = store.collections.db, nodes, receiver
+        self._outbox = Outbox(self._db, collection_prefix=settings.collection_prefix)
+        self._orders, self._events = store.collections.named("orders"), store.collections.events
+        self._leases = store.leases
         self._lease_name = settings.lease_name("poll")
         self._live = Live(console=console, auto_refresh=False)
         self._alive: dict[str, list[Process]] = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.dependencies.models import Dependant
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
@@ -14,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 
 from outbox.errors import InvalidInput
-from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT
 from outbox.model.names import MAX_NAME
 from outbox.settings import Settings
 from outbox.web.api.json_body import MAX_BODY, read_json
@@ -107,11 +107,19 @@ def _text(**rules: object) -> WithJsonSchema:
 Time = Annotated[datetime, BeforeValidator(_read_time)]
 Name = Annotated[str, _text(pattern="^[A-Za-z0-9_][A-Za-z0-9_.-]*$", maxLength=MAX_NAME)]
 Key = Annotated[str, _text(maxLength=255)]
-Cursor = Annotated[str | None, Query(description="The `nextCursor` of the page before.")]
-Limit = Annotated[int, Query(ge=1, le=MAX_LIMIT)]
 Since = Annotated[
     Time | None,
     Field(description="Received at or after this time. FAILED deliveries go by when they failed."),
 ]
 Until = Annotated[Time | None, Field(description="Received before this time.")]
 Force = Annotated[bool, Query(description="Repeat what a transactional handler has done.")]
+
+
+async def _paging(
+    cursor: Annotated[str | None, Query(description="The `nextCursor` of the page before.")] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_LIMIT)] = DEFAULT_LIMIT,
+) -> dict[str, Any]:
+    return {"cursor": cursor, "limit": limit}
+
+
+Paging = Annotated[dict[str, Any], Depends(_paging)]

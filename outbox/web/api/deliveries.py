@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from fastapi import Query
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed
-from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Name, Since, Until, json_router
+from outbox.web.api.common import Body, Force, Key, Name, Paging, Since, Until, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("deliveries")
@@ -26,23 +25,16 @@ class Matching(Body):
 @router.get("/deliveries")
 def list_deliveries(
     admin: CallersAdmin,
+    page: Paging,
     status: Literal["PENDING", "CLAIMED", "DONE", "FAILED"] | None = None,
     endpoint: Name | None = None,
     event_id: Annotated[Key | None, Query(alias="eventId")] = None,
     since: Since = None,
     until: Until = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[DeliveryInfo]:
     """The newest come first."""
     return admin.deliveries.list(
-        status=status,
-        endpoint=endpoint,
-        event_id=event_id,
-        since=since,
-        until=until,
-        cursor=cursor,
-        limit=limit,
+        status=status, endpoint=endpoint, event_id=event_id, since=since, until=until, **page
     )
 
 
@@ -52,11 +44,9 @@ def get_delivery(id: str, admin: CallersAdmin) -> DeliveryInfo:
 
 
 @router.get("/deliveries/{id}/attempts")
-def list_attempts(
-    id: str, admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[AttemptInfo]:
+def list_attempts(id: str, admin: CallersAdmin, page: Paging) -> Page[AttemptInfo]:
     """The newest come first."""
-    return admin.deliveries.attempts(id, cursor=cursor, limit=limit)
+    return admin.deliveries.attempts(id, **page)
 
 
 @router.post("/deliveries/{id}/replay")

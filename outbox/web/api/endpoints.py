@@ -13,11 +13,10 @@ from outbox.endpoints.kinds import addable_kinds, changeable_fields
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE, Option
 from outbox.endpoints.schema import model_of
 from outbox.manage.endpoints import DEFAULT_OVERLAP
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.previews import SAMPLE_KEY
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
 from outbox.model.endpoint import CUSTOMER_KINDS, EndpointHealth, Kind
-from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Since, Until, json_router
+from outbox.web.api.common import Body, Key, Name, Paging, Since, Until, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("endpoints")
@@ -136,12 +135,11 @@ def add_endpoint(new: NewEndpoint, admin: CallersAdmin) -> CreatedEndpoint:
 @router.get("/endpoints")
 def list_endpoints(
     admin: CallersAdmin,
+    page: Paging,
     health: EndpointHealth | Literal["unwell"] | None = None,
     search: Annotated[str | None, Query(description="A part of the name.")] = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[EndpointInfo]:
-    return admin.endpoints.list(health=health, search=search, cursor=cursor, limit=limit)
+    return admin.endpoints.list(health=health, search=search, **page)
 
 
 @router.get("/endpoints/{name}")

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 from fastapi import Path
 from pydantic import Field
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import EventTypeInfo, Page
-from outbox.web.api.common import Body, Cursor, Limit, json_router
+from outbox.web.api.common import Body, Paging, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("event types")
@@ -24,10 +23,8 @@ class EventType(Body):
 
 
 @router.get("/event-types")
-def list_event_types(
-    admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[EventTypeInfo]:
-    return admin.event_types.list(cursor=cursor, limit=limit)
+def list_event_types(admin: CallersAdmin, page: Paging) -> Page[EventTypeInfo]:
+    return admin.event_types.list(**page)
 
 
 @router.put("/event-types/{routingKey:path}")

@@ -4,10 +4,9 @@ from typing import Annotated
 
 from fastapi import Path, Query
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import Discarded, EventDetail, EventInfo, Page, Replayed
 from outbox.model.names import Status
-from outbox.web.api.common import Body, Cursor, Force, Key, Limit, Name, Since, Until, json_router
+from outbox.web.api.common import Body, Force, Key, Name, Paging, Since, Until, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("events")
@@ -35,14 +34,13 @@ class Failed(Body):
 @router.get("/events")
 def list_events(
     admin: CallersAdmin,
+    page: Paging,
     status: Status | None = None,
     event_id: Annotated[Key | None, Query(alias="eventId")] = None,
     routing_key: Annotated[Key | None, Query(alias="routingKey")] = None,
     ordering_key: Annotated[Key | None, Query(alias="orderingKey")] = None,
     since: Since = None,
     until: Until = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[EventInfo]:
     """The newest come first."""
     return admin.events.list(
@@ -52,8 +50,7 @@ def list_events(
         ordering_key=ordering_key,
         since=since,
         until=until,
-        cursor=cursor,
-        limit=limit,
+        **page,
     )
 
 

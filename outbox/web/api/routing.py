@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import BindingInfo, ExchangeInfo, Page
 from outbox.model.names import DEFAULT_EXCHANGE
-from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
+from outbox.web.api.common import Body, Key, Name, Paging, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("routing")
@@ -33,11 +32,9 @@ def add_exchange(new: NewExchange, admin: CallersAdmin) -> ExchangeInfo:
 
 
 @router.get("/exchanges")
-def list_exchanges(
-    admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[ExchangeInfo]:
+def list_exchanges(admin: CallersAdmin, page: Paging) -> Page[ExchangeInfo]:
     """The first page also has the built-in ones, on top of `limit`."""
-    return admin.exchanges.list(cursor=cursor, limit=limit)
+    return admin.exchanges.list(**page)
 
 
 @router.get("/exchanges/{name}")
@@ -59,13 +56,9 @@ def add_binding(new: NewBinding, admin: CallersAdmin) -> BindingInfo:
 
 @router.get("/bindings")
 def list_bindings(
-    admin: CallersAdmin,
-    source: Name | None = None,
-    endpoint: Name | None = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
+    admin: CallersAdmin, page: Paging, source: Name | None = None, endpoint: Name | None = None
 ) -> Page[BindingInfo]:
-    return admin.bindings.list(source=source, endpoint=endpoint, cursor=cursor, limit=limit)
+    return admin.bindings.list(source=source, endpoint=endpoint, **page)
 
 
 @router.delete("/bindings", status_code=204)

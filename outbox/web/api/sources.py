@@ -7,10 +7,9 @@ from fastapi import Request
 from pydantic import Field, create_model
 
 from outbox.manage.endpoints import DEFAULT_OVERLAP
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import Page, SourceInfo
 from outbox.security.providers import OPTIONS, PROVIDERS
-from outbox.web.api.common import Body, Cursor, Key, Limit, Name, json_router
+from outbox.web.api.common import Body, Key, Name, Paging, json_router
 from outbox.web.route import CallersAdmin
 from outbox.web.sources import with_full_url
 
@@ -47,11 +46,9 @@ def add_source(new: NewSource, request: Request, admin: CallersAdmin) -> SourceI
 
 
 @router.get("/sources")
-def list_sources(
-    request: Request, admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[SourceInfo]:
-    page = admin.sources.list(cursor=cursor, limit=limit)
-    return replace(page, items=tuple(with_full_url(source, request) for source in page))
+def list_sources(request: Request, admin: CallersAdmin, page: Paging) -> Page[SourceInfo]:
+    found = admin.sources.list(**page)
+    return replace(found, items=tuple(with_full_url(source, request) for source in found))
 
 
 @router.get("/sources/{name}")

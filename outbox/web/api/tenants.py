@@ -12,9 +12,8 @@ from pydantic import Field
 from starlette.types import Send
 
 from outbox.manage import tenants
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.views import AuditEntry, Page, TenantInfo, TenantLimits
-from outbox.web.api.common import Body, Cursor, Key, Limit, Name, Time, json_router
+from outbox.web.api.common import Body, Key, Name, Paging, Time, json_router
 from outbox.web.bodies import SMALL_BODY
 from outbox.web.protocol import STALL_TIMEOUT
 from outbox.web.route import CallersAdmin
@@ -55,11 +54,9 @@ async def _export_slot(request: Request) -> AsyncIterator[None]:
 
 
 @router.get("/tenants")
-def list_tenants(
-    admin: CallersAdmin, prefix: Key = "", cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[TenantInfo]:
+def list_tenants(admin: CallersAdmin, page: Paging, prefix: Key = "") -> Page[TenantInfo]:
     """List the tenants that have an endpoint."""
-    return admin.tenants.list(prefix=prefix, cursor=cursor, limit=limit)
+    return admin.tenants.list(prefix=prefix, **page)
 
 
 @router.delete("/tenants/{name}", status_code=204)
@@ -92,23 +89,16 @@ def export_tenant(name: Name, admin: CallersAdmin) -> JsonLines:
 @router.get("/audit-log")
 def list_audit_log(
     admin: CallersAdmin,
+    page: Paging,
     action: Key | None = None,
     actor: Key | None = None,
     endpoint: Key | None = None,
     since: Time | None = None,
     until: Time | None = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[AuditEntry]:
     """List who changed what and who read a secret, newest first."""
     return admin.audit_log.list(
-        action=action,
-        actor=actor,
-        endpoint=endpoint,
-        since=since,
-        until=until,
-        cursor=cursor,
-        limit=limit,
+        action=action, actor=actor, endpoint=endpoint, since=since, until=until, **page
     )
 
 

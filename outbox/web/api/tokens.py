@@ -5,11 +5,10 @@ from typing import Annotated
 from fastapi import Request
 from pydantic import Field
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.rights import Permission
 from outbox.manage.tokens import DEFAULT_LINK_LIFE
 from outbox.manage.views import NewToken, Page, PortalLink, TokenInfo
-from outbox.web.api.common import Body, Cursor, Key, Limit, json_router
+from outbox.web.api.common import Body, Key, Paging, json_router
 from outbox.web.route import CallersAdmin, base_url
 
 router = json_router("tokens")
@@ -39,10 +38,8 @@ def create_token(admin: CallersAdmin, label: Label | None = None) -> NewToken:
 
 
 @router.get("/tokens")
-def list_tokens(
-    admin: CallersAdmin, cursor: Cursor = None, limit: Limit = DEFAULT_LIMIT
-) -> Page[TokenInfo]:
-    return admin.tokens.list(cursor=cursor, limit=limit)
+def list_tokens(admin: CallersAdmin, page: Paging) -> Page[TokenInfo]:
+    return admin.tokens.list(**page)
 
 
 @router.delete("/tokens/{id}", status_code=204)
