@@ -33,7 +33,7 @@ from outbox.model.delivery import Claim
 from outbox.model.endpoint import Endpoint
 from outbox.model.hints import Hints
 from outbox.model.job import Report
-from outbox.model.tasks import digest
+from outbox.model.tasks import digest, digests_in
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
 
@@ -99,6 +99,10 @@ class TaskRunner:
         self._ended += len(reports)
         self._has_room.set()
         self._hints.finished(reports)
+        for report in reports:
+            if report.succeeded is not None and (digests := digests_in(report.claim.delivery_id)):
+                outcome = "succeeded" if report.succeeded else "failed"
+                self._store.stats.count("tasks", task=digests[1], outcome=outcome)
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):

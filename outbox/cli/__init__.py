@@ -32,6 +32,7 @@ _MODULES = {
     "source": "source",
     "status": "status",
     "tail": "tail",
+    "task": "task",
     "tenant": "tenant",
     "token": "token",
 }

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import output
+from outbox.cli import output, task
 from outbox.cli.common import (
     PAGE,
     any_tenant,
@@ -89,6 +89,8 @@ def show(
 ) -> None:
     """Show where an event is: its deliveries, their attempts and its payload."""
     with managing(tenant) as admin:
+        if not only_payload and task.takes_over(admin, task.show, event_id, as_json):
+            return
         event = admin.events.get(event_id, ref=ref)
         if only_payload:
             if event.erased_at:

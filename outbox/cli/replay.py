@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outbox.cli import output
+from outbox.cli import output, task
 from outbox.cli.common import every, managing, one_event, one_tenant, period
 from outbox.cli.failures import FAILED
 from outbox.errors import Conflict, NotFound
@@ -57,6 +57,8 @@ def replay(
     if (endpoint if status == Status.UNROUTED else routing_key) is not None:
         raise click.UsageError("--key goes with --status UNROUTED, and --endpoint with the rest.")
     with managing(tenant) as admin, output.progress("Replaying") as advance:
+        if task.takes_over(admin, task.retry, event_id, as_json):
+            return
         shown = 0
 
         def moved(total: "Replayed") -> None:
@@ -138,6 +140,8 @@ def cancel(
     """
     cancelled = missed = 0
     with managing(tenant) as admin:
+        if task.takes_over(admin, task.cancel, event_id, as_json):
+            return
         event = admin.events.get(event_id, ref=ref)
         for delivery in _deliveries(admin, event.ref, endpoint):
             if delivery.status in (Status.PENDING, Status.CLAIMED) or delivery.blocks_key:

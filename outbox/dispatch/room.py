@@ -12,6 +12,7 @@ from outbox.dispatch.turns import Turns
 from outbox.model.delivery import slots_for
 from outbox.model.endpoint import Endpoint
 from outbox.model.hints import Ended
+from outbox.model.tasks import digests_in
 from outbox.settings import Settings
 from outbox.store.deliveries.rows import lane_of
 from outbox.store.monitoring.workers import Capacity
@@ -39,6 +40,11 @@ class OpenClaim:
     is_queued: bool
     tokens: tuple[str, ...] = ()
     written_at: float = inf  # A survey that began before this time may have missed the claim.
+
+
+def _rated(endpoint: Endpoint) -> str:
+    """A task has an endpoint for each of its queues, and one rate over them all."""
+    return digests[1] if (digests := digests_in(endpoint.id)) else endpoint.id
 
 
 class Room:
@@ -107,7 +113,7 @@ class Room:
         self._add(delivery.delivery_id, claim)
         self.turns.serve(lane)
         if endpoint.rate_limit:
-            self._last_sent[endpoint.id] = max(self._earned_at(endpoint), now - self._burst)
+            self._last_sent[_rated(endpoint)] = max(self._earned_at(endpoint), now - self._burst)
         return True
 
     def written(self, delivery_id: str, token: str, now: float) -> None:
@@ -140,7 +146,8 @@ class Room:
         pool, used, workers = claim.pool or "", self.turns.used, len(self._capacity.workers)
         if pool not in self._slots:
             self._slots[pool] = self._share_of(pool, 0)
-        free, reserve = self._slots[pool] - self._held[pool], self._slots[pool] // _RESERVE_SHARE
+        free = self._slots[pool] - self._held[pool]
+        reserve = 0 if pool else self._slots[pool] // _RESERVE_SHARE  # Tasks fill their pool.
         shared = free - reserve
         if claim.is_queued and workers:
             shared = min(shared, QUEUE_PER_WORKER * workers // self._partition.of - self._queued)
@@ -169,7 +176,7 @@ class Room:
     def _earned_at(self, endpoint: Endpoint) -> float:
         """The last claim is paid for at today's rate, so a changed limit holds at once."""
         rate = (endpoint.rate_limit or 0) * endpoint.batch_size
-        return self._last_sent.get(endpoint.id, -inf) + 1 / rate if rate else -inf
+        return self._last_sent.get(_rated(endpoint), -inf) + 1 / rate if rate else -inf
 
     def _add(self, delivery_id: str, claim: OpenClaim) -> None:
         self._claims[delivery_id] = claim

@@ -16,6 +16,7 @@ from outbox.manage.rights import Interface, Permission, Rights
 from outbox.manage.scope import Connection, Scope, check_tenant
 from outbox.manage.sources import Sources
 from outbox.manage.status import StatusReports
+from outbox.manage.tasks import Tasks
 from outbox.manage.tenants import Tenants
 from outbox.manage.tokens import Tokens
 from outbox.manage.views import TokenInfo
@@ -40,6 +41,7 @@ class Admin:
         self.queues = Queues(scope)
         self.events = Events(scope)
         self.deliveries = Deliveries(scope)
+        self.tasks = Tasks(scope)
         self.status = StatusReports(scope)
         self.tokens = Tokens(scope)
         self.tenants = Tenants(scope)

@@ -7,14 +7,20 @@ Celery queue is an endpoint, whose id derives from the two.
 
 import hashlib
 import json
+from collections.abc import Collection
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 TASKS_EXCHANGE = "outbox.tasks"
 # This handler hands untracked tasks to the app's broker. Release 0.2 stored all in its tenant.
 TASKS_TENANT = "outbox.tasks"
 TASKS_ENDPOINT = "celery"
 TASKS_HANDLER = f"{TASKS_TENANT}:{TASKS_ENDPOINT}"
+
+# A task with several steps is in the first of these states that any of them is in.
+TaskState = Literal["failed", "running", "waiting", "scheduled", "cancelled", "succeeded"]
+STATES: tuple[TaskState, ...] = get_args(TaskState)
+OPEN_STATES = STATES[1:4]
 
 _MARK = "task"
 _DIGEST = 10
@@ -43,6 +49,17 @@ class TaskMessage(NamedTuple):
         """Raises ValueError or TypeError if `enqueue` did not write the payload."""
         fields, envelope, body = payload.split(b"\n", 2)
         return cls(**json.loads(fields), envelope=envelope.decode(), body=body)
+
+
+def first_step_id(flow: str, position: int, *, leads_to_flow: bool) -> str:
+    """`leads_to_flow` says that a later step will have the flow's id as its Celery id."""
+    return f"{flow}:{'step' if leads_to_flow else 'member'}-{position}"
+
+
+def lacks_last_step(flow: str, event_ids: Collection[str]) -> bool:
+    """So it stays if a step raised `Ignore`, or if the result backend lost a chord's count."""
+    is_expected = first_step_id(flow, 0, leads_to_flow=True) in event_ids
+    return is_expected and not any(id_.startswith(f"{flow}:{flow}") for id_ in event_ids)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,6 @@
 """Prometheus metrics. They come from MongoDB, so every server reports the whole deployment.
 
-No label holds a tenant, an endpoint or a host: the set of series is the same for everyone.
+No label holds a tenant, an endpoint or a host: only the names of tasks add series.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +16,11 @@ from prometheus_client.utils import floatToGoString
 from outbox.manage import Admin
 from outbox.manage.cluster import Cluster
 from outbox.manage.status import Overview
+from outbox.manage.task_views import TaskCounts
+from outbox.manage.tasks import count_tasks
 from outbox.model.names import EVERY_TENANT
 from outbox.model.reply import Outcome
+from outbox.model.tasks import digest
 from outbox.ops.health import HealthChecks
 from outbox.settings import Settings
 from outbox.store import Store
@@ -56,7 +59,8 @@ def render_metrics(store: Store, settings: Settings, health: HealthChecks) -> by
         meaning = "Failed events that stay until they are replayed or discarded."
         dead_letters = store.retention.count_dead_letters(_MAX_DEAD_LETTERS)
         metrics.append(GaugeMetricFamily("outbox_dead_letters", meaning, dead_letters))
-        metrics += _totals(store.stats.totals())
+        totals = store.stats.totals()
+        metrics += [*_totals(totals), *_tasks(count_tasks(store), totals.get("tasks", {}))]
     return generate_latest(_Scrape(metrics))
 
 
@@ -151,6 +155,18 @@ def _totals(totals: Document) -> Iterator[Metric]:
     yield _histogram(
         "delivery_latency", "From routing to success.", LATENCY_BUCKETS, totals.get("latency", {})
     )
+
+
+def _tasks(counts: Iterable[TaskCounts], totals: Document) -> list[Metric]:
+    meaning = "Enqueued tasks by state. Those that are stranded wait, and no worker can run them."
+    states = GaugeMetricFamily("outbox_tasks", meaning, labels=["task", "state"])
+    runs = CounterMetricFamily("outbox_task_runs", "Runs of tasks.", labels=["task", "outcome"])
+    for one in counts:
+        for state in ("scheduled", "waiting", "stranded", "running", "failed", "cancelled"):
+            states.add_metric([one.name, state], getattr(one, state))
+        for outcome in ("succeeded", "failed"):
+            runs.add_metric([one.name, outcome], totals.get(digest(one.name), {}).get(outcome, 0))
+    return [states, runs]
 
 
 def _elections(by_lease: Mapping[str, Document]) -> Iterator[Metric]:

@@ -3,14 +3,16 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from celery.canvas import Signature
+from celery.result import GroupResult
 from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 from outbox.errors import InvalidEvent, TooLarge
 from outbox.model.fields import read_key
-from outbox.model.tasks import TaskMessage
+from outbox.model.tasks import TaskMessage, first_step_id
 from outbox.publishing.capture import Capture, capturing, names_in, to_event
 from outbox.publishing.documents import Key, NewEvent
 
@@ -53,11 +55,13 @@ def task_events(
         raise InvalidEvent("the chain is empty: give it a task")
     # A caller's own task id may differ from call to call, so it cannot stand in for `event_id`.
     flow = capture.next_id() if key and result.id not in capture.ids else result.id
+    leads_to_flow = track and flow == result.id and not isinstance(result, GroupResult)
+    name = partial(first_step_id, flow, leads_to_flow=leads_to_flow)
     events = [
         to_event(
             message._replace(tracked=track, flow=flow, key=key),
             headers,
-            flow if headers["id"] == result.id else f"{flow}:{position}",
+            flow if headers["id"] == result.id else name(position),
             ordering_key,
         )
         for position, (message, headers) in enumerate(sent)

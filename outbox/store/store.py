@@ -43,6 +43,7 @@ from outbox.store.monitoring.workers import Workers
 from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
 from outbox.store.shards import Shards
+from outbox.store.task_queries import TaskQueries
 from outbox.store.tasks import Tasks
 
 _CLOSE_TIMEOUT = 1.0
@@ -72,6 +73,7 @@ class Store:
         self.endpoints = Endpoints(collections)
         self.tasks = Tasks(collections, shards)
         self.allowances = Allowances(collections)
+        self.task_queries = TaskQueries(collections)
         self.circuits = Circuits(collections)
         self.endpoint_catalog = EndpointCatalog(collections)
         self.exchanges = ExchangeCatalog(collections)

@@ -10,7 +10,7 @@ from pymongo import UpdateOne
 from outbox.model.delivery import Run, attempt_id
 from outbox.model.endpoint import MAX_CONCURRENCY, Endpoint, Kind, State
 from outbox.model.names import EVERY_TENANT
-from outbox.model.tasks import TaskMessage, task_endpoint_id
+from outbox.model.tasks import TASKS_TENANT, TaskMessage, task_endpoint_id
 from outbox.store.collections import Collections, Document, among, write_ignoring_duplicates
 from outbox.store.shards import Shards, of_tenants
 
@@ -42,6 +42,11 @@ class Tasks:
     def endpoints(self, name: str | None = None) -> list[Endpoint]:
         query = _OURS | ({} if name is None else {"target.task": name})
         return list(map(Endpoint.from_document, self._endpoints.find(query)))
+
+    def endpoint_ids(self, name: str | None) -> list[str]:
+        """These include the endpoint that hands over untracked tasks."""
+        hand_over = self._endpoints.find({"tenant": TASKS_TENANT}, ["_id"])
+        return [*(one.id for one in self.endpoints(name)), *(row["_id"] for row in hand_over)]
 
     def declare_limits(self, limits: Mapping[str, Document], queue: str, now: datetime) -> None:
         """Store the limits of a worker's tasks, by name. `queue` is one that it consumes."""

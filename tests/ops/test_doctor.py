@@ -6,6 +6,8 @@ from contextlib import closing
 
 import pytest
 import redis
+from celery import Celery
+from outbox import Outbox
 from pymongo import MongoClient
 
 from outbox.celery.transport.publisher import KombuPublisher
@@ -188,13 +190,14 @@ def test_one_broker_of_a_failover_list_is_down(doctor, heartbeat, redis_url):
         assert client.keys("*check*") == []
 
 
-def test_enqueued_tasks_need_a_worker_with_the_app(doctor, heartbeat, seed):
-    endpoint = seed.endpoint(TASKS_ENDPOINT, TASKS_TENANT, kind="handler")
-    heartbeat()
-    assert problems(doctor()) == {"no_leader"}
-    seed.deliveries(endpoint, "ready", 3)
-    assert "3 so far. Call `outbox.celery.install(app)`" in about(doctor(), "tasks_without_app")
-    heartbeat(name="app", handlers=[TASKS_HANDLER])
+def test_enqueued_tasks_need_a_worker_that_has_them_and_their_queue(doctor, heartbeat, db, drain):
+    with Celery(set_as_current=False) as app:
+        Outbox(db).enqueue(app.signature("shop.bill", queue="slow"))
+    drain()
+    for tasks, queues in (({"other"}, {"slow"}), ({"shop.bill"}, {"celery"})):
+        heartbeat(), heartbeat(name="app", tasks=frozenset(tasks), queues=frozenset(queues))
+        assert "shop.bill (1)" in about(doctor(), "tasks_without_app")
+    heartbeat(name="app", tasks=frozenset({"shop.bill"}), queues=frozenset({"slow"}))
     assert problems(doctor()) == {"no_leader"}
 
 

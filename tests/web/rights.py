@@ -3,6 +3,9 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from celery import Celery
+
+from outbox import Outbox
 from tests.manage.helpers import URL, only
 from tests.web.server import ADMIN_TOKEN
 
@@ -46,6 +49,10 @@ class Tenant:
             "waiting": only(owner.deliveries.list(status="PENDING")).id,
             "token": owner.tokens.create().id,
         }
+        with Celery(set_as_current=False) as app:
+            for which in ("task", "ended_task"):
+                self.values[which] = Outbox(db, tenant=name).enqueue(app.signature("t"))
+        owner.tasks.cancel(self.values["ended_task"])
         self.secret = owner.endpoints.secret("theirs")
         self.tokens = _tokens(admin, owner)
         self._owner = owner

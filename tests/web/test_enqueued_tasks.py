@@ -19,7 +19,7 @@ def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
     api = serve()
     ours = {"tenant": TASKS_TENANT}
     with Celery(set_as_current=False) as app:
-        outbox.enqueue(app.signature("shop.charge", [ARGUMENT]), event_id="t")
+        task_id = outbox.enqueue(app.signature("shop.charge", [ARGUMENT]))
     declare_handlers(store, [TASK_HANDLER])
     event, key = {"routingKey": "k"}, {"x-wq-rkey": "k"}
     for path, options in {
@@ -61,8 +61,8 @@ def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
 
     support = api.using(admin.for_tenant("*").tokens.create(scopes=["read"]).token)
     for client in (api, support):
-        shown = ok(client.get("events/t?tenant=*"))
+        shown = ok(client.get(f"events/{task_id}?tenant=*"))
         assert (shown["payload"], shown["payloadBase64"]) == (None, None)
-    preview = api.post("endpoints/feed/preview?tenant=*", json={"eventId": "t"})
+    preview = api.post("endpoints/feed/preview?tenant=*", json={"eventId": task_id})
     assert ARGUMENT not in str(ok(preview))
-    assert ARGUMENT in admin.for_tenant("*").events.get("t").payload
+    assert ARGUMENT in admin.for_tenant("*").events.get(task_id).payload

@@ -16,6 +16,7 @@ TO_QUEUE = {
     "headers": {"x-wq-rkey": "#", "x-wq-queue": "theirs", "x-wq-link": f'<{URL}>; rel="wq"'}
 }
 NEW_QUEUE, TOKEN, WAITING = {"name": "new"}, {"id": "token"}, {"id": "waiting"}
+TASK, ENDED_TASK = {"ids": {"id": "task"}}, {"ids": {"id": "ended_task"}}
 SOURCE = {"name": "a", "provider": "stripe", "secret": "whsec_a"}
 EVENT = {"routingKey": "k", "eventId": "new"}
 
@@ -39,6 +40,12 @@ API = {
     "POST /api/v1/deliveries/{id}/replay": (MANAGE, 200, "delivery.replayed", {}),
     "POST /api/v1/deliveries/{id}/cancel": (MANAGE, 200, "delivery.cancelled", {"ids": WAITING}),
     "POST /api/v1/delivery-replays": (MANAGE, 200, "deliveries.replayed", {"json": {}}),
+    "GET /api/v1/tasks": (ADMINISTRATOR, 200, None, {}),
+    "GET /api/v1/tasks/{id}": (ADMINISTRATOR, 200, None, TASK),
+    "POST /api/v1/tasks/{id}/cancel": (ADMINISTRATOR, 200, "task.cancelled", TASK),
+    "POST /api/v1/tasks/{id}/retry": (ADMINISTRATOR, 200, "task.retried", ENDED_TASK),
+    "POST /api/v1/tasks/pause": (ADMINISTRATOR, 204, "endpoint.paused", {"json": {"name": "t"}}),
+    "POST /api/v1/tasks/resume": (ADMINISTRATOR, 204, "endpoint.resumed", {"json": {"name": "t"}}),
     "POST /api/v1/endpoints": (
         MANAGE,
         201,
@@ -152,6 +159,12 @@ PAGES = {
     "GET /ui/search": (READ, None, {"query": {"q": "theirs"}}),
     "GET /ui/tenants": (ADMINISTRATOR | {"support"}, None, {}),
     "GET /ui/audit-log": (ADMINISTRATOR, None, {}),
+    "GET /ui/tasks": (ADMINISTRATOR, None, {}),
+    "GET /ui/tasks/{id}": (ADMINISTRATOR, None, TASK),
+    "POST /ui/tasks/{id}/cancel": (ADMINISTRATOR, "task.cancelled", TASK),
+    "POST /ui/tasks/{id}/retry": (ADMINISTRATOR, "task.retried", ENDED_TASK),
+    "POST /ui/tasks/pause": (ADMINISTRATOR, "endpoint.paused", {"name": "t"}),
+    "POST /ui/tasks/resume": (ADMINISTRATOR, "endpoint.resumed", {"name": "t"}),
     "GET /ui/sources": (ADMINISTRATOR, None, {}),
     f"GET {_SOURCE}": (ADMINISTRATOR, None, {}),
     "POST /ui/sources": (ADMINISTRATOR, "source.created", SOURCE | {"owner": "{tenant}"}),

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from celery import exceptions
 from celery.app import trace
+from celery.backends.redis import RedisBackend
 from kombu import Message, serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json
@@ -73,6 +74,8 @@ class Execution:
         request.update(self.embed or {}, args=args, kwargs=kwargs, is_eager=False)
         with _preparing:
             tracer = _tracer(task, request["hostname"])
+        if self.run.crashes and request.get("chord") and isinstance(task.backend, RedisBackend):
+            _uncount(task.backend, request)
         token = running.set(self)
         try:
             with capture.capturing(self.follow_ups("raised")):
@@ -177,6 +180,15 @@ class Execution:
 def unwrapped(failure: Any) -> Any:
     error = failure.exception
     return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
+
+
+def _uncount(backend: Any, request: dict[str, Any]) -> None:
+    """Redis counts a chord's results, so a member's earlier run must not leave another there."""
+    key, index = backend.get_key_for_group(request["group"], ".j"), request["group_index"]
+    if index is not None and backend.client.type(key) == b"zset":
+        for entry in backend.client.zrangebyscore(key, index, index):
+            if backend.decode(entry)[1] == request["id"]:
+                backend.client.zrem(key, entry)
 
 
 def _valid(text: str) -> str:

@@ -8,16 +8,17 @@ from outbox.errors import ConfigurationError
 from outbox.handlers import handler_key
 from outbox.manage.cluster import Cluster
 from outbox.manage.status import find_stuck_keys
+from outbox.manage.tasks import count_tasks
 from outbox.model.delivery import is_transform_failure
 from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, State
 from outbox.model.tasks import TASKS_HANDLER
 from outbox.ops.health.endpoints import stuck, unsupported
 from outbox.ops.health.finding import Finding, ok, problem, warning
+from outbox.ops.health.tasks import stranded
 from outbox.ops.wording import counted, endpoint_label, some
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.monitoring.series import LIVE_CAP
 
 _SHORTEST_TOKEN = 16
 
@@ -71,7 +72,9 @@ def check_endpoints(
 ) -> list[Finding]:
     box, now = SecretBox.from_settings(settings), store.clock.now()
     handlers = {handler for worker in cluster.workers for handler in worker.handlers}
+    handlers.add(TASKS_HANDLER)  # Nobody misses it until a task waits.
     findings = [*unsupported(cluster), *stuck(find_stuck_keys(store, None))]
+    findings += stranded(count_tasks(store)) if cluster.workers else ()
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0
     for endpoint in endpoints:
@@ -79,10 +82,7 @@ def check_endpoints(
         causes = list(_faults(endpoint, box, now))
         key = handler_key(endpoint.tenant, endpoint.name)
         if endpoint.kind == Kind.HANDLER and cluster.workers and key not in handlers:
-            if key == TASKS_HANDLER:
-                findings += _waiting_tasks(store, endpoint, now)
-            else:
-                causes.append("handler_without_worker")
+            causes.append("handler_without_worker")
         for cause in causes:
             names[cause].append(endpoint_label(endpoint.tenant, endpoint.name))
     for source in store.sources.all():
@@ -99,20 +99,6 @@ def check_endpoints(
             warning("endpoints", "no_endpoint", "With no endpoint, events end UNROUTED.", fix)
         )
     return findings or [ok("endpoints", f"{counted(total, 'endpoint')}.")]
-
-
-def _waiting_tasks(store: Store, endpoint: Endpoint, now: datetime) -> Iterator[Finding]:
-    """A worker without the application's Celery app is normal, until a task waits for one."""
-    if waiting := store.stats.backlogs.of_endpoints([endpoint.id], now, LIVE_CAP)[
-        endpoint.id
-    ].total:
-        yield problem(
-            "endpoints",
-            "tasks_without_app",
-            f"No live worker has your Celery app, so enqueued tasks wait: {waiting} so far.",
-            "Call `outbox.celery.install(app)` where you make the app, and start "
-            "`celery -A yourproject worker`.",
-        )
 
 
 def _faults(endpoint: Endpoint, box: SecretBox, now: datetime) -> Iterator[str]:

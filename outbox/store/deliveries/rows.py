@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from bson import Regex
 
-from outbox.model.delivery import Claim, Reason, Run, delivery_id
+from outbox.model.delivery import CANCELLED, Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.model.tasks import digests_in
 from outbox.store.shards import TASK_LINES, EventRef
@@ -111,6 +111,14 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
     else:
         owner = lane_of(TASK_LINES, event.tenant) if digests_in(endpoint_id) else lane
         row["line"] = row["waitingIn"] = f"{owner}:{event.ordering_key}"
+    return row
+
+
+def cancelled(row: DeliveryRow, now: datetime) -> DeliveryRow:
+    """Turn a new delivery into one that was cancelled before it could wait anywhere."""
+    row.pop("lane", None), row.pop("waitingIn", None)
+    row.update({"status": Status.FAILED, "reason": Reason.CANCELLED, "lastError": CANCELLED})
+    row.update({"finishedAt": now, "settleAt": now, "revision": 1})
     return row
 
 

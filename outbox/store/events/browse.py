@@ -35,6 +35,7 @@ class EventFilter:
     since: datetime | None = None
     until: datetime | None = None
     notices: bool = True  # False leaves out the outbox's own events that are UNROUTED.
+    exchange: str | None = None
 
 
 class EventBrowser:
@@ -210,7 +211,7 @@ def _without_notices(wanted: EventFilter) -> Document:
 
 
 def _keys(wanted: EventFilter) -> Document:
-    query: Document = {}
+    query: Document = {"exchange": wanted.exchange} if wanted.exchange else {}
     if wanted.routing_key is not None:
         query["routingKey"] = wanted.routing_key
     if wanted.ordering_key is not None:

@@ -14,6 +14,7 @@ from outbox.web.api import (
     pull,
     routing,
     sources,
+    tasks,
     tenants,
     tokens,
 )
@@ -26,7 +27,18 @@ PREFIX = "/api/v1"
 
 def install(app: FastAPI) -> None:
     app.state.writes = Batcher(publishing.store_together, app.state.slots)
-    modules = (events, deliveries, endpoints, pull, sources, routing, event_types, tokens, tenants)
+    modules = (
+        events,
+        deliveries,
+        tasks,
+        endpoints,
+        pull,
+        sources,
+        routing,
+        event_types,
+        tokens,
+        tenants,
+    )
     for router in (publishing.one, publishing.many, *(module.router for module in modules)):
         app.include_router(router, prefix=PREFIX)
     document = cache(lambda: describe(app, PREFIX))

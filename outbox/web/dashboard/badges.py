@@ -29,6 +29,14 @@ DELIVERY_BADGES = {
     Status.DONE: Badge("Delivered", "good"),
     Status.FAILED: Badge("Failed", "bad"),
 }
+TASK_BADGES = {
+    "scheduled": Badge("Scheduled", "idle"),
+    "waiting": Badge("Waiting", "info"),
+    "running": Badge("Running", "info"),
+    "succeeded": Badge("Succeeded", "good"),
+    "failed": Badge("Failed", "bad"),
+    "cancelled": Badge("Cancelled", "idle"),
+}
 HEALTH_BADGES = {
     EndpointHealth.HEALTHY: Badge("Healthy", "good"),
     EndpointHealth.REFUSING: Badge("Refusing", "warn"),

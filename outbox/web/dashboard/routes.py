@@ -18,6 +18,7 @@ from outbox.web.dashboard.pages import (
     secret,
     sign_in,
     sources,
+    tasks,
 )
 from outbox.web.dashboard.portal import routes as portal
 from outbox.web.dashboard.rendering import compile_templates
@@ -45,6 +46,8 @@ PAGES = _FORMS | {
     "/ui/deliveries/{id}": deliveries.show_one,
     "/ui/replay": replays.confirm_matching,
     "/ui/discard": replays.confirm_discarding,
+    "/ui/tasks": tasks.show,
+    "/ui/tasks/{id}": tasks.show_one,
     "/ui/tenants": admin.show_tenants,
     "/ui/audit-log": admin.show_audit_log,
     "/ui/endpoints": endpoints.show,
@@ -78,6 +81,10 @@ ACTIONS = _FORMS | {
     f"{_ENDPOINT}/bind": endpoints.bind,
     f"{_ENDPOINT}/unbind": endpoints.unbind,
     f"{_ENDPOINT}/delete": endpoints.delete,
+    "/ui/tasks/pause": tasks.pause,
+    "/ui/tasks/resume": tasks.resume,
+    "/ui/tasks/{id}/cancel": tasks.cancel,
+    "/ui/tasks/{id}/retry": tasks.retry,
     "/ui/sources": sources.add,
     f"{_SOURCE}/edit": sources.edit,
     f"{_SOURCE}/rotate": sources.rotate,

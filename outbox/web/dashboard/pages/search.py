@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from starlette.responses import Response
 
-from outbox.errors import InvalidInput, NotFound
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import EndpointInfo, EventInfo
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
@@ -27,6 +27,8 @@ def find(request: PageRequest) -> Response:
     if _DELIVERY_ID.fullmatch(text):
         with suppress(NotFound):
             return request.redirect(links.to("deliveries", admin.deliveries.get(text).id))
+    with suppress(Conflict, Forbidden, InvalidInput, NotFound):
+        return request.redirect(links.to("tasks", admin.tasks.get(text).id))
     by_id = _by_id(admin, text)
     if len(by_id) == 1:
         return request.redirect(links.to("events", by_id[0].ref))

@@ -1,0 +1,57 @@
+"""Enqueued Celery tasks, for the administrator."""
+
+from outbox.manage.paging import DEFAULT_LIMIT
+from outbox.manage.task_views import TaskDetail, TaskInfo
+from outbox.manage.views import Page
+from outbox.model.tasks import TaskState
+from outbox.web.api.common import Body, Cursor, Key, Limit, json_router
+from outbox.web.route import CallersAdmin
+
+router = json_router("tasks")
+
+
+class TaskName(Body):
+    """All tasks of this name, in every tenant."""
+
+    name: Key
+
+
+@router.get("/tasks")
+def list_tasks(
+    admin: CallersAdmin,
+    state: TaskState | None = None,
+    name: Key | None = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[TaskInfo]:
+    """The newest come first."""
+    return admin.tasks.list(state=state, name=name, cursor=cursor, limit=limit)
+
+
+@router.get("/tasks/{id}")
+def get_task(id: str, admin: CallersAdmin) -> TaskDetail:
+    """`id` is what `enqueue` returned."""
+    return admin.tasks.get(id)
+
+
+@router.post("/tasks/{id}/cancel")
+def cancel_task(id: str, admin: CallersAdmin) -> TaskDetail:
+    """Cancel a task that has not begun."""
+    return admin.tasks.cancel(id)
+
+
+@router.post("/tasks/{id}/retry")
+def retry_task(id: str, admin: CallersAdmin) -> TaskDetail:
+    """Run a failed or cancelled task again, or one that waits for a retry now."""
+    return admin.tasks.retry(id)
+
+
+@router.post("/tasks/pause", status_code=204)
+def pause_tasks(tasks: TaskName, admin: CallersAdmin) -> None:
+    """Hold them. Those that are running finish."""
+    admin.tasks.pause(tasks.name)
+
+
+@router.post("/tasks/resume", status_code=204)
+def resume_tasks(tasks: TaskName, admin: CallersAdmin) -> None:
+    admin.tasks.resume(tasks.name)

@@ -1,0 +1,45 @@
+"""The enqueued Celery tasks: counts by name, a list, and one task with its steps and attempts."""
+
+from starlette.responses import Response
+
+from outbox.ops.health.tasks import stranded
+from outbox.web.dashboard.badges import TASK_BADGES
+from outbox.web.dashboard.page_request import PageRequest
+
+
+def show(request: PageRequest) -> Response:
+    tasks, state, name = request.admin.tasks, request.query("status"), request.query("name")
+    counts = [one for one in tasks.counts() if name in (None, one.name)]
+    return request.page(
+        "tasks",
+        found=tasks.list(state=state, name=name, cursor=request.query("cursor")),
+        filters={"status": state or "", "name": name or ""},
+        states=TASK_BADGES,
+        counts=counts,
+        findings=list(stranded(counts)),
+    )
+
+
+def show_one(request: PageRequest) -> Response:
+    task = request.admin.tasks.get(request.path("id"))
+    return request.page("task", task=task, states=TASK_BADGES)
+
+
+def cancel(request: PageRequest) -> Response:
+    task = request.admin.tasks.cancel(request.path("id"))
+    return request.redirect(request.links.to("tasks", task.id), "task_cancelled")
+
+
+def retry(request: PageRequest) -> Response:
+    task = request.admin.tasks.retry(request.path("id"))
+    return request.redirect(request.links.to("tasks", task.id), "task_retried")
+
+
+def pause(request: PageRequest) -> Response:
+    request.admin.tasks.pause(request.form.get("name", ""))
+    return request.redirect(request.back(request.links.to("tasks")), "tasks_paused")
+
+
+def resume(request: PageRequest) -> Response:
+    request.admin.tasks.resume(request.form.get("name", ""))
+    return request.redirect(request.back(request.links.to("tasks")), "tasks_resumed")

@@ -1,0 +1,138 @@
+"""Enqueued tasks as an operator sees them: in Python, the CLI, the dashboard and the metrics."""
+
+import pytest
+from celery import Celery, chord, group
+
+from outbox import Conflict, InvalidInput, NotFound, Outbox
+from outbox.celery import install
+from tests.dashboard.visitor import Visitor
+from tests.ops.conftest import Command
+from tests.support.celery_state import celery_state  # noqa: F401
+from tests.web.conftest import serve  # noqa: F401
+from tests.web.server import ADMIN_TOKEN, ok
+
+
+@pytest.fixture
+def broken():
+    return {"<b>"}
+
+
+@pytest.fixture
+def step(celery_state, redis_url, broken):  # noqa: F811
+    with Celery("shop", broker=redis_url, backend=redis_url) as app:
+        install(app)
+
+        @app.task(name="step", shared=False, autoretry_for=(OSError,), default_retry_delay=3600)
+        def step(name):
+            if name in broken:
+                raise (OSError if name == "retrying" else KeyError)(name)
+
+        yield step
+
+
+def listed(admin, **filters):
+    ids, cursor = [], None
+    while (page := admin.tasks.list(cursor=cursor, limit=2, **filters)).next_cursor:
+        ids, cursor = ids + [one.id for one in page], page.next_cursor
+    return sorted(ids + [one.id for one in page])
+
+
+def test_each_state_is_listed_before_and_after_routing(db, admin, outbox, drain, step, broken):
+    broken.add("retrying")
+    fine, failed, retrying, early = (
+        outbox.enqueue(step.s(name)) for name in ("fine", "<b>", "retrying", "early")
+    )
+    later, late = (outbox.enqueue(step.s("later").set(countdown=3600)) for _ in range(2))
+    outbox.publish("step")
+    Outbox(db, tenant="acme").enqueue(step.s("theirs"))
+    assert admin.tasks.cancel(early).state == "cancelled"
+    assert listed(admin, state="waiting") == sorted([fine, failed, retrying])
+    assert listed(admin, state="scheduled") == sorted([later, late])
+
+    drain()
+    admin.tasks.cancel(late)
+    unrouted = outbox.enqueue(step.s("unrouted"))
+    for state, ids in {
+        "succeeded": [fine],
+        "failed": [failed],
+        "scheduled": [retrying, later],
+        "cancelled": [early, late],
+        "waiting": [unrouted],
+        "running": [],
+    }.items():
+        assert listed(admin, state=state, name="step") == sorted(ids)
+        assert all(admin.tasks.get(one).state == state for one in ids)
+    assert (len(listed(admin)), len(listed(admin.for_tenant("*")))) == (7, 8)
+    assert listed(admin, name="other") == []
+    (counts,) = admin.tasks.counts()
+    assert (counts.waiting, counts.scheduled, counts.failed, counts.cancelled) == (1, 2, 1, 2)
+
+    broken.clear()
+    for one in (failed, retrying, early):
+        assert admin.tasks.retry(one).state == "waiting"
+    drain()
+    task = admin.tasks.get(failed)
+    assert (task.state, task.attempts, task.error) == ("succeeded", 2, None)
+    assert "KeyError" in task.history[1].response
+    assert [admin.tasks.get(one).state for one in (retrying, early)] == ["succeeded"] * 2
+    for action in (admin.tasks.retry, admin.tasks.cancel):
+        with pytest.raises(Conflict, match="succeeded"):
+            action(fine)
+    with pytest.raises(NotFound):
+        admin.for_tenant("acme").tasks.get(fine)
+    with pytest.raises(InvalidInput, match="scheduled"):
+        admin.tasks.list(state="DONE")
+
+
+def test_the_id_of_a_canvas_stands_for_all_its_steps(admin, outbox, drain, step, broken):
+    chain = outbox.enqueue(step.si("a") | step.si("<b>") | step.si("c"))
+    both = outbox.enqueue(group(step.s("a"), step.s("b").set(countdown=3600)))
+    drain()
+    assert [one.state for one in admin.tasks.get(chain).steps] == ["succeeded", "failed"]
+    assert [one.state for one in admin.tasks.cancel(both).steps] == ["succeeded", "cancelled"]
+
+    broken.clear()
+    admin.tasks.retry(chain)
+    drain()
+    assert [one.state for one in admin.tasks.get(chain).steps] == ["succeeded"] * 3
+    assert admin.tasks.get(chain).state == "succeeded"
+
+
+def test_a_chord_that_its_backend_lost_has_not_succeeded(admin, outbox, drain, step):
+    lost = outbox.enqueue(chord([step.s("a"), step.s("b")], step.si("c")))
+    step.backend.client.flushdb()
+    drain()
+    task = admin.tasks.get(lost)
+    assert (task.state, [one.state for one in task.steps]) == ("waiting", ["succeeded"] * 2)
+
+
+def test_a_pause_holds_on_every_queue(admin, outbox, drain, step):
+    admin.tasks.pause("step")
+    outbox.enqueue(step.s("a")), outbox.enqueue(step.s("b").set(queue="new"))
+    assert (drain().succeeded, admin.tasks.counts()[0].paused) == ((), True)
+    admin.tasks.resume("step")
+    assert len(drain().succeeded) == 2
+
+
+def test_the_other_interfaces(serve, outbox_env, admin, outbox, drain, step):  # noqa: F811
+    api, command = serve(), Command(outbox_env)
+    failed = outbox.enqueue(step.si("a") | step.si("<b>"))
+    drain()
+    waiting = outbox.enqueue(step.s("a"))
+    assert ok(api.get(f"tasks/{failed}"))["error"] == "KeyError: '<b>'"
+    assert [one["id"] for one in ok(api.get("tasks?state=waiting"))["items"]] == [waiting]
+    assert 'outbox_tasks{state="failed",task="step"} 1.0' in api.get("/metrics").text
+
+    operator = Visitor(api.url).sign_in(ADMIN_TOKEN)
+    page = operator.find(failed)
+    assert "raise (OSError" in page.texts("pre")[0]
+    assert "KeyError: '<b>'" in operator.open("/ui/tasks").follow("Failed").text
+    assert "Paused" in operator.open("/ui/tasks").press("Pause").text
+    assert "is cancelled" in operator.find(waiting).press("Cancel task").text
+
+    assert "Traceback" in command("show", failed).stdout
+    command("replay", failed), command("cancel", failed), command("task", "resume", "step")
+    assert waiting in command("task", "list", "--state", "cancelled").stdout
+    command("task", "retry", waiting)
+    assert drain().succeeded == (waiting,)
+    assert admin.tasks.get(failed).state == "cancelled"
