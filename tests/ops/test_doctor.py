@@ -7,13 +7,12 @@ from contextlib import closing
 import pytest
 import redis
 from celery import Celery
-from outbox import Outbox
 from pymongo import MongoClient
 
+from outbox import Outbox
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.local.ports import free_port
 from outbox.local.servers import Redis
-from outbox.model.tasks import TASKS_ENDPOINT, TASKS_HANDLER, TASKS_TENANT
 from outbox.ops.doctor.database import check_server
 from outbox.ops.health import check_health
 from outbox.settings import Settings
