@@ -58,7 +58,7 @@ class Intake:
         malformed: dict[str, list[EventRef]] = defaultdict(list)
         for document in self._claimer.claim(claim, candidates):
             try:
-                found[id_bytes(document["_id"])] = self._read(document, claim)
+                found[id_bytes(document["_id"])] = self.read(document, claim)
             except InvalidEvent as error:
                 malformed[storable(str(error))].append(Candidate.of(document | {"size": 0}).ref)
         refs = {event.identity: event.ref for event in found.values()}
@@ -117,7 +117,7 @@ class Intake:
         found = (next(next_of.get(one.line, iter(())), None) if one.line else one for one in wanted)
         return list(filter(None, found))
 
-    def _read(self, document: Document, claim: EventClaim) -> Routable:
+    def read(self, document: Document, claim: EventClaim) -> Routable:
         event = parse_event(document, max_payload=self._settings.max_payload)
         ours, key = document["outbox"], (event.tenant, event.event_id)
         if (ours["tenant"], ours.get("eventId")) != key:

@@ -33,6 +33,7 @@ from outbox.store.events.retention import identity_of
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.series import LIVE_CAP
 from outbox.store.paging import bad_cursor
+from outbox.store.shards import EventRef
 
 MAX_STEPS_SHOWN = 1000
 
@@ -239,12 +240,13 @@ class Tasks:
         """Give the task a cancelled delivery before a poller does, and return its id."""
         store, settings, now = self._scope.store, self._scope.connection.settings, self._scope.now()
         claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
-        store.events.claim_if_pending([event["_id"]], claim)
+        refs = [EventRef(event["_id"], tenant_of(event))]
+        store.events.claim_if_pending(refs, claim)
         claimed = store.event_browser.get(EVERY_TENANT, event["_id"], whole=True) or {}
-        ready = Intake(store, settings)._read(claimed, claim)
+        ready = Intake(store, settings).read(claimed, claim)
         row = new_delivery(ready, task_endpoints(store, ready)[0], now, sole=False)
         store.deliveries.insert_if_new([cancelled(row, now)])
-        store.events.end_if_claimed([event["_id"]], claim, Status.ROUTED)
+        store.events.end_if_claimed(refs, claim, Status.ROUTED)
         return row["_id"]
 
 
