@@ -1,5 +1,6 @@
-"""What one tenant or one sick worker can do to a bystander. The tests use these at small sizes."""
+"""What a noisy neighbour or a sick worker can do to a bystander. The tests use these too."""
 
+import json
 import statistics
 import time
 import uuid
@@ -10,26 +11,30 @@ from signal import SIGCONT, SIGSTOP
 from threading import Event
 
 from benchmarks import data
-from chaos.stored import WRONG_KEY, time_prefix
+from chaos.stored import WRONG_KEY, NewWebhook, add_webhooks, time_prefix
 from outbox import Outbox
 
 KEY = "order-1"
 HANDLERS = "benchmarks.handlers"
 NEVER_MS = 3_600_000
 _PUBLISH_EVERY = 0.2
+_ITEMS = 70_000
+_LONG_LIST = json.dumps({"items": [{"n": n} for n in range(_ITEMS)]})  # This is nearly 1 MiB.
 
 
 class Bystander:
-    """A tenant with one quick endpoint. `fields` are further arguments for `publish`."""
+    """One quick endpoint, in a tenant of its own or `inside` another. `fields` go to `publish`."""
 
-    def __init__(self, site, routing_key="order.0", **fields):
-        self.tenant = new_tenant("bystander")
+    def __init__(self, site, routing_key="quiet", *, inside=None, **fields):
+        self._name = new_tenant("bystander")
+        self.tenant = inside or self._name
         self.published = {}
         self._site = site
         self._outbox = Outbox(site.db)
         self._event = {"routing_key": routing_key, "payload": {"n": 1}, "tenant": self.tenant}
         self._event |= fields
-        data.add_endpoints(site, 1, tenant=self.tenant)
+        url = f"{site.rig.receiver_url}/0/{self._name}/0"
+        add_webhooks(site.db, [NewWebhook(self.tenant, "quiet", url, ["quiet"], 50)])
 
     def publish(self):
         at = time.monotonic()
@@ -39,7 +44,7 @@ class Bystander:
 
     def arrivals(self):
         """Return, for each event in order of arrival, its time and how many came before it."""
-        return self._site.rig.ask_receiver(f"arrivals/{self.tenant}")
+        return self._site.rig.ask_receiver(f"arrivals/{self._name}")
 
     def measure(self, seconds, *, until=lambda: False, takeover=0):
         """Publish for that long, and report the waits. An event that never came counts until now.
@@ -100,7 +105,7 @@ def without_seq(site, tenant, events=2000, until=lambda: True):
         if until():
             return
         time.sleep(0.1)
-        pending = site.db.outbox_events.count_documents({"status": "PENDING"})
+        pending = site.db.outbox_events.count_documents({"status": "PENDING", "tenant": tenant})
 
 
 def hanging_endpoints(site, tenant, endpoints=40, events=4000):
@@ -118,6 +123,20 @@ def highest_cap(site, tenant, events=10_000, delay_ms=12_000):
 def large_events(site, tenant, events=1000):
     data.add_endpoints(site, 20, tenant=tenant, delay_ms=3000)
     data.insert(site, data.events(events, 20, size=2**20, tenant=tenant))
+
+
+def slow_filters(site, tenant, events=30):
+    for number in range(10):
+        last_item = {"items": {"$elemMatch": {"n": {"$gte": _ITEMS - 1 - number}}}}
+        url = f"{site.rig.receiver_url}/0/{tenant}/{number}"
+        site.admin(tenant).endpoints.add(f"picky-{number}", url, keys="order.0", filter=last_item)
+    data.insert(site, data.events(events, tenant=tenant, payload=_LONG_LIST))
+
+
+def slow_template(site, tenant, events=30):
+    template = "{% for item in payload.items limit: 9000 %}{{ item.n | plus: 1 }} {% endfor %}"
+    data.add_endpoints_with(site.admin(tenant), site, 1, transform=template)
+    data.insert(site, data.events(events, tenant=tenant, payload=_LONG_LIST))
 
 
 def stuck_in_routing(site, tenant):
@@ -193,6 +212,13 @@ def beside_the_highest_cap(site, size):
     return _beside(site, size, lambda tenant, _: highest_cap(site, tenant, size.part(10_000)))
 
 
+def beside_its_own_tenant(site, size, noise, events, copies=1):
+    events = size.part(events)
+    return _beside(
+        site, size, lambda tenant, _: noise(site, tenant, events), events * copies, inside=True
+    )
+
+
 def beside_a_transaction(site, size, *, delete, ordered):
     site.start()
     bystander = Bystander(site, ordering_key=KEY if ordered else None)
@@ -258,17 +284,18 @@ def frozen(site):
             worker.signal(SIGCONT)
 
 
-def _beside(site, size, noise, deliveries=None):
+def _beside(site, size, noise, deliveries=None, *, inside=False):
     """Measure from the noise's first request until its last, or until the time is up."""
     site.start()
-    bystander, over = Bystander(site), Event()
+    noisy, over = new_tenant("noisy"), Event()
+    bystander = Bystander(site, inside=noisy if inside else None)
 
     def all_arrived():
         arrived = site.rig.ask_receiver("count")["distinct"] - len(bystander.published)
         return deliveries is not None and arrived >= deliveries
 
     with ThreadPoolExecutor(1) as thread:
-        making_noise = thread.submit(noise, new_tenant("noisy"), over.is_set)
+        making_noise = thread.submit(noise, noisy, over.is_set)
         try:
             wait_for_requests(site, "requests", 1)
             return bystander.measure(size.seconds, until=all_arrived)

@@ -158,6 +158,11 @@ def _bystander(name, run, **options):
     return Measurement(f"beside {name}", partial(run, **options))
 
 
+def _own(name, **options):
+    run = partial(neighbours.beside_its_own_tenant, **options)
+    return Measurement(f"beside its own tenant's {name}", run, compared=False)
+
+
 _ours = partial(Measurement, compared=False)
 _NO_EVENTS = {"CELERY_CONFIG_MODULE": "benchmarks.events_off"}
 _held = partial(_bystander, run=neighbours.beside_a_transaction)
@@ -218,6 +223,12 @@ SCENARIOS = {
         _bystander("a leader without MongoDB", neighbours.beside_a_cut_link, leader=True),
         _bystander("the wrong key", neighbours.beside_the_wrong_key),
         _bystander("a missing handler", neighbours.beside_a_missing_handler),
+    ],
+    "inside": [
+        _own("burst", noise=neighbours.burst, events=30_000),
+        _own("slow filters", noise=neighbours.slow_filters, events=30, copies=10),
+        _own("slow template", noise=neighbours.slow_template, events=30),
+        _own("large bodies", noise=neighbours.large_events, events=200),
     ],
     "memory": [Measurement("events of 1 MiB", neighbours.with_large_events)],
     "scale": [Measurement("at scale", _at_scale, repeated=False)],

@@ -1,15 +1,16 @@
-"""One dispatch pass, and the fence that its messages meet."""
+"""Claiming and publishing, and the fence that the messages meet."""
 
 import dataclasses
+from collections import Counter
 from functools import partial
 
 import pytest
-from outbox.dispatch.budget import DispatchBudget
-from outbox.dispatch.result import OutcomeNotStored
 from pymongo import WriteConcern
 from pymongo.errors import AutoReconnect, WriteConcernError
 
 from outbox import NewEvent
+from outbox.dispatch.commands import Send
+from outbox.dispatch.delivery_queue import DeliveryQueue
 from outbox.model.delivery import DONE
 from outbox.store import Store
 from outbox.store.collections import update_and_read
@@ -26,46 +27,43 @@ def publish(outbox, ids):
     outbox.publish_many(NewEvent("a", event_id=str(event_id)) for event_id in ids)
 
 
-def test_a_pass_handles_one_bounded_batch(db, outbox, leader):
+def test_events_are_claimed_in_bounded_batches(db, outbox, leader):
     publish(outbox, range(7))
-    result = leader.run(batch_size=3)
-    assert (result.claimed, result.published, result.failed) == (3, ("0", "1", "2"), ())
-    assert result.more
-    assert (count(db.outbox_events, "ROUTED"), count(db.outbox_events, "PENDING")) == (3, 4)
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        result.events = 0
+    assert leader.run(batch_size=3).published == tuple("0123456")
+    batches = Counter(row["outbox"]["origin"] for row in db.outbox_events.find())
+    assert (max(batches.values()), count(db.outbox_events, "ROUTED")) == (3, 7)
 
 
-def test_a_wide_fan_out_is_cut_into_passes(db, outbox, leader, add_endpoint):
+def test_a_wide_fan_out_is_cut_into_rounds(db, outbox, leader, add_endpoint):
     for number in range(3):
         add_endpoint(f"more{number}")
     publish(outbox, range(4))
     leader.run(batch_size=4)
-    assert db.outbox_deliveries.count_documents({}) == 8
-    leader.run(batch_size=4)
-    assert (db.outbox_deliveries.count_documents({}), count(db.outbox_events, "ROUTED")) == (16, 4)
+    rounds = Counter(row["createdAt"] for row in db.outbox_deliveries.find())
+    assert (rounds.total(), max(rounds.values()), count(db.outbox_events, "ROUTED")) == (16, 8, 4)
 
 
 def test_a_task_id_begins_with_the_event_and_ends_with_the_token(db, outbox, leader):
     publish(outbox, ["evt_1"])
-    (outcome,) = leader.run().outcomes
+    (claim,) = leader.run().claims
     (token,) = delivery(db, "evt_1")["claimTokens"]
-    assert outcome.claim.task_id.startswith("evt_1:")
-    assert outcome.claim.task_id.endswith(f":{token}")
+    assert claim.task_id.startswith("evt_1:")
+    assert claim.task_id.endswith(f":{token}")
 
 
-def test_a_failed_publish_is_rescheduled_and_the_batch_goes_on(db, outbox, leader):
+def test_a_failed_publish_keeps_its_place_and_the_batch_goes_on(db, outbox, leader):
     publish(outbox, "abc")
     leader.outlet.failing = {"b"}
-    result = leader.run()
-    assert (result.published, result.failed, len(result.outcomes)) == (("a", "c"), ("b",), 3)
+    assert leader.run().published == ("a", "c")
     waiting = delivery(db, "b")
     assert (waiting["status"], waiting.get("failures", 0)) == ("PENDING", 0)
-    assert waiting["dueAt"] > waiting["createdAt"]
+    publish(outbox, "d")
+    leader.outlet.failing = set()
+    assert leader.run().published == ("b", "d")
 
 
-def test_an_outcome_that_cannot_be_stored_names_the_event_and_both_causes(
-    store, outbox, leader, monkeypatch
+def test_a_failed_publish_that_cannot_be_stored_is_left_to_recovery(
+    db, store, outbox, leader, monkeypatch
 ):
     def away(*_):
         raise AutoReconnect("no primary")
@@ -73,15 +71,14 @@ def test_an_outcome_that_cannot_be_stored_names_the_event_and_both_causes(
     publish(outbox, ["evt_1"])
     leader.outlet.failing = {"evt_1"}
     monkeypatch.setattr(store.deliveries, "release_if_unstarted", away)
-    with pytest.raises(OutcomeNotStored, match=r"evt_1.*no route.*no primary") as caught:
-        leader.run()
-    assert isinstance(caught.value.publish_error, OSError)
-    assert isinstance(caught.value.store_error, AutoReconnect)
+    with pytest.raises(AutoReconnect):
+        leader.run(claim_timeout=0.4, request_timeout=0.2)
+    assert delivery(db, "evt_1")["status"] == "CLAIMED"
 
 
 def test_only_the_first_message_with_the_right_token_starts(db, store, outbox, leader):
     publish(outbox, "a")
-    (claim,) = (outcome.claim for outcome in leader.run().outcomes)
+    (claim,) = leader.run().claims
     now = store.clock.now()
     start = partial(start_claims, store, leader.settings)
     assert start([claim._replace(token="stale")], "r0") == []
@@ -109,14 +106,12 @@ def test_an_event_held_by_a_transaction_does_not_stop_the_others(
     assert event(db, "a")["status"] == "PENDING"
 
 
-def test_due_times_follow_the_clock_that_is_passed_in(db, store, settings, outbox, leader):
-    class Tomorrow:
-        def now(self):
-            return ago(-86400)
-
+def test_due_times_follow_the_servers_clock(store, outbox, leader, monkeypatch):
     outbox.publish("a", event_id="e", not_before=ago(-3600))
-    assert leader.run().claimed == 0
-    assert leader.run(Tomorrow()).published == ("e",)
+    assert leader.run().published == ()
+    for name in ("now", "estimate"):
+        monkeypatch.setattr(store.clock, name, lambda: ago(-86400))
+    assert leader.run().published == ("e",)
 
 
 @pytest.mark.parametrize("kind", ["events", "deliveries"])
@@ -142,6 +137,7 @@ def test_claims_are_read_back_after_an_error(store, outbox, leader, kind):
 )
 def test_a_lone_claim_is_read_back_after_an_error(outbox, leader, monkeypatch, error):
     def lose_the_answer(*arguments):
+        monkeypatch.undo()
         update_and_read(*arguments)
         raise error
 
@@ -158,22 +154,24 @@ def test_a_write_that_too_few_members_confirmed_is_not_read(db):
 
 
 @pytest.mark.parametrize("routed_before", [False, True])
-def test_a_leader_that_froze_in_a_pass_adds_nothing_to_its_successors_claims(
+def test_a_leader_that_froze_adds_nothing_to_its_successors_claims(
     db, admin, store, settings, outbox, leader, monkeypatch, routed_before
 ):
     admin.endpoints.update("hook", max_concurrency=3)
     publish(outbox, range(6))
     if routed_before:
         Leader(store, settings, slots=0).run()
-    successor, counted, recount = Leader(store, settings), [], DispatchBudget.recount
+    successor, frozen, plan = Leader(store, settings), [], DeliveryQueue.plan
 
-    def freeze_after_counting(*arguments, **options):
-        recount(*arguments, **options)
-        if not counted:
-            counted.append(True)
-            assert successor.run(batch_size=3).claimed == 3
+    def freeze_after_deciding(*arguments, **options):
+        commands = plan(*arguments, **options)
+        if not frozen and any(isinstance(command, Send) for command in commands):
+            frozen.append(True)
+            publish(outbox, "abc")
+            assert len(successor.run().claims) == 3
+        return commands
 
-    monkeypatch.setattr(DispatchBudget, "recount", freeze_after_counting)
-    leader.run(lease_lost=lambda: bool(counted))
+    monkeypatch.setattr(DeliveryQueue, "plan", freeze_after_deciding)
+    leader.run(lease_lost=lambda: bool(frozen))
     assert (count(db.outbox_deliveries, "CLAIMED"), leader.outlet.sent) == (3, [])
-    assert count(db.outbox_deliveries, "PENDING") == 3
+    assert count(db.outbox_deliveries, "PENDING") == 6

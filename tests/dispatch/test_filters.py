@@ -1,13 +1,14 @@
-"""Filters are applied when routing, and slow ones hold up no pass."""
+"""Filters are applied when routing, and slow ones hold up no other event."""
 
 import threading
-
-from outbox.dispatch.context import Context
-from outbox.dispatch.route_pass import route_pending
+from concurrent.futures import ThreadPoolExecutor
 
 from outbox.dispatch import router
+from outbox.dispatch.dispatcher import Dispatcher
+from outbox.dispatch.partitions import Partition
 from outbox.endpoints.filters import OverBudget
-from tests.support.dispatching import event
+from outbox.store.monitoring.workers import Capacity
+from tests.support.dispatching import Outlet, event
 from tests.support.waiting import wait_for
 
 
@@ -23,20 +24,15 @@ def test_a_filtered_event_makes_no_delivery_and_names_the_filter(db, outbox, dra
     assert db.outbox_deliveries.count_documents({}) == 1
 
 
-def test_an_event_with_slow_filters_is_judged_aside_and_keeps_its_place(
-    db, store, settings, admin, outbox, leader, add_endpoint, monkeypatch
+def test_an_event_with_slow_filters_keeps_its_place_while_others_go_on(
+    db, store, settings, admin, outbox, add_endpoint, monkeypatch
 ):
-    judge, may_answer = router.passed_over, threading.Event()
-    context = Context(store, leader.outlet, store.clock, settings, leader.state, is_shared=True)
+    judge, may_answer, outlet = router.passed_over, threading.Event(), Outlet()
 
     def slow_for_the_first(body, endpoints, budget=None):
         if b"slow" in body and (budget or not may_answer.wait(60)):
             raise OverBudget
         return judge(body, endpoints)
-
-    def routed():
-        route_pending(context)
-        return [row["eventId"] for row in db.outbox_deliveries.find(sort=[("_id", 1)])]
 
     monkeypatch.setattr(router, "passed_over", slow_for_the_first)
     add_endpoint(filter={"wanted": True})
@@ -44,9 +40,14 @@ def test_an_event_with_slow_filters_is_judged_aside_and_keeps_its_place(
     outbox.publish("a", {"wanted": True}, event_id="behind", ordering_key="k")
     admin.for_tenant("acme").endpoints.add("hook", "http://127.0.0.1:9/", keys="#")
     outbox.publish("a", event_id="other", tenant="acme")
-    assert wait_for(routed) == ["other"]
-    result = route_pending(context)
-    assert (result.events, result.more) == (0, False)
-    may_answer.set()
-    wait_for(lambda: len(routed()) == 3)
-    assert db.outbox_deliveries.find_one({"headOf": {"$exists": True}})["eventId"] == "slow"
+    poller = Dispatcher(store, settings, outlet, lambda: Capacity(10), Partition())
+    with ThreadPoolExecutor() as threads:
+        threads.submit(poller.run)
+        try:
+            wait_for(lambda: outlet.sent)
+            assert db.outbox_deliveries.distinct("eventId") == ["other"]
+            may_answer.set()
+            wait_for(lambda: db.outbox_deliveries.count_documents({}) == 3 == len(outlet.sent) + 1)
+        finally:
+            poller.close()
+    assert [claim.event_id for claim in outlet.sent] == ["other", "slow"]

@@ -1,13 +1,16 @@
 """Caps, fair turns and capacity."""
 
+import math
 import threading
 from collections import Counter
 
 import pytest
-from outbox.dispatch.context import Context
-from outbox.dispatch.dispatch import dispatch
 
 from outbox import NewEvent
+from outbox.dispatch.commands import Surveyed, Waiting
+from outbox.dispatch.partitions import Partition
+from outbox.dispatch.room import Room
+from outbox.model.hints import Ended
 from outbox.store.monitoring.workers import Capacity
 from tests.support.dispatching import count, start_claims
 from tests.support.waiting import wait_for
@@ -88,52 +91,47 @@ def test_claims_stop_at_each_cap(outbox, leader, add_endpoint):
     assert claimed_by_key(leader) == {"a": 3, "b": 50}
 
 
-@pytest.mark.parametrize(
-    ("seconds", "ended", "claimed"), [(600, 4, 0), (600, 5, 5), (0, 4, 4)], ids=str
-)
-def test_a_busy_endpoint_gets_more_once_half_its_cap_is_free_or_a_moment_has_passed(
-    db, store, settings, outbox, leader, add_endpoint, monkeypatch, seconds, ended, claimed
+@pytest.mark.parametrize(("ended", "waits"), [(4, True), (5, False)])
+def test_a_full_endpoint_gets_more_once_half_its_cap_is_free_or_a_moment_has_passed(
+    store, settings, add_endpoint, ended, waits
 ):
-    monkeypatch.setattr("outbox.dispatch.endpoint_turns._GATHER_FOR", seconds)
-    add_endpoint(max_concurrency=10)
-    leader.state.budget.capacity = Capacity()
-    publish(outbox, "a", 30)
-    leader.run()
-    leader.state.budget.capacity = Capacity(1000)
-    context = Context(store, leader.outlet, store.clock, settings, leader.state, is_shared=True)
-    assert dispatch(context).claimed == 10
-    ids = [claim.delivery_id for claim in leader.outlet.sent[:ended]]
-    db.outbox_deliveries.delete_many({"_id": {"$in": ids}})
-    assert dispatch(context).claimed == claimed
+    [endpoint] = store.endpoints.load([add_endpoint(max_concurrency=10).id]).values()
+    room = Room(settings, Partition(), burst=0)
+    room.recount(Surveyed(Capacity(100), [], {}, {}), began=1)
+    for id_ in "0123456789":
+        assert room.take(endpoint, ("default", "lane"), Waiting(id_, id_, 0, 0), now=1)
+        room.written(id_, "token", now=1)
+    assert room.opens_at(endpoint, now=1) == math.inf
+    for id_ in "0123456789"[:ended]:
+        room.ended(Ended(id_, "token"))
+    assert (room.opens_at(endpoint, now=2) > 2) is waits
+    assert room.opens_at(endpoint, now=2.1) <= 2.1
 
 
 def test_nothing_is_claimed_while_no_worker_lives(db, outbox, leader, add_endpoint):
     add_endpoint()
-    leader.state.budget.capacity = Capacity()
+    leader.capacity = Capacity()
     publish(outbox, "a", 5)
-    assert leader.run().claimed == 0
+    assert len(leader.run().claims) == 0
     assert count(db.outbox_deliveries, "PENDING") == 5
 
 
 def test_endpoints_take_turns_at_scarce_slots(db, outbox, leader, add_endpoint):
-    leader.state.budget.capacity = Capacity()
+    leader.capacity = Capacity()
     for key, backlog in {"a": 300, "b": 5, "c": 300}.items():
         add_endpoint(key, [key])
         publish(outbox, key, backlog)
-    while leader.run().events:
-        pass
-    leader.state.budget.capacity = Capacity(2)
-    for _ in range(6):
-        assert leader.run().claimed == 2
-        db.outbox_deliveries.delete_many({"status": "CLAIMED"})
+    leader.run()
+    leader.capacity = Capacity(13)  # One slot stays in reserve.
+    leader.run()
     assert claimed_by_key(leader) == {"a": 4, "b": 4, "c": 4}
 
 
 def test_a_dead_workers_claims_take_no_slot_from_the_living(store, outbox, leader, add_endpoint):
     add_endpoint()
-    leader.state.budget.capacity = Capacity(2, frozenset({"living"}))
+    leader.capacity = Capacity(2, frozenset({"living"}))
     publish(outbox, "a", 10)
     leader.run()
     for claim, worker in zip(leader.outlet.sent, ("dead", "living"), strict=True):
         start_claims(store, leader.settings, [claim], worker, worker)
-    assert leader.run().claimed == 1
+    assert len(leader.run().claims) == 1
