@@ -67,7 +67,7 @@ def test_workers_with_the_wrong_key_or_without_a_handler_hold_up_nothing(site):
     no_handler = site.add_worker()
     site.start(workers=1, handlers=HANDLERS)
 
-    for routing_key, sick in (("order.0", wrong_key), ("handled", no_handler)):
+    for routing_key, sick in (("quiet", wrong_key), ("handled", no_handler)):
         bystander = Bystander(site, routing_key, ordering_key=KEY)
         deliver(bystander, 40)
         # One message can carry a whole line, so the sick worker may have got none yet.
