@@ -23,7 +23,7 @@ class Ledger:
             request.answer(200, json.dumps(self._report(*request.path[1:].split("/"))).encode())
             return
         _, delay, tenant, _ = request.path.split("/")
-        ids = [request.headers["webhook-id"].removeprefix(f"{tenant}:")]
+        ids = [request.headers["webhook-id"].rpartition(":")[2]]
         if request.headers.get("outbox-routing-key") == "outbox.batch":
             ids = [event["eventId"] for event in json.loads(request.body)["events"]]
         for event_id in ids:  # Each event of a batch counts as a request.
