@@ -18,6 +18,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Protocol, TypeVar
 
+from outbox.delivery.by_shard import ByShard
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import record, report
 from outbox.delivery.room import Room
@@ -100,6 +101,7 @@ class Engine:
         self._stopping = False
         self._outage = Outage(log, "store the progress of deliveries")
         self._threads = DaemonThreads("outbox-store")
+        self._by_shard = ByShard(store.shards, self._persist)
         self._thread = LoopThread("outbox-deliver")
         self._thread.submit(self._open(handlers, send)).result()
 
@@ -148,7 +150,12 @@ class Engine:
     async def _open(self, handlers: Mapping[str, Handler], send: Send | None) -> None:
         self._senders = Senders(self._store, self._settings, self._worker, handlers, self._room)
         self._send_one = send or self._senders.send
-        loops = (self._start_claims, self._start_rendered, self._record_outcomes, self._keep_alive)
+        loops = (
+            self._start_claims,
+            self._start_all_rendered,
+            self._record_outcomes,
+            self._keep_alive,
+        )
         self._loops = [asyncio.create_task(loop()) for loop in loops]
 
     async def _close(self, timeout: float) -> None:
@@ -178,7 +185,7 @@ class Engine:
             self._can_start.clear()
             while claims := self._next_claims():
                 self._starting, self._starting_since = claims, time.monotonic()
-                await (self._hand_back(claims) if self._stopping else self._start(claims))
+                await self._by_shard.run(self._hand_back if self._stopping else self._start, claims)
                 self._starting, self._starting_since = [], None
             if self._stopping and not self._active:
                 self._drained.set()
@@ -226,20 +233,22 @@ class Engine:
         self._rendered.append(job)
         self._has_rendered.set()
 
-    async def _start_rendered(self) -> None:
-        store, settings = self._store, self._settings
+    async def _start_all_rendered(self) -> None:
         while True:
             await self._has_rendered.wait()
             self._has_rendered.clear()
             jobs, self._rendered = self._rendered, []
-            claims = [job.claim for job in jobs]
-            if self._stopping:
-                await self._hand_back(claims)
-            else:
-                run_id = new_token(store.clock.estimate())
-                work = partial(start_rendered, store, settings, jobs, run_id, self._worker)
-                self._on_started(await self._persist(work), set(claims))
-            self._dismiss([job for job in jobs if not job.is_started])
+            await self._by_shard.run(self._start_rendered, jobs)
+
+    async def _start_rendered(self, jobs: list[Job]) -> None:
+        claims = [job.claim for job in jobs]
+        if self._stopping:
+            await self._hand_back(claims)
+        else:
+            run_id = new_token(self._store.clock.estimate())
+            work = partial(start_rendered, self._store, self._settings, jobs, run_id, self._worker)
+            self._on_started(await self._persist(work), set(claims))
+        self._dismiss([job for job in jobs if not job.is_started])
 
     def _on_started(self, jobs: list[Job], tried: set[Claim]) -> None:
         if started := [job.claim for job in jobs]:
@@ -307,14 +316,17 @@ class Engine:
             jobs, self._ended = self._ended[:_MAX_BATCH], self._ended[_MAX_BATCH:]
             if self._ended:
                 self._can_record.set()
-            work = partial(record, self._store, self._settings, jobs, self._worker)
-            successors = await self._persist(partial(work, go_on=not self._stopping))
-            self._dismiss(jobs)
-            self._admit(successors)
-            for job in successors:
-                self._observer.received(job.claim)
-            self._launch(successors)
-            self._observer.finished([report(job) for job in jobs])
+            await self._by_shard.run(self._record, jobs)
+
+    async def _record(self, jobs: list[Job]) -> None:
+        work = partial(record, self._store, self._settings, jobs, self._worker)
+        successors = await self._persist(partial(work, go_on=not self._stopping))
+        self._dismiss(jobs)
+        self._admit(successors)
+        for job in successors:
+            self._observer.received(job.claim)
+        self._launch(successors)
+        self._observer.finished([report(job) for job in jobs])
 
     async def _keep_alive(self) -> None:
         timeout = self._settings.claim_timeout
@@ -322,8 +334,8 @@ class Engine:
             await asyncio.sleep(timeout / 6)
             soon = time.monotonic() + timeout * 2 / 3
             jobs = [job for job in self._active.values() if job.safe_until < soon and not job.lost]
-            if jobs:
-                await self._persist(partial(self._extend, jobs))
+            if jobs := [job for job in jobs if not self._by_shard.is_waiting(job)]:
+                await self._by_shard.run(lambda own: self._persist(lambda: self._extend(own)), jobs)
 
     def _extend(self, jobs: list[Job]) -> None:
         timeout = self._settings.claim_timeout

@@ -37,6 +37,7 @@ class _Cursor:
     is_due: bool = True
     after: tuple[Any, ...] = ()
     rests_until: float = 0.0
+    is_wary: bool = False  # Its last search ended among another poller's events.
 
 
 class EventQueue:
@@ -80,7 +81,7 @@ class EventQueue:
         own = [event for event in found.events if self._partition.owns(event.tenant)]
         self._add(own, is_backlog=found.is_full)
         cursor = self._cursors[search.tenant]
-        cursor.after = found.after
+        cursor.after, cursor.is_wary = found.after, found.is_full and own[-1:] != found.events[-1:]
         if found.seconds > _SLOW_SEARCH_SECONDS:
             cursor.rests_until = now + min(_REST_FACTOR * found.seconds, _LONGEST_REST)
         if search.tenant is not None:
@@ -156,7 +157,8 @@ class EventQueue:
         if is_full or sum(size for name, size in own.items() if name not in skip) >= self._batch:
             return None
         limit = min(self._batch, max(2 * self._many, 4 * self._batch // (len(own) + 1)))
-        return Search(scope, sorted(skip), self._cursors[scope].after, limit)
+        cursor = self._cursors[scope]
+        return Search(scope, sorted(skip), cursor.after, self._many if cursor.is_wary else limit)
 
     def _next_round(self, unstored: Mapping[str | Lane, int]) -> list[Candidate]:
         """A backlog is routed only just ahead of its endpoints. A quiet lane goes at once."""

@@ -1,7 +1,9 @@
 """`outbox init --shard`, and the promises that must hold on the shards as on a replica set."""
 
 import json
+import threading
 from collections import Counter
+from contextlib import contextmanager
 from uuid import uuid4
 
 import pytest
@@ -138,3 +140,40 @@ def test_what_cannot_be_sharded_is_named_before_any_change(db, command, spoil, a
     assert result.exit_code != 0
     assert advice in result.output
     assert db.list_collection_names() == before
+
+
+@pytest.mark.compat
+def test_a_shard_that_is_down_stalls_only_its_own_tenants(
+    cluster, db, shards, admin, outbox, receiver, start, command
+):
+    healthy, stalled = TENANTS
+    newcomer = next(t for t in "zyxwvuts" if partition_of(t, 2) == 0)
+    subscribe(admin, receiver, [*TENANTS, newcomer])
+    is_down = threading.Event()
+    receiver.respond = lambda request: 200 if is_down.wait(60) else 500
+    start(OUTBOX_POLLERS=2, OUTBOX_MONGO_TIMEOUT=5)
+    for n in range(2):
+        for tenant in TENANTS:
+            outbox.publish("k", [n], ordering_key="k", tenant=tenant)
+    receiver.wait_for(2)
+
+    with down(cluster.shards[shards[1]]):
+        is_down.set()  # The worker now has an outcome for each shard.
+        outbox.publish("k", [0], tenant=newcomer)
+        finished = {"tenant": {"$in": [healthy, newcomer]}, "status": "DONE"}
+        wait_for(lambda: db.outbox_events.count_documents(finished) == 3)
+        assert bodies(receiver, stalled) == [[0]]
+        assert "shard_unreachable" in causes(command, OUTBOX_MONGO_TIMEOUT="1", OUTBOX_POLLERS="2")
+
+    wait_for(lambda: db.outbox_events.count_documents({"status": "DONE"}) == 5)
+    assert bodies(receiver, healthy) == [[0], [1]]
+    assert bodies(receiver, stalled) in ([[0], [1]], [[0], [0], [1]])
+
+
+@contextmanager
+def down(server):
+    server.kill()
+    try:
+        yield
+    finally:
+        server.start()

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import pymongo
 from bson import Binary, Int64, ObjectId
 from pymongo.change_stream import CollectionChangeStream
 
@@ -19,6 +21,7 @@ from outbox.store.shards import EventRef, Partition, Shards, of_tenants
 
 _WATCH_WAIT_MS = 1000
 _WATCH_BATCH = 100
+_SHARD_WAIT_MS = 2000
 _FIELDS = ("eventId", "tenant", "routingKey", "orderingKey", "seq")
 _CANDIDATE: Document = dict.fromkeys(_FIELDS, 1) | {"size": {"$bsonSize": "$$ROOT"}}
 _QUEUE_ORDER = ["status", "tenant", "routingKey", "seq", "_id"]
@@ -55,8 +58,8 @@ class EventQueries:
         if skip.keys:
             query["$nor"] = _of_keys(skip.keys)
         began, limit = time.monotonic(), search.limit
-        found = self._events.find(query, _CANDIDATE, limit=limit, batch_size=limit, hint="queue")
-        rows = list(found.sort(_QUEUE_ORDER) if self._shards.is_cluster else found)
+        order = _QUEUE_ORDER if self._shards.is_cluster else None
+        rows = self._in_queue(query, _CANDIDATE, order, limit, everywhere=search.tenant is None)
         last = rows[-1].get(field) if len(rows) == limit else ()
         return Found(
             [Candidate.of(row) for row in rows if can_address(row["_id"])],
@@ -105,7 +108,7 @@ class EventQueries:
         """Few are CLAIMED at once, so their expiry has no index."""
         fields = ["claimExpiresAt", "claimToken", "outbox.eventId", "tenant"]
         query = expired(now) | partition.events
-        return list(self._events.find(query, fields, sort=ORDER, limit=limit, hint="queue"))
+        return self._in_queue(query, fields, ORDER, limit, everywhere=True)
 
     def load(self, events: Sequence[EventRef], fields: Any = None) -> Iterator[Document]:
         return self._read(events, {"outbox.origin": PRESENT}, fields)
@@ -137,6 +140,16 @@ class EventQueries:
             not_text = {"event.tenant": {"$not": {"$gt": ""}}}
             stages.append({"$match": {"$or": [not_text, {"$expr": is_own}]}})
         return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS, batch_size=_WATCH_BATCH)
+
+    def _in_queue(
+        self, query: Document, fields: Any, order: Any, limit: int, *, everywhere: bool
+    ) -> list[Document]:
+        """A search that goes to every shard leaves out a shard that does not answer."""
+        find = partial(self._events.find, query, fields, sort=order, limit=limit, batch_size=limit)
+        if not (everywhere and self._shards.is_cluster):
+            return list(find(hint="queue"))
+        with pymongo.timeout(0):  # The client's own limit would replace the query's.
+            return list(find(hint="queue", allow_partial_results=True, max_time_ms=_SHARD_WAIT_MS))
 
     def _read(self, events: Sequence[EventRef], query: Document, fields: Any) -> Iterator[Document]:
         for own in self._shards.event_reads(events):
