@@ -4,8 +4,8 @@ import os
 
 import click
 
-from outbox.cli import files, output
-from outbox.cli.common import connected, json_option
+from outbox.cli import files, flags, output
+from outbox.cli.session import connection
 from outbox.errors import InvalidInput
 from outbox.model.names import DEFAULT_TENANT
 from outbox.ops.wording import counted
@@ -16,8 +16,8 @@ from outbox.ops.wording import counted
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option("--prune", is_flag=True, help="Remove other bindings to what the file declares.")
 @click.option("--tenant", metavar="NAME", help="[default: the file's, else default]")
-@json_option
-def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bool) -> None:
+@flags.json
+def apply(path: str, dry_run: bool, prune: bool, tenant: str | None) -> None:
     """Declare endpoints, sources and routes from a TOML file.
 
     All of it is applied, or nothing. It never deletes an exchange, an endpoint or a source.
@@ -33,16 +33,20 @@ def apply(path: str, dry_run: bool, prune: bool, tenant: str | None, as_json: bo
     if len(named) > 1:
         raise InvalidInput(f"{source.name} is for the tenant {file.tenant!r}: leave --tenant out")
     tenant = named.pop() if named else DEFAULT_TENANT
-    with connected() as (store, settings), output.progress("Applying") as advance:
+    with output.progress("Applying") as show:
         changes = apply_declaration(
-            store, settings, tenant, file, source, prune=prune, dry_run=dry_run, advance=advance
+            *connection(), tenant, file, source, prune=prune, dry_run=dry_run, progress=show
         )
-    if as_json:
-        output.emit({"dryRun": dry_run, "changes": changes})
+    if output.emitted({"dryRun": dry_run, "changes": changes}):
         return
     output.table(
-        ["Action", "Kind", "Name", "Fields"],
-        ([output.state(one.action), one.kind, one.name, ", ".join(one.fields)] for one in changes),
+        {
+            "Action": output.state(one.action),
+            "Kind": one.kind,
+            "Name": one.name,
+            "Fields": ", ".join(one.fields),
+        }
+        for one in changes
     )
     made = counted(sum(one.action in ("create", "update", "delete") for one in changes), "change")
     output.say(f"Dry run: {made} to make, and none was made." if dry_run else f"Made {made}.")

@@ -4,20 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import endpoint_reports, output
-from outbox.cli.common import (
-    confirm,
-    given,
-    json_option,
-    managing,
-    one_tenant,
-    yes_option,
-)
-from outbox.cli.endpoint_flags import flags, gathered, removal_flags
+from outbox.cli import endpoint_reports, flags, output
+from outbox.cli.endpoint_flags import flags_of, gathered, removal_flags
+from outbox.cli.session import admin, confirm, given
 from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE
 from outbox.model.endpoint import Kind
-from outbox.model.names import EVERY_TENANT
 
 if TYPE_CHECKING:
     from outbox.manage.views import EndpointInfo
@@ -35,19 +27,14 @@ def _add_command(kind: str, spec: Spec) -> None:
         "--key", "keys", multiple=True, required=True, metavar="PATTERN",
         help=f"{KEYS.help} Repeat it for more.",
     )  # fmt: skip
-    @flags((*spec.fields, SOURCE, *spec.options))
-    @one_tenant
-    def add(name: str, tenant: str, as_json: bool, **options: Any) -> None:
-        with managing(tenant) as admin:
-            added = admin.endpoints.add_kind(kind, name, **gathered(options, spec.options))
-            is_made = spec.secret and options.get("secret") is None
-            made = admin.endpoints.secret(name) if is_made else None
-        if as_json:
-            output.emit(added.as_json() | given(secret=made))
-            return
-        _report("Added", added, as_json)
-        if made and spec.secret:
-            output.say(f"{spec.secret.use}: {made}")
+    @flags_of((*spec.fields, SOURCE, *spec.options))
+    @flags.one_tenant
+    def add(name: str, **options: Any) -> None:
+        added = admin().endpoints.add_kind(kind, name, **gathered(options, spec.options))
+        is_made = spec.secret and options.get("secret") is None
+        made = admin().endpoints.secret(name) if is_made else None
+        line = f"Added the endpoint {name}: {added.destination}"
+        output.result(added.as_json() | given(secret=made), line, _use_of(made, spec))
 
 
 for _kind, _spec in addable_kinds().items():
@@ -65,10 +52,10 @@ _REMOVED: dict[str, Any] = {"headers": {}} | {
     "--key", "keys", multiple=True, metavar="PATTERN",
     help="Replaces the endpoint's bindings from --source. Repeat it for more.",
 )  # fmt: skip
-@flags((*changeable_fields(), SOURCE, *ALL_OPTIONS))
+@flags_of((*changeable_fields(), SOURCE, *ALL_OPTIONS))
 @removal_flags(_REMOVED)
-@one_tenant
-def update(name: str, tenant: str, as_json: bool, **options: Any) -> None:
+@flags.one_tenant
+def update(name: str, **options: Any) -> None:
     """Change an endpoint. --header replaces all of its headers."""
     cleared = {option: value for option, value in _REMOVED.items() if options.pop(f"no_{option}")}
     changes = gathered(options | {"keys": options["keys"] or None}, ALL_OPTIONS)
@@ -76,77 +63,70 @@ def update(name: str, tenant: str, as_json: bool, **options: Any) -> None:
         raise click.UsageError("Give an option or its --no- form, not both.")
     if not changes and not cleared:
         raise click.UsageError("Give at least one option to change.")
-    with managing(tenant) as admin:
-        _report("Updated", admin.endpoints.update(name, **changes, **cleared), as_json)
+    _report("Updated", admin().endpoints.update(name, **changes, **cleared))
 
 
 @endpoint.command()
 @click.argument("name")
-@one_tenant
-def pause(name: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def pause(name: str) -> None:
     """Hold its deliveries. None is lost."""
-    with managing(tenant) as admin:
-        _report("Paused", admin.endpoints.pause(name), as_json)
+    _report("Paused", admin().endpoints.pause(name))
 
 
 @endpoint.command()
 @click.argument("name")
-@one_tenant
-def resume(name: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def resume(name: str) -> None:
     """Send again, whether it was paused, disabled or backing off."""
-    with managing(tenant) as admin:
-        _report("Resumed", admin.endpoints.resume(name), as_json)
+    _report("Resumed", admin().endpoints.resume(name))
 
 
 @endpoint.command()
 @click.argument("name")
 @click.option("--secret", metavar="whsec_...", help="Without it, one is made and printed.")
 @click.option("--overlap", default="24h", show_default=True, help="How long the old one works too.")
-@one_tenant
-def rotate(name: str, secret: str | None, overlap: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def rotate(name: str, secret: str | None, overlap: str) -> None:
     """Change to a new secret."""
-    with managing(tenant) as admin:
-        new = admin.endpoints.rotate_secret(name, secret=secret, overlap=overlap)
-        kinds_secret = spec_of(admin.endpoints.get(name).kind).secret
+    new = admin().endpoints.rotate_secret(name, secret=secret, overlap=overlap)
     made = new if secret is None else None
-    if as_json:
-        output.emit(given(name=name, secret=made))
-        return
-    output.say(f"Rotated the secret of {name}. The old one works too for {overlap}.")
-    if made and kinds_secret:
-        output.say(f"{kinds_secret.use}: {made}")
+    output.result(
+        given(name=name, secret=made),
+        f"Rotated the secret of {name}. The old one works too for {overlap}.",
+        _use_of(made, spec_of(admin().endpoints.get(name).kind)),
+    )
 
 
 @endpoint.command()
 @click.argument("name")
-@yes_option
-@one_tenant
-def delete(name: str, yes: bool, tenant: str, as_json: bool) -> None:
+@flags.yes
+@flags.one_tenant
+def delete(name: str, yes: bool) -> None:
     """Delete it with its bindings. Its pending deliveries fail."""
-    with managing(tenant) as admin:
-        found = admin.endpoints.get(name)
-        confirm(f"Delete {name}? Its pending deliveries fail, and cannot be replayed", yes)
-        with output.progress("Ending its deliveries"):
-            admin.endpoints.delete(name)
-    _report("Deleted", found, as_json)
+    found = admin().endpoints.get(name)
+    confirm(f"Delete {name}? Its pending deliveries fail, and cannot be replayed", yes)
+    with output.progress("Ending its deliveries"):
+        admin().endpoints.delete(name)
+    _report("Deleted", found)
 
 
 @endpoint.command()
-@json_option
-def reseal(as_json: bool) -> None:
+@flags.json
+def reseal() -> None:
     """Encrypt all secrets under a new OUTBOX_SECRET_KEY.
 
     The key before it must be in OUTBOX_OLD_SECRET_KEYS.
     """
-    with managing(EVERY_TENANT) as admin, output.progress("Resealing"):
-        count = admin.endpoints.reseal()
-    output.result(
-        {"resealed": count},
-        f"Resealed {count:,} of the endpoints and sources. None needs an old key now.",
-        as_json,
-    )
+    with output.progress("Resealing"):
+        count = admin().endpoints.reseal()
+    line = f"Resealed {count:,} of the endpoints and sources. None needs an old key now."
+    output.result({"resealed": count}, line)
 
 
-def _report(done: str, found: "EndpointInfo", as_json: bool) -> None:
-    message = f"{done} the endpoint {found.name}: {found.destination}"
-    output.result(found, message, as_json)
+def _use_of(secret: str | None, spec: Spec) -> str | None:
+    return f"{spec.secret.use}: {secret}" if secret and spec.secret else None
+
+
+def _report(done: str, found: "EndpointInfo") -> None:
+    output.result(found, f"{done} the endpoint {found.name}: {found.destination}")

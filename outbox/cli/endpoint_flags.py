@@ -1,17 +1,15 @@
 """The flags of an endpoint's options, derived from the options model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from outbox.cli import files
-from outbox.cli.common import header_option, together
+from outbox.cli import files, flags
+from outbox.cli.flags import Decorator
 from outbox.endpoints.options import Duration, JsonObject, Option
 from outbox.endpoints.text import from_text
-
-Decorator = Callable[[Any], Any]
 
 _METAVARS: dict[Any, str] = {
     JsonObject: "JSON",
@@ -21,19 +19,21 @@ _METAVARS: dict[Any, str] = {
 }
 
 
-def flags(options: Iterable[Option]) -> Decorator:
+def flags_of(options: Iterable[Option]) -> Decorator:
     """No flag has a default of its own, so that `update` can tell what was given."""
     decorators = []
     for one in options:
         decorators.append(click.argument(one.name) if one.required else _flag(one.name, one))
         decorators += [_flag(f"{one.name}_{part.name}", part) for part in one.parts]
-    return together(*decorators)
+    return flags.together(*decorators)
 
 
 def removal_flags(names: Iterable[str]) -> Decorator:
-    return together(
+    return flags.together(
         *(
-            click.option(_dashed(f"no_{name}"), is_flag=True, help=f"Remove the {_words(name)}.")
+            click.option(
+                _dashed(f"no_{name}"), is_flag=True, help=f"Remove the {name.replace('_', ' ')}."
+            )
             for name in names
         )
     )
@@ -54,7 +54,7 @@ def _flag(name: str, option: Option) -> Decorator:
     if option.type is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=help_)
     if option.type == dict[str, str]:
-        return header_option
+        return flags.headers
     if option.default:
         help_ += f" By default {option.default}."
     if get_origin(option.type) is Literal:
@@ -78,7 +78,3 @@ def _takes_a_file(option: Option) -> bool:
 
 def _dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _words(name: str) -> str:
-    return name.replace("_", " ")

@@ -1,14 +1,15 @@
 """`outbox endpoint list`, `show`, `secret` and `test`."""
 
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import files, output
-from outbox.cli.common import any_tenant, every, given, managing, one_tenant, period
-from outbox.cli.endpoint_flags import flags
+from outbox.cli import files, flags, output
+from outbox.cli.endpoint_flags import flags_of
 from outbox.cli.failures import FAILED
+from outbox.cli.session import admin, all_items, given
 from outbox.endpoints.options import OPTIONS
 from outbox.errors import OutboxError
 from outbox.model.durations import to_seconds
@@ -16,7 +17,6 @@ from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.ops.wording import backlog_parts, counted, span
 
 if TYPE_CHECKING:
-    from outbox.manage import Admin
     from outbox.manage.views import AttemptInfo, BackfillInfo, EndpointInfo
     from outbox.store.monitoring.backlog import Backlog
 
@@ -31,51 +31,43 @@ def _health(found: "EndpointInfo") -> output.Styled:
 @click.command("list")
 @click.option("--health", help="Such as failing, or unwell for all but the healthy.")
 @click.option("--search", metavar="TEXT", help="A part of the name.")
-@any_tenant
-def list_(health: str | None, search: str | None, tenant: str, as_json: bool) -> None:
+@flags.any_tenant
+def list_(health: str | None, search: str | None) -> None:
     """List endpoints with their health and backlog."""
-
     backlogs: dict[str, Backlog] = {}
-    with managing(tenant) as admin:
-        found = list(every(admin.endpoints.list, health=health, search=search))
-        with output.progress("Counting backlogs", len(found)) as advance:
-            for start in range(0, len(found), _COUNTED_TOGETHER):
-                ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
-                backlogs |= admin.status.backlogs(ids)
-                advance(len(ids))
-    if as_json:
-        output.emit({"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]})
+    found = list(all_items(admin().endpoints.list, health=health, search=search))
+    with output.progress("Counting backlogs", len(found)) as show:
+        for start in range(0, len(found), _COUNTED_TOGETHER):
+            ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
+            backlogs |= admin().status.backlogs(ids)
+            show(len(backlogs))
+    if output.emitted({"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]}):
         return
-    output.table(
-        ["Tenant", "Name", "Health", ">Backlog", ">Failed", "Destination"],
-        (
-            [
-                one.tenant,
-                one.name,
-                _health(one),
-                backlogs[one.id].total,
-                backlogs[one.id].failed,
-                one.destination,
-            ]
-            for one in found
-        ),
+    output.listing(
+        found,
+        lambda one: {
+            "Tenant": one.tenant,
+            "Name": one.name,
+            "Health": _health(one),
+            ">Backlog": backlogs[one.id].total,
+            ">Failed": backlogs[one.id].failed,
+            "Destination": one.destination,
+        },
         empty="There is no endpoint. Add one: outbox endpoint add NAME URL --key PATTERN",
     )
 
 
 @click.command()
 @click.argument("name")
-@one_tenant
-def show(name: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def show(name: str) -> None:
     """Show an endpoint's settings, bindings, health and backlog."""
     from outbox.manage.endpoint_info import facts
 
-    with managing(tenant) as admin:
-        found = admin.endpoints.get(name)
-        bindings = list(every(admin.bindings.list, endpoint=name))
-        backlog = admin.status.backlogs([found.id])[found.id]
-    if as_json:
-        output.emit(found.as_json() | {"bindings": bindings, "backlog": backlog})
+    found = admin().endpoints.get(name)
+    bindings = list(all_items(admin().bindings.list, endpoint=name))
+    backlog = admin().status.backlogs([found.id])[found.id]
+    if output.emitted(found.as_json() | {"bindings": bindings, "backlog": backlog}):
         return
     target, age = found.target.get, backlog.oldest_due_age
     output.facts(
@@ -111,41 +103,37 @@ def show(name: str, tenant: str, as_json: bool) -> None:
 
 @click.command()
 @click.argument("name")
-@one_tenant
-def secret(name: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def secret(name: str) -> None:
     """Print what a receiver verifies signatures with, or what a pull consumer logs in with."""
-    with managing(tenant) as admin:
-        key = admin.endpoints.secret(name)
-    output.result({"name": name, "secret": key}, key, as_json)
+    key = admin().endpoints.secret(name)
+    output.result({"name": name, "secret": key}, key)
 
 
 @click.command()
 @click.argument("name")
 @click.option("--wait", default="30s", show_default=True, help="For the answer. 0 does not wait.")
 @click.option("--event-type", metavar="KEY", help="Send this type's example from the catalogue.")
-@one_tenant
-@click.pass_context
-def test(
-    ctx: click.Context, name: str, wait: str, event_type: str | None, tenant: str, as_json: bool
-) -> None:
+@flags.one_tenant
+def test(name: str, wait: str, event_type: str | None) -> None:
     """Send a test event to this endpoint alone, and show the answer."""
     patience = to_seconds(wait)
-    with managing(tenant) as admin:
-        event_id = admin.endpoints.send_test(name, event_type).event_id
-        attempt = None
-        if patience:
-            owner = admin.for_tenant(DEFAULT_TENANT if tenant == EVERY_TENANT else tenant)
-            with output.progress("Waiting for the answer"):
-                attempt = _first_attempt(owner, event_id, time.monotonic() + patience)
-        if patience and attempt is None:
-            held = admin.endpoints.get(name).held
-            why = f"{name} is held: resume it" if held else "run `outbox doctor`"
-            raise OutboxError(f"the test event {event_id} had no answer within {wait}: {why}")
-    if as_json:
-        output.emit({"eventId": event_id, "attempt": attempt})
-    elif attempt is None:
-        output.say(f"Published the test event {event_id}.")
-    else:
+    event_id = admin().endpoints.send_test(name, event_type).event_id
+    if not patience:
+        output.result(
+            {"eventId": event_id, "attempt": None}, f"Published the test event {event_id}."
+        )
+        return
+    with output.progress("Waiting for the answer"):
+        attempt = _first_attempt(event_id, time.monotonic() + patience)
+    if attempt is None:
+        why = (
+            f"{name} is held: resume it"
+            if admin().endpoints.get(name).held
+            else "run `outbox doctor`"
+        )
+        raise OutboxError(f"the test event {event_id} had no answer within {wait}: {why}")
+    if not output.emitted({"eventId": event_id, "attempt": attempt}):
         output.facts(
             {
                 "Test event": event_id,
@@ -156,13 +144,14 @@ def test(
                 "Response": attempt.response,
             }
         )
-    ctx.exit(FAILED if attempt and attempt.outcome != "succeeded" else 0)
+    sys.exit(0 if attempt.outcome == "succeeded" else FAILED)
 
 
-def _first_attempt(admin: "Admin", event_id: str, deadline: float) -> "AttemptInfo | None":
+def _first_attempt(event_id: str, deadline: float) -> "AttemptInfo | None":
+    owner = admin().for_tenant(DEFAULT_TENANT) if admin().tenant == EVERY_TENANT else admin()
     while time.monotonic() < deadline:
-        for delivery in admin.deliveries.list(event_id=event_id):
-            if attempts := admin.deliveries.attempts(delivery.id).items:
+        for delivery in owner.deliveries.list(event_id=event_id):
+            if attempts := owner.deliveries.attempts(delivery.id).items:
                 return attempts[-1]
         time.sleep(_LOOK_EVERY)
     return None
@@ -170,19 +159,18 @@ def _first_attempt(admin: "Admin", event_id: str, deadline: float) -> "AttemptIn
 
 @click.command()
 @click.argument("name")
-@period
+@flags.period
 @click.option("--wait", is_flag=True, help="Until the workers have made all its deliveries.")
-@one_tenant
-def backfill(name: str, wait: bool, tenant: str, as_json: bool, **times: Any) -> None:
+@flags.one_tenant
+def backfill(name: str, wait: bool, **times: Any) -> None:
     """Send it the retained events that its bindings and filter match, each once."""
-    with managing(tenant) as admin:
-        state = admin.endpoints.backfill(name, **times)
-        with output.progress("Examining events") as advance:
-            while wait and state.running:
-                time.sleep(_LOOK_EVERY)
-                before, state = state, admin.endpoints.get(name).backfill or state
-                advance(state.examined - before.examined)
-    output.result(state, f"The backfill of {name} is {_progress(state)}.", as_json)
+    state = admin().endpoints.backfill(name, **times)
+    with output.progress("Examining events") as show:
+        while wait and state.running:
+            time.sleep(_LOOK_EVERY)
+            state = admin().endpoints.get(name).backfill or state
+            show(state.examined)
+    output.result(state, f"The backfill of {name} is {_progress(state)}.")
 
 
 def _progress(state: "BackfillInfo") -> str:
@@ -195,17 +183,15 @@ def _progress(state: "BackfillInfo") -> str:
 @click.option("--event", "event_id", metavar="ID", help="A stored event.")
 @click.option("--payload", metavar="JSON|@FILE", help="A sample, in place of a stored event.")
 @click.option("--routing-key", help="The sample's.")
-@flags(one for one in OPTIONS if one.name in ("filter", "transform"))
-@one_tenant
-def preview(name: str, payload: str | None, tenant: str, as_json: bool, **options: Any) -> None:
+@flags_of(one for one in OPTIONS if one.name in ("filter", "transform"))
+@flags.one_tenant
+def preview(name: str, payload: str | None, **options: Any) -> None:
     """Show what it would get for an event. --filter and --transform stand in for its own."""
     if payload is not None:
         text = files.read_text(payload[1:]) if payload.startswith("@") else payload
         options["payload"] = text.encode(errors="surrogateescape")
-    with managing(tenant) as admin:
-        shown = admin.endpoints.preview(name, **given(**options))
-    if as_json:
-        output.emit(shown)
+    shown = admin().endpoints.preview(name, **given(**options))
+    if output.emitted(shown):
         return
     verdict = shown.not_sent_because or "it is sent"
     output.facts({"Result": verdict, "Content type": shown.content_type})

@@ -4,26 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import output, task
-from outbox.cli.common import (
-    PAGE,
-    any_tenant,
-    every,
-    first,
-    managing,
-    one_event,
-    paging,
-    period,
-    together,
-)
-from outbox.cli.output import Styled
+from outbox.cli import flags, output, task
+from outbox.cli.session import PAGE, admin, all_items, first_items
 from outbox.errors import Conflict
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, Status
 
 if TYPE_CHECKING:
     from outbox.manage.views import AttemptInfo, DeliveryInfo, EventDetail
 
-_ERROR_WIDTH = 80
 _PAYLOAD_SHOWN = 4000
 _ATTEMPTS_SHOWN = 20
 _WAITS = {
@@ -39,7 +27,7 @@ _EXPLAINED = {
     Status.UNROUTED: "No binding matched. Add one, then run `outbox replay`.",
 }
 
-filters = together(
+filters = flags.together(
     click.option(
         "--status",
         type=click.Choice([status.value for status in Status], case_sensitive=False),
@@ -50,64 +38,52 @@ filters = together(
 )
 
 
-def shortened(text: str | None) -> str | None:
-    return text if text is None or len(text) <= _ERROR_WIDTH else text[: _ERROR_WIDTH - 3] + "..."
-
-
 @click.command()
 @filters
-@period
-@paging
-@any_tenant
-def events(limit: int, cursor: str | None, tenant: str, as_json: bool, **wanted: Any) -> None:
+@flags.period
+@flags.paging
+@flags.any_tenant
+def events(**wanted: Any) -> None:
     """List events, newest first."""
-    with managing(tenant) as admin:
-        found, cursor = first(limit, admin.events.list, cursor, wanted)
-    output.page(
-        found,
-        cursor,
-        ["Tenant", "Time", "Event", "Routing key", "Status", "Error"],
-        lambda event: [
-            event.tenant,
-            event.received_at or event.created_at,
-            event.event_id or f"--ref {event.ref}",
-            event.routing_key,
-            output.state(event.status),
-            shortened(event.last_error),
-        ],
-        as_json,
+    output.listing(
+        first_items(admin().events.list, **wanted),
+        lambda event: {
+            "Tenant": event.tenant,
+            "Time": event.received_at or event.created_at,
+            "Event": event.event_id or f"--ref {event.ref}",
+            "Routing key": event.routing_key,
+            "Status": output.state(event.status),
+            "Error": output.shortened(event.last_error),
+        },
         empty="No event matches.",
     )
 
 
 @click.command()
-@one_event
+@flags.one_event
 @click.option("--payload", "only_payload", is_flag=True, help="Write the body alone, unchanged.")
-@any_tenant
-def show(
-    event_id: str | None, ref: str | None, only_payload: bool, tenant: str, as_json: bool
-) -> None:
+@flags.any_tenant
+def show(event_id: str | None, ref: str | None, only_payload: bool) -> None:
     """Show where an event is: its deliveries, their attempts and its payload."""
-    with managing(tenant) as admin:
-        if not only_payload and task.takes_over(admin, task.show, event_id, as_json):
-            return
-        event = admin.events.get(event_id, ref=ref)
-        if only_payload:
-            if event.erased_at:
-                raise Conflict("the payload of this event was erased")
-            output.body(event.payload, event.payload_base64)
-            return
-        deliveries = [
-            (one, admin.deliveries.attempts(one.id, limit=PAGE if as_json else _ATTEMPTS_SHOWN))
-            for one in every(admin.deliveries.list, event_ref=event.ref)
-        ]
-    if as_json:
-        tried = [one.as_json() | {"history": page.items[::-1]} for one, page in deliveries]
-        output.emit(event.as_json() | {"deliveries": tried})
+    if not only_payload and task.takes_over(task.show, event_id):
+        return
+    event = admin().events.get(event_id, ref=ref)
+    if only_payload:
+        if event.erased_at:
+            raise Conflict("the payload of this event was erased")
+        output.body(event.payload, event.payload_base64)
+        return
+    limit = PAGE if output.wants_json() else _ATTEMPTS_SHOWN
+    deliveries = [
+        (one, admin().deliveries.attempts(one.id, limit=limit).items[::-1])
+        for one in all_items(admin().deliveries.list, event_ref=event.ref)
+    ]
+    tried = [one.as_json() | {"history": attempts} for one, attempts in deliveries]
+    if output.emitted(event.as_json() | {"deliveries": tried}):
         return
     _show_event(event)
     for delivery, attempts in deliveries:
-        _show_delivery(delivery, attempts.items[::-1])
+        _show_delivery(delivery, attempts)
     if not event.erased_at:
         _show_payload(event)
 
@@ -134,7 +110,7 @@ def _show_event(event: "EventDetail") -> None:
         }
     )
     if event.status in _EXPLAINED and not event.filtered_by:
-        output.say(Styled(_EXPLAINED[event.status], "yellow"))
+        output.warn(_EXPLAINED[event.status])
 
 
 def _show_delivery(delivery: "DeliveryInfo", attempts: "tuple[AttemptInfo, ...]") -> None:
@@ -145,24 +121,19 @@ def _show_delivery(delivery: "DeliveryInfo", attempts: "tuple[AttemptInfo, ...]"
     elif delivery.status is Status.FAILED:
         why = [f" ({delivery.reason}): {delivery.last_error}"]
     name = delivery.endpoint or "a deleted endpoint"
-    output.say()
-    output.say(Styled(f"To {name}: ", "bold"), output.state(delivery.status), *why)
+    output.heading(f"To {name}: ", output.state(delivery.status), *why)
     if delivery.blocks_key:
-        advice = "Later events with its ordering key wait until you replay or cancel it."
-        output.say(Styled(advice, "yellow"))
+        output.warn("Later events with its ordering key wait until you replay or cancel it.")
     output.table(
-        [">#", "Started", "Outcome", ">Code", ">ms", "Answer"],
-        (
-            [
-                attempt.number,
-                attempt.started_at,
-                output.state(attempt.outcome),
-                attempt.status_code,
-                attempt.duration_ms,
-                _answer(attempt),
-            ]
-            for attempt in attempts
-        ),
+        {
+            ">#": attempt.number,
+            "Started": attempt.started_at,
+            "Outcome": output.state(attempt.outcome),
+            ">Code": attempt.status_code,
+            ">ms": attempt.duration_ms,
+            "Answer": _answer(attempt),
+        }
+        for attempt in attempts
     )
 
 
@@ -172,11 +143,8 @@ def _answer(attempt: "AttemptInfo") -> str:
 
 
 def _show_payload(event: "EventDetail") -> None:
-    output.say()
-    output.say(
-        Styled("Payload", "bold"), f" ({event.content_type or 'no type'}, {event.size:,} bytes)"
-    )
+    output.heading("Payload", f" ({event.content_type or 'no type'}, {event.size:,} bytes)")
     if event.payload:
         output.block(event.payload[:_PAYLOAD_SHOWN])
     if event.payload is None or len(event.payload) > _PAYLOAD_SHOWN:
-        output.say(Styled("Add --payload for the whole of it.", "dim"))
+        output.say(output.Styled("Add --payload for the whole of it.", "dim"))

@@ -2,11 +2,11 @@
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import confirm, every, managing, one_tenant, together, yes_option
+from outbox.cli import flags, output
+from outbox.cli.session import admin, all_items, confirm
 from outbox.model.topology import ExchangeType
 
-_binding = together(
+_binding = flags.together(
     click.argument("source"),
     click.option(
         "--key",
@@ -18,7 +18,7 @@ _binding = together(
     click.option(
         "--exchange", "to_exchange", metavar="NAME", help="Send them to this exchange instead."
     ),
-    one_tenant,
+    flags.one_tenant,
 )
 
 
@@ -37,83 +37,74 @@ def exchange() -> None:
     help="Match keys by pattern, exactly, or not at all.",
     show_default=True,
 )
-@one_tenant
-def add(name: str, kind: str, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def add(name: str, kind: str) -> None:
     """Add an exchange."""
-    with managing(tenant) as admin:
-        output.result(
-            admin.exchanges.add(name, kind), f"Added the {kind} exchange {name}.", as_json
-        )
+    output.result(admin().exchanges.add(name, kind), f"Added the {kind} exchange {name}.")
 
 
 @exchange.command("list")
-@one_tenant
-def list_(tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def list_() -> None:
     """List exchanges."""
-    with managing(tenant) as admin:
-        found = list(every(admin.exchanges.list))
     output.listing(
-        found,
-        ["Tenant", "Name", "Type", "Built in"],
-        lambda one: [one.tenant, one.name, one.type, "yes" if one.built_in else ""],
-        as_json,
+        all_items(admin().exchanges.list),
+        lambda one: {
+            "Tenant": one.tenant,
+            "Name": one.name,
+            "Type": one.type,
+            "Built in": "yes" if one.built_in else "",
+        },
     )
 
 
 @exchange.command()
 @click.argument("source", required=False)
-@one_tenant
-def bindings(source: str | None, tenant: str, as_json: bool) -> None:
+@flags.one_tenant
+def bindings(source: str | None) -> None:
     """List bindings, of one exchange or of all."""
-    with managing(tenant) as admin:
-        if source is not None:
-            admin.exchanges.get(source)
-        found = list(every(admin.bindings.list, source=source))
+    if source is not None:
+        admin().exchanges.get(source)
     output.listing(
-        found,
-        ["Tenant", "Source", "Key", "To"],
-        lambda one: [one.tenant, one.source, one.key, one.endpoint or f"exchange {one.exchange}"],
-        as_json,
+        all_items(admin().bindings.list, source=source),
+        lambda one: {
+            "Tenant": one.tenant,
+            "Source": one.source,
+            "Key": one.key,
+            "To": one.endpoint or f"exchange {one.exchange}",
+        },
         empty="There is no binding.",
     )
 
 
 @exchange.command()
 @_binding
-def bind(
-    source: str, key: str, endpoint: str | None, to_exchange: str | None, tenant: str, as_json: bool
-) -> None:
+def bind(source: str, key: str, endpoint: str | None, to_exchange: str | None) -> None:
     """Route matching events from SOURCE to an endpoint or an exchange."""
-    with managing(tenant) as admin:
-        added = admin.bindings.add(source, key, endpoint=endpoint, exchange=to_exchange)
-    output.result(added, f"Bound {source} to {endpoint or to_exchange} with {key!r}.", as_json)
+    added = admin().bindings.add(source, key, endpoint=endpoint, exchange=to_exchange)
+    output.result(added, f"Bound {source} to {endpoint or to_exchange} with {key!r}.")
 
 
 @exchange.command()
 @_binding
-def unbind(
-    source: str, key: str, endpoint: str | None, to_exchange: str | None, tenant: str, as_json: bool
-) -> None:
+def unbind(source: str, key: str, endpoint: str | None, to_exchange: str | None) -> None:
     """Remove a binding. Deliveries that it has made go on."""
     from outbox.manage.views import BindingInfo
 
-    with managing(tenant) as admin:
-        admin.bindings.remove(source, key, endpoint=endpoint, exchange=to_exchange)
+    admin().bindings.remove(source, key, endpoint=endpoint, exchange=to_exchange)
     output.result(
-        BindingInfo(tenant, source, key, endpoint, to_exchange),
+        BindingInfo(admin().tenant, source, key, endpoint, to_exchange),
         f"Removed the binding from {source} to {endpoint or to_exchange} with {key!r}.",
-        as_json,
     )
 
 
 @exchange.command()
 @click.argument("name")
-@yes_option
-@one_tenant
-def delete(name: str, yes: bool, tenant: str, as_json: bool) -> None:
+@flags.yes
+@flags.one_tenant
+def delete(name: str, yes: bool) -> None:
     """Delete an exchange, with the bindings from it and to it."""
-    with managing(tenant) as admin:
-        found = admin.exchanges.get(name)
-        confirm(f"Delete {name} with its bindings?", yes)
-        admin.exchanges.delete(name)
-    output.result(found, f"Deleted the exchange {name}.", as_json)
+    found = admin().exchanges.get(name)
+    confirm(f"Delete {name} with its bindings?", yes)
+    admin().exchanges.delete(name)
+    output.result(found, f"Deleted the exchange {name}.")

@@ -1,13 +1,12 @@
 """`outbox listen`."""
 
 import asyncio
-from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import managing, one_tenant
+from outbox.cli import flags, output
+from outbox.cli.session import admin
 
 if TYPE_CHECKING:
     from outbox.model.message import Message
@@ -23,16 +22,9 @@ if TYPE_CHECKING:
 )
 @click.option("--secret", metavar="whsec_...", help="To sign with. Without it, one is printed.")
 @click.option("--once", is_flag=True, help="Stop when no event is due.")
-@one_tenant
+@flags.one_tenant
 def listen(
-    name: str,
-    url: str,
-    server: str | None,
-    token: str | None,
-    secret: str | None,
-    once: bool,
-    tenant: str,
-    as_json: bool,
+    name: str, url: str, server: str | None, token: str | None, secret: str | None, once: bool
 ) -> None:
     """Pass a pull endpoint's events to a local URL as signed webhooks, for development."""
     from outbox.local.listener import Messages, RemoteConsumer, forward, signing_secret
@@ -42,18 +34,16 @@ def listen(
         error = None if reply.outcome is Outcome.SUCCEEDED else reply.error
         result = {"eventId": message.event_id, "statusCode": reply.status_code, "error": error}
         line = f"{message.routing_key}  {message.event_id}  {error or reply.summary}"
-        output.result(result, line, as_json)
+        output.result(result, line)
 
-    with ExitStack() as stack:
-        consumer: Messages
-        if server is None:
-            endpoints = stack.enter_context(managing(tenant)).endpoints
-            consumer, token = endpoints.consumer(name), endpoints.secret(name)
-        elif token:
-            consumer = RemoteConsumer(server, name, token.strip())
-        else:
-            raise click.UsageError("--server needs the endpoint's secret: set PULL_SECRET.")
-        if secret is None:
-            secret = signing_secret(token)
-            output.note(f"The receiver verifies signatures with: {secret}")
-        asyncio.run(forward(consumer, url, secret, report, once=once))
+    consumer: Messages
+    if server is None:
+        consumer, token = admin().endpoints.consumer(name), admin().endpoints.secret(name)
+    elif token:
+        consumer = RemoteConsumer(server, name, token.strip())
+    else:
+        raise click.UsageError("--server needs the endpoint's secret: set PULL_SECRET.")
+    if secret is None:
+        secret = signing_secret(token)
+        output.note(f"The receiver verifies signatures with: {secret}")
+    asyncio.run(forward(consumer, url, secret, report, once=once))

@@ -6,20 +6,21 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
+from outbox.endpoints.options import camel
 from outbox.model.names import DEFAULT_TENANT
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.text import Text
 
 T = TypeVar("T")
+Row = Mapping[str, object]  # The keys are headings.
 
 # Controls, lone surrogates, and the marks that reverse the direction of what follows.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,6 +28,7 @@ _NEVER_WRAP = 10_000
 # People copy from these columns, so the others wrap first.
 _COPIED = ("Event", "Id", "Name")
 _LONGEST_WHOLE = 40
+_ERROR_WIDTH = 80
 _COLOURS = {
     "green": ("DONE", "succeeded", "active", "healthy", "ok", "create"),
     "red": ("FAILED", "failed", "rejected", "gone", "disabled", "failing", "problem", "delete"),
@@ -43,6 +45,20 @@ class Styled(NamedTuple):
 def state(word: object) -> Styled:
     colour = next((name for name, words in _COLOURS.items() if word in words), "cyan")
     return Styled(str(word), colour)
+
+
+def heading(*parts: object) -> None:
+    """Print an empty line, and then one whose first part is bold."""
+    say()
+    say(Styled(str(parts[0]), "bold"), *parts[1:])
+
+
+def warn(text: str) -> None:
+    say(Styled(text, "yellow"))
+
+
+def shortened(text: str | None) -> str | None:
+    return text if text is None or len(text) <= _ERROR_WIDTH else text[: _ERROR_WIDTH - 3] + "..."
 
 
 def visible(text: str, *, keep: str = "") -> str:
@@ -79,26 +95,28 @@ def body(text: str | None, as_base64: str | None) -> None:
         click.echo(data, nl=False)
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
-    """A name that starts with `>` aligns right. A first column of default tenants is left out."""
+def table(rows: Iterable[Row], *, empty: str = "") -> None:
+    """A heading that starts with `>` aligns right. A column of default tenants is left out."""
     from rich import box
     from rich.table import Table
+    from rich.text import Text
 
-    rows = list(rows)
-    if columns[0] == "Tenant" and all(row[0] == DEFAULT_TENANT for row in rows):
-        columns, rows = columns[1:], [row[1:] for row in rows]
+    if not (rows := list(rows)):
+        return say(empty) if empty else None
+    has_tenants = any(row.get("Tenant") != DEFAULT_TENANT for row in rows)
+    columns = {
+        heading: [Text(*_styled(row[heading])) for row in rows]
+        for heading in rows[0]
+        if heading != "Tenant" or has_tenants
+    }
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    cells = [[_text(value) for value in row] for row in rows]
-    for at, name in enumerate(columns):
-        justify: Any = "right" if name.startswith(">") else "left"
-        whole = name in _COPIED and all(len(row[at]) <= _LONGEST_WHOLE for row in cells)
-        grid.add_column(name.removeprefix(">"), justify=justify, overflow="fold", no_wrap=whole)
-    for row in cells:
-        grid.add_row(*row)
-    if grid.row_count:
-        _console().print(grid)
-    elif empty:
-        say(empty)
+    for heading, cells in columns.items():
+        justify: Any = "right" if heading.startswith(">") else "left"
+        whole = heading in _COPIED and all(len(cell) <= _LONGEST_WHOLE for cell in cells)
+        grid.add_column(heading.removeprefix(">"), justify=justify, overflow="fold", no_wrap=whole)
+    for line in zip(*columns.values(), strict=True):
+        grid.add_row(*line)
+    return _console().print(grid)
 
 
 def facts(pairs: Mapping[str, object]) -> None:
@@ -109,57 +127,41 @@ def facts(pairs: Mapping[str, object]) -> None:
         say(Styled(name.ljust(width), "bold"), value)
 
 
-def emit(value: object) -> None:
-    """Print one line of JSON, in ASCII, with the names of fields in camelCase."""
-    click.echo(json_line(value))
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get("--json"))
+
+
+def emitted(value: object) -> bool:
+    """Under --json, print the value and return True."""
+    if wants_json():
+        click.echo(json_line(value))
+    return wants_json()
 
 
 def json_line(value: object) -> str:
+    """One line of JSON, in ASCII, with the names of fields in camelCase."""
     return json.dumps(value, default=_plain)
 
 
-def result(value: object, message: str, as_json: bool) -> None:
-    if as_json:
-        emit(value)
-    else:
-        say(message)
+def result(value: object, *lines: str | None) -> None:
+    """Print the value under --json, and else the lines that are not empty."""
+    if not emitted(value):
+        for line in filter(None, lines):
+            say(line)
 
 
-def listing(
-    items: Sequence[T],
-    columns: Sequence[str],
-    row: Callable[[T], Sequence[object]],
-    as_json: bool,
-    *,
-    empty: str = "",
-) -> None:
-    if as_json:
-        emit({"items": items})
-    else:
-        table(columns, map(row, items), empty=empty)
-
-
-def page(
-    items: Sequence[T],
-    cursor: str | None,
-    columns: Sequence[str],
-    row: Callable[[T], Sequence[object]],
-    as_json: bool,
-    *,
-    empty: str,
-) -> None:
-    """Print the start of a listing, which goes on at `cursor`."""
-    if as_json:
-        emit({"items": items, "nextCursor": cursor})
-        return
-    table(columns, map(row, items), empty=empty)
-    if cursor:
-        note("There may be more: raise --limit, or add a filter.")
+def listing(items: Iterable[T], row: Callable[[T], Row], *, empty: str = "") -> None:
+    """`items` is all that there is, or a `Page` that may have a cursor to go on from."""
+    is_page = hasattr(items, "next_cursor")
+    if not emitted(items if is_page else {"items": (items := list(items))}):
+        table(map(row, items), empty=empty)
+        if getattr(items, "next_cursor", None):
+            note("There may be more: raise --limit, or add a filter.")
 
 
 @contextmanager
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes how many more are done. Only a terminal shows the bar."""
+    """Yields a function that takes how many are done. Only a terminal shows the bar."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
@@ -173,24 +175,14 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[int], N
         disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task(doing, total=total, count="")
-
-        def advance(more: int) -> None:
-            done = int(bar.tasks[0].completed) + more
-            bar.update(task, completed=done, count=f"{done:,}" + (f"/{total:,}" if total else ""))
-
-        yield advance
+        suffix = f"/{total:,}" if total else ""
+        yield lambda done: bar.update(task, completed=done, count=f"{done:,}{suffix}")
 
 
 def _console() -> "Console":
     from rich.console import Console
 
     return Console(highlight=False, width=None if sys.stdout.isatty() else _NEVER_WRAP)
-
-
-def _text(value: object) -> "Text":
-    from rich.text import Text
-
-    return Text(*_styled(value))
 
 
 def _styled(value: object) -> Styled:
@@ -209,15 +201,11 @@ def _painted(piece: Styled) -> str:
     return click.style(text, fg=style) if style else text
 
 
-def _camel(name: str) -> str:
-    return re.sub(r"_(.)", lambda found: found[1].upper(), name)
-
-
 def _plain(value: object) -> object:
     if isinstance(value, datetime):
         return value.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     if as_json := getattr(value, "as_json", None):
         return as_json()
     if dataclasses.is_dataclass(value):
-        return {_camel(one.name): getattr(value, one.name) for one in dataclasses.fields(value)}
+        return {camel(one.name): getattr(value, one.name) for one in dataclasses.fields(value)}
     raise TypeError(f"{type(value).__name__} has no JSON form")

@@ -1,26 +1,18 @@
 """`outbox publish`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import files, output
-from outbox.cli.common import (
-    Moment,
-    given,
-    header_option,
-    managing,
-    managing_with_store,
-    one_tenant,
-)
-from outbox.errors import InvalidInput, NotFound
-from outbox.model.names import SYSTEM_EXCHANGE, Status
+from outbox.cli import files, flags, output
+from outbox.cli.session import admin, given
+from outbox.errors import Forbidden, InvalidInput, NotFound
+from outbox.model.names import Status
 from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
-    from outbox.manage import Admin
     from outbox.publishing import NewEvent
 
 _JSON_TYPES = ("/json", "+json")
@@ -33,47 +25,41 @@ _JSON_TYPES = ("/json", "+json")
 @click.option("--id", "event_id", help="The eventId. Publishing it twice delivers once.")
 @click.option("--ordering-key", help="Events that share it arrive in order.")
 @click.option("--exchange", help="The exchange that routes it.  [default: events]")
-@header_option
+@flags.headers
 @click.option("--content-type", help="The payload's type.  [default: application/json]")
-@click.option("--not-before", type=Moment(1), help="Hold it until this time: 10m, or ISO 8601.")
-@click.option("--expires-at", type=Moment(1), help="Give up at this time: 12h, or ISO 8601.")
-@one_tenant
-def publish(
-    routing_key: str | None,
-    payload: str | None,
-    path: str | None,
-    tenant: str,
-    as_json: bool,
-    **options: Any,
-) -> None:
+@click.option(
+    "--not-before", type=flags.Moment(1), help="Hold it until this time: 10m, or ISO 8601."
+)
+@click.option("--expires-at", type=flags.Moment(1), help="Give up at this time: 12h, or ISO 8601.")
+@flags.one_tenant
+def publish(routing_key: str | None, payload: str | None, path: str | None, **options: Any) -> None:
     """Publish one event, or a file of them.
 
     PAYLOAD is JSON text, or @FILE. For any other text or bytes, give --content-type.
     """
     options = given(**options)
     if path is not None and routing_key is None and not options:
-        _publish_file(path, tenant, as_json)
+        _publish_file(path)
         return
     if path is not None or routing_key is None:
         raise click.UsageError("Give either ROUTING_KEY with its options, or --file alone.")
     in_header = {name.lower(): value for name, value in options.get("headers", {}).items()}
     content_type = options.get("content_type") or in_header.get("content-type", "/json")
     body = _body(payload, content_type.partition(";")[0].strip().lower().endswith(_JSON_TYPES))
-    with managing(tenant) as admin:
-        published = admin.events.publish(routing_key, body, **options)
-        if published.duplicate and _is_malformed(admin, published.event_id):
-            output.note(
-                "The stored event failed as malformed, and was never sent. To replace it, run "
-                "`outbox discard EVENT_ID`, then publish again."
-            )
+    published = admin().events.publish(routing_key, body, **options)
+    if published.duplicate and _is_malformed(published.event_id):
+        output.note(
+            "The stored event failed as malformed, and was never sent. To replace it, run "
+            "`outbox discard EVENT_ID`, then publish again."
+        )
     done = "Stored already, and unchanged:" if published.duplicate else "Published"
-    output.result(published, f"{done} {published.event_id}", as_json)
+    output.result(published, f"{done} {published.event_id}")
 
 
-def _is_malformed(admin: "Admin", event_id: str) -> bool:
+def _is_malformed(event_id: str) -> bool:
     return any(
-        not event.erased_at and not admin.deliveries.list(event_ref=event.ref, limit=1).items
-        for event in admin.events.list(event_id=event_id, limit=1)
+        not event.erased_at and not admin().deliveries.list(event_ref=event.ref, limit=1).items
+        for event in admin().events.list(event_id=event_id, limit=1)
         if event.status is Status.FAILED
     )
 
@@ -95,64 +81,56 @@ def _body(payload: str | None, is_json: bool) -> str | bytes | None:
     return text
 
 
-def _publish_file(path: str, tenant: str, as_json: bool) -> None:
+def _publish_file(path: str) -> None:
     text, source = files.read_text(path), files.source_name(path)
     stored = duplicates = 0
-    with managing_with_store(tenant) as (admin, _, settings):
-        batches = list(_checked_batches(admin, text, source, settings.max_payload))
-        if not batches:
-            raise InvalidInput(f"{source} holds no event")
-        with output.progress("Publishing", sum(len(batch) for _, batch in batches)) as advance:
-            for line, batch in batches:
-                try:
-                    receipts = admin.events.publish_many(batch)
-                except BaseException as error:
-                    error.add_note(
-                        f"The first {stored:,} events are stored, and some of the next "
-                        f"{len(batch):,}, from line {line}, may be. Publishing the file again "
-                        "repeats only those without an eventId"
-                    )
-                    raise
-                stored += len(receipts)
-                duplicates += sum(receipt.duplicate for receipt in receipts)
-                advance(len(receipts))
+    if not (batches := list(_checked_batches(text, source))):
+        raise InvalidInput(f"{source} holds no event")
+    with output.progress("Publishing", sum(len(batch) for _, batch in batches)) as show:
+        for line, batch in batches:
+            try:
+                receipts = admin().events.publish_many(batch)
+            except BaseException as error:
+                error.add_note(
+                    f"The first {stored:,} events are stored, and some of the next "
+                    f"{len(batch):,}, from line {line}, may be. Publishing the file again "
+                    "repeats only those without an eventId"
+                )
+                raise
+            duplicates += sum(receipt.duplicate for receipt in receipts)
+            show(stored := stored + len(receipts))
     again = f" Stored already, and unchanged: {duplicates:,}." if duplicates else ""
     output.result(
         {"published": stored - duplicates, "duplicates": duplicates},
         f"Published {counted(stored - duplicates, 'event')}.{again}",
-        as_json,
     )
 
 
-def _checked_batches(
-    admin: "Admin", text: str, source: str, max_payload: int
-) -> Iterator[tuple[int, list["NewEvent"]]]:
+def _checked_batches(text: str, source: str) -> Iterator[tuple[int, list["NewEvent"]]]:
     """Yield each batch with its first line. Whatever publishing would refuse is refused here."""
     from outbox.cli.event_file import read_events
-    from outbox.model.fields import read_tenant
-    from outbox.publishing.documents import MAX_BATCH, MAX_BATCH_BYTES, draft
+    from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES
 
-    exchanges: set[str] = set()
+    events, find_exchange = admin().events, cache(admin().exchanges.get)
     batch: list[NewEvent] = []
     first_line = size = 0
-    with output.progress("Checking") as advance:
-        for line, event in read_events(text, source):
+    with output.progress("Checking") as show:
+        for count, (line, event) in enumerate(read_events(text, source)):
             try:
-                weight = draft(event, admin.tenant, max_payload).size
-                if read_tenant(event.tenant, admin.tenant) != admin.tenant:
-                    raise InvalidInput(f"this is for {event.tenant!r}: give that as --tenant")
-                if event.exchange == SYSTEM_EXCHANGE:
-                    raise InvalidInput(f"only the outbox publishes on {SYSTEM_EXCHANGE!r}")
-                if event.exchange not in exchanges:
-                    exchanges.add(admin.exchanges.get(event.exchange).name)
-            except (InvalidInput, NotFound) as error:
-                raise InvalidInput(f"{source}, line {line}: {error}") from None
-            if len(batch) == MAX_BATCH or size + weight > MAX_BATCH_BYTES:
+                (draft,) = events.check_one(event)
+                find_exchange(event.exchange)
+            except (InvalidInput, NotFound, Forbidden) as error:
+                is_foreign = isinstance(error, Forbidden) and event.tenant is not None
+                cause = (
+                    f"this is for {event.tenant!r}: give that as --tenant" if is_foreign else error
+                )
+                raise InvalidInput(f"{source}, line {line}: {cause}") from None
+            if len(batch) == MAX_BATCH or size + draft.size > MAX_BATCH_BYTES:
                 yield first_line, batch
-                advance(len(batch))
+                show(count)
                 batch, size = [], 0
             first_line = first_line if batch else line
-            batch.append(replace(event, tenant=None))
-            size += weight
+            batch.append(event)
+            size += draft.size
     if batch:
         yield first_line, batch

@@ -4,41 +4,30 @@ from typing import Any
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import (
-    confirm_erasure,
-    given,
-    managing,
-    one_event,
-    one_tenant,
-    period,
-    yes_option,
-)
+from outbox.cli import flags, output
+from outbox.cli.session import admin, confirm_erasure, given
 from outbox.ops.wording import counted
 
 
 @click.command("erase-payload")
-@one_event
-@yes_option
-@one_tenant
-def erase_payload(
-    event_id: str | None, ref: str | None, yes: bool, tenant: str, as_json: bool
-) -> None:
+@flags.one_event
+@flags.yes
+@flags.one_tenant
+def erase_payload(event_id: str | None, ref: str | None, yes: bool) -> None:
     """Erase an event's payload and the responses to it, for good.
 
     The event can then never be sent. Publishing its eventId again still changes nothing.
     """
-    with managing(tenant) as admin:
-        event = admin.events.get(event_id, ref=ref)
-        name = event.event_id or event.ref
-        confirm_erasure(f"the payload of {name}", yes)
-        admin.events.erase_payload(event_id, ref=ref)
+    event = admin().events.get(event_id, ref=ref)
+    name = event.event_id or event.ref
+    confirm_erasure(f"the payload of {name}", yes)
+    admin().events.erase_payload(event_id, ref=ref)
     result = {"eventId": event.event_id, "ref": event.ref}
-    output.result(result, f"Erased the payload of {name}.", as_json)
+    output.result(result, f"Erased the payload of {name}.")
 
 
 @click.command()
-@one_event
+@flags.one_event
 @click.option(
     "--status",
     type=click.Choice(["FAILED"], case_sensitive=False),
@@ -46,17 +35,11 @@ def erase_payload(
 )
 @click.option("--key", "routing_key", help="Only events with this routing key, in full.")
 @click.option("--endpoint", metavar="NAME", help="Only events that failed there and nowhere else.")
-@period
-@yes_option
-@one_tenant
+@flags.period
+@flags.yes
+@flags.one_tenant
 def discard(
-    event_id: str | None,
-    ref: str | None,
-    status: str | None,
-    yes: bool,
-    tenant: str,
-    as_json: bool,
-    **filters: Any,
+    event_id: str | None, ref: str | None, status: str | None, yes: bool, **filters: Any
 ) -> None:
     """Delete a FAILED event with its deliveries, or all that match --status.
 
@@ -65,14 +48,13 @@ def discard(
     named = event_id is not None or ref is not None
     if named == (status is not None) or (named and given(**filters)):
         raise click.UsageError("Give either EVENT_ID, or --status FAILED with the filters.")
-    with managing(tenant) as admin:
-        if named:
-            event = admin.events.get(event_id, ref=ref)
-            admin.events.discard(ref=event.ref)
-            output.result(event, f"Discarded {event.event_id or event.ref}.", as_json)
-            return
-        confirm_erasure("every FAILED event that matches", yes)
-        done = admin.events.discard_failed(**filters)
+    if named:
+        event = admin().events.get(event_id, ref=ref)
+        admin().events.discard(ref=event.ref)
+        output.result(event, f"Discarded {event.event_id or event.ref}.")
+        return
+    confirm_erasure("every FAILED event that matches", yes)
+    done = admin().events.discard_failed(**filters)
     why = "block their ordering key, are being replayed, or also failed at another endpoint"
     left = f" Skipped {done.skipped:,}, which {why}." if done.skipped else ""
-    output.result(done, f"Discarded {counted(done.discarded, 'event')}.{left}", as_json)
+    output.result(done, f"Discarded {counted(done.discarded, 'event')}.{left}")

@@ -1,50 +1,46 @@
 """`outbox replay` and `cancel`."""
 
+import sys
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import output, task
-from outbox.cli.common import every, managing, one_event, one_tenant, period
+from outbox.cli import flags, output, task
 from outbox.cli.failures import FAILED
+from outbox.cli.session import admin, all_items
 from outbox.errors import Conflict, NotFound
 from outbox.model.delivery import Reason
 from outbox.model.names import Status
 from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
-    from outbox.manage import Admin
     from outbox.manage.views import DeliveryInfo, Replayed
 
 _endpoint = click.option("--endpoint", metavar="NAME", help="Only deliveries to this endpoint.")
 
 
 @click.command()
-@one_event
+@flags.one_event
 @_endpoint
 @click.option(
     "--status",
     type=click.Choice(["FAILED", "DONE", "PENDING", "UNROUTED"], case_sensitive=False),
     help="Replay all deliveries in this status, or all UNROUTED events, in place of one event.",
 )
-@period
+@flags.period
 @click.option("--key", "routing_key", help="With --status UNROUTED: the routing key, in full.")
 @click.option("--force", is_flag=True, help="Also repeat what a transactional handler has done.")
 @click.option("--include-cancelled", is_flag=True, help="Also send deliveries that were cancelled.")
-@one_tenant
+@flags.one_tenant
 def replay(
     event_id: str | None,
     ref: str | None,
-    endpoint: str | None,
     status: str | None,
+    routing_key: str | None,
     since: datetime | None,
     until: datetime | None,
-    routing_key: str | None,
-    force: bool,
-    include_cancelled: bool,
-    tenant: str,
-    as_json: bool,
+    **options: Any,
 ) -> None:
     """Send an event again, or all that match --status.
 
@@ -54,44 +50,30 @@ def replay(
     named = event_id is not None or ref is not None
     if named == (status is not None) or (named and (since or until)):
         raise click.UsageError("Give either EVENT_ID, or --status with --since and --until.")
-    if (endpoint if status == Status.UNROUTED else routing_key) is not None:
+    if (options["endpoint"] if status == Status.UNROUTED else routing_key) is not None:
         raise click.UsageError("--key goes with --status UNROUTED, and --endpoint with the rest.")
-    with managing(tenant) as admin, output.progress("Replaying") as advance:
-        if task.takes_over(admin, task.retry, event_id, as_json):
-            return
-        shown = 0
-
-        def moved(total: "Replayed") -> None:
-            nonlocal shown
-            advance(total.replayed - shown)
-            shown = total.replayed
-
+    if task.takes_over(task.retry, event_id):
+        return
+    with output.progress("Replaying") as show:
+        bulk: dict[str, Any] = {
+            "since": since,
+            "until": until,
+            "progress": lambda so_far: show(so_far.replayed),
+        }
         if status is None:
-            done, noun = _replay_one(admin, event_id, ref, endpoint, force, include_cancelled)
+            done, noun = _replay_one(event_id, ref, **options)
         elif status == Status.UNROUTED:
-            noun = "event"
-            done = admin.events.replay_unrouted(
-                routing_key=routing_key, since=since, until=until, progress=moved
-            )
+            done, noun = admin().events.replay_unrouted(routing_key=routing_key, **bulk), "event"
         else:
+            done = admin().deliveries.replay_matching(status=status, **options, **bulk)
             noun = "delivery"
-            done = admin.deliveries.replay_matching(
-                status=status,
-                endpoint=endpoint,
-                since=since,
-                until=until,
-                force=force,
-                include_cancelled=include_cancelled,
-                progress=moved,
-            )
     why = "need --force or --include-cancelled, or whose endpoint or payload is gone"
     left = f" Skipped {done.skipped:,}, which {why}."
     message = f"Replayed {counted(done.replayed, noun)}.{left if done.skipped else ''}"
-    output.result(done, message, as_json)
+    output.result(done, message)
 
 
 def _replay_one(
-    admin: "Admin",
     event_id: str | None,
     ref: str | None,
     endpoint: str | None,
@@ -100,8 +82,8 @@ def _replay_one(
 ) -> tuple["Replayed", str]:
     from outbox.manage.views import Replayed
 
-    event = admin.events.get(event_id, ref=ref)
-    chosen = _deliveries(admin, event.ref, endpoint)
+    event = admin().events.get(event_id, ref=ref)
+    chosen = _deliveries(event.ref, endpoint)
     if not include_cancelled:
         chosen = [one for one in chosen if one.reason != Reason.CANCELLED]
         if endpoint is not None and not chosen:
@@ -111,55 +93,46 @@ def _replay_one(
         chosen = [one for one in chosen if one.waiting == "retry"]
         if has_failed or not chosen:
             noun = "event" if event.status is Status.UNROUTED else "delivery"
-            done = admin.events.replay(
+            done = admin().events.replay(
                 ref=event.ref, force=force, include_cancelled=include_cancelled
             )
             return done, noun
     for delivery in chosen:
-        admin.deliveries.replay(delivery.id, force=force)
+        admin().deliveries.replay(delivery.id, force=force)
     return Replayed(len(chosen)), "delivery"
 
 
 @click.command()
-@one_event
+@flags.one_event
 @_endpoint
-@one_tenant
-@click.pass_context
-def cancel(
-    ctx: click.Context,
-    event_id: str | None,
-    ref: str | None,
-    endpoint: str | None,
-    tenant: str,
-    as_json: bool,
-) -> None:
+@flags.one_tenant
+def cancel(event_id: str | None, ref: str | None, endpoint: str | None) -> None:
     """End an event's waiting deliveries as FAILED.
 
     It also lets a failed delivery stop blocking its ordering key. Exits with 1 if a delivery is
     being sent, and so could not be cancelled.
     """
+    if task.takes_over(task.cancel, event_id):
+        return
     cancelled = missed = 0
-    with managing(tenant) as admin:
-        if task.takes_over(admin, task.cancel, event_id, as_json):
-            return
-        event = admin.events.get(event_id, ref=ref)
-        for delivery in _deliveries(admin, event.ref, endpoint):
-            if delivery.status in (Status.PENDING, Status.CLAIMED) or delivery.blocks_key:
-                try:
-                    admin.deliveries.cancel(delivery.id)
-                    cancelled += 1
-                except Conflict:
-                    missed += 1
+    event = admin().events.get(event_id, ref=ref)
+    for delivery in _deliveries(event.ref, endpoint):
+        if delivery.status in (Status.PENDING, Status.CLAIMED) or delivery.blocks_key:
+            try:
+                admin().deliveries.cancel(delivery.id)
+                cancelled += 1
+            except Conflict:
+                missed += 1
     if not cancelled and not missed:
         raise Conflict(f"the event is {event.status}, and has no waiting delivery to cancel")
     late = f" Too late for {missed:,}: being sent, or just finished." if missed else ""
     message = f"Cancelled {counted(cancelled, 'delivery')}.{late}"
-    output.result({"cancelled": cancelled, "missed": missed}, message, as_json)
-    ctx.exit(FAILED if missed else 0)
+    output.result({"cancelled": cancelled, "missed": missed}, message)
+    sys.exit(FAILED if missed else 0)
 
 
-def _deliveries(admin: "Admin", ref: str, endpoint: str | None) -> list["DeliveryInfo"]:
-    found = list(every(admin.deliveries.list, event_ref=ref, endpoint=endpoint))
+def _deliveries(ref: str, endpoint: str | None) -> list["DeliveryInfo"]:
+    found = list(all_items(admin().deliveries.list, event_ref=ref, endpoint=endpoint))
     if endpoint is not None and not found:
         raise NotFound(f"the event has no delivery to {endpoint!r}: see `outbox show`")
     return found

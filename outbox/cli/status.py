@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import any_tenant, connected, json_option, managing_with_store
+from outbox.cli import flags, output
 from outbox.cli.failures import FAILED
 from outbox.cli.output import Styled
+from outbox.cli.session import admin, connection, given
 from outbox.errors import ConfigurationError
 from outbox.ops.wording import backlog_parts, counted, some, span
 
@@ -23,56 +23,51 @@ _CHART_MINUTES = 30
 
 @click.command()
 @click.option("--shard", is_flag=True, help="Spread the tenants over the shards of a cluster.")
-@json_option
-def init(shard: bool, as_json: bool) -> None:
+@flags.json
+def init(shard: bool) -> None:
     """Create the collections and indexes, or migrate an older format. It is safe to repeat."""
     from outbox.migration import convert_history, migrate
     from outbox.store.sharding import Sharding
 
-    with connected() as (store, settings):
-        if shard:
-            Sharding(store).check_possible()
-        migrates = bool(store.schema.unconverted())
-        if not migrates:
-            store.schema.check_collections()
-        created = sum(map(len, store.schema.missing_indexes().values()))
-        with output.progress("Migrating" if migrates else "Building indexes"):
-            migrate(store, settings, output.note)
-            convert_history(store, settings, output.note)
-            shards = Sharding(store).apply() if shard else []
-    if as_json:
-        found = {"indexesCreated": created, "migrated": migrates}
-        output.emit(
-            {"database": settings.database_name} | found | ({"shards": shards} if shard else {})
-        )
-    else:
-        done = f"Indexes created: {created}." if created else "Nothing was missing."
-        done = "It was migrated." if migrates else done
-        done = f"Its tenants are spread over: {', '.join(shards)}." if shard else done
-        output.say(f"The database {settings.database_name} is ready. {done}")
+    store, settings = connection()
+    if shard:
+        Sharding(store).check_possible()
+    migrates = bool(store.schema.unconverted())
+    if not migrates:
+        store.schema.check_collections()
+    created = sum(map(len, store.schema.missing_indexes().values()))
+    with output.progress("Migrating" if migrates else "Building indexes"):
+        migrate(store, settings, output.note)
+        convert_history(store, settings, output.note)
+        shards = Sharding(store).apply() if shard else None
+    done = f"Indexes created: {created}." if created else "Nothing was missing."
+    done = "It was migrated." if migrates else done
+    done = f"Its tenants are spread over: {', '.join(shards)}." if shards else done
+    found = {"database": settings.database_name, "indexesCreated": created, "migrated": migrates}
+    output.result(
+        found | given(shards=shards), f"The database {settings.database_name} is ready. {done}"
+    )
 
 
 @click.command()
-@any_tenant
-def status(tenant: str, as_json: bool) -> None:
+@flags.any_tenant
+def status() -> None:
     """Show the backlog, the throughput, the workers and their troubles."""
     from outbox.ops.health import troubles
     from outbox.ops.health.endpoints import stuck
 
-    with managing_with_store(tenant) as (admin, store, settings):
-        store.schema.check_migrated()
-        found = admin.status.overview(minutes=_CHART_MINUTES)
-        if as_json:
-            output.emit(found)
-            return
-        cluster = found.cluster
-        assert cluster, "the command line acts as the administrator"
-        findings = [*troubles(store, settings, cluster), *stuck(admin.status.stuck_keys())]
+    store, settings = connection()
+    store.schema.check_migrated()
+    found = admin().status.overview(minutes=_CHART_MINUTES)
+    if output.emitted(found):
+        return
+    cluster = found.cluster
+    assert cluster, "the command line acts as the administrator"
     output.facts(_work(found) | _processes(cluster))
     if cluster.is_stalled:
-        output.say(Styled("Nothing is being delivered. `outbox doctor` names the fix.", "yellow"))
-    for finding in findings:
-        output.say(Styled(finding.message, "yellow"))
+        output.warn("Nothing is being delivered. `outbox doctor` names the fix.")
+    for finding in (*troubles(store, settings, cluster), *stuck(admin().status.stuck_keys())):
+        output.warn(finding.message)
 
 
 def _work(found: "Overview") -> dict[str, object]:
@@ -119,9 +114,8 @@ def _chart(values: Sequence[int]) -> str:
 
 
 @click.command()
-@json_option
-@click.pass_context
-def doctor(ctx: click.Context, as_json: bool) -> None:
+@flags.json
+def doctor(ctx: click.Context) -> None:
     """Check the whole deployment, and name the fix for what is wrong.
 
     Exits with 1 if there is a problem. It changes nothing in MongoDB, and sends one
@@ -131,15 +125,13 @@ def doctor(ctx: click.Context, as_json: bool) -> None:
     from outbox.ops.health.finding import problem
 
     try:
-        with connected() as (store, settings), output.progress("Checking"):
-            findings = diagnose(store, settings)
+        with output.progress("Checking"):
+            findings = diagnose(*connection())
     except ConfigurationError as error:
         fix = "Correct it in the environment or in .env. Nothing starts until then."
         findings = [problem("settings", "invalid_settings", f"{error}.", fix)]
     problems = sum(finding.level == "problem" for finding in findings)
-    if as_json:
-        output.emit({"ok": not problems, "findings": findings})
-    else:
+    if not output.emitted({"ok": not problems, "findings": findings}):
         for finding in findings:
             level = Styled(finding.level.ljust(9), output.state(finding.level).style)
             output.say(level, Styled(finding.check.ljust(11), "bold"), finding.message)
@@ -147,4 +139,4 @@ def doctor(ctx: click.Context, as_json: bool) -> None:
                 output.say(" " * 20, Styled("Fix: ", "bold"), finding.fix)
         output.say()
         output.say(f"Found {counted(problems, 'problem')}." if problems else "Found no problem.")
-    ctx.exit(FAILED if problems else 0)
+    sys.exit(FAILED if problems else 0)

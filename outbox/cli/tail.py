@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import any_tenant, every, managing_with_store
-from outbox.cli.events import filters, shortened
+from outbox.cli import flags, output
+from outbox.cli.events import filters
+from outbox.cli.session import admin, all_items, connection
 from outbox.errors import NotFound
 from outbox.model.names import DEFAULT_TENANT, Status
 
 if TYPE_CHECKING:
-    from outbox.manage import Admin
     from outbox.manage.views import EventInfo
 
 MAX_PER_LOOK = 3000
@@ -34,8 +33,8 @@ _FINISHED = (Status.DONE, Status.FAILED, Status.UNROUTED)
 class Follower:
     """Reports each new event, and each change of status until it has finished."""
 
-    def __init__(self, admin: "Admin", wanted: dict[str, Any], now: datetime) -> None:
-        self._events = admin.events
+    def __init__(self, wanted: dict[str, Any], now: datetime) -> None:
+        self._events = admin().events
         self._wanted = wanted
         self._since = now
         self._seen: dict[str, Status] = {}
@@ -43,13 +42,13 @@ class Follower:
 
     def start(self, count: int, status: str | None) -> Iterator["EventInfo"]:
         if count:
-            last = every(self._events.list, status=status, limit=count, **self._wanted)
+            last = all_items(self._events.list, status=status, limit=count, **self._wanted)
             yield from self._changed(list(islice(last, count))[::-1])
 
     def look(self, now: datetime) -> Iterator["EventInfo"]:
         listing, wanted = self._events.list, self._wanted
         # A period with an end leaves out what is not yet claimed, however much that is.
-        received = every(listing, since=self._since, until=_FOR_EVER, **wanted)
+        received = all_items(listing, since=self._since, until=_FOR_EVER, **wanted)
         recent = list(islice(received, MAX_PER_LOOK))
         if len(recent) == MAX_PER_LOOK:
             output.note("Events come faster than this can show them, so some are left out.")
@@ -89,23 +88,24 @@ class Follower:
     show_default=True,
     help="Earlier events to start with.",
 )
-@any_tenant
-def tail(status: str | None, lines: int, tenant: str, as_json: bool, **wanted: Any) -> None:
+@flags.any_tenant
+def tail(status: str | None, lines: int, **wanted: Any) -> None:
     """Follow events as they arrive and finish, until Ctrl-C."""
     from pymongo.errors import ConnectionFailure, ExecutionTimeout
 
-    with suppress(KeyboardInterrupt), managing_with_store(tenant) as (admin, store, _):
-        follower = Follower(admin, wanted, store.clock.now())
+    with suppress(KeyboardInterrupt):
+        clock = connection()[0].clock
+        follower = Follower(wanted, clock.now())
         for event in follower.start(lines, status):
-            _print(event, as_json)
+            _print(event)
         output.note("Following events. Ctrl-C stops.")
         away = False
         while True:
             time.sleep(_LOOK_EVERY)
             try:
-                for event in follower.look(store.clock.now()):
+                for event in follower.look(clock.now()):
                     if status in (None, event.status):
-                        _print(event, as_json)
+                        _print(event)
                 away = False
             except (ConnectionFailure, ExecutionTimeout):
                 if not away:
@@ -113,12 +113,11 @@ def tail(status: str | None, lines: int, tenant: str, as_json: bool, **wanted: A
                 away = True
 
 
-def _print(event: "EventInfo", as_json: bool) -> None:
+def _print(event: "EventInfo") -> None:
     from outbox.manage.views import EventInfo
 
-    if as_json:
-        summary = {name: getattr(event, name) for name in EventInfo.__dataclass_fields__}
-        output.emit(EventInfo(**summary))
+    summary = {name: getattr(event, name) for name in EventInfo.__dataclass_fields__}
+    if output.emitted(EventInfo(**summary)):
         return
     status = output.state(event.status)
     output.say(
@@ -126,5 +125,5 @@ def _print(event: "EventInfo", as_json: bool) -> None:
         status._replace(text=f"  {status.text:<10}"),
         "" if event.tenant == DEFAULT_TENANT else f"{event.tenant}:",
         f"{event.event_id or event.ref}  {event.routing_key or ''}",
-        output.Styled(f"  {shortened(event.last_error)}", "dim") if event.last_error else None,
+        output.Styled(f"  {output.shortened(event.last_error)}", "dim") if event.last_error else None,
     )

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from outbox.cli import output
-from outbox.cli.common import confirm_erasure, every, json_option, managing, yes_option
+from outbox.cli import flags, output
+from outbox.cli.session import admin, all_items, confirm_erasure
 from outbox.errors import InvalidInput
-from outbox.model.names import EVERY_TENANT
 from outbox.ops.wording import counted
 
 if TYPE_CHECKING:
-    from outbox.manage.views import Erased, TenantLimits
+    from outbox.manage.views import TenantLimits
 
 
 @click.group()
@@ -25,21 +24,19 @@ def tenant() -> None:
 
 @tenant.command("list")
 @click.option("--prefix", default="", help="Only names that start with this.")
-@json_option
-def list_(prefix: str, as_json: bool) -> None:
+@flags.json
+def list_(prefix: str) -> None:
     """List the tenants that have an endpoint."""
-    with managing(EVERY_TENANT) as admin:
-        found = list(every(admin.tenants.list, prefix=prefix))
-    output.listing(found, ["Name"], lambda one: [one.name], as_json, empty="No tenant matches.")
+    found = all_items(admin().tenants.list, prefix=prefix)
+    output.listing(found, lambda one: {"Name": one.name}, empty="No tenant matches.")
 
 
 @tenant.command()
 @click.argument("name")
-@json_option
-def limits(name: str, as_json: bool) -> None:
+@flags.json
+def limits(name: str) -> None:
     """Show the limits on a tenant's tokens. The NAME '*' shows the defaults."""
-    with managing(EVERY_TENANT) as admin:
-        _show_limits(admin.tenants.limits(name), as_json)
+    _show_limits(admin().tenants.limits(name))
 
 
 @tenant.command("set-limits")
@@ -49,19 +46,17 @@ def limits(name: str, as_json: bool) -> None:
 @click.option("--max-endpoints", type=int, help="The most webhooks that it may have.")
 @click.option("--max-timeout", type=float, help="The longest timeout that it may set, in seconds.")
 @click.option("--test-rate", type=float, help="Test events a second that it may send.")
-@json_option
-def set_limits(name: str, as_json: bool, **given: Any) -> None:
+@flags.json
+def set_limits(name: str, **limits: Any) -> None:
     """Replace the limits on a tenant's tokens. The NAME '*' sets the defaults.
 
     A limit that you leave out returns to its default.
     """
-    with managing(EVERY_TENANT) as admin:
-        _show_limits(admin.tenants.set_limits(name, **given), as_json)
+    _show_limits(admin().tenants.set_limits(name, **limits))
 
 
-def _show_limits(found: "TenantLimits", as_json: bool) -> None:
-    if as_json:
-        output.emit(found)
+def _show_limits(found: "TenantLimits") -> None:
+    if output.emitted(found):
         return
     rate = found.publish_rate
     output.facts(
@@ -83,15 +78,12 @@ def export(name: str, path: str | None) -> None:
 
     The last line has the type "end". An export without that line was cut short.
     """
-    written = 0
-    with managing(EVERY_TENANT) as admin:
-        records = admin.tenants.export(name)
-        with _destination(path) as file, output.progress("Exporting") as advance:
-            for record in records:
-                file.write(output.json_line(record) + "\n")
-                written += 1
-                advance(1)
-    output.note(f"Exported {counted(written - 1, 'record')} of {name}.")
+    records = admin().tenants.export(name)
+    with _destination(path) as file, output.progress("Exporting") as show:
+        for count, record in enumerate(records):
+            file.write(output.json_line(record) + "\n")
+            show(count)
+    output.note(f"Exported {counted(count, 'record')} of {name}.")
 
 
 @contextmanager
@@ -114,26 +106,20 @@ def _destination(path: str | None) -> Iterator[TextIO]:
 
 @tenant.command()
 @click.argument("name")
-@yes_option
-@json_option
-def erase(name: str, yes: bool, as_json: bool) -> None:
+@flags.yes
+@flags.json
+def erase(name: str, yes: bool) -> None:
     """Erase a tenant's events, deliveries, endpoints and tokens, for good.
 
     If the command is interrupted, run it again: it goes on where it stopped.
     """
     confirm_erasure(f"everything of the tenant {name}", yes)
-    with managing(EVERY_TENANT) as admin, output.progress("Erasing") as advance:
-        shown = 0
-
-        def moved(total: "Erased") -> None:
-            nonlocal shown
-            done = total.events + total.deliveries + total.endpoints
-            advance(done - shown)
-            shown = done
-
-        erased = admin.tenants.erase(name, progress=moved)
+    with output.progress("Erasing") as show:
+        erased = admin().tenants.erase(
+            name, progress=lambda so_far: show(sum(vars(so_far).values()))
+        )
     message = (
         f"Erased the tenant {name}, with {counted(erased.events, 'event')}, "
         f"{counted(erased.deliveries, 'delivery')} and {counted(erased.endpoints, 'endpoint')}."
     )
-    output.result(erased, message, as_json)
+    output.result(erased, message)

@@ -49,7 +49,7 @@ def apply_declaration(
     *,
     prune: bool,
     dry_run: bool,
-    advance: Callable[[int], object],
+    progress: Callable[[int], object],
 ) -> list[Change]:
     """A dry run does all the same, and then aborts: it fails wherever the real one would."""
     if store.schema.is_standalone():
@@ -63,7 +63,7 @@ def apply_declaration(
         changes = []
         for change in _Applier(admin, inner, settings, file, source).changes(prune):
             changes.append(change)
-            advance(1)
+            progress(len(changes))
         return changes
 
     return inner.atomically(work, commit=not dry_run)
