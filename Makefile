@@ -7,7 +7,7 @@ PYTHON ?= $(shell for name in python3 python3.13 python3.12 python3.11 python; d
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 QUICK := $(addprefix tests/,test_surface.py delivery dispatch model routing security settings testing)
 # What leans hardest on the libraries, and on the version of MongoDB.
-ON_LOWEST := $(addprefix tests/,compat settings ops/test_cli.py web/test_api.py \
+ON_LOWEST := $(addprefix tests/,compat settings cli/test_commands.py web/test_api.py \
 	endpoints/webhook/test_network.py) $(wildcard tests/*/test_private_names.py)
 ON_EACH_MONGODB := $(addprefix tests/,dispatch manage recovery ops/test_status.py)
 ON_EACH_CELERY := $(addprefix tests/celery/,test_install.py test_private_names.py test_worker.py)

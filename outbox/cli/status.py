@@ -115,7 +115,7 @@ def _chart(values: Sequence[int]) -> str:
 
 @click.command()
 @flags.json
-def doctor(ctx: click.Context) -> None:
+def doctor() -> None:
     """Check the whole deployment, and name the fix for what is wrong.
 
     Exits with 1 if there is a problem. It changes nothing in MongoDB, and sends one

@@ -125,5 +125,7 @@ def _print(event: "EventInfo") -> None:
         status._replace(text=f"  {status.text:<10}"),
         "" if event.tenant == DEFAULT_TENANT else f"{event.tenant}:",
         f"{event.event_id or event.ref}  {event.routing_key or ''}",
-        output.Styled(f"  {output.shortened(event.last_error)}", "dim") if event.last_error else None,
+        output.Styled(f"  {output.shortened(event.last_error)}", "dim")
+        if event.last_error
+        else None,
     )

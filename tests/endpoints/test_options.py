@@ -7,8 +7,8 @@ import pytest
 
 from outbox import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.endpoints.options import ALL_OPTIONS, camel
+from tests.cli.conftest import Command
 from tests.dashboard.visitor import Visitor
-from tests.ops.conftest import Command
 from tests.support.wire import local_tls
 from tests.web.server import ADMIN_TOKEN, Server
 

@@ -1,13 +1,11 @@
 import itertools
-import json
 from datetime import timedelta
 
 import pytest
-from click.testing import CliRunner
 
-from outbox.cli import cli
 from outbox.store.catalog.endpoints import new_endpoint_id
 from outbox.store.monitoring.workers import WorkerRow
+from tests.cli.conftest import outbox  # noqa: F401
 
 
 class Seeder:
@@ -48,28 +46,6 @@ class Seeder:
 @pytest.fixture
 def seed(store):
     return Seeder(store)
-
-
-class Command:
-    """Runs `outbox` in this process, and checks its exit code unless `code` is None."""
-
-    def __init__(self, env):
-        self.env = env
-
-    def __call__(self, *argv, code=0, env=None, input=None):
-        result = CliRunner().invoke(
-            cli, list(map(str, argv)), input, self.env | (env or {}), catch_exceptions=False
-        )
-        assert code in (None, result.exit_code), result.output
-        return result
-
-    def json(self, *argv, **options):
-        return json.loads(self(*argv, "--json", **options).stdout)
-
-
-@pytest.fixture
-def outbox(outbox_env):
-    return Command(outbox_env)
 
 
 @pytest.fixture

@@ -1,2 +1,2 @@
-from tests.ops.conftest import outbox  # noqa: F401
+from tests.cli.conftest import outbox  # noqa: F401
 from tests.web.conftest import api, serve  # noqa: F401
