@@ -1,10 +1,9 @@
 """Enqueued Celery tasks, for the administrator."""
 
-from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.task_views import TaskDetail, TaskInfo
 from outbox.manage.views import Page
 from outbox.model.tasks import TaskState
-from outbox.web.api.common import Body, Cursor, Key, Limit, json_router
+from outbox.web.api.common import Body, Key, Paging, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("tasks")
@@ -18,14 +17,10 @@ class TaskName(Body):
 
 @router.get("/tasks")
 def list_tasks(
-    admin: CallersAdmin,
-    state: TaskState | None = None,
-    name: Key | None = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
+    admin: CallersAdmin, page: Paging, state: TaskState | None = None, name: Key | None = None
 ) -> Page[TaskInfo]:
     """The newest come first."""
-    return admin.tasks.list(state=state, name=name, cursor=cursor, limit=limit)
+    return admin.tasks.list(state=state, name=name, **page)
 
 
 @router.get("/tasks/{id}")
