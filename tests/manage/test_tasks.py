@@ -5,8 +5,8 @@ from celery import Celery, chord, group
 
 from outbox import Conflict, InvalidInput, NotFound, Outbox
 from outbox.celery import install
+from tests.cli.conftest import Command
 from tests.dashboard.visitor import Visitor
-from tests.ops.conftest import Command
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.web.conftest import serve  # noqa: F401
 from tests.web.server import ADMIN_TOKEN, ok
