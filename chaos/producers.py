@@ -52,7 +52,7 @@ class Producers:
         self._outbox = Outbox(db)
         self._seed = seed
         self._tenants = tenant_names(tenants)
-        self._stopped = threading.Event()
+        self._stopped, self._aborted_run = threading.Event(), threading.Event()
         self._numbers = itertools.count()
         self._threads = ThreadPoolExecutor(len(_PRODUCERS) + 1)
 
@@ -61,7 +61,10 @@ class Producers:
         self._running.append(self._threads.submit(self._stand_by))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        """Unless the run has failed, each producer first learns whether its last commit held."""
+        if failure:
+            self._aborted_run.set()
         self._stopped.set()
         self._threads.shutdown()
         self.check()
@@ -128,7 +131,7 @@ class Producers:
                 if not self._is_durable(batch):
                     continue
             except PyMongoError:
-                if time.monotonic() > deadline or self._stopped.wait(0.2):
+                if time.monotonic() > deadline or self._aborted_run.wait(0.2):
                     raise
                 continue
             self.committed.update((sent.event_id, sent) for sent, _ in batch)
