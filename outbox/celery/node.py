@@ -112,6 +112,8 @@ class Node:
             if partitions.in_use(self._store, self._settings) > 1:
                 return "skipped"
             election = self._recovery.run(catch_up=True, stopping=self._stopping.is_set)
+        except PyMongoError:  # The heartbeat reports the outage.
+            return "failed"
         finally:
             self._recovering.release()
         if not isinstance(election, Elected):

@@ -112,20 +112,17 @@ class MongoRecoveryStore:
             rows = [row for row in rows if row.get("endpoint") not in pulled]
         handlers = {id_ for id_, endpoint in endpoints.items() if endpoint.kind is Kind.HANDLER}
         self._end_transactions([row for row in rows if row.get("endpoint") in handlers])
-        claims = []
-        for row in rows:
-            endpoint = endpoints.get(row.get("endpoint", ""))
-            reason, error = self._verdict(row, endpoint)
-            claims.append(
-                StaleClaim(
-                    id=row["_id"],
-                    event_id=row["eventId"],
-                    destination=endpoint.name if endpoint else None,
-                    hopeless=error,
-                    record=_Record(row, False, reason),
-                )
-            )
-        return claims
+        return [self._claim(row, endpoints.get(row.get("endpoint", ""))) for row in rows]
+
+    def _claim(self, row: DeliveryRow, endpoint: Endpoint | None) -> StaleClaim:
+        reason, error = self._why_hopeless(row, endpoint)
+        return StaleClaim(
+            id=row["_id"],
+            event_id=row["eventId"],
+            destination=endpoint.name if endpoint else None,
+            hopeless=error,
+            record=_Record(row, is_event=False, reason=reason),
+        )
 
     def _end_transactions(self, rows: Sequence[DeliveryRow]) -> None:
         if workers := {row["worker"] for row in rows if "worker" in row}:
@@ -133,20 +130,16 @@ class MongoRecoveryStore:
             if dead := workers - alive:
                 end_transactions(self._store.collections, dead)
 
-    def _verdict(
+    def _why_hopeless(
         self, row: DeliveryRow, endpoint: Endpoint | None
     ) -> tuple[Reason, str] | tuple[None, None]:
         settings = self._settings
         if endpoint is None:
             return Reason.UNSENDABLE, ENDPOINT_DELETED
-        if endpoint.kind is not Kind.TASK and row.get("failures", 0) >= (
-            allowed := attempts_allowed(settings, endpoint.retry_schedule)
-        ):
-            limit = (
-                "OUTBOX_MAX_ATTEMPTS" if endpoint.retry_schedule is None else "its retry schedule"
-            )
-            used = f"it has used its {allowed} attempts ({limit})"
-            return Reason.EXHAUSTED, used
+        allowed = attempts_allowed(settings, schedule := endpoint.retry_schedule)
+        if endpoint.kind is not Kind.TASK and row.get("failures", 0) >= allowed:
+            limit = "OUTBOX_MAX_ATTEMPTS" if schedule is None else "its retry schedule"
+            return Reason.EXHAUSTED, f"it has used its {allowed} attempts ({limit})"
         if row.get("crashes", 0) + ("run" in row) >= settings.max_crashes:
             return Reason.CRASHED, crashed_too_often(settings.max_crashes)
         return None, None
@@ -158,7 +151,7 @@ def _event(row: Document) -> StaleClaim:
     return StaleClaim(
         id=id_bytes(row["_id"]).hex(),
         event_id=event_id or str(row["_id"]),
-        record=_Record(row, True),
+        record=_Record(row, is_event=True),
     )
 
 
