@@ -10,7 +10,7 @@ from outbox.endpoints.options import InvalidOption
 from outbox.endpoints.webhook.spec import verification_key
 from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
-from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.paging import every_item
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.ops.declaration import (
     EndpointTable,
@@ -193,7 +193,11 @@ class _Applier:
         }
         for number, one in enumerate(file.bindings):
             wanted[one.source, one.key, one.endpoint, one.exchange] = ("bindings", number)
-        stored = dict.fromkeys(self._stored_routes())
+        stored = dict.fromkeys(
+            (one.source, one.key, one.endpoint, one.exchange)
+            for one in every_item(bindings.list)
+            if one.tenant == self.admin.tenant  # The tenant "*" lists those of all.
+        )
         for route in stored:
             source, key, endpoint, exchange = route
             if route not in wanted and (endpoint in file.endpoints or exchange in file.exchanges):
@@ -206,15 +210,6 @@ class _Applier:
                 with self._at(*place):
                     bindings.add(source, key, endpoint=endpoint, exchange=exchange)
             yield _binding("unchanged" if route in stored else "create", route)
-
-    def _stored_routes(self) -> Iterator[Route]:
-        cursor = None
-        while True:
-            page = self.admin.bindings.list(cursor=cursor, limit=MAX_LIMIT)
-            own = (one for one in page if one.tenant == self.admin.tenant)  # "*" lists all
-            yield from ((one.source, one.key, one.endpoint, one.exchange) for one in own)
-            if (cursor := page.next_cursor) is None:
-                return
 
 
 def _binding(action: Action, route: Route) -> Change:

@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason
-from outbox.model.endpoint import EndpointHealth
 from outbox.model.names import Status
 
 Tone = Literal["good", "bad", "warn", "info", "idle"]
@@ -37,16 +36,6 @@ TASK_BADGES = {
     "failed": Badge("Failed", "bad"),
     "cancelled": Badge("Cancelled", "idle"),
 }
-HEALTH_BADGES = {
-    EndpointHealth.HEALTHY: Badge("Healthy", "good"),
-    EndpointHealth.REFUSING: Badge("Refusing", "warn"),
-    EndpointHealth.FAILING: Badge("Failing", "warn"),
-    EndpointHealth.BACKING_OFF: Badge("Backing off", "warn"),
-    EndpointHealth.DOWN: Badge("Down", "bad"),
-    EndpointHealth.UNSUPPORTED: Badge("Unsupported", "bad"),
-    EndpointHealth.PAUSED: Badge("Paused", "idle"),
-    EndpointHealth.DISABLED: Badge("Disabled", "bad"),
-}
 WAITING_BADGES = {
     "held": Badge("Held", "warn"),
     "behind_key": Badge("In line", "warn"),
@@ -77,4 +66,6 @@ def attempt_badge(attempt: AttemptInfo) -> Badge:
 
 
 def endpoint_badge(endpoint: EndpointInfo) -> Badge:
-    return HEALTH_BADGES[endpoint.health]
+    tones: dict[str, Tone] = {"healthy": "good", "paused": "idle"}
+    tones |= dict.fromkeys(("down", "unsupported", "disabled"), "bad")
+    return Badge(endpoint.health.replace("_", " ").capitalize(), tones.get(endpoint.health, "warn"))

@@ -1,9 +1,10 @@
 """The geometry of the overview's charts. The template draws it as SVG."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from outbox.ops.wording import span
 from outbox.store.monitoring.series import Point
@@ -56,78 +57,38 @@ def charts(series: Sequence[Point]) -> list[Chart]:
     style = "%H:%M" if len(series) < 24 * 60 else "%a %H:%M"
     times = [group[0].at.strftime(style) for group in groups]
     each = "a minute" if width == 1 else f"in {width} minutes"
-    succeeded = [sum(point.succeeded for point in group) for group in groups]
-    failed = [sum(point.failed for point in group) for group in groups]
-    backlog = [_highest(point.backlog for point in group) for group in groups]
-    ages = [_highest(point.oldest_due_age for point in group) for group in groups]
-    return [
-        _bars("Throughput", f"deliveries {each}", "good", succeeded, times, "Nothing delivered"),
-        _bars("Failures", f"failed attempts {each}", "bad", failed, times, "No failures"),
-        _line("Backlog", "open deliveries", "info", backlog, times, _count, _round_count),
-        _line("Oldest due delivery", "time waited", "warn", ages, times, _age, _round_age),
-    ]
 
-
-def _bars(
-    title: str, unit: str, tone: str, values: Sequence[int], times: Sequence[str], empty: str
-) -> Chart:
-    top, total = _round_count(max(values)), sum(values)
-    return Chart(
-        title,
-        unit,
-        tone,
-        summary=f"{total:,} in all",
-        columns=_columns(values, times, top, _count),
-        levels=_levels(top, _count),
-        times=_axis_times(times),
-        is_line=False,
-        empty=None if total else f"{empty} in this period",
-    )
-
-
-def _line(
-    title: str,
-    unit: str,
-    tone: str,
-    values: Sequence[float | None],
-    times: Sequence[str],
-    label: Callable[[float], str],
-    round_up: Callable[[float], float],
-) -> Chart:
-    peak = _highest(values)
-    top = round_up(peak or 0)
-    return Chart(
-        title,
-        unit,
-        tone,
-        summary="" if peak is None else f"peak {label(peak)}",
-        columns=_columns(values, times, top, label),
-        levels=_levels(top, label),
-        times=_axis_times(times),
-        is_line=True,
-        empty="No samples in this period" if peak is None else None,
-    )
-
-
-def _columns(
-    values: Sequence[float | None], times: Sequence[str], top: float, label: Callable[[float], str]
-) -> list[Column]:
-    return [
-        Column(
-            index * STEP,
-            value and round(max(_THINNEST, value / top * HEIGHT), 1),
-            f"{time} UTC: {'no sample' if value is None else label(value)}",
+    def chart(title: str, unit: str, tone: str, field: str, no_bars: str | None = None) -> Chart:
+        """A count is summed and drawn as bars. A level is drawn as a line of its peaks."""
+        combine: Any = sum if no_bars else _highest
+        values = [combine(getattr(point, field) for point in group) for group in groups]
+        label, round_up = (
+            (_age, _round_age) if field == "oldest_due_age" else (_count, _round_count)
         )
-        for index, (value, time) in enumerate(zip(values, times, strict=True))
+        peak = _highest(values)
+        top = round_up(peak or 0)
+        if no_bars:
+            summary, empty = f"{sum(values):,} in all", None if peak else no_bars
+        else:
+            summary, empty = ("", "No samples") if peak is None else (f"peak {label(peak)}", None)
+        columns = [
+            Column(
+                index * STEP,
+                value and round(max(_THINNEST, value / top * HEIGHT), 1),
+                f"{time} UTC: {'no sample' if value is None else label(value)}",
+            )
+            for index, (value, time) in enumerate(zip(values, times, strict=True))
+        ]
+        levels, axis = [label(top), label(top / 2), "0"], [*times[:: COLUMNS // 3], "now"]
+        empty = empty and f"{empty} in this period"
+        return Chart(title, unit, tone, summary, columns, levels, axis, not no_bars, empty)
+
+    return [
+        chart("Throughput", f"deliveries {each}", "good", "succeeded", "Nothing delivered"),
+        chart("Failures", f"failed attempts {each}", "bad", "failed", "No failures"),
+        chart("Backlog", "open deliveries", "info", "backlog"),
+        chart("Oldest due delivery", "time waited", "warn", "oldest_due_age"),
     ]
-
-
-def _levels(top: float, label: Callable[[float], str]) -> list[str]:
-    return [label(top), label(top / 2), "0"]
-
-
-def _axis_times(times: Sequence[str]) -> list[str]:
-    return [times[0], times[COLUMNS // 3], times[2 * COLUMNS // 3], "now"]
 
 
 def _highest(values: Iterable[float | None]) -> float | None:

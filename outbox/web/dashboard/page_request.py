@@ -38,6 +38,7 @@ class PageRequest:
 
     templates: ClassVar[Environment] = dashboard_templates
     cookie_prefix: ClassVar[str] = "outbox_"
+    is_portal: ClassVar[bool] = False
 
     http: Request
     store: Store

@@ -43,8 +43,7 @@ def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:
 
 
 def _only_owner(admin: Admin, name: str) -> str:
-    found = list(with_name(admin, name))
-    if not found:
+    if not (found := with_name(admin, name)):
         raise NotFound(f"no tenant has an endpoint {name!r}")
     if len(found) > 1:
         choices = some(f"{endpoint.tenant}/{name}" for endpoint in found)

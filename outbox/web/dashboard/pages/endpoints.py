@@ -1,12 +1,13 @@
 """The list of endpoints, one endpoint's page, and the buttons on it."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 
 from starlette.responses import Response
 
+from outbox.errors import InvalidInput
 from outbox.manage import Admin
 from outbox.manage.endpoint_info import facts
-from outbox.manage.paging import MAX_LIMIT
+from outbox.manage.paging import every_item
 from outbox.manage.views import EndpointInfo
 from outbox.model.fields import read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
@@ -125,11 +126,9 @@ def back_to_endpoint(request: PageRequest, note: str) -> Response:
     return request.redirect(request.back(request.endpoint_url(admin.tenant, name)), note)
 
 
-def with_name(admin: Admin, name: str) -> Iterator[EndpointInfo]:
-    """Yield the endpoints with exactly this name, of which each tenant may have one."""
-    cursor = None
-    while True:
-        found = admin.endpoints.list(search=name, cursor=cursor, limit=MAX_LIMIT)
-        yield from (endpoint for endpoint in found if endpoint.name == name)
-        if (cursor := found.next_cursor) is None:
-            return
+def with_name(admin: Admin, name: str) -> list[EndpointInfo]:
+    """Find the endpoints with exactly this name, of which each tenant may have one."""
+    with suppress(InvalidInput):  # No endpoint can have such a name.
+        found = every_item(admin.endpoints.list, search=check_name("the endpoint", name))
+        return [endpoint for endpoint in found if endpoint.name == name]
+    return []

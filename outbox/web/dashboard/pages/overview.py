@@ -17,6 +17,7 @@ from outbox.web.dashboard.page_request import PageRequest
 PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
 
 _ROWS = 4
+_FAILURES_SORTED = 100  # The listing goes by when the events came, not by when they failed.
 
 
 def show(request: PageRequest) -> Response:
@@ -24,7 +25,7 @@ def show(request: PageRequest) -> Response:
     if period not in PERIODS:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
     # This listing comes first, since it also creates the indexes that the counts rely on.
-    failures = admin.deliveries.list(status=Status.FAILED, limit=_ROWS).items
+    failures = admin.deliveries.list(status=Status.FAILED, limit=_FAILURES_SORTED).items
     found = admin.status.overview(minutes=PERIODS[period])
     cluster, stuck_keys = found.cluster, admin.status.stuck_keys()
     findings = troubles(request.store, request.settings, cluster) if cluster else []
@@ -40,7 +41,7 @@ def show(request: PageRequest) -> Response:
         health=found.endpoints,
         charts=charts(found.series),
         unwell=list(_unwell(request)),
-        failures=failures,
+        failures=sorted(failures, key=lambda one: one.finished_at or one.created_at)[::-1][:_ROWS],
         cluster=cluster,
         findings=[*findings, *stuck(stuck_keys)],
         stuck_keys=stuck_keys[:_ROWS],

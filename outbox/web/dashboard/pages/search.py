@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
+from typing import Any
 from urllib.parse import unquote
 
 from starlette.responses import Response
 
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.manage import Admin
-from outbox.manage.views import EndpointInfo, EventInfo
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.manage.views import EventInfo
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.endpoints import with_name
 
@@ -38,7 +38,7 @@ def find(request: PageRequest) -> Response:
         "routing_key": _events(admin, routing_key=text),
     }
     groups = {field: events for field, events in found.items() if events}
-    endpoints = _endpoints(admin, text)
+    endpoints = with_name(admin, text)[:_ROWS]
     if len(groups) == 1 and not endpoints and not by_id:
         return request.redirect(links.to("events", **dict.fromkeys(groups, text)))
     if len(endpoints) == 1 and not groups:
@@ -61,23 +61,7 @@ def _by_id(admin: Admin, text: str) -> Sequence[EventInfo]:
     return ()
 
 
-def _events(
-    admin: Admin,
-    *,
-    event_id: str | None = None,
-    routing_key: str | None = None,
-    ordering_key: str | None = None,
-) -> Sequence[EventInfo]:
-    try:
-        return admin.events.list(
-            event_id=event_id, routing_key=routing_key, ordering_key=ordering_key, limit=_ROWS
-        ).items
-    except InvalidInput:  # No event can have such a key.
-        return ()
-
-
-def _endpoints(admin: Admin, text: str) -> Sequence[EndpointInfo]:
-    try:
-        return list(islice(with_name(admin, check_name("the endpoint", text)), _ROWS))
-    except InvalidInput:  # No endpoint can have such a name.
-        return ()
+def _events(admin: Admin, **key: Any) -> Sequence[EventInfo]:
+    with suppress(InvalidInput):  # No event can have such a key.
+        return admin.events.list(limit=_ROWS, **key).items
+    return ()

@@ -20,6 +20,7 @@ class PortalRequest(PageRequest):
 
     templates: ClassVar[Environment] = portal_templates
     cookie_prefix: ClassVar[str] = "outbox_portal_"
+    is_portal: ClassVar[bool] = True
 
     @property
     def links(self) -> Links:
