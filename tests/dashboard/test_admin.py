@@ -120,18 +120,3 @@ def test_a_mistyped_tenant_is_questioned(operator, acme, admin, receiver):
     assert "Did you mean acme?" in operator.open("/ui/events", tenant="acmee").text
     assert "check its name" in operator.open("/ui/events", tenant="zzz").text
     assert operator.open("/ui/events", tenant="producer").texts(".notice.warn:not([hidden])") == []
-
-
-def test_nobody_else_sees_or_uses_these_pages(site, admin, fail):
-    fail("a")
-    token, ref = admin.tokens.create(), admin.events.get("a").ref
-    tenant = Visitor(site).sign_in(token.token)
-    event = tenant.find("a")
-    assert event.buttons == ["Replay"]
-    fields = event.form("Replay")[1] | {"key": "order.paid", "scopes": "read"}
-    pages = ("tokens", "portal-links", "limits", "event-types", "discard")
-    for path in pages:
-        tenant.open(f"/ui/{path}", 403)
-    actions = (f"events/{ref}/erase", f"events/{ref}/discard", f"tokens/{token.id}/revoke")
-    for path in (*pages, *actions, "event-types/delete"):
-        tenant.post(f"/ui/{path}", fields, 403)

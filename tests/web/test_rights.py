@@ -137,7 +137,8 @@ API = {
 _UI, _PORTAL = "/ui/endpoints/{owner}/{name}", "/portal/{tenant}/endpoints/{name}"
 _SOURCE = "/ui/sources/{owner}/{name}"
 FAILED = {"query": {"status": "FAILED"}}
-SEEN_FAILED, SEEN_WAITING = {"status": "FAILED"}, {"status": "PENDING", "ids": WAITING}
+SEEN_FAILED = {"status": "FAILED", "attempts": "1"}
+SEEN_WAITING = {"status": "PENDING", "ids": WAITING}
 
 # Who may, what the audit log then says, and the fields that differ from those on the form.
 # Besides, the dashboard admits no portal's token, and the portal no other.
@@ -158,13 +159,25 @@ PAGES = {
     },
     "GET /ui/search": (READ, None, {"query": {"q": "theirs"}}),
     "GET /ui/tenants": (ADMINISTRATOR | {"support"}, None, {}),
-    "GET /ui/audit-log": (ADMINISTRATOR, None, {}),
     "GET /ui/tasks": (ADMINISTRATOR, None, {}),
     "GET /ui/tasks/{id}": (ADMINISTRATOR, None, TASK),
     "POST /ui/tasks/{id}/cancel": (ADMINISTRATOR, "task.cancelled", TASK),
     "POST /ui/tasks/{id}/retry": (ADMINISTRATOR, "task.retried", ENDED_TASK),
     "POST /ui/tasks/pause": (ADMINISTRATOR, "endpoint.paused", {"name": "t"}),
     "POST /ui/tasks/resume": (ADMINISTRATOR, "endpoint.resumed", {"name": "t"}),
+    **{
+        f"GET /ui/{page}": (ADMINISTRATOR, None, {})
+        for page in ("audit-log", "tokens", "portal-links", "limits", "event-types", "discard")
+    },
+    "POST /ui/tokens": (ADMINISTRATOR, "token.created", {"scopes": "read"}),
+    "POST /ui/tokens/{id}/revoke": (ADMINISTRATOR, "token.revoked", {"ids": TOKEN}),
+    "POST /ui/portal-links": (ADMINISTRATOR, "portal_link.created", {}),
+    "POST /ui/limits": (ADMINISTRATOR, "tenant.limits_set", {"max_endpoints": "5"}),
+    "POST /ui/event-types": (ADMINISTRATOR, "event_type.created", {"key": "new"}),
+    "POST /ui/event-types/delete": (ADMINISTRATOR, "event_type.deleted", {"key": "k"}),
+    "POST /ui/discard": (ADMINISTRATOR, "events.discarded", {}),
+    "POST /ui/events/{ref}/discard": (ADMINISTRATOR, "event.discarded", {}),
+    "POST /ui/events/{ref}/erase": (ADMINISTRATOR, "event.payload_erased", {}),
     "GET /ui/sources": (ADMINISTRATOR, None, {}),
     f"GET {_SOURCE}": (ADMINISTRATOR, None, {}),
     "POST /ui/sources": (ADMINISTRATOR, "source.created", SOURCE | {"owner": "{tenant}"}),

@@ -41,7 +41,9 @@ def show(request: PageRequest) -> Response:
         health=found.endpoints,
         charts=charts(found.series),
         unwell=list(_unwell(request)),
-        failures=sorted(failures, key=lambda one: one.finished_at or one.created_at)[::-1][:_ROWS],
+        failures=sorted(failures, key=lambda one: one.finished_at or one.created_at, reverse=True)[
+            :_ROWS
+        ],
         cluster=cluster,
         findings=[*findings, *stuck(stuck_keys)],
         stuck_keys=stuck_keys[:_ROWS],
