@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+from celery import Celery
 from starlette.routing import compile_path
 
+from outbox import Outbox
 from outbox.model.delivery import attempt_id
 from outbox.web.dashboard.routes import PAGES
 from tests.dashboard.visitor import Visitor
@@ -17,6 +19,7 @@ ADMINISTRATORS = [
     f"/ui/{name}"
     for name in (
         "tenants",
+        "tasks",
         "sources",
         "sources/default/shop",
         "endpoints/acme/main/secret",
@@ -61,12 +64,14 @@ def test_no_page_reads_more_than_a_few_entries_of_an_index(site, operator, admin
         for row in db.outbox_deliveries.find({}, {"_id": 1})
     )
     tenant = Visitor(site).sign_in(admin.for_tenant("acme").tokens.create().token)
+    with Celery(set_as_current=False) as app:
+        task = f"/ui/tasks/{Outbox(db).enqueue(app.signature('charge'))}"
     paths, profiled, served = paths_over(db), set(), set()
     db.create_collection("system.profile", capped=True, size=64 * 1024 * 1024)
     db.command("profile", 2, filter={"ns": {"$in": [f"{db.name}.{name}" for name in LARGE]}})
     seen = 0
     for visitor in (operator, tenant):
-        for path in paths + ADMINISTRATORS * (visitor is operator):
+        for path in paths + [*ADMINISTRATORS, task] * (visitor is operator):
             answer = visitor.http.get(site + path, timeout=60)
             assert answer.status_code == 200, path
             queries = list(db.system.profile.find({"planSummary": {"$exists": True}}).skip(seen))

@@ -169,7 +169,7 @@ class Backlogs:
         """The lanes with a due delivery: since when for those that may send, and the held ones."""
         stages: list[Document] = [
             {"$match": {"lane": names}},
-            {"$sort": {"lane": 1, "dueAt": 1}},
+            {"$sort": {"lane": 1, "bucket": 1, "dueAt": 1}},  # A lane lies in one bucket.
             {"$group": {"_id": "$lane", "since": {"$first": "$dueAt"}}},
         ]
         rows = self._deliveries.aggregate(stages, hint="due", batchSize=_ONE_BATCH)
