@@ -15,8 +15,9 @@ from chaos.builds import CHECKOUT, Build
 from chaos.options import TIMING, Options
 from chaos.relay import Relay
 from chaos.servers import Broker, Mongo
+from chaos.shards import ShardedMongo
 from chaos.stored import SECRET_KEY, WRONG_KEY, NewWebhook, add_webhooks
-from chaos.workload import CRASH_CODE, ROUTES, WEBHOOKS, webhooks_by_tenant
+from chaos.workload import CRASH_CODE, ROUTES, WEBHOOKS, tenant_names, webhooks_by_tenant
 from outbox.errors import OutboxError
 from outbox.leader import Holder, MongoLeases
 from outbox.local.nodes import WORKER_READY
@@ -92,11 +93,17 @@ class Cluster:
         self.unexpected_exits: list[str] = []
         # Relays cost CPU, so a run has only those that its faults need.
         splittable = "isolate-primary" in options.kinds
-        self.mongo = stack.enter_context(
-            Mongo(stack, folder, options.members, splittable=splittable)
-        )
+        self.shards: ShardedMongo | None = None
+        if "kill-shard" in options.kinds:
+            self.shards = ShardedMongo(stack, folder, options.members)
+            url, announced = f"{self.shards.url}/chaos", self.shards.announced
+        else:
+            self.mongo = stack.enter_context(
+                Mongo(stack, folder, options.members, splittable=splittable)
+            )
+            url, announced = f"{self.mongo.url}/chaos?replicaSet=rs0", self.mongo.announced
         self.broker = Broker(stack, folder, options.broker)
-        self.mongo_url = url = f"{self.mongo.url}/chaos?replicaSet=rs0"
+        self.mongo_url = url
         client: MongoClient[Any] = MongoClient(url, serverSelectionTimeoutMS=3000)
         self.db = stack.enter_context(client).get_default_database()
         values = TIMING | {
@@ -111,7 +118,7 @@ class Cluster:
         self.nodes = [Node(f"node{n + 1}", folder, env) for n in range(NODES)]
         # This one runs only during its fault.
         self.stranger = Node("stranger", folder, env | {"OUTBOX_SECRET_KEY": WRONG_KEY})
-        servers = {"mongo": self.mongo.announced, "broker": {self.broker.port: self.broker.port}}
+        servers = {"mongo": announced, "broker": {self.broker.port: self.broker.port}}
         for node in (*self.nodes, self.stranger):
             for server, ports in servers.items():
                 if any(kind.endswith(f"-from-{server}") for kind in options.kinds):
@@ -127,6 +134,8 @@ class Cluster:
         for node in self.nodes:
             node.worker.wait_for_log(WORKER_READY)
         self._add_endpoints(port, options.tenants)
+        if self.shards:
+            self.shards.shard(stack, self.db, tenant_names(options.tenants))
 
     def start_beats(self, stack: ExitStack) -> None:
         for node in self.nodes:

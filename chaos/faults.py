@@ -294,6 +294,19 @@ def freeze_mongo(scene: Scene) -> None:
         member.signal(SIGCONT)
 
 
+def kill_shard(scene: Scene) -> None:
+    """The shards take turns to lose their primary. One with three members elects another."""
+    assert scene.cluster.shards is not None
+    shard = scene.cluster.shards.next_shard()
+    primary = wait_for(shard.primary, "a primary")
+    scene.begin()
+    primary.kill()
+    scene.wait_out(scene.hold)
+    primary.start()
+    deliveries = scene.cluster.db.outbox_deliveries
+    wait_for(lambda: [deliveries.count_documents({"_id": ""})], "every shard to answer")
+
+
 def hit_mongo(fault: Callable[[Scene], None], scene: Scene) -> None:
     """The fault is over once a majority takes writes again."""
     scene.strike.hits_every_worker = True
@@ -353,6 +366,7 @@ FAULTS = {
     "isolate-primary": Fault("mongo", partial(hit_mongo, isolate_primary)),
     "kill-mongo": Fault("mongo", partial(hit_mongo, kill_mongo)),
     "freeze-mongo": Fault("mongo", partial(hit_mongo, freeze_mongo)),
+    "kill-shard": Fault("mongo", partial(hit_mongo, kill_shard)),
     "clock-ahead": Fault("clock", partial(shift_clock, WRONG_BY)),
     "clock-behind": Fault("clock", partial(shift_clock, -WRONG_BY)),
     "crash-handler": Fault("worker", crash_in_handler),
@@ -363,4 +377,4 @@ FAULTS = {
 
 def possible_kinds(broker: str, members: int) -> tuple[str, ...]:
     absent = ("redis" if broker == "rabbitmq" else "rabbitmq", *(["primary"] * (members == 1)))
-    return tuple(kind for kind in FAULTS if not kind.endswith(absent))
+    return tuple(kind for kind in FAULTS if not kind.endswith((*absent, "shard")))

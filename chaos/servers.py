@@ -11,7 +11,7 @@ from outbox.local.process import Process
 from outbox.local.servers import Redis
 from tests.support.rabbitmq import RabbitMQ
 
-_MONGO_ARGUMENTS = (
+MONGO_ARGUMENTS = (
     # A killed worker's open transaction holds its documents until MongoDB ends it.
     "--setParameter=transactionLifetimeLimitSeconds=4",
     # Members then tell the relay who they are.
@@ -34,7 +34,7 @@ class Mongo(ReplicaSet):
     """With `splittable`, the members know each other by the ports of `relay`."""
 
     def __init__(self, stack: ExitStack, folder: Path, size: int, *, splittable: bool) -> None:
-        super().__init__(folder, size=size, args=_MONGO_ARGUMENTS)
+        super().__init__(folder, size=size, args=MONGO_ARGUMENTS)
         self.relay = Relay("members-link", folder, (member.port for member in self.members))
         # These are the ports that drivers learn from the set, by each member's own port.
         self.announced = {member.port: member.port for member in self.members}

@@ -37,7 +37,7 @@ class _Cursor:
     is_due: bool = True
     after: tuple[Any, ...] = ()
     rests_until: float = 0.0
-    is_wary: bool = False  # Its last search ended among another poller's events.
+    is_wary: bool = False  # Its next search may well run into another poller's backlog.
 
 
 class EventQueue:
@@ -81,7 +81,7 @@ class EventQueue:
         own = [event for event in found.events if self._partition.owns(event.tenant)]
         self._add(own, is_backlog=found.is_full)
         cursor = self._cursors[search.tenant]
-        cursor.after, cursor.is_wary = found.after, found.is_full and own[-1:] != found.events[-1:]
+        cursor.after = found.after
         if found.seconds > _SLOW_SEARCH_SECONDS:
             cursor.rests_until = now + min(_REST_FACTOR * found.seconds, _LONGEST_REST)
         if search.tenant is not None:
@@ -89,7 +89,9 @@ class EventQueue:
             return
         if len(self._foreign) > _MAX_REMEMBERED:
             self._foreign.clear()
-        for tenant, count in Counter(event.tenant for event in found.events).items():
+        counts = Counter(event.tenant for event in found.events)
+        cursor.is_wary = self._partition.of > 1 and max(counts.values(), default=0) >= self._many
+        for tenant, count in counts.items():
             if tenant and count >= self._many and self._partition.owns(tenant):
                 self._cursors[tenant] = _Cursor(found.is_full, rests_until=cursor.rests_until)
                 cursor.rests_until = 0.0  # The busy tenant bears the rest, and no other.
