@@ -15,8 +15,12 @@ class _Member(Mongod):
 class ReplicaSet:
     """Several members, each of which can be stopped and started on its own."""
 
-    def __init__(self, folder: Path, *, size: int = 3, args: Sequence[str] = (), name: str = "rs0") -> None:
-        self.members: list[Mongod] = [_Member(folder / str(n), args=args, replica_set=name) for n in range(size)]
+    def __init__(
+        self, folder: Path, *, size: int = 3, args: Sequence[str] = (), name: str = "rs0"
+    ) -> None:
+        self.members: list[Mongod] = [
+            _Member(folder / str(n), args=args, replica_set=name) for n in range(size)
+        ]
         self.url = "mongodb://" + ",".join(member.address for member in self.members)
 
     def __enter__(self) -> Self:

@@ -32,7 +32,9 @@ class ShardedMongo:
 
     def __init__(self, stack: ExitStack, folder: Path, size: int) -> None:
         program = fetch(MONGOD)
-        config = Mongod(folder / "config", replica_set="config", args=["--configsvr"], program=program)
+        config = Mongod(
+            folder / "config", replica_set="config", args=["--configsvr"], program=program
+        )
         address = f"config/{stack.enter_context(config).address}"
         mongos = stack.enter_context(Mongos(folder, program.with_name("mongos"), address))
         self.url, self.announced = mongos.url, {mongos.port: mongos.port}

@@ -16,7 +16,7 @@ BYSTANDER = "bystander"
 NOISY = "noisy"
 BATCHED, PULLED = "batched", "pulled"  # consumers.py adds these two, to the default tenant.
 # These tenants publish now and then, and some fall into each of two, three or four partitions.
-BYSTANDERS = tuple(f"calm-{number}" for number in range(4))
+BYSTANDERS = tuple(f"calm-{number}" for number in (0, 1, 4, 10))
 
 
 class Webhook(NamedTuple):

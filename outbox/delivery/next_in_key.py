@@ -93,8 +93,8 @@ def start_successors(
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )
     for head, job in zip(heads, jobs, strict=True):
-        job.endpoint = (endpoints or {}).get(job.run.endpoint_id)
+        job.endpoint = endpoints.get(job.run.endpoint_id)
         job.events = events if job.behind else None
         if job.endpoint and head.endpoint and job.endpoint.revision != head.endpoint.revision:
             job.turn_ends = 0  # Its cap may be lower now, which only the poller can apply.
-    return ready_to_send(jobs, ours, events or {}, store.clock.estimate())
+    return ready_to_send(jobs, ours, events, store.clock.estimate())

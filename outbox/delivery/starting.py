@@ -69,7 +69,7 @@ def start(
         if (row := rows.get(claim.delivery_id)) is None or not _may_start(claim, row):
             continue
         del rows[claim.delivery_id]
-        endpoint = (endpoints or {}).get(row["endpoint"])
+        endpoint = endpoints.get(row["endpoint"])
         slots = slots_for(row.get("size", 0), settings.worker_bytes, settings.worker_slots)
         if "run" not in row and endpoint and passes_on(endpoint):
             result.unwanted.append(claim)
@@ -92,9 +92,9 @@ def start(
         lambda: load_events(store, to_load),
     )
     for job in result.to_render:
-        event = _event_of(job, events or {})
+        event = _event_of(job, events)
         job.event = event if isinstance(event, Event) else None
-    return result._replace(jobs=ready_to_send(result.jobs, ours, events or {}, now))
+    return result._replace(jobs=ready_to_send(result.jobs, ours, events, now))
 
 
 def needs_preparing(endpoint: Endpoint) -> bool:
@@ -119,9 +119,9 @@ def start_rendered(
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )
     for job in jobs:
-        job.endpoint = (endpoints or {}).get(job.run.endpoint_id)
+        job.endpoint = endpoints.get(job.run.endpoint_id)
         job.read_at, job.safe_until = read_at, read_at + settings.claim_timeout
-    return ready_to_send(jobs, ours, events or {}, now)
+    return ready_to_send(jobs, ours, events, now)
 
 
 def load_events(store: Store, runs: Sequence[Run], ahead: Sequence[DeliveryRow] = ()) -> Events:

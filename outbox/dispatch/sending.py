@@ -67,7 +67,7 @@ class Sending:
         for lane in (lane for lane, count in counts.items() if count < 0):
             by_lane[lane] = queries.newest_untried(lane, now) or by_lane[lane]
         deliveries = {lane: list(map(_waiting, own)) for lane, own in by_lane.items()}
-        return Fetched(deliveries, endpoints or {})
+        return Fetched(deliveries, endpoints)
 
     def send(self, deliveries: Sequence[Waiting], claim: EventClaim) -> Sent:
         store, (token, now, until) = self._store, claim

@@ -41,9 +41,10 @@ class Status(StrEnum):
 def bucket_of(tenant: str) -> int:
     """MongoDB's own hash of the name, so that the server and a hashed shard key agree with us.
 
-    What all tenants share has the lowest bucket, which lies on the database's primary shard.
+    What all tenants share has the lowest bucket, which lies on the database's primary shard. So
+    has the default tenant, since a handler may pass from it to every tenant with its deliveries.
     """
-    if tenant == EVERY_TENANT:
+    if tenant in (EVERY_TENANT, DEFAULT_TENANT):
         return LOWEST_BUCKET
     text = tenant.encode() + b"\0"
     digest = hashlib.md5(struct.pack("<3i", 0, _BSON_TEXT, len(text)) + text, usedforsecurity=False)

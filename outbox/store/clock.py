@@ -2,17 +2,12 @@
 
 import time
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
 
 from outbox.store.collections import Collections
 
 _RESYNC_AFTER = 5.0
 # A slower answer says little about the time, so the next call asks again.
 _TRUSTED_ROUND_TRIP = 0.25
-
-
-class Clock(Protocol):
-    def now(self) -> datetime: ...
 
 
 class ServerClock:

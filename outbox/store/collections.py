@@ -66,13 +66,9 @@ class Collections:
 
     @cached_property
     def is_standalone(self) -> bool:
-        return is_standalone(self.db)
-
-
-def is_standalone(db: Database[Any]) -> bool:
-    """Such a server has no transactions, snapshot reads or change streams."""
-    hello = db.command("hello")
-    return "setName" not in hello and hello.get("msg") != "isdbgrid"
+        """Such a server has no transactions, snapshot reads or change streams."""
+        hello = self.db.command("hello")
+        return "setName" not in hello and hello.get("msg") != "isdbgrid"
 
 
 def among(values: Iterable[Any]) -> Document:

@@ -10,7 +10,7 @@ from pymongo.errors import DuplicateKeyError, OperationFailure
 from outbox.errors import NotMigrated
 from outbox.model.format import EVENT_ID_INDEX, FORMAT_VERSION, check_format
 from outbox.model.names import Status
-from outbox.store.collections import PRESENT, Collections, Document, among, is_standalone
+from outbox.store.collections import PRESENT, Collections, Document, among
 from outbox.store.events.states import DEAD_LETTER, DUPLICATE, UNANNOUNCED
 from outbox.store.indexes import INDEXES, wanted_beside
 from outbox.store.schema_faults import BLOCKING, IndexFields, find_schema_faults
@@ -63,7 +63,7 @@ class Schema:
         return sorted(self._collections.workers.distinct("_id", query))
 
     def is_standalone(self) -> bool:
-        return is_standalone(self._collections.db)
+        return self._collections.is_standalone
 
     def prepare(self) -> None:
         """Create whatever is missing. Any number of processes may do so at once."""

@@ -1,5 +1,7 @@
 """One database, opened: the named operations, grouped by what they act on."""
 
+from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any, Self
 
 import pymongo
@@ -40,11 +42,11 @@ from outbox.store.events.retention import Retention
 from outbox.store.events.states import EventStates
 from outbox.store.monitoring.stats import Stats
 from outbox.store.monitoring.workers import Workers
-from outbox.store.overlap import Overlap
 from outbox.store.schema import Schema
 from outbox.store.shards import Shards
 from outbox.store.task_queries import TaskQueries
 from outbox.store.tasks import Tasks
+from outbox.threads import DaemonThreads
 
 _CLOSE_TIMEOUT = 1.0
 
@@ -59,7 +61,7 @@ class Store:
         self.collections = collections
         self.shards = shards = Shards(collections)
         self.clock = ServerClock(collections)
-        self.overlap = Overlap()
+        self._threads = DaemonThreads("outbox-overlap")
         self.schema = Schema(collections)
         self.events = EventStates(collections, shards)
         self.event_queries = EventQueries(collections, shards)
@@ -108,6 +110,18 @@ class Store:
                 f"OUTBOX_MONGO_URL cannot be used ({type(error).__name__}): check its host, port "
                 "and options, and percent-encode the user name and password"
             ) from None
+
+    def overlap(self, first: Callable[[], Any], *others: Callable[[], Any] | None) -> list[Any]:
+        """Make independent calls at once, and return their results, with None for a None.
+
+        An error is raised only once every call has ended, so a retry never races with its own past.
+        """
+        futures = [call and self._threads.submit(call) for call in others]
+        try:
+            result = first()
+        finally:
+            wait([future for future in futures if future])
+        return [result, *(future and future.result() for future in futures)]
 
     def prepare(self) -> None:
         self.schema.prepare()

@@ -33,7 +33,9 @@ def counters(cluster):
     for kind, targets in status["shardingStatistics"]["numHostsTargeted"].items():
         found[f"scattered {kind}"] = targets["manyShards"] + targets["allShards"]
     for shard in cluster.shards.values():
-        found["examined"] += shard.command("serverStatus")["metrics"]["queryExecutor"]["scannedObjects"]
+        found["examined"] += shard.command("serverStatus")["metrics"]["queryExecutor"][
+            "scannedObjects"
+        ]
     return found
 
 

@@ -22,6 +22,14 @@ def test_the_server_and_the_pollers_agree_on_each_tenants_partition(db, outbox, 
         assert own == sorted(one for one in TENANTS if partition_of(one, 3) == slot) != []
 
 
+def test_a_poller_is_told_of_its_own_inserts_and_of_those_that_the_server_cannot_place(db, store):
+    own = [one for one in TENANTS if partition_of(one, 3) == 1]
+    with store.event_queries.watch_inserts(Partition(1, 3)) as stream:
+        db.outbox_events.insert_many({"tenant": one} for one in [*TENANTS, "default", 42])
+        told = [next(stream)["event"]["tenant"] for _ in range(len(own) + 2)]
+    assert sorted(told, key=str) == [42, "default", *sorted(own)]
+
+
 def test_a_replica_set_cannot_be_sharded(db, outbox_env):
     if db.client.is_mongos:
         pytest.skip("this is a sharded cluster")

@@ -13,7 +13,7 @@ from pymongo.change_stream import CollectionChangeStream
 
 from outbox.model.delivery import can_address, identity
 from outbox.model.fields import key_spellings, tenant_spellings
-from outbox.model.names import Status
+from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
 from outbox.store.events.candidates import Candidate, Found, Search, Skip
 from outbox.store.events.states import ODD_STATUS, ORDER, TO_ROUTE, claimed, expired
@@ -134,11 +134,11 @@ class EventQueries:
             {"$match": {"operationType": "insert"}},
             {"$project": {"event": event}},
         ]
-        if partition.of > 1:  # A tenant that is not text goes to every poller, to be read there.
+        if partition.of > 1:  # What the server cannot place goes to every poller, to be read there.
             bucket, own = {"$toHashedIndexKey": "$event.tenant"}, partition.buckets
             is_own = {"$and": [{"$gte": [bucket, own[0]]}, {"$lte": [bucket, own[-1]]}]}
-            not_text = {"event.tenant": {"$not": {"$gt": ""}}}
-            stages.append({"$match": {"$or": [not_text, {"$expr": is_own}]}})
+            unplaced = {"event.tenant": {"$not": {"$gt": "", "$ne": DEFAULT_TENANT}}}
+            stages.append({"$match": {"$or": [unplaced, {"$expr": is_own}]}})
         return self._events.watch(stages, max_await_time_ms=_WATCH_WAIT_MS, batch_size=_WATCH_BATCH)
 
     def _in_queue(
