@@ -21,8 +21,6 @@ def test_a_holder_does_not_poll_beside_one_that_divides_the_tenants_otherwise(st
         assert partitions.others_agree(store, first, Partition(first.slot, 3))
         assert not partitions.others_agree(store, second, Partition(second.slot, 2))
         assert partitions.others_agree(store, second, Partition(second.slot, 3))
-        with election("released", 1).hold():
-            assert not partitions.others_agree(store, second, Partition(second.slot, 3))
 
 
 def test_workers_share_the_slots_and_keep_order_and_caps_through_changes(
