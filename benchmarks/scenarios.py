@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from benchmarks import batches, data, http_publish, measures, neighbours, pages, publish, replay
 from benchmarks.history import add_history
+from benchmarks.jobs import measure as jobs
 
 _DELAY = 0.02
 _TENANTS = 30
@@ -229,6 +230,13 @@ SCENARIOS = {
         _own("slow filters", noise=neighbours.slow_filters, events=30, copies=10),
         _own("slow template", noise=neighbours.slow_template, events=30),
         _own("large bodies", noise=neighbours.large_events, events=200),
+    ],
+    "jobs": [
+        _ours("bare Celery", partial(jobs.celery_tasks, tracked=False)),
+        _ours("no-op tasks", partial(jobs.celery_tasks, tracked=True)),
+        _ours("no-op handlers", jobs.handlers),
+        _ours("PgQueuer", partial(jobs.on_postgres, name="PgQueuer")),
+        _ours("Procrastinate", partial(jobs.on_postgres, name="Procrastinate")),
     ],
     "memory": [Measurement("events of 1 MiB", neighbours.with_large_events)],
     "scale": [Measurement("at scale", _at_scale, repeated=False)],

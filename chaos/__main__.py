@@ -57,6 +57,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> tupl
     callback=_numbers,
     help="OUTBOX_POLLERS. With a list such as 3,2,3 the nodes change it one by one, mid-run.",
 )
+@click.option("--tasks/--no-tasks", default=True, help="Also run Celery tasks, on the checkout.")
 @click.option("--commit", help="Install this commit, and run it in place of the checkout.")
 @click.option("--upgrade-from", help="Begin on this commit, and migrate amid the faults.")
 @click.option("--keep", is_flag=True, help="Keep the logs of a run that passed.")
@@ -84,7 +85,7 @@ def main(only: tuple[str, ...], faults: int | None, keep: bool, **values: Any) -
             result = run(options, folder, lambda line: click.echo(line, err=True))
     except OutboxError as error:
         raise click.ClickException(str(error)) from None
-    problems = check(result.evidence)
+    problems = check(result.evidence) | result.task_problems
     click.echo(f"\n{table(options, result, problems)}\n")
     found = {name: [f"{name}: {one}\n" for one in some] for name, some in problems.items() if some}
     (folder / "faults.txt").write_text("".join(f"{s}\n" for s in result.evidence.strikes))

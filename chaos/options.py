@@ -38,6 +38,7 @@ class Options:
     tenants: int = 4
     # The nodes have each of these values of OUTBOX_POLLERS in turn.
     pollers: tuple[int, ...] = (1,)
+    tasks: bool = False
     build: Build = CHECKOUT
     upgrade_from: Build | None = None
     # The run stops waiting once no event has finished for this many seconds.

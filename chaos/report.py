@@ -20,6 +20,7 @@ def table(options: Options, result: Result, problems: Mapping[str, list[str]]) -
     rows = [
         *_size(options, result),
         *((name, f"{len(found):,}") for name, found in problems.items()),
+        *((name, f"{count:,}") for name, count in result.task_figures.items()),
         *_side_effects(evidence),
         *_times(evidence),
         *_bystanders(evidence),

@@ -19,6 +19,7 @@ from chaos.plan import Episode, Roll, Step, Upgrade, plan, with_rolls
 from chaos.producers import Producers
 from chaos.source import sending_payments
 from chaos.stale import lose_messages, start_the_clock
+from chaos.tasks import TaskLoad
 
 _LEAST_CALM = 1.0
 _BACKLOG_SECONDS = 10
@@ -32,6 +33,8 @@ class Result:
     evidence: Evidence
     stale_claims: dict[str, float]
     duration: float
+    task_problems: dict[str, list[str]]
+    task_figures: dict[str, int]
 
 
 def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
@@ -72,6 +75,8 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
         if stale := start_the_clock(cluster):
             progress(f"{len(stale):,} claims have lost their messages")
             _drain(lambda: _open_events(cluster), options.patience)
+        if tasks := TaskLoad(stack, cluster, folder, options.seed) if options.tasks else None:
+            tasks.begin()
         provider = sending_payments(cluster, producers.committed, folder, options.seed)
         with producers, ExitStack() as extras:
             if not options.upgrade_from:  # The release that is upgraded has none of these.
@@ -101,11 +106,15 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
                 producers.check()
             commit_up_to(options.events)
         progress("draining")
+        if tasks:
+            tasks.end()
+            _drain(tasks.count_open, options.patience)
         # An event may be DONE while a crash has left its only delivery for recovery to close.
         _drain(lambda: _open_events(cluster) + _open_claims(cluster), options.patience)
         _stop_workers(cluster, stack)
         evidence = gather(cluster, producers, strikes, upgraded_at)
-        return Result(evidence, stale, time.monotonic() - began)
+        verdict = tasks.judge(strikes) if tasks else ({}, {})
+        return Result(evidence, stale, time.monotonic() - began, *verdict)
 
 
 def _play(

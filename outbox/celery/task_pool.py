@@ -120,8 +120,8 @@ class TaskPool:
         app, name, id_ = self._worker.app, task.stored.name, ""
         try:
             message = celery_message(task.job.run, task.stored, app)
-            if (id_ := message.headers["id"]) in self._given:  # It replaces one that still runs.
-                _resolve(task, None)
+            if (id_ := message.headers["id"]) in self._given:  # One with its id has yet to end.
+                self._waiting.append(task)
                 return
             task.embed, self._given[id_] = message.payload[2], task
             if name not in self._strategies:

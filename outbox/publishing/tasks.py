@@ -53,8 +53,9 @@ def task_events(
         raise InvalidEvent(f"Celery refuses the task, as it would for .delay(): {error}") from error
     if result is None:
         raise InvalidEvent("the chain is empty: give it a task")
-    # A caller's own task id may differ from call to call, so it cannot stand in for `event_id`.
-    flow = capture.next_id() if key and result.id not in capture.ids else result.id
+    if (flow := result.id) not in capture.ids:
+        # The caller's own id may differ between calls with one `event_id`, or recur without one.
+        flow = capture.next_id() if key else f"{flow}:{capture.next_id()}"
     leads_to_flow = track and flow == result.id and not isinstance(result, GroupResult)
     name = partial(first_step_id, flow, leads_to_flow=leads_to_flow)
     events = [

@@ -4,8 +4,10 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import redis
 from bson import ObjectId
 from celery import Celery, Task, chord, group, shared_task, signals
+from celery.backends.redis import RedisBackend
 from celery.exceptions import Reject
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
@@ -273,6 +275,40 @@ def test_two_tasks_may_share_an_event_id_and_an_ordering_key(mongo_url, drain, a
     asyncio.run(enqueue_all())
     drain()
     assert [request.args[0] for request in ran] == list(range(6))
+
+
+def test_a_task_id_of_the_callers_may_recur(outbox, drain, admin, invoice, ran):
+    assert {outbox.enqueue(invoice.s(n).set(task_id="sync")) for n in (1, 2)} == {"sync"}
+    drain()
+    assert [request.id for request in ran] == ["sync", "sync"]
+    assert len(admin.tasks.get("sync").steps) == 2
+
+
+def test_an_outage_of_the_result_backend_fails_no_task(outbox, drain, app, invoice, monkeypatch):
+    errors, store = [redis.ReadOnlyError()] * 2, RedisBackend._store_result
+
+    def refuse_twice(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return store(*args, **kwargs)
+
+    monkeypatch.setattr(RedisBackend, "_store_result", refuse_twice)
+    task_id = outbox.enqueue(invoice.s(1))
+    assert (drain().succeeded, errors, app.AsyncResult(task_id).result) == ((task_id,), [], 1)
+
+
+def test_a_chord_counts_a_repeated_member_once(db, outbox, drain, admin, app, invoice, ran):
+    numbers = iter(range(3))
+
+    @app.task(name="draw", shared=False)
+    def draw():
+        return next(numbers)
+
+    outbox.enqueue(chord([draw.s(), draw.s().set(countdown=3600)], invoice.s()))
+    drain()
+    admin.deliveries.replay(db.outbox_deliveries.find_one({"status": "DONE"})["_id"])
+    drain()
+    assert ran == []
 
 
 def test_enqueue_needs_neither_the_broker_nor_the_result_backend(db, outbox):

@@ -23,6 +23,7 @@ from kombu.exceptions import EncodeError
 from kombu.utils import json
 from pymongo.errors import PyMongoError
 
+from outbox.endpoints.task.outages import persist, wait_out_outages
 from outbox.endpoints.task.spec import options_of
 from outbox.errors import InvalidEvent
 from outbox.logs import Outage
@@ -37,10 +38,6 @@ from outbox.publishing.writer import Writer
 from outbox.settings import Settings
 from outbox.store import Store
 
-log = logging.getLogger("outbox.worker")
-T = TypeVar("T")
-
-_RETRY_WAIT = (0.1, 2.0)
 # All that these tasks of Celery's own send belongs to their canvas.
 _CANVAS_TASKS = ("celery.chord_unlock", "celery.chord", "celery.group", "celery.chunks")
 _preparing = threading.Lock()
@@ -52,6 +49,7 @@ def celery_message(run: Run, stored: TaskMessage, app: Any) -> Any:
     envelope = json.loads(stored.envelope)
     envelope["headers"]["eta"] = None  # It has waited in MongoDB.
     envelope["headers"]["retries"] += run.failures
+    envelope["delivery_info"]["redelivered"] = bool(run.crashes or run.own_faults)
     accept = serialization.prepare_accept_content(app.conf.accept_content)
     return Message(stored.body, **envelope, accept=accept)
 
@@ -74,8 +72,9 @@ class Execution:
         request.update(self.embed or {}, args=args, kwargs=kwargs, is_eager=False)
         with _preparing:
             tracer = _tracer(task, request["hostname"])
-        if self.run.crashes and request.get("chord") and isinstance(task.backend, RedisBackend):
-            _uncount(task.backend, request)
+        wait_out_outages(backend := task.backend)
+        if self.run.attempt > 1 and request.get("chord") and isinstance(backend, RedisBackend):
+            persist(partial(_uncount, backend, request), backend)
         token = running.set(self)
         try:
             with capture.capturing(self.follow_ups("raised")):
@@ -135,16 +134,6 @@ class Execution:
         keep = self._store_retry if method == "retry" else self._store_step
         return capture.Capture(f"{self.run.delivery_id}/{method}", keep)
 
-    def persist(self, write: Callable[[], T]) -> T:
-        """Repeat until MongoDB answers, since Celery would fail the task for our outage."""
-        outage = Outage(log, "reach MongoDB for a task")
-        while True:
-            try:
-                return write()
-            except PyMongoError as error:
-                outage.failed(error)
-                time.sleep(backoff(outage.failures, *_RETRY_WAIT))
-
     def _store_retry(self, message: TaskMessage, headers: dict[str, Any]) -> None:
         if message.queue != self.stored.queue:
             self._store_step(message, headers)
@@ -161,7 +150,7 @@ class Execution:
 
     def _rewrite(self, new: TaskMessage) -> None:
         change = partial(self.store.tasks.replace_if_unchanged, self.run, self.stored, new)
-        if not self.persist(change):
+        if not persist(change):
             raise exceptions.Reject("another run has changed the task", requeue=True)
         self.stored = new
 
@@ -174,7 +163,7 @@ class Execution:
             drafts = [draft(event, self.run.tenant, self.settings.max_payload)]
         except InvalidEvent as error:  # For this type Celery fails the task in the usual way.
             raise EncodeError(f"the task {message.name} cannot be stored: {error}") from None
-        self.persist(lambda: steps.run(_writer(self.store).write(drafts, None)))
+        persist(lambda: steps.run(_writer(self.store).write(drafts, None)))
 
 
 def unwrapped(failure: Any) -> Any:

@@ -21,6 +21,7 @@ from pymongo.read_concern import ReadConcern
 import outbox.endpoints.handler.transaction  # noqa: F401  It refuses `.delay()` in a transaction.
 from outbox import ambient
 from outbox.endpoints.task.execution import Execution, running
+from outbox.endpoints.task.outages import persist
 from outbox.errors import ConfigurationError
 from outbox.model.backoff import backoff
 
@@ -78,7 +79,7 @@ def run_once(execution: Execution, task: Any, function: Callable[[], Any]) -> An
     began, aborts = time.monotonic(), 0
     for tries in itertools.count():
         if (tries or execution.run.attempt > 1) and (
-            found := execution.persist(lambda: execution.store.tasks.committed(execution.run))
+            found := persist(lambda: execution.store.tasks.committed(execution.run))
         ):
             accept = serialization.prepare_accept_content([task.app.conf.result_serializer])
             stored = found.get("response")

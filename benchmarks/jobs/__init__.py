@@ -1,0 +1,1 @@
+"""Jobs that do nothing, on the outbox and on other queues."""
