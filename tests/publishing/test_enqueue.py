@@ -213,7 +213,7 @@ def test_each_member_waits_in_mongodb_for_its_own_time(db, outbox, drain, app, i
     outbox.enqueue(group(members))
     outbox.enqueue(invoice.s(3).set(eta=later) | invoice.s())
     wait_for(lambda: drain().succeeded)
-    assert [request.args for request in ran] == [[2]]
+    assert [(request.args, bool(request.eta)) for request in ran] == [([2], True)]
     assert db.outbox_deliveries.count_documents({"status": "PENDING"}) == 2
 
 

@@ -40,6 +40,7 @@ from outbox.store import Store
 
 # All that these tasks of Celery's own send belongs to their canvas.
 _CANVAS_TASKS = ("celery.chord_unlock", "celery.chord", "celery.group", "celery.chunks")
+_ETA = "outbox_eta"
 _preparing = threading.Lock()
 running: ContextVar["Execution | None"] = ContextVar("outbox_execution", default=None)
 
@@ -47,8 +48,10 @@ running: ContextVar["Execution | None"] = ContextVar("outbox_execution", default
 def celery_message(run: Run, stored: TaskMessage, app: Any) -> Any:
     """Return the message as a worker would have taken it from the broker."""
     envelope = json.loads(stored.envelope)
-    envelope["headers"]["eta"] = None  # It has waited in MongoDB.
-    envelope["headers"]["retries"] += run.failures
+    headers = envelope["headers"]
+    # It has waited in MongoDB, so Celery must not wait again by a clock that may be behind.
+    headers[_ETA], headers["eta"] = headers["eta"], None
+    headers["retries"] += run.failures
     envelope["delivery_info"]["redelivered"] = bool(run.crashes or run.own_faults)
     accept = serialization.prepare_accept_content(app.conf.accept_content)
     return Message(stored.body, **envelope, accept=accept)
@@ -70,6 +73,7 @@ class Execution:
         """Run the task. Returns what Celery's pool would, and the reply for the attempt."""
         args, kwargs, self.embed = body
         request.update(self.embed or {}, args=args, kwargs=kwargs, is_eager=False)
+        request["eta"] = request.pop(_ETA)
         with _preparing:
             tracer = _tracer(task, request["hostname"])
         wait_out_outages(backend := task.backend)
