@@ -72,6 +72,8 @@ class TaskLoad:
         stack.callback(self._stopped.set)
 
     def begin(self) -> None:
+        for worker in self._workers:
+            worker.wait_for_log(WORKER_READY)
         self._running = [self._threads.submit(work) for work in (self._enqueue, self._strike)]
 
     def end(self) -> None:
@@ -85,9 +87,10 @@ class TaskLoad:
 
     def judge(self, strikes: Sequence[Strike]) -> tuple[dict[str, list[str]], dict[str, int]]:
         """Return what breaks each promise, and figures."""
-        runs = defaultdict(list)
+        runs: dict[str, list[TaskRun]] = defaultdict(list)
         for line in self._runs.read_text().splitlines():
-            runs[(run := TaskRun(*json.loads(line))).name].append(run)
+            noted = TaskRun(*json.loads(line))
+            runs[noted.name].append(noted)
         repeated = [run for own in runs.values() for run in own[:-1]]
         unfinished = self._db[f"{_PREFIX}events"].find({"status": {"$ne": "DONE"}}, {"payload": 0})
         cents = next(self._db.wallets.find())["cents"]
@@ -102,7 +105,8 @@ class TaskLoad:
             "repeats of tasks that no fault explains": [
                 str(run) for run in repeated if not self._was_cut_short(run, strikes)
             ],
-            "errors in the tasks' balance": [f"{cents}, not {self._cents}"] * (cents != self._cents),
+            "errors in the tasks' balance": [f"{cents}, not {self._cents}"]
+            * (cents != self._cents),
             "unasked exits of the tasks' workers": self._exits,
         }
         return problems, {
@@ -139,7 +143,11 @@ class TaskLoad:
             flows: list[tuple[Any, dict[str, object], int]] = [
                 (step(a, None), {a: None}, 0),
                 (step(a, None) | step(b) | step(c), {a: None, b: a, c: b}, 0),
-                (chord([step(a, 1), step(b, 2)], step(c), app=self._app), {a: 1, b: 2, c: [a, b]}, 0),
+                (
+                    chord([step(a, 1), step(b, 2)], step(c), app=self._app),
+                    {a: 1, b: 2, c: [a, b]},
+                    0,
+                ),
                 (self._app.signature("charge", [cents]) | step(a), {a: cents}, cents),
             ]
             yield rng.choice(flows)

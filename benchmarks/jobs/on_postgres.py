@@ -1,4 +1,4 @@
-"""PgQueuer and Procrastinate, each with its quickest driver. Run it with a name and a URL to work."""
+"""PgQueuer and Procrastinate. Run this module with a name and a URL to start a worker."""
 
 import asyncio
 import sys

@@ -5,15 +5,13 @@ before the task's outcome: a retry, a chain's next step, callbacks, errbacks, a 
 ids derive from the task, so a run that is repeated stores nothing twice.
 """
 
-import logging
 import threading
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache, lru_cache, partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from celery import exceptions
 from celery.app import trace
@@ -21,13 +19,10 @@ from celery.backends.redis import RedisBackend
 from kombu import Message, serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json
-from pymongo.errors import PyMongoError
 
 from outbox.endpoints.task.outages import persist, wait_out_outages
 from outbox.endpoints.task.spec import options_of
 from outbox.errors import InvalidEvent
-from outbox.logs import Outage
-from outbox.model.backoff import backoff
 from outbox.model.delivery import Run
 from outbox.model.payload import to_body
 from outbox.model.reply import MAX_TRACEBACK, Outcome, Reply
