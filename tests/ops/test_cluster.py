@@ -24,7 +24,11 @@ def look(outbox, store, settings):
             status=outbox("status").stdout,
             levels={one["cause"]: one["level"] for one in findings},
             doctor=" ".join(one["message"] for one in findings),
-            metrics={one.name.removeprefix("outbox_"): one.samples[0].value for one in families},
+            metrics={
+                one.name.removeprefix("outbox_"): one.samples[0].value
+                for one in families
+                if one.samples
+            },
         )
 
     return run

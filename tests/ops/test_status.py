@@ -33,7 +33,11 @@ def low_cap(monkeypatch):
 
 @pytest.fixture
 def mixed(seed):
-    ids = [seed.endpoint("a"), seed.endpoint("b", state="paused"), seed.endpoint("c", "bank")]
+    ids = [
+        seed.endpoint("a", portal=True),
+        seed.endpoint("b", state="paused"),
+        seed.endpoint("c", "bank"),
+    ]
     for count, place in enumerate(PLACES, 1):
         seed.deliveries(ids[0], place, count, age=-3600 if place == "later" else 1000)
     seed.deliveries(ids[1], "ready", 7, age=9000)
@@ -195,7 +199,7 @@ def test_no_query_reads_more_than_its_cap(admin, store, settings, seed, db, low_
         assert query["docsExamined"] <= 21, query["command"]
 
 
-def test_a_tenants_overview_reads_one_key_for_each_quiet_endpoint(store, settings, seed, db):
+def test_a_tenants_overview_reads_no_key_for_a_quiet_endpoint(store, settings, seed, db):
     quiet = 300
     for number in range(quiet):
         seed.deliveries(seed.endpoint(f"quiet-{number}"), "done", 3)
@@ -214,5 +218,5 @@ def test_a_tenants_overview_reads_one_key_for_each_quiet_endpoint(store, setting
         queries = db.system.profile.find({"ns": f"{db.name}.outbox_{collection}"})
         return sum(query[f"{what}Examined"] for query in queries)
 
-    assert quiet <= examined("keys", "deliveries") < quiet * 1.2
+    assert 0 < examined("keys", "deliveries") < 30
     assert examined("docs", "endpoints") < 5

@@ -87,10 +87,10 @@ class Backlogs:
         own = self._endpoints.find({"tenant": tenant}, {"_id": 1}, batch_size=_ONE_BATCH)
         ids = [row["_id"] for row in own.hint("tenant")]
         failed = self._count("failed", {"tenant": tenant, "status": Status.FAILED}, cap)
-        return self._of(self._endpoints_with(ids, _OPEN), failed, now, cap)
+        return self._of(self._busy(ids), failed, now, cap)
 
     def of_endpoints(self, ids: Collection[str], now: datetime, cap: int) -> dict[str, Backlog]:
-        busy, troubled = self._endpoints_with(ids, _OPEN), self._endpoints_with(ids, Status.FAILED)
+        busy, troubled = self._busy(ids), self._endpoints_with(ids, Status.FAILED)
         failed = {
             id_: self._count("open", {"status": Status.FAILED, "endpoint": id_}, cap)
             for id_ in troubled
@@ -138,7 +138,11 @@ class Backlogs:
         dated = isinstance(event["_id"], ObjectId)
         return _age([event["_id"].generation_time], now) if dated else None
 
-    def _endpoints_with(self, ids: Collection[str], status: object) -> set[str]:
+    def _busy(self, ids: Collection[str]) -> set[str]:
+        """MongoDB skips from one endpoint to the next only within one status."""
+        return self._endpoints_with(ids, Status.PENDING) | self._endpoints_with(ids, Status.CLAIMED)
+
+    def _endpoints_with(self, ids: Collection[str], status: Status) -> set[str]:
         """Find the endpoints that have a delivery in the status, at one index key each."""
         stages: list[Document] = [
             {"$match": {"endpoint": among(ids), "status": status}},
