@@ -62,7 +62,7 @@ def list_(health: str | None, search: str | None) -> None:
 @flags.one_tenant
 def show(name: str) -> None:
     """Show an endpoint's settings, bindings, health and backlog."""
-    from outbox.manage.endpoint_info import facts
+    from outbox.manage.endpoint_views import facts
 
     found = admin().endpoints.get(name)
     bindings = list(all_items(admin().bindings.list, endpoint=name))

@@ -3,17 +3,14 @@
 from datetime import datetime
 
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor, read_period
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Section
 from outbox.manage.views import AuditEntry, Page
 from outbox.model.fields import read_text
 from outbox.store.catalog.audit_log import AuditFilter
 
 
-class AuditLog:
+class AuditLog(Section):
     """`Scope.audited` and `Scope.record` write the entries."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def list(
         self,
@@ -34,21 +31,9 @@ class AuditLog:
         wanted = AuditFilter(
             *(None if text is None else read_text(what, text) for what, text in given.items())
         )
-        scope.connection.prepare()
         found = scope.store.audit_log.page(scope.tenant, wanted, period, after, limit)
         entries = (
-            AuditEntry(
-                id=row["_id"],
-                at=row["at"],
-                tenant=row["tenant"],
-                actor=row["actor"],
-                actor_name=row.get("actorName"),
-                interface=row["interface"],
-                action=row["action"],
-                subject=row["subject"],
-                details=row["details"],
-                confirmed="unconfirmed" not in row,
-            )
+            AuditEntry.of_row(row, id=row["_id"], confirmed="unconfirmed" not in row)
             for row in found.rows
         )
         return page_of(entries, found.next)

@@ -7,7 +7,7 @@ from outbox.errors import InvalidInput, NotFound, OutboxError
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
-from outbox.manage.scope import Scope, check_room
+from outbox.manage.scope import Scope, Section, check_room
 from outbox.manage.views import BindingInfo, Page
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
 from outbox.model.topology import Binding, check_binding_key
@@ -16,11 +16,8 @@ from outbox.routing import check_binding_depth
 MAX_BINDINGS = 100_000
 
 
-class Bindings:
+class Bindings(Section):
     """A binding leads from the exchange `source` to either an `endpoint` or an `exchange`."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def add(
         self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None

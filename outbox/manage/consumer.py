@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import timedelta
 
 from pymongo.errors import PyMongoError
 
@@ -13,14 +12,13 @@ from outbox.endpoints import checks
 from outbox.endpoints.kinds import open_target
 from outbox.endpoints.pull.spec import accepts, endpoint_id_in
 from outbox.errors import Conflict, InvalidInput, Unauthorized
+from outbox.manage.paging import check_count
 from outbox.manage.scope import Connection
 from outbox.manage.views import Answered
-from outbox.model.durations import to_seconds
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.message import ReceivedMessage
 from outbox.model.reply import MAX_ERROR, Outcome, Reply
-
-Duration = float | str | timedelta
 
 DEFAULT_MESSAGES, MAX_MESSAGES = 10, 1000
 MAX_WAIT = 60
@@ -49,8 +47,7 @@ class Consumer:
         One without an answer after `visibility` has failed an attempt, and is handed out again.
         That is by default the endpoint's timeout, or else 30 seconds.
         """
-        if type(max) is not int or not 1 <= max <= MAX_MESSAGES:
-            raise InvalidInput(f"max must be a whole number from 1 to {MAX_MESSAGES:,}")
+        check_count("max", max, MAX_MESSAGES)
         deadline = time.monotonic() + check_wait(wait)
         if visibility is not None:
             visibility = _within("visibility", visibility, MIN_VISIBILITY, MAX_VISIBILITY)

@@ -8,23 +8,26 @@ from functools import partial
 
 from outbox.errors import Conflict
 from outbox.manage import replays
-from outbox.manage.endpoints import is_held
-from outbox.manage.events import find_event, page_by_id
+from outbox.manage.endpoint_views import is_held
+from outbox.manage.event_lookup import find_event
 from outbox.manage.paging import (
     DEFAULT_LIMIT,
+    Progress,
+    add_up,
+    check_count,
     page_of,
     read_cursor,
     read_period,
     read_status,
     to_ref,
 )
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Scope, Section
 from outbox.manage.token_rules import shown_error
 from outbox.manage.views import AttemptInfo, DeliveryInfo, Page, Replayed, ReplayPreview, Waiting
-from outbox.model.delivery import Reason, id_bytes
+from outbox.model.delivery import Reason
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
-from outbox.model.names import Status
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
@@ -34,14 +37,12 @@ from outbox.store.erasure import HARMLESS_ERRORS
 from outbox.store.events.retention import identity_of
 from outbox.store.monitoring.backlog import Count
 from outbox.store.monitoring.series import LIVE_CAP
+from outbox.store.paging import Position, RowPage
 
 REPLAYABLE = (Status.FAILED, Status.DONE, Status.PENDING)
 
 
-class Deliveries:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
+class Deliveries(Section):
     def get(self, delivery_id: str) -> DeliveryInfo:
         return self._views([self._find(delivery_id)[0]])[0]
 
@@ -79,22 +80,18 @@ class Deliveries:
         after = read_cursor(cursor, limit)
         endpoint = self._find(delivery_id)[1]
         found = scope.store.delivery_browser.attempts(delivery_id, after, limit)
-        rows = (
-            row | {"error": shown_error(scope, endpoint, row.get("error"))} for row in found.rows
-        )
-        shown = scope.controls(endpoint)
-        return page_of((attempt_view(scope, row, shown) for row in rows), found.next)
+        return page_of((attempt_view(scope, row, endpoint) for row in found.rows), found.next)
 
     def blocker(self, delivery_id: str) -> DeliveryInfo | None:
         """Return the earlier delivery of its ordering key that this one waits behind."""
         line = self._find(delivery_id)[0].get("waitingIn")
-        head = self._scope.store.delivery_browser.head_of(line) if line else None
+        head = self._store.delivery_browser.head_of(line) if line else None
         return self._views([head])[0] if head else None
 
     def waiting_behind(self, delivery_id: str) -> Count:
         """Count the later deliveries of its ordering key, if it is the one that they wait for."""
         self._find(delivery_id)
-        found = self._scope.store.stats.health.waiting_behind(delivery_id, LIVE_CAP)
+        found = self._store.stats.health.waiting_behind(delivery_id, LIVE_CAP)
         return Count(found, "exact" if found < LIVE_CAP else "at_least")
 
     def replay(self, delivery_id: str, *, force: bool = False) -> DeliveryInfo:
@@ -107,17 +104,15 @@ class Deliveries:
         scope.require("manage")
         row, endpoint = self._find(delivery_id)
         status, cancelled = Status(row["status"]), row.get("reason") == Reason.CANCELLED
-        if refused := replays.refusal(scope, endpoint, status, force):
-            raise refused
-        if scope.store.event_browser.erased_among([row["event"]]):
-            raise replays.payload_erased()
+        if obstacle := replays.obstacles(scope, [row], status, force)[0]:
+            raise replays.refusal(obstacle)
         with self._audited("delivery.replayed", row, endpoint):
             if status not in REPLAYABLE or not replays.reopen(scope, [row], status, cancelled):
                 raise Conflict(
                     f"the delivery is {self._state(delivery_id)}: only one that has finished, or "
                     "waits for a retry, can be replayed"
                 )
-        replays.show_at_once(scope)
+        replays.settle_now(scope)
         return self.get(delivery_id)
 
     def replay_matching(
@@ -129,7 +124,7 @@ class Deliveries:
         until: datetime | None = None,
         force: bool = False,
         include_cancelled: bool = False,
-        progress: replays.Progress | None = None,
+        progress: Progress[Replayed] = None,
     ) -> Replayed:
         """Replay every matching delivery. `progress` gets the totals after each batch.
 
@@ -142,7 +137,7 @@ class Deliveries:
         asked |= {"includeCancelled": True} if include_cancelled else {}
         scope.record("deliveries.replayed", endpoint or "", status=wanted.status, **asked)
         steps = replays.replay_all(scope, wanted, force, include_cancelled)
-        return replays.add_up(steps, progress)
+        return add_up(Replayed(), steps, progress)
 
     def preview_replay(
         self,
@@ -154,7 +149,12 @@ class Deliveries:
     ) -> ReplayPreview:
         """Count what `replay_matching` would do with up to `cap` FAILED deliveries."""
         wanted = self._filter(Status.FAILED, endpoint, since, until)
-        return replays.preview_replay(self._scope, wanted, cap)
+        found = self._store.delivery_browser.failed(
+            wanted, check_count("cap", cap, replays.PREVIEW_CAP) + 1
+        )
+        rows = [*filter(wanted.failed_in_period, found[:cap])]
+        obstacles = replays.obstacles(self._scope, rows, Status.FAILED, include_cancelled=False)
+        return replays.preview_of(obstacles, is_exact=len(found) <= cap)
 
     def cancel(self, delivery_id: str) -> DeliveryInfo:
         """Fail a waiting delivery, or let a FAILED one stop blocking its ordering key."""
@@ -168,7 +168,7 @@ class Deliveries:
                     f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
                     "finished cannot be cancelled"
                 )
-        replays.show_at_once(scope)
+        replays.settle_now(scope)
         return self.get(delivery_id)
 
     def _audited(
@@ -199,75 +199,63 @@ class Deliveries:
         scope.require("read")
         start, end = read_period(since, until)
         endpoint_id = None if endpoint is None else scope.endpoint(endpoint, or_shared=True).id
-        wanted = DeliveryFilter(
-            scope.tenant,
-            status,
-            endpoint_id,
-            since=start,
-            until=end,
-            visible=scope.visible_deliveries(),
+        wanted = replace(
+            scope.delivery_filter(status), endpoint_id=endpoint_id, since=start, until=end
         )
         if status is Status.FAILED:  # Its event may have come at any time before it failed.
             return replace(wanted, since=None, failed_since=start, failed_until=end)
         return wanted
 
     def _views(self, rows: Sequence[DeliveryRow]) -> Sequence[DeliveryInfo]:
-        ids = {row["endpoint"] for row in rows}
-        endpoints = self._scope.store.endpoints.load(ids, with_target=False)
-        now, events = self._scope.now(), self._scope.store.event_browser
-        failed = [row["event"] for row in rows if row["status"] == Status.FAILED]
-        erased = set(map(id_bytes, events.erased_among(failed) if failed else ()))
-        return [
-            self._view(row, endpoints.get(row["endpoint"]), now, id_bytes(row["event"]) in erased)
-            for row in rows
-        ]
+        scope, now = self._scope, self._scope.now()
+        endpoints = scope.store.endpoints.load({row["endpoint"] for row in rows}, with_target=False)
+        failed = [row for row in rows if row["status"] == Status.FAILED]
+        obstacles = replays.obstacles(scope, failed, Status.FAILED)
+        replayable = {row["_id"] for row, found in zip(failed, obstacles, strict=True) if not found}
 
-    def _view(
-        self, row: DeliveryRow, endpoint: Endpoint | None, now: datetime, is_erased: bool
-    ) -> DeliveryInfo:
-        status, error = (
-            Status(row["status"]),
-            shown_error(self._scope, endpoint, row.get("lastError")),
-        )
-        return DeliveryInfo(
-            id=row["_id"],
-            tenant=row["tenant"],
-            event_id=row["eventId"],
-            event_ref=to_ref(row["event"]),
-            routing_key=row["routingKey"],
-            ordering_key=row["line"].split(":", 2)[2] if "line" in row else None,
-            endpoint_id=row["endpoint"],
-            endpoint=endpoint.name if endpoint else None,
-            endpoint_tenant=endpoint.tenant if endpoint else None,
-            status=status,
-            waiting=_waiting(row, endpoint, now) if status is Status.PENDING else None,
-            blocks_key=status is Status.FAILED and "headOf" in row and "settleAt" not in row,
-            replayable=status is Status.FAILED
-            and not (is_erased or replays.refusal(self._scope, endpoint, status, False)),
-            attempts=row["attempts"],
-            failures=row.get("failures", 0),
-            reason=row.get("reason"),
-            last_error=error
-            if self._scope.controls(endpoint) or error in HARMLESS_ERRORS
-            else None,
-            created_at=row["createdAt"],
-            due_at=row.get("dueAt") if status is Status.PENDING else None,
-            expires_at=row.get("expiresAt"),
-            finished_at=row.get("finishedAt"),
-        )
+        def view(row: DeliveryRow) -> DeliveryInfo:
+            status, endpoint = Status(row["status"]), endpoints.get(row["endpoint"])
+            error = shown_error(scope, endpoint, row.get("lastError"))
+            return DeliveryInfo.of_row(
+                row,
+                id=row["_id"],
+                event_ref=to_ref(row["event"]),
+                ordering_key=row["line"].split(":", 2)[2] if "line" in row else None,
+                endpoint_id=row["endpoint"],
+                endpoint=endpoint.name if endpoint else None,
+                endpoint_tenant=endpoint.tenant if endpoint else None,
+                status=status,
+                waiting=_waiting(row, endpoint, now) if status is Status.PENDING else None,
+                blocks_key=status is Status.FAILED and "headOf" in row and "settleAt" not in row,
+                replayable=row["_id"] in replayable,
+                failures=row.get("failures", 0),
+                last_error=error if scope.controls(endpoint) or error in HARMLESS_ERRORS else None,
+                due_at=row.get("dueAt") if status is Status.PENDING else None,
+            )
+
+        return list(map(view, rows))
 
 
-def attempt_view(scope: Scope, row: Document, shown: bool) -> AttemptInfo:
-    """`shown` says whether the caller may read what the endpoint answered."""
-    return AttemptInfo(
+def page_by_id(
+    scope: Scope, wanted: DeliveryFilter, after: Position | None, limit: int
+) -> RowPage[DeliveryRow]:
+    store, spans_tenants = scope.store, scope.tenant == EVERY_TENANT
+    is_open = wanted.status in (Status.PENDING, Status.CLAIMED)
+    is_open |= wanted.status is Status.FAILED and spans_tenants
+    if not is_open or wanted.endpoint_id or wanted.event_identity:
+        return store.delivery_browser.page(wanted, after, limit)
+    ids = None if spans_tenants else store.endpoint_catalog.ids(scope.tenant)
+    return store.delivery_browser.page_of_open(wanted, ids, after, limit)
+
+
+def attempt_view(scope: Scope, row: Document, endpoint: Endpoint | None) -> AttemptInfo:
+    is_shown = scope.controls(endpoint)
+    return AttemptInfo.of_row(
+        row,
         number=int(row["_id"].rpartition("-")[2]),
-        started_at=row.get("startedAt"),
-        duration_ms=row.get("durationMs"),
         worker=None if scope.restricted else row.get("worker"),
-        outcome=row["outcome"],
-        status_code=row.get("statusCode"),
-        error=row.get("error") if shown else None,
-        response=row.get("response") if shown else None,
+        error=shown_error(scope, endpoint, row.get("error")) if is_shown else None,
+        response=row.get("response") if is_shown else None,
         interrupted=row.get("interrupted", False),
     )
 

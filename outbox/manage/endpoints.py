@@ -1,29 +1,26 @@
 """`admin.endpoints`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import EllipsisType
 from typing import Any, Unpack
 
 from outbox.endpoints import checks
-from outbox.endpoints.kinds import Secret, Target, changeable_fields, open_target, spec_of
+from outbox.endpoints.kinds import changeable_fields, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
 from outbox.errors import Conflict, InvalidInput, NotFound
-from outbox.manage import lifecycle, portal_events, previews, token_rules
-from outbox.manage.backfills import start_backfill
-from outbox.manage.configuring import check_options, configured, retargeted
+from outbox.manage import lifecycle, previews, token_rules
 from outbox.manage.consumer import Consumer, endpoint_of_secret
-from outbox.manage.endpoint_info import info_of
+from outbox.manage.endpoint_options import check_options, configured, retargeted
+from outbox.manage.endpoint_views import backfill_info, info_of
+from outbox.manage.event_lookup import concealing_endpoint, find_event
 from outbox.manage.event_types import EventTypes
-from outbox.manage.events import find_event
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
-from outbox.manage.resealing import reseal
 from outbox.manage.scope import Scope
+from outbox.manage.secrets import EndpointSecrets
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
-from outbox.model.durations import to_seconds
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, EndpointHealth, Kind, kind_of
 from outbox.model.names import (
     DEFAULT_EXCHANGE,
@@ -35,20 +32,18 @@ from outbox.model.names import (
     TEST_KEY_PREFIX,
 )
 from outbox.model.payload import JSON_TYPE, to_json
+from outbox.publishing.documents import NewEvent, draft_all
+from outbox.publishing.steps import run
 from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
 from outbox.store.monitoring.health import UNWELL
 
-DEFAULT_OVERLAP = "24h"
-
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _HEALTHS = {one.value: {one} for one in EndpointHealth} | {
     "unwell": set(EndpointHealth) - {EndpointHealth.HEALTHY}
 }
 
 
-class Endpoints:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
+class Endpoints(EndpointSecrets):
     def add(
         self,
         name: str,
@@ -115,7 +110,7 @@ class Endpoints:
         given |= {option: value for option, value in defaults.items() if given.get(option) is None}
         options = check_options(kind, given)
         new = Endpoint(new_endpoint_id(), scope.tenant, name, kind_of(kind))
-        new = configured(scope, new, spec.build(scope.connection.settings, **fields), options)
+        new = configured(scope, new, spec.build(scope.settings, **fields), options)
         return self._view(lifecycle.create(scope, new, source, keys))
 
     def get(self, name: str) -> EndpointInfo:
@@ -227,34 +222,6 @@ class Endpoints:
         with self._scope.audited("endpoint.resumed", name):
             return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
 
-    def secret(self, name: str) -> str:
-        """A receiver's `whsec_` secret or `whpk_` public key, or a pull consumer's token."""
-        endpoint, kinds_secret = self._with_secret(name)
-        key = kinds_secret.read(endpoint.id, self._open(endpoint))
-        self._scope.record("endpoint.secret_read", name)
-        return key
-
-    def rotate_secret(
-        self,
-        name: str,
-        *,
-        secret: str | None = None,
-        overlap: float | str | timedelta = DEFAULT_OVERLAP,
-    ) -> str:
-        """Return a new secret. During `overlap` the old one signs, or logs in, too."""
-        scope = self._scope
-        until = scope.now() + timedelta(seconds=to_seconds(overlap))
-        endpoint, kinds_secret = self._with_secret(name)
-
-        def edit(old: Endpoint) -> Endpoint:
-            target = self._open(old)
-            rotated = kinds_secret.rotate(target, secret=secret, overlap_until=until)
-            return configured(scope, old, replace(rotated, options=target.options), {})
-
-        with scope.audited("endpoint.secret_rotated", name):
-            changed = lifecycle.change(scope, endpoint, edit)
-        return kinds_secret.read(changed.id, self._open(changed))
-
     def consumer(self, name: str, *, secret: str | None = None) -> Consumer:
         """Receive from a pull endpoint. Its `secret` stands in for this caller's rights."""
         connection = self._scope.connection
@@ -277,17 +244,16 @@ class Endpoints:
                 raise Conflict(f"the event type {event_type!r} has no example: give it one")
             payload = to_json(example, "the example")
         token_rules.check_test_rate(scope)
+        tenant = DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant
+        headers = {"outbox-test": "true"} | ({EXAMPLE_HEADER: event_type} if event_type else {})
+        key = TEST_KEY_PREFIX + endpoint.id
+        event = NewEvent(
+            key, payload, exchange=SYSTEM_EXCHANGE, content_type=JSON_TYPE, headers=headers
+        )
+        (draft,) = drafts = draft_all([event], tenant, scope.settings.max_payload)
         with scope.audited("endpoint.tested", name):
-            event_id = scope.connection.outbox.publish(
-                TEST_KEY_PREFIX + endpoint.id,
-                payload,
-                exchange=SYSTEM_EXCHANGE,
-                tenant=DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
-                content_type=JSON_TYPE,
-                headers={"outbox-test": "true"}
-                | ({EXAMPLE_HEADER: event_type} if event_type else {}),
-            )
-        return Published(event_id, duplicate=False)
+            run(scope.connection.writer.write(drafts, None))
+        return Published(draft.document["eventId"], duplicate=False)
 
     def backfill(
         self, name: str, *, since: datetime | None = None, until: datetime | None = None
@@ -296,7 +262,19 @@ class Endpoints:
 
         It gets none twice. This returns at once, and `get(name).backfill` shows the progress.
         """
-        return start_backfill(self._scope, name, since, until)
+        scope = self._scope
+        latest = scope.store.clock.ask() + timedelta(milliseconds=1)
+        since, until = (
+            _moment("since", since or _EPOCH),
+            min(_moment("until", until or latest), latest),
+        )
+        if since >= until:
+            raise InvalidInput("since must be before until, and in the past")
+        endpoint = scope.own_endpoint(name, "backfill")
+        token_rules.check_backfill(scope, endpoint)
+        with scope.audited("endpoint.backfilled", name):
+            lifecycle.start_backfill(scope, endpoint, since, until)
+        return backfill_info(scope.endpoint(name))
 
     def preview(
         self,
@@ -325,7 +303,7 @@ class Endpoints:
             raise InvalidInput("give either a stored event or a sample payload")
         if payload is None:
             document = find_event(scope, event_id, ref, whole=True)
-            if portal_events.concealing_endpoint(scope, document):
+            if concealing_endpoint(scope, document):
                 scope.refuse_portal("preview an event that it gets through a transform")
             event = previews.stored_event(scope, document)
         else:
@@ -335,24 +313,13 @@ class Endpoints:
             is_bound = previews.is_bound(scope, endpoint, event, bindings)
         return previews.preview(configured(scope, endpoint, None, options), event, is_bound)
 
-    def reseal(self) -> int:
-        """Encrypt every tenant's secrets under OUTBOX_SECRET_KEY. Returns how many needed it."""
-        return reseal(self._scope)
-
-    def _with_secret(self, name: str) -> tuple[Endpoint, Secret]:
-        endpoint = self._scope.own_endpoint(name, "manage")
-        if not (secret := spec_of(endpoint.kind).secret):
-            raise Conflict(f"{name!r} is of kind {endpoint.kind}, which has no secret")
-        return endpoint, secret
-
-    def _open(self, endpoint: Endpoint) -> Target:
-        return open_target(endpoint, self._scope.connection.box)
-
     def _view(self, endpoint: Endpoint | None) -> EndpointInfo:
         if endpoint is None:
             raise NotFound("the endpoint was deleted meanwhile")
         return info_of(self._scope, endpoint, self._scope.now())
 
 
-def is_held(endpoint: Endpoint, now: datetime) -> bool:
-    return endpoint.is_held(now) or endpoint.probe_at is not None
+def _moment(what: str, time: object) -> datetime:
+    if not isinstance(time, datetime) or time.utcoffset() is None:
+        raise InvalidInput(f"{what} must be a datetime with a time zone")
+    return max(time, _EPOCH)

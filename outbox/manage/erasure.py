@@ -8,10 +8,9 @@ from typing import Any
 
 from outbox.errors import Conflict
 from outbox.manage import lifecycle, replays
+from outbox.manage.paging import Progress
 from outbox.manage.scope import Scope
 from outbox.manage.views import Erased
-
-Progress = Callable[[Erased], object]
 
 _LOOK_EVERY = 0.1
 
@@ -30,12 +29,12 @@ def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
     # The response to a request under way has yet to be stored, and must be erased as well.
     is_quiet = _wait_for_requests(scope, nothing_is_being_sent)
     erasure.erase_responses(event_ids, identities)
-    replays.show_at_once(scope)
+    replays.settle_now(scope)
     if not is_quiet:
         raise _still_sending("the payload is erased")
 
 
-def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
+def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
     store, tenant, total = scope.store, scope.tenant, Erased()
 
     def count(kind: str) -> Callable[[int], None]:
@@ -51,7 +50,7 @@ def erase_tenant(scope: Scope, progress: Progress | None) -> Erased:
         """Each step can be fed by work that an earlier one finds, so one pass must find nothing."""
         before = total
         # An older entry that is unconfirmed is that of a process which has died.
-        patience = timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
+        patience = timedelta(seconds=3 * scope.settings.mongo_timeout)
         is_changing = store.audit_log.has_unconfirmed(tenant, scope.now() - patience)
         store.erasure.remove_tokens(tenant)
         store.sources.delete_all(tenant)
@@ -81,7 +80,7 @@ def _wait_for_requests(scope: Scope, is_done: Callable[[], bool]) -> bool:
     """Try `is_done` for as long as a webhook request and the record of it can take."""
     if is_done():
         return True
-    settings = scope.connection.settings
+    settings = scope.settings
     deadline = time.monotonic() + settings.request_timeout + settings.mongo_timeout
     while not is_done():
         if time.monotonic() > deadline:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidEvent, InvalidInput, NotFound, TooLarge
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Scope, Section
 from outbox.manage.views import EventTypeInfo, Page
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT
@@ -20,11 +20,8 @@ MAX_DESCRIPTION = 2000
 MAX_JSON_BYTES = 64 * 1024
 
 
-class EventTypes:
+class EventTypes(Section):
     """All tenants read one catalogue, and only the administrator changes it."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def put(
         self,
@@ -59,7 +56,7 @@ class EventTypes:
 
     def get(self, routing_key: str) -> EventTypeInfo:
         self._scope.require("read")
-        row = self._scope.store.event_types.find(read_text("the routing key", routing_key))
+        row = self._store.event_types.find(read_text("the routing key", routing_key))
         if row is None:
             raise _missing(routing_key)
         return _view(row)
@@ -67,7 +64,7 @@ class EventTypes:
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EventTypeInfo]:
         """List the types by routing key."""
         self._scope.require("read")
-        found = self._scope.store.event_types.page(read_cursor(cursor, limit), limit)
+        found = self._store.event_types.page(read_cursor(cursor, limit), limit)
         return page_of(map(_view, found.rows), found.next)
 
     def delete(self, routing_key: str) -> None:
@@ -82,7 +79,7 @@ class EventTypes:
     def check(self, routing_key: str, body: bytes) -> None:
         """Raise InvalidEvent if the type has a schema and the body does not fit it."""
         self._scope.require("read")
-        row = self._scope.store.event_types.find(routing_key)
+        row = self._store.event_types.find(routing_key)
         if row is None or (schema := _view(row).schema) is None:
             return
         what = f"the payload of {routing_key!r}"

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ from outbox.endpoints.headers import is_credential
 from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Scope, Section
 from outbox.manage.views import EventDetail, EventInfo
 from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
@@ -31,11 +33,8 @@ def bookkeeping(row: Document) -> Document:
     return own if isinstance(own, dict) and "receivedAt" in own else {}
 
 
-class EventViews:
+class EventViews(Section):
     """Shows events as one caller may see them."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def summaries(self, rows: Sequence[Document]) -> list[EventInfo]:
         scope = self._scope
@@ -72,25 +71,34 @@ class EventViews:
         # Each outcome of a delivery raises the revision, and may quote a handler's error.
         if error and self._scope.restricted and own.get("revision") != 1:
             error = _SEE_DELIVERIES
-        ref = event_ref(row)
         return EventInfo(
             ref=to_ref(row["_id"]),
-            event_id=ref[1] if ref else _or_none(read_key, "eventId", get("eventId")),
+            event_id=_event_id(row),
             tenant=tenant_of(row),
             exchange=exchange_of(row),
             routing_key=_text(get("routingKey")),
             ordering_key=ordering_key_of(row) or _text(get("orderingKey")) or None,
             status=status_of(row),
             last_error=error,
-            created_at=_time(get("createdAt")),
-            received_at=_time(own.get("receivedAt")),
-            not_before=_time(get("notBefore")),
-            expires_at=_time(get("expiresAt")),
-            finished_at=_time(get("finishedAt")),
+            created_at=time_in(row, "createdAt"),
+            received_at=time_in(own, "receivedAt"),
+            not_before=time_in(row, "notBefore"),
+            expires_at=time_in(row, "expiresAt"),
+            finished_at=time_in(row, "finishedAt"),
             by_tenant=get("byTenant") is True,
             filtered_by=tuple(sorted(names[id_] for id_ in _filtered_by(row) if id_ in names)),
-            erased_at=_time(get(ERASED_AT)),
+            erased_at=time_in(row, ERASED_AT),
         )
+
+
+def audit_subject(scope: Scope, row: Document) -> tuple[Scope, str]:
+    """Return the scope of the event's own tenant, and the event's name in its audit log."""
+    return replace(scope, tenant=tenant_of(row)), _event_id(row) or to_ref(row["_id"])
+
+
+def audited(scope: Scope, action: str, row: Document) -> AbstractContextManager[object]:
+    owner, subject = audit_subject(scope, row)
+    return owner.audited(action, subject)
 
 
 def is_withheld(scope: Scope, row: Document) -> bool:
@@ -105,6 +113,11 @@ def tenant_of(row: Document) -> str:
 
 def exchange_of(row: Document) -> str:
     return _text(row.get("exchange")) or DEFAULT_EXCHANGE
+
+
+def _event_id(row: Document) -> str | None:
+    ref = event_ref(row)
+    return ref[1] if ref else _or_none(read_key, "eventId", row.get("eventId"))
 
 
 def _filtered_by(row: Document) -> list[str]:
@@ -130,8 +143,8 @@ def _text(value: object) -> str | None:
     return str(value)[:_LONGEST].encode(errors="backslashreplace").decode()
 
 
-def _time(value: object) -> datetime | None:
-    return _or_none(read_time, "time", value)
+def time_in(row: Document, field: str) -> datetime | None:
+    return _or_none(read_time, field, row.get(field))
 
 
 def _or_none(read: Callable[..., T], *arguments: Any) -> T | None:

@@ -3,7 +3,7 @@
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
-from outbox.manage.scope import Scope, check_room
+from outbox.manage.scope import Section, check_room
 from outbox.manage.views import ExchangeInfo, Page
 from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_EXCHANGE
@@ -12,10 +12,7 @@ from outbox.model.topology import BUILT_IN_EXCHANGES, ExchangeType
 MAX_EXCHANGES = 1000
 
 
-class Exchanges:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
+class Exchanges(Section):
     def add(self, name: str, type: str = "topic") -> ExchangeInfo:
         """`type` is direct, topic or fanout. Raises Conflict if the name is taken."""
         scope = self._scope
@@ -46,16 +43,15 @@ class Exchanges:
         _refuse_reserved(name)
         if kind := BUILT_IN_EXCHANGES.get(check_name("the exchange", name)):
             return ExchangeInfo(tenant, name, kind, built_in=True)
-        if kind := self._scope.store.exchanges.types(tenant, [name]).get(name):
+        if kind := self._store.exchanges.types(tenant, [name]).get(name):
             return ExchangeInfo(tenant, name, kind, built_in=False)
         raise self._scope.missing("exchange", name)
 
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
         """List exchanges by name. The first page also has the built-in ones, on top of `limit`."""
-        self._scope.require("read")
-        self._scope.refuse_portal("list exchanges")
+        self._scope.require("read", not_for_portal="list exchanges")
         after = read_cursor(cursor, limit)
-        found = self._scope.store.exchanges.page(self._scope.tenant, after, limit)
+        found = self._store.exchanges.page(self._scope.tenant, after, limit)
         built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
         stored = [
             ExchangeInfo(row["tenant"], row["name"], ExchangeType(row["type"]), built_in=False)
@@ -83,8 +79,7 @@ class Exchanges:
                 raise scope.missing("exchange", name)
 
     def _check_change(self, name: str, action: str) -> None:
-        self._scope.require("manage")
-        self._scope.refuse_portal(action)
+        self._scope.require("manage", not_for_portal=action)
         self._scope.refuse_tasks(action)
         _refuse_reserved(check_name("the exchange", name))
 

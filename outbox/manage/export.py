@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from outbox.manage.audit_log import AuditLog
 from outbox.manage.bindings import Bindings
@@ -11,13 +11,12 @@ from outbox.manage.endpoints import Endpoints
 from outbox.manage.event_views import EventViews
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.paging import from_ref
+from outbox.manage.paging import every_item, every_page, from_ref
 from outbox.manage.scope import Scope
 from outbox.manage.sources import Sources
-from outbox.manage.views import Page, View
+from outbox.manage.views import Page
 
 Record = dict[str, Any]
-V = TypeVar("V", bound=View)
 
 _PAGE = 200
 
@@ -40,23 +39,17 @@ def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
         "audit": AuditLog(scope).list,
     }
     for kind, listing in listings.items():
-        yield from ((kind, view.as_json()) for page in _pages(listing) for view in page)
+        yield from ((kind, view.as_json()) for view in every_item(listing))
     views = EventViews(scope)
-    for events in _pages(Events(scope).list):
+    for events in every_page(Events(scope).list, limit=_PAGE):
         for row in scope.store.event_browser.whole([from_ref(event.ref) for event in events]):
             yield "event", views.detail(row).as_json()
-    for deliveries in _pages(Deliveries(scope).list):
+    for deliveries in every_page(Deliveries(scope).list, limit=_PAGE):
         yield from (("delivery", delivery.as_json()) for delivery in deliveries)
         counts = {delivery.id: delivery.attempts for delivery in deliveries}
         for attempt in scope.store.delivery_browser.attempts_of(counts):
             delivery_id = attempt["_id"].rpartition("-")[0]
             yield (
                 "attempt",
-                {"delivery": delivery_id} | attempt_view(scope, attempt, True).as_json(),
+                {"delivery": delivery_id} | attempt_view(scope, attempt, None).as_json(),
             )
-
-
-def _pages(listing: Callable[..., Page[V]]) -> Iterator[Page[V]]:
-    yield (page := listing(limit=_PAGE))
-    while page.next_cursor:
-        yield (page := listing(cursor=page.next_cursor, limit=_PAGE))

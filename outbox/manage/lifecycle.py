@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from outbox.delivery.pull import time_out
 from outbox.endpoints.options import blaming
 from outbox.errors import Conflict, Forbidden, OutboxError
 from outbox.manage.bindings import bind
-from outbox.manage.configuring import differences
+from outbox.manage.endpoint_options import differences
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.token_rules import authorized
@@ -113,6 +113,17 @@ def update(
     return old
 
 
+def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: datetime) -> None:
+    """A backfill that is running is widened to cover both periods. The poller carries it out."""
+    for latest in revisions(scope, endpoint):
+        state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
+        if (old := latest.backfill) and "running" in old:
+            state = dict(old if old["since"] <= since else state | {"created": old["created"]})
+            state["until"] = max(until, old["until"])
+        if scope.store.backfills.save_if_unchanged(latest, state):
+            return
+
+
 def check_revision(endpoint: Endpoint, revision: int | None) -> None:
     if revision not in (None, endpoint.revision):
         raise Conflict(
@@ -145,16 +156,16 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     store.bindings.remove_to_endpoint(endpoint.id)
     store.routes.changed(endpoint.tenant)
     # Should we stop just after the delete, the leader still frees the blocked lines, and ends them.
-    once_deleted = scope.now() + timedelta(seconds=3 * scope.connection.settings.mongo_timeout)
+    once_deleted = scope.now() + timedelta(seconds=3 * scope.settings.mongo_timeout)
     store.deliveries.settle_blocked_lines(endpoint.id, once_deleted)
     store.endpoint_catalog.delete(endpoint.id)
     if endpoint.kind is Kind.PULL:  # Its consumers can no longer answer.
         held = store.delivery_queries.claims_of(endpoint.id)
-        time_out(store, scope.connection.settings, held, {endpoint.id: endpoint})
+        time_out(store, scope.settings, held, {endpoint.id: endpoint})
     store.bindings.remove_to_endpoint(endpoint.id)  # any that raced with us
     store.routes.changed(endpoint.tenant)
     while store.deliveries.fail_for_deleted_endpoint(
-        endpoint.id, scope.now(), scope.connection.settings.batch_size
+        endpoint.id, scope.now(), scope.settings.batch_size
     ):
         pass
     store.deliveries.settle_blocked_lines(endpoint.id, scope.now())

@@ -1,9 +1,11 @@
-"""Cursors, and the checks that all listings share."""
+"""Cursors, the checks that all listings share, and walks through a whole listing."""
 
 import base64
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple
 from datetime import datetime
+from operator import add
 from typing import Any, TypeVar
 
 import bson
@@ -11,12 +13,14 @@ from bson import CodecOptions, DatetimeConversion, MaxKey, ObjectId
 from bson.errors import BSONError
 
 from outbox.errors import InvalidInput
-from outbox.manage.views import Page
+from outbox.manage.views import Discarded, Page, Replayed
 from outbox.model.fields import read_time
 from outbox.model.names import Status
-from outbox.store.paging import Position, bad_cursor
+from outbox.store.paging import Position, RowPage, bad_cursor
 
 T = TypeVar("T")
+Total = TypeVar("Total", Replayed, Discarded)
+Progress = Callable[[T], object] | None
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1000
@@ -28,15 +32,22 @@ _CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
 _NO_KEY = (list, bson.Regex, bson.Code, MaxKey)
 
 
+def check_count(name: str, count: int, most: int) -> int:
+    if type(count) is not int or not 1 <= count <= most:
+        raise InvalidInput(f"{name} must be a whole number from 1 to {most:,}, not {count!r:.40}")
+    return count
+
+
 def read_cursor(cursor: str | None, limit: int) -> Position | None:
-    if type(limit) is not int or not 1 <= limit <= MAX_LIMIT:
-        raise InvalidInput(f"limit must be a whole number from 1 to {MAX_LIMIT:,}, not {limit!r}")
+    check_count("limit", limit, MAX_LIMIT)
     if not cursor:
         return None
     position = _unpack(cursor)
-    if not isinstance(position, list) or not position:
-        raise bad_cursor()
-    if any(isinstance(value, _NO_KEY) for value in position):
+    if (
+        not isinstance(position, list)
+        or not position
+        or any(isinstance(key, _NO_KEY) for key in position)
+    ):
         raise bad_cursor()
     return position
 
@@ -49,11 +60,29 @@ def page_of(items: Iterable[T], position: Position | None) -> Page[T]:
     return Page(tuple(items), _pack(keys))
 
 
-def every_item(listing: Callable[..., Page[T]], **filters: Any) -> Iterator[T]:
-    """Follow a listing's cursors to its end."""
-    yield from (page := listing(limit=MAX_LIMIT, **filters))
+def every_page(listing: Callable[..., Page[T]], **filters: Any) -> Iterator[Page[T]]:
+    yield (page := listing(**filters))
     while page.next_cursor:
-        yield from (page := listing(limit=MAX_LIMIT, cursor=page.next_cursor, **filters))
+        yield (page := listing(cursor=page.next_cursor, **filters))
+
+
+def every_item(listing: Callable[..., Page[T]], **filters: Any) -> Iterator[T]:
+    return (item for page in every_page(listing, limit=MAX_LIMIT, **filters) for item in page)
+
+
+def batches(read: Callable[[Position | None], RowPage[T]]) -> Iterator[list[T]]:
+    """Follow a listing of the store to its end."""
+    yield (page := read(None)).rows
+    while page.next:
+        yield (page := read(page.next)).rows
+
+
+def add_up(total: Total, steps: Iterable[Total], progress: Progress[Total]) -> Total:
+    for step in steps:
+        total = type(total)(*map(add, astuple(total), astuple(step)))
+        if progress:
+            progress(total)
+    return total
 
 
 def to_ref(document_id: Any) -> str:

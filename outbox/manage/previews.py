@@ -29,7 +29,7 @@ _turns = threading.Condition()
 def stored_event(scope: Scope, document: Document) -> Event:
     if "payloadErasedAt" in document:
         raise Conflict("this event's payload was erased: choose another event")
-    return as_sent(parse_event(document, max_payload=scope.connection.settings.max_payload))
+    return as_sent(parse_event(document, max_payload=scope.settings.max_payload))
 
 
 def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
@@ -37,7 +37,7 @@ def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
     if isinstance(payload, str):
         payload = payload.encode(errors="backslashreplace")
     body = payload if isinstance(payload, bytes) else to_json(payload, "the payload")
-    if len(body) > (limit := scope.connection.settings.max_payload):
+    if len(body) > (limit := scope.settings.max_payload):
         raise InvalidInput(f"the payload has {len(body):,} bytes, over the limit of {limit:,}")
     tenant = DEFAULT_TENANT if scope.tenant == EVERY_TENANT else scope.tenant
     return Event(

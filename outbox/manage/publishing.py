@@ -1,10 +1,11 @@
-"""Publishing for a caller: each request is checked alone, and several may share one write."""
+"""Publishing for a caller. It is a part of `admin.events`."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count, islice
+from typing import Any
 
 from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLimited
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Section
 from outbox.manage.views import Published
 from outbox.model.fields import read_tenant
 from outbox.model.names import SOURCE_ID_PREFIX, SYSTEM_EXCHANGE
@@ -18,78 +19,89 @@ Drafts = Sequence[Draft]
 Outcome = Sequence[Published] | OutboxError
 
 
-def check_events(scope: Scope, events: Iterable[NewEvent]) -> Drafts:
-    """Turn one request's events into documents. It does not call MongoDB."""
-    scope.require("publish")
-    tenant = scope.one_tenant("publish")
-    batch = tuple(islice(events, MAX_BATCH + 1))
-    for index, event in enumerate(batch):
-        if not isinstance(event, NewEvent):
-            raise InvalidEvent(f"events[{index}] is not a NewEvent: wrap it in one")
-        if read_tenant(event.tenant, tenant) != tenant:
-            raise Forbidden(f"events[{index}] names a tenant other than {tenant!r}")
-        if event.exchange in (SYSTEM_EXCHANGE, TASKS_EXCHANGE):
-            raise InvalidEvent(f"only the outbox publishes on {event.exchange!r}: use another")
-    drafts = draft_all(batch, tenant, scope.connection.settings.max_payload)
-    if scope.restricted:
-        for draft in drafts:
-            if draft.document["eventId"].startswith(SOURCE_ID_PREFIX):
-                raise InvalidEvent(
-                    f"ids that start with {SOURCE_ID_PREFIX!r} are reserved: use another"
-                )
-            draft.document["byTenant"] = True
-    return drafts
+class EventPublishing(Section):
+    """The server checks each request alone, and then stores many with one write."""
 
+    def publish(self, routing_key: str, payload: object = None, **options: Any) -> Published:
+        """Store one event, outside any transaction. `options` are those of `Outbox.publish`."""
+        drafts = self.check_one(NewEvent(routing_key, payload, **options))
+        return receipts_of(self.store_checked([drafts])[0])[0]
 
-def check_event(scope: Scope, event: NewEvent) -> Drafts:
-    try:
-        return check_events(scope, [event])
-    except InvalidEvent as error:
-        raise type(error)(str(error).removeprefix("events[0]: ")) from None
+    def publish_many(self, events: Iterable[NewEvent]) -> Sequence[Published]:
+        """Check all of up to 1,000 events, then store them in order."""
+        return receipts_of(self.store_checked([self.check_many(events)])[0])
 
+    def check_many(self, events: Iterable[NewEvent]) -> Drafts:
+        """Turn one request's events into documents. It does not call MongoDB."""
+        scope = self._scope
+        scope.require("publish", not_for_portal="publish")
+        tenant = scope.one_tenant("publish")
+        batch = tuple(islice(events, MAX_BATCH + 1))
+        for index, event in enumerate(batch):
+            if not isinstance(event, NewEvent):
+                raise InvalidEvent(f"events[{index}] is not a NewEvent: wrap it in one")
+            if read_tenant(event.tenant, tenant) != tenant:
+                raise Forbidden(f"events[{index}] names a tenant other than {tenant!r}")
+            if event.exchange in (SYSTEM_EXCHANGE, TASKS_EXCHANGE):
+                raise InvalidEvent(f"only the outbox publishes on {event.exchange!r}: use another")
+        drafts = draft_all(batch, tenant, scope.settings.max_payload)
+        if scope.restricted:
+            for draft in drafts:
+                if draft.document["eventId"].startswith(SOURCE_ID_PREFIX):
+                    raise InvalidEvent(
+                        f"ids that start with {SOURCE_ID_PREFIX!r} are reserved: use another"
+                    )
+                draft.document["byTenant"] = True
+        return drafts
 
-def store_requests(scope: Scope, requests: Sequence[Drafts]) -> list[Outcome]:
-    """Store the checked requests of one tenant in order. Each gets its receipts or its refusal."""
-    store = scope.publishing_store
-    scope.refuse_if_erased()
-    wanted = [_exchanges_of(drafts) for drafts in requests]
-    existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
-    rate = store.tenants.limits(scope.tenant).publish_rate if _is_limited(scope) else None
-    refusals: dict[int, OutboxError] = {}
-    wait = 0.0
-    for index, drafts in enumerate(requests):
-        if absent := wanted[index] - existing:
-            refusals[index] = scope.missing("exchange", min(absent))
-        elif rate and (
-            wait := wait or store.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
-        ):
-            refusals[index] = RateLimited(
-                f"this tenant is over its limit of {rate:,g} events a second: send fewer", wait
-            )
-    accepted = [d for index, drafts in enumerate(requests) if index not in refusals for d in drafts]
-    new = run(scope.connection.writer.write(accepted, None))
-    try:
+    def check_one(self, event: NewEvent) -> Drafts:
+        try:
+            return self.check_many([event])
+        except InvalidEvent as error:
+            raise type(error)(str(error).removeprefix("events[0]: ")) from None
+
+    def store_checked(self, requests: Sequence[Drafts]) -> list[Outcome]:
+        """Store checked requests of one tenant in order. Each gets its receipts or its refusal."""
+        scope, store = self._scope, self._scope.publishing_store
         scope.refuse_if_erased()
-    except Conflict:
-        # The erasure began during the write, and its last pass may have come too early.
-        store.erasure.remove_late(scope.tenant, [accepted[at].document["_id"] for at in new])
-        raise
-    position = count()
-    return [
-        refusals.get(index)
-        or [Published(draft.document["eventId"], next(position) not in new) for draft in drafts]
-        for index, drafts in enumerate(requests)
-    ]
+        wanted = [_exchanges_of(drafts) for drafts in requests]
+        existing = store.exchanges.types(scope.tenant, set().union(*wanted)).keys()
+        is_limited = scope.restricted and scope.rights.over_http
+        rate = store.tenants.limits(scope.tenant).publish_rate if is_limited else None
+        refusals: dict[int, OutboxError] = {}
+        wait = 0.0
+        for index, drafts in enumerate(requests):
+            if absent := wanted[index] - existing:
+                refusals[index] = scope.missing("exchange", min(absent))
+            elif rate and (
+                wait := wait
+                or store.tenants.use_rate(scope.tenant, len(drafts) / rate, scope.now())
+            ):
+                refusals[index] = RateLimited(
+                    f"this tenant is over its limit of {rate:,g} events a second: send fewer", wait
+                )
+        accepted = [
+            d for index, drafts in enumerate(requests) if index not in refusals for d in drafts
+        ]
+        new = run(scope.connection.writer.write(accepted, None))
+        try:
+            scope.refuse_if_erased()
+        except Conflict:
+            # The erasure began during the write, and its last pass may have come too early.
+            store.erasure.remove_late(scope.tenant, [accepted[at].document["_id"] for at in new])
+            raise
+        position = count()
+        return [
+            refusals.get(index)
+            or [Published(draft.document["eventId"], next(position) not in new) for draft in drafts]
+            for index, drafts in enumerate(requests)
+        ]
 
 
 def receipts_of(outcome: Outcome) -> Sequence[Published]:
     if isinstance(outcome, OutboxError):
         raise outcome
     return outcome
-
-
-def _is_limited(scope: Scope) -> bool:
-    return scope.restricted and scope.rights.over_http
 
 
 def _exchanges_of(drafts: Drafts) -> set[str]:

@@ -2,14 +2,14 @@
 
 from itertools import count
 
-from outbox.endpoints.kinds import Target, open_target
+from outbox.endpoints.kinds import Target
 from outbox.endpoints.webhook.spec import webhook_target
 from outbox.errors import Conflict, NotFound
 from outbox.manage import lifecycle
 from outbox.manage.bindings import Bindings
-from outbox.manage.configuring import check_options, configured
+from outbox.manage.endpoint_options import check_options, configured
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.scope import Scope, check_room
+from outbox.manage.scope import Section, check_room
 from outbox.manage.token_rules import default_options
 from outbox.manage.views import BindingInfo
 from outbox.model.endpoint import Endpoint, Kind
@@ -20,10 +20,7 @@ from outbox.store.catalog.endpoints import new_endpoint_id
 MAX_QUEUES = 10_000
 
 
-class Queues:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
+class Queues(Section):
     def add(self, name: str) -> None:
         scope = self._scope
         self._check_rights()
@@ -47,7 +44,7 @@ class Queues:
         """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""
         scope = self._scope
         self._check_rights()
-        networks = scope.connection.settings.allow_networks
+        networks = scope.settings.allow_networks
         target = webhook_target(url, method=method, allow_networks=networks)
         check_binding_key(key)
         Exchanges(scope).get(source)
@@ -66,22 +63,21 @@ class Queues:
         Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
 
     def _check_rights(self) -> None:
-        self._scope.require("manage")
-        self._scope.refuse_portal("use queues")
+        self._scope.require("manage", not_for_portal="use queues")
 
     def _require(self, name: str) -> None:
         self._check_rights()
-        if not self._scope.store.queues.exists(self._scope.tenant, check_name("the queue", name)):
+        if not self._store.queues.exists(self._scope.tenant, check_name("the queue", name)):
             raise self._scope.missing("queue", name)
 
     def _remove_endpoints(self, name: str) -> None:
-        for endpoint in self._scope.store.endpoint_catalog.of_queue(self._scope.tenant, name):
+        for endpoint in self._store.endpoint_catalog.of_queue(self._scope.tenant, name):
             lifecycle.remove(self._scope, endpoint)
 
     def _linked(self, name: str, url: str, method: str) -> Endpoint | None:
-        store = self._scope.store
+        store = self._store
         for endpoint in store.endpoint_catalog.of_queue(self._scope.tenant, name):
-            stored = open_target(endpoint, self._scope.connection.box).secret
+            stored = self._scope.open(endpoint).secret
             if (stored["url"], stored["method"]) == (url.strip(), method.upper()):
                 return endpoint
         return None
@@ -102,7 +98,7 @@ class Queues:
                 continue
 
     def _free_name(self, queue: str) -> str:
-        store, tenant = self._scope.store, self._scope.tenant
+        store, tenant = self._store, self._scope.tenant
         known = {endpoint.name for endpoint in store.endpoint_catalog.of_queue(tenant, queue)}
         suffixes = (f".{number}" if number > 1 else "" for number in count(1))
         names = (queue[: MAX_NAME - len(suffix)] + suffix for suffix in suffixes)

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
+from outbox.endpoints.kinds import Target, open_target
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, check_name
+from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status, check_name
 from outbox.model.tasks import TASKS_TENANT
-from outbox.publishing import Outbox
 from outbox.publishing.writer import Writer
 from outbox.security import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.catalog.audit_log import AuditRow
-from outbox.store.deliveries.browse import EndpointChoice
+from outbox.store.deliveries.browse import DeliveryFilter, EndpointChoice
 
 Details = dict[str, object]
 
@@ -45,12 +45,6 @@ class Connection:
         return SecretBox.from_settings(self.settings)
 
     @cached_property
-    def outbox(self) -> Outbox:
-        collections = self.store.collections
-        limit = self.settings.max_payload
-        return Outbox(collections.db, collection_prefix=collections.prefix, max_payload=limit)
-
-    @cached_property
     def writer(self) -> Writer:
         return Writer(self.store.collections.db, self.store.collections.prefix)
 
@@ -64,6 +58,14 @@ class Scope:
     @property
     def restricted(self) -> bool:
         return self.rights.restricted
+
+    @property
+    def settings(self) -> Settings:
+        return self.connection.settings
+
+    @property
+    def box(self) -> SecretBox:
+        return self.connection.box
 
     @property
     def store(self) -> Store:
@@ -81,6 +83,10 @@ class Scope:
     def now(self) -> datetime:
         now = self.connection.store.clock.now()
         return now.replace(microsecond=now.microsecond // 1000 * 1000)
+
+    def open(self, endpoint: Endpoint) -> Target:
+        """Return its target with the secrets decrypted."""
+        return open_target(endpoint, self.box)
 
     def routes_changed(self) -> None:
         self.store.routes.changed(self.tenant)
@@ -122,7 +128,7 @@ class Scope:
             )
 
     def _entry(self, action: str, subject: str, details: Details) -> AuditRow:
-        now, kept = self.now(), timedelta(seconds=self.connection.settings.audit_retention)
+        now, kept = self.now(), timedelta(seconds=self.settings.audit_retention)
         entry = AuditRow(
             at=now,
             tenant=self.tenant,
@@ -157,13 +163,15 @@ class Scope:
                 f"the tenant {TASKS_TENANT!r} is reserved for `enqueue`: nobody may {action} there"
             )
 
-    def require(self, permission: Permission) -> None:
-        if not self.rights.may(permission):
-            if permission == "publish":
-                self.refuse_portal("publish")
-            if self.rights.portal:
-                raise Forbidden("this link is read-only, so it cannot change anything")
-            raise Forbidden(f"this token lacks the scope {permission!r}: ask for one that has it")
+    def require(self, permission: Permission, *, not_for_portal: str = "") -> None:
+        """`not_for_portal` names an action that a portal may not take, whatever its permissions."""
+        if not_for_portal:
+            self.refuse_portal(not_for_portal)
+        if self.rights.may(permission):
+            return
+        if self.rights.portal:
+            raise Forbidden("this link is read-only, so it cannot change anything")
+        raise Forbidden(f"this token lacks the scope {permission!r}: ask for one that has it")
 
     def require_administrator(self, action: str) -> None:
         if self.restricted:
@@ -232,9 +240,23 @@ class Scope:
             return EndpointChoice(hidden=self.store.tenants.shared_endpoint_ids())
         return EndpointChoice()
 
+    def delivery_filter(self, status: Status | None = None) -> DeliveryFilter:
+        return DeliveryFilter(self.tenant, status, visible=self.visible_deliveries())
+
     def missing(self, what: str, name: str) -> NotFound:
         where = "" if self.rights.portal else f" in tenant {self.tenant!r}"
         return NotFound(f"there is no {what} {name!r:.300}{where}")
+
+
+class Section:
+    """A group of `Admin`'s calls, such as `admin.endpoints`."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @property
+    def _store(self) -> Store:
+        return self._scope.store
 
 
 def check_tenant(tenant: str) -> str:

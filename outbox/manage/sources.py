@@ -16,12 +16,12 @@ from outbox.errors import (
     InvalidInput,
     TooLarge,
 )
-from outbox.manage import publishing
-from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
-from outbox.manage.scope import Scope, check_room
+from outbox.manage.publishing import EventPublishing, receipts_of
+from outbox.manage.scope import Section, check_room
+from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import Challenge, Page, Published, Refusal, SourceInfo
-from outbox.model.durations import to_seconds
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.fields import read_text
 from outbox.model.names import SOURCE_ID_PREFIX, check_name
 from outbox.publishing import NewEvent
@@ -32,11 +32,8 @@ from outbox.store.catalog.sources import Keys, SourceRow, keys_of, sealed_with
 MAX_SOURCES = 100
 
 
-class Sources:
+class Sources(Section):
     """Only the administrator has sources, so handlers can trust the events that they make."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def add(
         self, name: str, provider: str, secret: str, *, description: str = "", **options: str | None
@@ -84,10 +81,10 @@ class Sources:
         )
         new["options"] = options
         with self._scope.audited("source.updated", name, fields=changed):
-            return self._save(old, new, keys_of(old, self._scope.connection.box))
+            return self._save(old, new, keys_of(old, self._scope.box))
 
     def rotate_secret(
-        self, name: str, secret: str, *, overlap: float | str | timedelta = DEFAULT_OVERLAP
+        self, name: str, secret: str, *, overlap: Duration = DEFAULT_OVERLAP
     ) -> SourceInfo:
         """Accept a new secret, and during `overlap` the old ones too."""
         scope, old, seconds = self._scope, self._find(name), to_seconds(overlap)
@@ -103,7 +100,7 @@ class Sources:
         """Its URL answers 404 from now on. The events that it made stay."""
         row = self._find(name)
         with self._scope.audited("source.deleted", name):
-            self._scope.store.sources.delete(row["_id"])
+            self._store.sources.delete(row["_id"])
 
     def receive(self, name: str, body: bytes, headers: Mapping[str, str]) -> Published | Challenge:
         """Verify a request and store it as an event. Answer 200 with the result's `as_json()`.
@@ -111,20 +108,18 @@ class Sources:
         It raises BadSignature or InvalidInput for a request that it refuses.
         """
         # From this moment on, an erasure of the tenant refuses the request.
-        scope = replace(
-            self._scope, rights=replace(self._scope.rights, arrived_at=time.monotonic())
-        )
-        row = self._find(name)
+        rights = replace(self._scope.rights, arrived_at=time.monotonic())
+        publishing, row = EventPublishing(replace(self._scope, rights=rights)), self._find(name)
         try:
             secrets = [entry["key"] for entry in self._valid_keys(row)]
             request = Verifier(row["provider"], secrets, row["options"]).verify(body, headers)
             if row["provider"] == "slack" and request.type == "url_verification":
                 return Challenge(request.find("body:challenge"))
-            drafts = publishing.check_event(scope, _as_event(name, request))
+            drafts = publishing.check_one(_as_event(name, request))
         except (BadSignature, InvalidInput, ConfigurationError) as error:
             self.note_refusal(name, error)
             raise
-        return publishing.receipts_of(publishing.store_requests(scope, [drafts])[0])[0]
+        return receipts_of(publishing.store_checked([drafts])[0])[0]
 
     def note_refusal(self, name: str, error: Exception) -> None:
         """Refusals are counted by reason, so a flood of one kind hides no other."""
@@ -148,23 +143,23 @@ class Sources:
 
     def _valid_keys(self, row: SourceRow) -> Keys:
         now = self._scope.now().timestamp()
-        keys = keys_of(row, self._scope.connection.box)
+        keys = keys_of(row, self._scope.box)
         return [entry for entry in keys if entry.get("until", now) >= now]
 
     def _checked_and_sealed(self, row: SourceRow, keys: Keys) -> SourceRow:
         read_text("description", row["description"])
         Verifier(row["provider"], [entry["key"] for entry in keys], row["options"])
-        return sealed_with(row, keys, self._scope.connection.box)
+        return sealed_with(row, keys, self._scope.box)
 
     def _save(self, old: SourceRow, new: SourceRow, keys: Keys) -> SourceInfo:
         new = self._checked_and_sealed(new, keys)
-        if not self._scope.store.sources.replace_if_unchanged(old, new):
+        if not self._store.sources.replace_if_unchanged(old, new):
             raise Conflict("the source was changed or deleted meanwhile: look at it, and try again")
         return self._view(new)
 
     def _view(self, row: SourceRow) -> SourceInfo:
         tenant, name = row["_id"].split(":")
-        root = (self._scope.connection.settings.public_url or "").rstrip("/")
+        root = (self._scope.settings.public_url or "").rstrip("/")
         until = row["overlapUntil"]
         refusals = (Refusal(**one) for one in row["refusals"].values())
         return SourceInfo(

@@ -85,7 +85,7 @@ class StatusReports:
         ids = self._store.stats.health.with_problem(_MOST_UNSUPPORTED)
         found = self._store.endpoints.load(ids, with_target=False).values()
         unsupported = sorted(found, key=lambda endpoint: (endpoint.tenant, endpoint.name))
-        return read_cluster(self._store, self._scope.connection.settings, unsupported)
+        return read_cluster(self._store, self._scope.settings, unsupported)
 
     def backlogs(self, endpoint_ids: Collection[str]) -> dict[str, Backlog]:
         """Each endpoint's backlog, keyed by its id. With more endpoints, counts stop sooner."""

@@ -7,8 +7,8 @@ from outbox.endpoints.options import camel
 from outbox.errors import InvalidInput
 from outbox.manage import erasure, export
 from outbox.manage.lifecycle import MAX_ENDPOINTS
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
-from outbox.manage.scope import Scope
+from outbox.manage.paging import DEFAULT_LIMIT, Progress, page_of, read_cursor
+from outbox.manage.scope import Scope, Section
 from outbox.manage.views import Erased, Page, TenantInfo, TenantLimits
 from outbox.model.endpoint import MAX_CONCURRENCY, MAX_RATE_LIMIT, MIN_RATE_LIMIT
 from outbox.model.fields import read_text
@@ -26,10 +26,7 @@ RANGES: dict[str, tuple[type, float, float]] = {
 }
 
 
-class Tenants:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
+class Tenants(Section):
     def list(
         self, *, prefix: str = "", cursor: str | None = None, limit: int = DEFAULT_LIMIT
     ) -> Page[TenantInfo]:
@@ -90,7 +87,7 @@ class Tenants:
             scope.store.tenants.set_limits(name, limits)
         return self.limits(name)
 
-    def erase(self, name: str, *, progress: erasure.Progress | None = None) -> Erased:
+    def erase(self, name: str, *, progress: Progress[Erased] = None) -> Erased:
         """Remove all that the tenant has. After a crash, call it again: it goes on from there."""
         scope = self._as_administrator(name, "erase a tenant")
         scope.one_tenant("erase it")
@@ -99,7 +96,7 @@ class Tenants:
     def being_erased(self) -> Sequence[str]:
         """Return the tenants whose erasure has begun and not finished."""
         self._scope.require_administrator("list erasures")
-        return self._scope.store.tenants.being_erased()
+        return self._store.tenants.being_erased()
 
     def export(self, name: str) -> Iterator[export.Record]:
         """Stream the tenant's history as records with a `type` and `data`. It holds no secret."""

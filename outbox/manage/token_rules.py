@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from outbox.endpoints.headers import is_credential
-from outbox.endpoints.kinds import Target, open_target
+from outbox.endpoints.kinds import Target
 from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.errors import Forbidden, InvalidInput, RateLimited
@@ -34,7 +34,7 @@ def default_options(scope: Scope) -> dict[str, Any]:
     options: dict[str, Any] = {"portal": True} if scope.rights.portal else {}
     if limits.max_concurrency < DEFAULT_MAX_CONCURRENCY:
         options["max_concurrency"] = limits.max_concurrency
-    if limits.max_timeout < scope.connection.settings.request_timeout:
+    if limits.max_timeout < scope.settings.request_timeout:
         options["timeout"] = limits.max_timeout
     return options
 
@@ -99,7 +99,7 @@ def check_credentials_stay(
     """A token cannot read stored credentials, so it must not send them to another server."""
     if not scope.restricted:
         return
-    stored = open_target(old, scope.connection.box)
+    stored = scope.open(old)
     if parse_webhook_url(new.secret["url"]).same_server(parse_webhook_url(stored.secret["url"])):
         return
     headers = stored.shown["headers"] if headers is None else headers
@@ -114,7 +114,7 @@ def check_credentials_stay(
 def _check_limits(scope: Scope, old: Endpoint | None, new: Endpoint) -> None:
     """A value that is over its limit already may stay, since the administrator may have set it."""
     limits = scope.store.tenants.limits(scope.tenant)
-    cap, timeout = new.max_concurrency, new.timeout or scope.connection.settings.request_timeout
+    cap, timeout = new.max_concurrency, new.timeout or scope.settings.request_timeout
     if cap > limits.max_concurrency and not (old and old.max_concurrency == cap):
         raise Forbidden(
             f"the concurrency cap may be at most {limits.max_concurrency:,}, not {cap:,}: "

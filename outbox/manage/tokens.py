@@ -10,15 +10,13 @@ from datetime import timedelta
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.rights import PERMISSIONS
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Section
 from outbox.manage.views import NewToken, Page, PortalLink, TokenInfo
-from outbox.model.durations import to_seconds
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT
 from outbox.model.tasks import TASKS_TENANT
 from outbox.store.catalog.tokens import TokenRow
-
-Duration = float | str | timedelta
 
 TOKEN_PREFIX = "obx_"
 DEFAULT_LINK_LIFE = "1h"
@@ -27,11 +25,8 @@ MAX_LINK_LIFE = timedelta(days=30)
 _TOKEN = re.compile(rf"{TOKEN_PREFIX}([0-9a-f]{{16}})_[0-9a-f]{{64}}")
 
 
-class Tokens:
+class Tokens(Section):
     """Only the administrator may manage tokens."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def create(
         self,
@@ -68,7 +63,7 @@ class Tokens:
             raise InvalidInput(
                 f"a portal link lasts at most {MAX_LINK_LIFE.days} days: ask for less"
             )
-        if not (base_url := base_url or scope.connection.settings.public_url):
+        if not (base_url := base_url or scope.settings.public_url):
             raise ConfigurationError(
                 "a portal link needs the address at which browsers reach `outbox serve`: "
                 "set OUTBOX_PUBLIC_URL"
@@ -85,7 +80,7 @@ class Tokens:
         """`portal` picks the tokens of portal links, or the others."""
         self._scope.require_administrator("list tokens")
         after = read_cursor(cursor, limit)
-        found = self._scope.store.tokens.page(self._scope.tenant, after, limit, portal)
+        found = self._store.tokens.page(self._scope.tenant, after, limit, portal)
         return page_of(map(_view, found.rows), found.next)
 
     def revoke(self, token_id: str) -> None:
@@ -167,12 +162,5 @@ def _matches(token: str, digest: str) -> bool:
 
 
 def _view(row: TokenRow) -> TokenInfo:
-    return TokenInfo(
-        id=row["_id"],
-        tenant=row["tenant"],
-        name=row["name"],
-        created_at=row["createdAt"],
-        scopes=tuple(row.get("scopes", PERMISSIONS)),
-        expires_at=row.get("expiresAt"),
-        portal=row.get("portal", False),
-    )
+    scopes = tuple(row.get("scopes", PERMISSIONS))
+    return TokenInfo.of_row(row, id=row["_id"], scopes=scopes, portal=row.get("portal", False))

@@ -1,9 +1,9 @@
 """What management returns. Only `NewToken` and `PortalLink` hold a secret."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
@@ -20,6 +20,12 @@ Waiting = Literal["held", "behind_key", "retry", "not_before", "ready"]
 @dataclass(frozen=True)
 class View:
     __pydantic_config__ = ConfigDict(alias_generator=to_camel, validate_by_name=True)
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any], **given: Any) -> Self:
+        """A field that is not given takes the stored value under its camelCase name, or None."""
+        stored = {one.name: row.get(to_camel(one.name)) for one in fields(cls)}
+        return cls(**stored | given)
 
     def as_json(self) -> dict[str, Any]:
         """As the HTTP API gives it: plain values under camelCase names."""

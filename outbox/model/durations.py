@@ -5,6 +5,8 @@ from datetime import timedelta
 
 from outbox.errors import InvalidInput
 
+Duration = float | str | timedelta
+
 MAX_SECONDS = 100 * 365 * 86400
 
 _UNITS = {"ms": 0.001, "": 1.0, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}

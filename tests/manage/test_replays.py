@@ -5,7 +5,7 @@ from bson import Timestamp
 from pymongo.errors import AutoReconnect
 
 from outbox import Conflict, handler
-from outbox.manage import replays
+from outbox.manage import event_replays, replays
 from outbox.manage.views import Replayed
 from outbox.store.catalog.configuration import EndpointCatalog
 from outbox.store.clock import ServerClock
@@ -109,7 +109,7 @@ def test_replaying_a_failed_event_leaves_its_done_deliveries(admin, drain, recei
 
 
 def test_unrouted_events_take_todays_bindings(admin, drain, receiver, monkeypatch):
-    monkeypatch.setattr(replays, "MAX_LIMIT", 2)
+    monkeypatch.setattr(event_replays, "MAX_LIMIT", 2)
     acme = admin.for_tenant("acme")
     for number in range(5):
         admin.events.publish("k", number, ordering_key="one")
@@ -126,7 +126,7 @@ def test_unrouted_events_take_todays_bindings(admin, drain, receiver, monkeypatc
 
 
 def test_unrouted_events_are_reopened_in_their_keys_order(admin, db, drain, receiver, monkeypatch):
-    monkeypatch.setattr(replays, "MAX_LIMIT", 2)
+    monkeypatch.setattr(event_replays, "MAX_LIMIT", 2)
     raw = {"routingKey": "k", "orderingKey": "one", "seq": Timestamp(0, 0)}
     for numbers in (range(5), range(5, 8)):
         for number in numbers:

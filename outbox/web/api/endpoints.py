@@ -12,8 +12,8 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 from outbox.endpoints.kinds import addable_kinds, changeable_fields
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE, Option
 from outbox.endpoints.schema import model_of
-from outbox.manage.endpoints import DEFAULT_OVERLAP
 from outbox.manage.previews import SAMPLE_KEY
+from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published, View
 from outbox.model.endpoint import CUSTOMER_KINDS, EndpointHealth, Kind
 from outbox.web.api.common import Body, Key, Name, Paging, Since, Until, json_router

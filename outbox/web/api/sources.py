@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fastapi import Request
 from pydantic import Field, create_model
 
-from outbox.manage.endpoints import DEFAULT_OVERLAP
+from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import Page, SourceInfo
 from outbox.security.providers import OPTIONS, PROVIDERS
 from outbox.web.api.common import Body, Key, Name, Paging, json_router

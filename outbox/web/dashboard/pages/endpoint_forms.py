@@ -13,7 +13,7 @@ from outbox.errors import Conflict, InvalidInput
 from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.views import Preview
 from outbox.model.endpoint import CUSTOMER_KINDS
-from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT
 from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import secret
@@ -88,11 +88,8 @@ def _edit_form(request: PageRequest) -> EndpointForm:
 def _question_new_tenant(form: EndpointForm) -> None:
     """A mistyped tenant would get no events. Sending the form again confirms the name."""
     tenant = form.admin.tenant
-    if tenant in (DEFAULT_TENANT, EVERY_TENANT, form.texts.get("new_tenant")):
-        return
-    similar = form.admin.tenants.list(prefix=tenant[0], limit=MAX_LIMIT)
-    known = [one.name for one in (*form.admin.tenants.list(prefix=tenant, limit=1), *similar)]
-    if tenant not in known and not form.admin.events.list(limit=1).items:
+    if tenant != form.texts.get("new_tenant") and not form.admin.tenants.is_known(tenant):
+        known = [one.name for one in form.admin.tenants.list(prefix=tenant[0], limit=MAX_LIMIT)]
         meant = "".join(f", unlike {one!r}" for one in difflib.get_close_matches(tenant, known, 1))
         form.texts["new_tenant"] = tenant
         form.errors["owner"] = (

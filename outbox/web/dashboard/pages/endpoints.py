@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from outbox.errors import InvalidInput
 from outbox.manage import Admin
-from outbox.manage.endpoint_info import facts
+from outbox.manage.endpoint_views import facts
 from outbox.manage.paging import every_item
 from outbox.manage.views import EndpointInfo
 from outbox.model.fields import read_time

@@ -7,7 +7,7 @@ secret: the page opens only for a few minutes after such a post, in the browser 
 from starlette.responses import Response
 
 from outbox.errors import Conflict, Forbidden
-from outbox.manage.endpoints import DEFAULT_OVERLAP
+from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
 from outbox.web.dashboard.forms import read_revision
 from outbox.web.dashboard.page_request import PageRequest

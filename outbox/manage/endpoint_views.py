@@ -12,8 +12,7 @@ from outbox.endpoints.options import ALL_OPTIONS
 from outbox.endpoints.text import to_text
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options, shown_error
-from outbox.manage.views import BackfillInfo
-from outbox.manage.views import EndpointInfo as EndpointInfo
+from outbox.manage.views import BackfillInfo, EndpointInfo
 from outbox.model.endpoint import Endpoint, Kind
 
 _OPTION_NAMES = {one.name for one in ALL_OPTIONS}
@@ -45,7 +44,7 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
         "target": target,
         "destination": destination,
         "health": endpoint.health(now),
-        "held": endpoint.is_held(now) or endpoint.probe_at is not None,
+        "held": is_held(endpoint, now),
         "backfill": endpoint.backfill and backfill_info(endpoint),
     }
     if not in_control:
@@ -55,15 +54,11 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
 
 def backfill_info(endpoint: Endpoint) -> BackfillInfo:
     state = endpoint.backfill or {}
-    return BackfillInfo(
-        running="running" in state,
-        since=state["since"],
-        until=state["until"],
-        reached=state["reached"],
-        examined=state["examined"],
-        created=state["created"],
-        finished_at=state.get("finishedAt"),
-    )
+    return BackfillInfo.of_row(state, running="running" in state)
+
+
+def is_held(endpoint: Endpoint, now: datetime) -> bool:
+    return endpoint.is_held(now) or endpoint.probe_at is not None
 
 
 def facts(info: EndpointInfo) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from outbox.endpoints.kinds import Target, open_target, spec_of
+from outbox.endpoints.kinds import Target, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, Option
 from outbox.endpoints.webhook import credentials
 from outbox.errors import InvalidInput
@@ -35,8 +35,8 @@ def check_options(kind: str, given: Mapping[str, Any]) -> dict[Option, Any]:
 
 def retargeted(scope: Scope, endpoint: Endpoint, fields: Mapping[str, Any]) -> Target:
     """The endpoint's target with these fields changed. `url` stands for any kind's address."""
-    spec, settings = spec_of(endpoint.kind), scope.connection.settings
-    target = open_target(endpoint, scope.connection.box)
+    spec, settings = spec_of(endpoint.kind), scope.settings
+    target = scope.open(endpoint)
     changeable = {one.name: one for one in spec.fields if one.changeable}
     if spec.fields:
         changeable["url"] = spec.fields[0]
@@ -71,7 +71,7 @@ def configured(
             stored.pop(name, None)
             secrets.pop(name, None)
         elif one.parts:
-            networks = scope.connection.settings.allow_networks
+            networks = scope.settings.allow_networks
             secrets[name] = credentials.merge(one, value, secrets.get(name, {}), networks)
             stored[name] = credentials.masked(one, secrets[name])
         elif not one.is_limit:
@@ -81,7 +81,7 @@ def configured(
         return new
     credentials.check_one_login(target.secret, secrets)
     secret = target.secret | ({"options": secrets} if secrets else {})
-    sealed = scope.connection.box.seal(new.id, secret)
+    sealed = scope.box.seal(new.id, secret)
     return replace(new, target=target.shown, sealed=sealed)
 
 
@@ -92,7 +92,7 @@ def differences(scope: Scope, old: Endpoint, new: Endpoint) -> dict[str, object]
         values = {one.name: one.value_in(endpoint) for one in ALL_OPTIONS}
         if old.sealed == new.sealed:
             return values
-        target = open_target(endpoint, scope.connection.box)
+        target = scope.open(endpoint)
         sealed = {one.name: target.options.get(one.stored_name) for one in ALL_OPTIONS if one.parts}
         return spec_of(endpoint.kind).values(target) | values | sealed
 
