@@ -71,11 +71,6 @@ class Admin:
         return self._scope.tenant
 
     @property
-    def token(self) -> TokenInfo | None:
-        """The token whose rights this has. The administrator has none."""
-        return self._scope.rights.token
-
-    @property
     def is_restricted(self) -> bool:
         return self._scope.restricted
 

@@ -78,14 +78,7 @@ class Bindings(Section):
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: one.name for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
-            BindingInfo(
-                row["tenant"],
-                row["source"],
-                row["key"],
-                name,
-                row.get("exchange"),
-                "catalogued" in row,
-            )
+            BindingInfo.of_row(row, endpoint=name, catalogued_only="catalogued" in row)
             for row in found.rows
             if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
         )

@@ -1,5 +1,6 @@
 """`admin.queues`, for the Webhooq routes: a queue with one of its links is a webhook endpoint."""
 
+from contextlib import suppress
 from itertools import count
 
 from outbox.endpoints.kinds import Target
@@ -92,10 +93,8 @@ class Queues(Section):
                 return found
             new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
             new = configured(scope, new, target, options)
-            try:
+            with suppress(lifecycle.NameTaken):
                 return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)
-            except Conflict:
-                continue
 
     def _free_name(self, queue: str) -> str:
         store, tenant = self._store, self._scope.tenant

@@ -75,10 +75,8 @@ class Sources(Section):
         ]
         options = {field: value for field, value in (values | changes).items() if value}
         new = old.copy()
-        new["provider"], new["description"] = (
-            options.pop("provider", ""),
-            options.pop("description", ""),
-        )
+        new["provider"] = options.pop("provider", "")
+        new["description"] = options.pop("description", "")
         new["options"] = options
         with self._scope.audited("source.updated", name, fields=changed):
             return self._save(old, new, keys_of(old, self._scope.box))

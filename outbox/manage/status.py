@@ -14,8 +14,6 @@ from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
 from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
 
-__all__ = ["Cluster", "Overview", "StatusReports"]
-
 MAX_MINUTES = KEEP_POINTS // timedelta(minutes=1)
 _SMALLEST_CAP = 100
 _MOST_UNSUPPORTED = 100
@@ -117,8 +115,7 @@ class StatusReports:
 
     def _require_overview(self) -> None:
         """An overview counts a tenant's internal events and handlers, which a portal hides."""
-        self._scope.require("read")
-        self._scope.refuse_portal("read the overview")
+        self._scope.require("read", not_for_portal="read the overview")
 
 
 def find_stuck_keys(store: Store, tenant: str | None) -> list[StuckKey]:

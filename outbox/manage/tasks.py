@@ -17,7 +17,7 @@ from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
 from outbox.manage.event_views import EventViews, tenant_of
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
-from outbox.manage.scope import Scope
+from outbox.manage.scope import Section
 from outbox.manage.task_views import TaskCounts, TaskDetail, TaskInfo
 from outbox.manage.views import Page
 from outbox.model.delivery import IDENTITY_LENGTH, new_token
@@ -56,11 +56,8 @@ class _Step(NamedTuple):
     delivery: DeliveryRow | None
 
 
-class Tasks:
+class Tasks(Section):
     """Only the administrator may use it. `task_id` is what `enqueue` returned, or a step's id."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
 
     def get(self, task_id: str) -> TaskDetail:
         steps = self._steps(task_id)
@@ -89,7 +86,7 @@ class Tasks:
         part, *after = read_cursor(cursor, limit) or [0]
         if type(part) is not int or not 0 <= part < len(parts):
             raise bad_cursor()
-        store, tenant = self._scope.store, self._scope.tenant
+        store, tenant = self._store, self._scope.tenant
         found: dict[tuple[str, str], TaskInfo] = {}
         while part < len(parts):
             (source, status), left = parts[part], limit - len(found)
@@ -111,12 +108,12 @@ class Tasks:
 
     def counts(self) -> Sequence[TaskCounts]:
         self._require("read")
-        return count_tasks(self._scope.store)
+        return count_tasks(self._store)
 
     def cancel(self, task_id: str) -> TaskDetail:
         """Cancel every step that has not begun. If one is running, the result is a `Conflict`."""
         self._require("manage")
-        store, steps = self._scope.store, self._steps(task_id)
+        store, steps = self._store, self._steps(task_id)
         if not (waiting := [step for step in steps if step.info.state in OPEN_STATES]):
             raise Conflict(f"the task is {self.get(task_id).state}: nothing is left to cancel")
         with self._audited("task.cancelled", task_id, steps):
@@ -124,7 +121,7 @@ class Tasks:
                 raise _running()
             ids = [s.delivery["_id"] if s.delivery else self._route(s.event) for s in waiting]
             store.deliveries.cancel_unless_running(ids, self._scope.now())
-        replays.show_at_once(self._scope)
+        replays.settle_now(self._scope)
         if (task := self.get(task_id)).state in (*OPEN_STATES, "succeeded"):
             raise _running()
         return task
@@ -134,7 +131,7 @@ class Tasks:
         self._require("manage")
         scope, steps = self._scope, self._steps(task_id)
         if any("payloadErasedAt" in step.event for step in steps):
-            raise replays.payload_erased()
+            raise replays.refusal("erased")
         with self._audited("task.retried", task_id, steps):
             reopened = 0
             for status in (Status.FAILED, Status.PENDING):
@@ -145,7 +142,7 @@ class Tasks:
                     f"the task is {self.get(task_id).state}: only one that has failed, was "
                     "cancelled or waits for a retry can be retried"
                 )
-        replays.show_at_once(scope)
+        replays.settle_now(scope)
         return self.get(task_id)
 
     def pause(self, name: str) -> None:
@@ -167,7 +164,7 @@ class Tasks:
 
     def _endpoint_names(self, name: str) -> Sequence[str]:
         self._require("manage")
-        store, now = self._scope.store, self._scope.now()
+        store, now = self._store, self._scope.now()
         if not store.tasks.endpoints(name := read_key("the task's name", name) or ""):
             runners = store.workers.capacity(now).runners
             if not name or (runners and not any(name in one.tasks for one in runners)):
@@ -216,7 +213,7 @@ class Tasks:
             yield _Step(info, event, None)
 
     def _routed(self, rows: Sequence[Document]) -> Iterator[TaskInfo]:
-        store = self._scope.store
+        store = self._store
         endpoints = store.endpoints.load({row["endpoint"] for row in rows})
         ended = store.task_queries.count_attempts([row["_id"] for row in rows if row["attempts"]])
         for row in rows:
@@ -238,7 +235,7 @@ class Tasks:
 
     def _route(self, event: Document) -> str:
         """Give the task a cancelled delivery before a poller does, and return its id."""
-        store, settings, now = self._scope.store, self._scope.connection.settings, self._scope.now()
+        store, settings, now = self._store, self._scope.settings, self._scope.now()
         claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
         refs = [EventRef(event["_id"], tenant_of(event))]
         store.events.claim_if_pending(refs, claim)

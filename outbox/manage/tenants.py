@@ -49,9 +49,8 @@ class Tenants(Section):
 
     def own_limits(self, name: str) -> dict[str, float]:
         """Return what `set_limits` was last given, without the defaults."""
-        return self._as_administrator(name, "read a tenant's own limits").store.tenants.own_limits(
-            name
-        )
+        scope = self._as_administrator(name, "read a tenant's own limits")
+        return scope.store.tenants.own_limits(name)
 
     def is_known(self, name: str) -> bool:
         """A tenant needs no creating, so one that has nothing yet may be a mistyped name."""

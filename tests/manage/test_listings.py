@@ -4,7 +4,6 @@ import pytest
 from bson import CodecOptions
 
 from outbox import NewEvent
-from outbox.manage.paging import read_cursor
 from outbox.store import paging as browse
 from outbox.store.deliveries import browse as browse_deliveries
 from outbox.store.deliveries import listing_order
@@ -74,11 +73,10 @@ def test_every_mix_of_delivery_filters_finds_all_that_match_newest_first(admin, 
         assert found == expected, (tenant, filters)
 
 
-def test_a_page_that_stops_early_gives_away_no_other_tenants_id(admin, db, cramped):
+def test_no_cursor_tells_of_another_tenants_waiting_events(admin, db, cramped):
     db.outbox_events.update_many({}, {"$set": {"status": "PENDING"}, "$unset": {"outbox": ""}})
     page = admin.for_tenant("nobody").events.list(limit=1)
-    assert page.items == ()
-    assert not db.outbox_events.find_one({"_id": read_cursor(page.next_cursor, 1)[-1]})
+    assert (page.items, page.next_cursor) == ((), None)
 
 
 def test_listings_examine_about_a_page_and_never_scan_or_sort(admin, db):
