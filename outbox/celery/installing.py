@@ -11,13 +11,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from celery import Celery, bootsteps, signals
 
 from outbox import handlers
 from outbox.celery.transport.options import family
+from outbox.children import spawn
 from outbox.endpoints.handler import celery_app
 from outbox.endpoints.task.spec import options_of
 from outbox.errors import ConfigurationError
@@ -170,18 +171,13 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
         self._checks = timer.call_repeatedly(_CHECK_INTERVAL, self._restart_if_ended)
 
     def _spawn(self) -> None:
-        self._pipe, theirs = Pipe()
+        # Celery finds the app in the current folder, without leaving that on the path.
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), *sys.path])}
+        self._process, link = spawn("outbox.celery.embedded", env, str(os.getpid()))
+        self._pipe: Any = Connection(link.detach())
+        with suppress(OSError):  # It has ended already, which the next check finds.
+            self._pipe.send(self._launch)
         self._awaits_answer = False
-        self._pipe.send(self._launch)
-        arguments = (str(theirs.fileno()), str(os.getpid()))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "outbox.celery.embedded", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # Celery finds the app in the current folder, without leaving that on the path.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join([os.getcwd(), *sys.path])},
-            )
         self._started_at = time.monotonic()
 
     def _restart_if_ended(self) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, get_args
 
 from outbox.endpoints.filters import check_filter
 from outbox.errors import InvalidInput
@@ -47,6 +47,31 @@ def text(what: str, limit: int, *, lines: bool = False) -> Callable[[object], st
     return check
 
 
+def matching(what: str, pattern: str, advice: str) -> Callable[[object], str]:
+    """Makes a check that drops the white space around a pasted value, and never quotes it."""
+
+    def check(value: object) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value.strip(), re.ASCII):
+            raise InvalidInput(f"{what} is missing or not valid: {advice}")
+        return value.strip()
+
+    return check
+
+
+def one_of(what: str, choices: Any) -> Callable[[object], str]:
+    """Makes a check for a `Literal`, which takes its words in any case."""
+    known: dict[str, str] = {choice.lower(): choice for choice in get_args(choices)}
+
+    def check(value: object) -> str:
+        if str(value).lower() not in known:
+            raise InvalidInput(
+                f"{what} {value!r:.40} is not known: use {', '.join(known.values())}"
+            )
+        return known[str(value).lower()]
+
+    return check
+
+
 def whole_number(what: str, least: int, most: int) -> Callable[[object], int]:
     def check(value: object) -> int:
         if type(value) is not int or not least <= value <= most:
@@ -59,7 +84,7 @@ def whole_number(what: str, least: int, most: int) -> Callable[[object], int]:
 
 
 def filter_(value: object) -> dict[str, Any]:
-    query = _json_object("the filter", value, MAX_FILTER, _as_operand)
+    query = json_object("the filter", value, MAX_FILTER, _as_operand)
     check_filter(query)
     return query
 
@@ -75,7 +100,7 @@ def _as_operand(value: object) -> object:
 
 
 def form_fields(value: object) -> dict[str, Any]:
-    fields = _json_object("params", value, MAX_METADATA)
+    fields = json_object("params", value, MAX_METADATA)
     for name, given in fields.items():
         values = given if isinstance(given, list) else [given]
         if not re.fullmatch(r"[\w.:\[\]-]+", name) or not all(type(one) is str for one in values):
@@ -86,7 +111,7 @@ def form_fields(value: object) -> dict[str, Any]:
 
 
 def metadata(value: object) -> dict[str, Any]:
-    return _json_object("the metadata", value, MAX_METADATA)
+    return json_object("the metadata", value, MAX_METADATA)
 
 
 def transform(value: object) -> str:
@@ -139,7 +164,7 @@ def _duration(value: Any) -> float | str:
     return value.total_seconds() if isinstance(value, timedelta) else float(value)
 
 
-def _json_object(
+def json_object(
     what: str, value: object, limit: int, convert: Callable[[object], object] | None = None
 ) -> dict[str, Any]:
     try:

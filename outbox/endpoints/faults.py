@@ -8,6 +8,7 @@ from outbox.errors import ConfigurationError
 from outbox.model.reply import Outcome, Reply
 
 NO_LIBRARY = "the client library is not installed"
+OUT_OF_RESOURCES = Reply(Outcome.UNAVAILABLE, "the worker is out of open files or memory")
 _OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 

@@ -21,12 +21,15 @@ MAX_PEM = 32 * 1024
 
 Duration = float | str
 JsonObject = dict[str, Any]
+_Encoding = Literal["hex", "base64"]
 
 
 class InvalidOption(InvalidInput):
     """`field` names the option, so that a form can show the message beside it."""
 
-    field = ""
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
 
 
 @contextmanager
@@ -37,9 +40,7 @@ def blaming(name: str) -> Iterator[None]:
     except InvalidOption:
         raise
     except InvalidInput as error:
-        blamed = InvalidOption(str(error))
-        blamed.field = name
-        raise blamed from None
+        raise InvalidOption(str(error), name) from None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,26 +91,28 @@ class Option:
             known = ", ".join(part.name for part in self.parts)
             raise InvalidInput(f"{self.name} must be a table with no other names than {known}")
         values = {names[name].name: value for name, value in given.items()}
-        parts = {}
-        for part in self.parts:
-            with blaming(f"{self.name}.{part.name}"):
-                value = values.get(part.name)
-                if (value := part.default if value in (None, "") else value) is not None:
-                    parts[part.stored_name] = part.check(value)
-                elif part.required:
-                    raise InvalidInput(f"the option {self.name} needs its {part.name}")
-        return parts or None
+        return checked_fields(self.parts, values, self.name) or None
+
+
+def checked_fields(
+    fields: Iterable[Option], given: Mapping[str, Any], table: str = ""
+) -> dict[str, Any]:
+    """Check a target's fields, or the parts of a `table`. Those that are set get stored names."""
+    checked = {}
+    for one in fields:
+        with blaming(f"{table}.{one.name}" if table else one.name):
+            value = given.get(one.name)
+            if (value := one.default if value in (None, "") else value) is not None:
+                checked[one.stored_name] = one.check(value)
+            elif one.required:
+                needer = f"the option {table}" if table else "the endpoint"
+                raise InvalidInput(f"{needer} needs its {one.name}")
+    return checked
 
 
 def camel(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(map(str.capitalize, rest))
-
-
-def _check_encoding(value: object) -> object:
-    if value not in ("hex", "base64"):
-        raise InvalidInput("the encoding must be hex or base64")
-    return value
 
 
 def _part(name: str, label: str, help_: str, limit: int = 4096, **more: Any) -> Option:
@@ -238,8 +241,8 @@ WEBHOOK_OPTIONS = (
             _part("header", "Signature header", "Such as X-Signature.", 128, required=True),
             _part("secret", "Signature secret", "The key, as text.", required=True, secret=True),
             Option(
-                "encoding", Literal["hex", "base64"], "Encoding", "How the signature is written.",
-                default="hex", check=_check_encoding,
+                "encoding", _Encoding, "Encoding", "How the signature is written.",
+                default="hex", check=checks.one_of("the encoding", _Encoding),
             ),
             _part("prefix", "Prefix", "Put before it, such as sha256=", 128, trimmed=False),
         ),

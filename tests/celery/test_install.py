@@ -10,7 +10,7 @@ import pytest
 import requests
 from celery import Celery
 
-from outbox import ConfigurationError
+from outbox import ConfigurationError, children
 from outbox.celery import install, installing
 from outbox.celery.installing import settings_for
 from outbox.endpoints.handler import celery_app
@@ -154,7 +154,7 @@ def test_a_restart_that_fails_is_tried_again_and_never_reaches_the_workers_loop(
     """Celery takes an OSError from a timer for a lost broker, or for a reason to stop."""
     crashed, running = Mock(**{"poll.return_value": -9}), Mock(**{"poll.return_value": None})
     popen = Mock(side_effect=[crashed, OSError(errno.ENOMEM, "out of memory"), running])
-    monkeypatch.setattr(installing, "subprocess", Mock(Popen=popen))
+    monkeypatch.setattr(children, "subprocess", Mock(Popen=popen))
     monkeypatch.setattr(installing, "_RESTART_WAIT", (0.001, 0.001))
     step = installing.OutboxProcess(None)
     step._launch = None

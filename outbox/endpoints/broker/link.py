@@ -1,31 +1,36 @@
 """One blocking connection to an endpoint's broker, used by one thread at a time."""
 
-import copy
 import ssl
+import time
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from kombu import Connection, Producer
 
 from outbox.endpoints.broker.spec import Broker
 from outbox.settings import Settings
 
+IDLE_SECONDS = 20.0  # Brokers and firewalls drop idle connections, so we do that first.
 _PERSISTENT = 2
 
 
 class Link:
     """Connects on first use, and again after `close` or an error."""
 
-    def __init__(self, broker: Broker, settings: Settings, timeout: float | None) -> None:
+    def __init__(self, broker: Broker, settings: Settings, timeout: float) -> None:
         self._broker = broker
-        self._timeout = min(settings.broker_timeout, timeout or settings.request_timeout)
+        self._timeout = min(settings.broker_timeout, timeout)
         self._ca_file = str(settings.ca_file) if settings.ca_file else None
         self._connection: Any = None
         self._producer: Any = None
         self._returned = False
+        self._used_at = 0.0
 
     def publish(self, message: dict[str, Any]) -> bool:
         """Whether a queue took the message. Never sends it twice."""
+        if time.monotonic() - self._used_at > IDLE_SECONDS:
+            self.close(politely=False)
+        self._used_at = time.monotonic()
         try:
             if self._connection is None:
                 self._connect()
@@ -44,12 +49,6 @@ class Link:
             raise
         # RabbitMQ returns an unroutable message before it confirms it.
         return not self._returned
-
-    def detach(self) -> Self:
-        """Move the connection to a new link, which another thread can close while this is used."""
-        detached = copy.copy(self)
-        self._connection = None
-        return detached
 
     def close(self, *, politely: bool = True) -> None:
         connection, self._connection = self._connection, None

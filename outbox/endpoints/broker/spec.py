@@ -1,18 +1,19 @@
 """The kinds `celery` and `kombu`: their fields, and how their targets are built and read."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal
 
+from outbox.endpoints.checks import json_object, one_of
 from outbox.endpoints.kinds import Spec, Target
-from outbox.endpoints.options import Option
+from outbox.endpoints.options import Option, checked_fields
 from outbox.endpoints.urls import MASK, check_url_text, mask_broker_url
 from outbox.errors import InvalidInput
 
 ExchangeType = Literal["topic", "direct", "fanout", "headers"]
-EXCHANGE_TYPES = get_args(ExchangeType)
+_check_type = one_of("the exchange type", ExchangeType)
 # No other process can read the first, and the second has no publisher confirms.
 _REFUSED_TRANSPORTS = frozenset({"memory", "librabbitmq"})
 MAX_BROKER_NAME = 255  # bytes, as in AMQP
@@ -45,47 +46,29 @@ def read_broker(target: Target) -> Broker:
     )
 
 
-def celery_target(
-    broker_url: str,
-    task: str,
-    *,
-    queue: str | None = None,
-    transport_options: Mapping[str, Any] | None = None,
-) -> Target:
-    return _broker(
-        broker_url,
-        transport_options,
-        task=_check_broker_name("task", task),
-        queue=_check_broker_name("queue", "celery" if queue is None else queue),
-    )
+def celery_target(broker_url: str, task: str, **given: Any) -> Target:
+    fields = checked_fields(CELERY.fields, given | {"broker_url": broker_url, "task": task})
+    return _target({"queue": "celery"} | fields)
 
 
-def kombu_target(
-    broker_url: str,
-    exchange: str,
-    *,
-    exchange_type: str = "topic",
-    routing_key: str | None = None,
-    transport_options: Mapping[str, Any] | None = None,
-) -> Target:
-    """Without `routing_key`, each message has its event's."""
-    if exchange_type not in EXCHANGE_TYPES:
+def kombu_target(broker_url: str, exchange: str, **given: Any) -> Target:
+    fields = checked_fields(KOMBU.fields, given | {"broker_url": broker_url, "exchange": exchange})
+    # Without a routing key each message has its event's, so an empty one is a choice.
+    target = _target(fields | ({"routingKey": ""} if given.get("routing_key") == "" else {}))
+    if fields["exchangeType"] in ("fanout", "headers") and not read_broker(target).is_amqp:
         raise InvalidInput(
-            f"exchange type {exchange_type!r:.40} is not known: use {', '.join(EXCHANGE_TYPES)}"
-        )
-    route = {"exchange": _check_broker_name("exchange", exchange), "exchangeType": exchange_type}
-    if routing_key is not None:
-        route["routingKey"] = _check_broker_name("routing key", routing_key, shortest=0)
-    target = _broker(broker_url, transport_options, **route)
-    if exchange_type in ("fanout", "headers") and not read_broker(target).is_amqp:
-        raise InvalidInput(
-            f"a {exchange_type} exchange needs an AMQP broker, as on others its messages can "
-            "vanish unnoticed: use a topic exchange"
+            f"a {fields['exchangeType']} exchange needs an AMQP broker, as on others its messages "
+            "can vanish unnoticed: use a topic exchange"
         )
     return target
 
 
-def _broker(url: str, options: Mapping[str, Any] | None, **route: str) -> Target:
+def _target(fields: dict[str, Any]) -> Target:
+    secret = {"broker": fields["broker"], "transportOptions": fields.pop("transportOptions", {})}
+    return Target(fields | {"broker": mask_broker_url(fields["broker"])}, secret)
+
+
+def _check_url(url: str) -> str:
     from kombu.transport import TRANSPORT_ALIASES
 
     url = check_url_text("the broker URL", url)
@@ -100,37 +83,31 @@ def _broker(url: str, options: Mapping[str, Any] | None, **route: str) -> Target
         )
     if re.search(r"[/?]\*\*\*([@;]|$)", url):
         raise InvalidInput(f"the broker URL has the mask {MASK} in it: give the whole URL")
-    try:
-        text = json.dumps(dict(options or {}), allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        raise InvalidInput("the transport options must be a JSON object") from None
-    if len(text) > MAX_TRANSPORT_OPTIONS:
-        raise InvalidInput(f"the transport options are over {MAX_TRANSPORT_OPTIONS:,} characters")
-    return Target(
-        {"broker": mask_broker_url(url), **route},
-        {"broker": url, "transportOptions": json.loads(text)},
-    )
+    return url
 
 
-def _check_broker_name(what: str, name: object, shortest: int = 1) -> str:
-    if (
-        not isinstance(name, str)
-        or not name.isprintable()
-        or not shortest <= len(name.encode()) <= MAX_BROKER_NAME
-    ):
-        raise InvalidInput(
-            f"the {what} must be printable text of {shortest} to {MAX_BROKER_NAME} bytes"
-        )
-    return name
+def _name(name: str, label: str, help_: str, *, required: bool = False) -> Option:
+    def check(text: object) -> str:
+        if (
+            not (isinstance(text, str) and text.isprintable())
+            or len(text.encode()) > MAX_BROKER_NAME
+        ):
+            raise InvalidInput(
+                f"the {label.lower()} must be printable text of up to {MAX_BROKER_NAME} bytes"
+            )
+        return text
+
+    return Option(name, str, label, help_, check=check, required=required)
 
 
 _URL = Option(
     "broker_url", str, "Broker", "A kombu URL, such as redis://... or amqp://...",
-    required=True, changeable=True, secret=True, stored_as="broker",
+    required=True, changeable=True, secret=True, stored_as="broker", check=_check_url,
 )  # fmt: skip
 _TRANSPORT = Option(
-    "transport_options", dict[str, Any], "Transport options", "For kombu's transport."
-)
+    "transport_options", dict[str, Any], "Transport options", "For kombu's transport.",
+    check=partial(json_object, "the transport options", limit=MAX_TRANSPORT_OPTIONS),
+)  # fmt: skip
 _SENDER = "outbox.endpoints.broker.sender:BrokerSender"
 
 CELERY = Spec(
@@ -138,8 +115,8 @@ CELERY = Spec(
     lambda shown: f"Task {shown['task']} on {shown['broker']}",
     (
         _URL,
-        Option("task", str, "Task", "The task's name.", required=True),
-        Option("queue", str, "Queue", "The task's queue, by default celery."),
+        _name("task", "Task", "The task's name.", required=True),
+        _name("queue", "Queue", "The task's queue, by default celery."),
         _TRANSPORT,
     ),
     lambda _, **given: celery_target(**given),
@@ -150,9 +127,9 @@ KOMBU = Spec(
     lambda shown: f"Exchange {shown['exchange']} on {shown['broker']}",
     (
         _URL,
-        Option("exchange", str, "Exchange", "The exchange's name.", required=True),
-        Option("exchange_type", ExchangeType, "Exchange type", "Its type.", default="topic"),
-        Option("routing_key", str, "Routing key", "For every message, in place of the event's."),
+        _name("exchange", "Exchange", "The exchange's name.", required=True),
+        Option("exchange_type", ExchangeType, "Exchange type", "Its type.", "topic", _check_type),
+        _name("routing_key", "Routing key", "For every message, in place of the event's."),
         _TRANSPORT,
     ),
     lambda _, **given: kombu_target(**given),

@@ -64,7 +64,7 @@ class TopicProducer:
         self._loop = asyncio.get_running_loop()
         self._client: asyncio.Future[Any] = self._loop.create_future()
         self._closing = threading.Event()
-        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._closed: asyncio.Future[None] = self._loop.create_future()
         threading.Thread(target=self._run, args=(config,), name="outbox-kafka", daemon=True).start()
 
     async def produce(self, event: Event) -> None:
@@ -90,9 +90,10 @@ class TopicProducer:
             raise KafkaException(error)
         self.last_error = ""
 
-    def close(self) -> None:
-        """Drop what has not been sent, and disconnect. `closed` is set when that is done."""
+    async def close(self) -> None:
+        """Drop what has not been sent, and disconnect."""
         self._closing.set()
+        await self._closed
 
     def _run(self, config: dict[str, Any]) -> None:
         try:
@@ -111,7 +112,7 @@ class TopicProducer:
             client.poll(0)
             del self._client  # This thread now holds the last reference, and does the slow close.
             del client
-        self._resolve(self.closed, None)
+        self._resolve(self._closed, None)
 
     def _note_error(self, error: Any) -> None:
         if error.name() != "_ALL_BROKERS_DOWN":  # This one follows the error that says why.

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, Literal
 
+from outbox.endpoints.checks import matching, one_of
 from outbox.endpoints.kinds import Spec, Target
-from outbox.endpoints.options import Option, blaming
+from outbox.endpoints.options import InvalidOption, Option, checked_fields
 from outbox.endpoints.urls import MASK, check_url_text
 from outbox.errors import InvalidInput
 
@@ -16,7 +18,6 @@ SaslMechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
 MAX_CREDENTIAL = 4096
 MAX_PRODUCER_OPTIONS = 32_768  # This many characters of JSON leave room for PEM certificates.
 _SERVER = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:[1-9][0-9]{0,4})?", re.ASCII)
-_TOPIC = re.compile(r"(?!\.\.?$)[\w.-]{1,249}", re.ASCII)
 # These would weaken what "done" means, replace a field, or run a program on the worker.
 _RESERVED_OPTION = re.compile(
     r"(topic\.)?(acks|request\.required\.acks|(message|delivery)\.timeout\.ms)|transactional\.id"
@@ -26,36 +27,17 @@ _RESERVED_OPTION = re.compile(
 )
 
 
-def kafka_target(
-    bootstrap_servers: str,
-    topic: str,
-    *,
-    security_protocol: str | None = None,
-    sasl_mechanism: str | None = None,
-    username: str | None = None,
-    password: str | None = None,
-    producer_options: Mapping[str, Any] | None = None,
-) -> Target:
-    with blaming("bootstrap_servers"):
-        shown = {"bootstrapServers": _check_servers(bootstrap_servers)}
-    with blaming("topic"):
-        if not isinstance(topic, str) or not _TOPIC.fullmatch(topic):
-            raise InvalidInput("the topic must be 1 to 249 letters, digits, '.', '_' or '-'")
-        shown["topic"] = topic
-    with blaming("security_protocol"):
-        if security_protocol:
-            shown["securityProtocol"] = _choose(security_protocol, SecurityProtocol)
-        if username and shown.get("securityProtocol") in ("plaintext", "ssl"):
-            raise InvalidInput("a username needs the security protocol sasl_ssl or sasl_plaintext")
-    with blaming("sasl_mechanism"):
-        if sasl_mechanism:
-            shown["saslMechanism"] = _choose(sasl_mechanism, SaslMechanism)
-    with blaming("producer_options"):
-        secret: dict[str, Any] = {"producerOptions": _check_options(producer_options or {})}
-    if username or password:
-        shown["username"] = _check_credential("username", username)
-        secret["password"] = _check_credential("password", password)
-    return Target(shown, shown | secret)
+def kafka_target(bootstrap_servers: str, topic: str, **given: Any) -> Target:
+    given |= {"bootstrap_servers": bootstrap_servers, "topic": topic}
+    secret: dict[str, Any] = {"producerOptions": {}} | checked_fields(KAFKA.fields, given)
+    if ("username" in secret) != ("password" in secret):
+        missing = "password" if "username" in secret else "username"
+        raise InvalidOption(f"the {missing} is missing: give both, or neither", missing)
+    if "username" in secret and secret.get("securityProtocol") in ("plaintext", "ssl"):
+        advice = "a username needs the security protocol sasl_ssl or sasl_plaintext"
+        raise InvalidOption(advice, "security_protocol")
+    hidden = ("password", "producerOptions")
+    return Target({name: text for name, text in secret.items() if name not in hidden}, secret)
 
 
 def _check_servers(text: str) -> str:
@@ -68,22 +50,12 @@ def _check_servers(text: str) -> str:
     return ",".join(servers)
 
 
-def _choose(value: object, choices: Any) -> str:
-    known: tuple[str, ...] = get_args(choices)
-    for choice in known:
-        if choice.lower() == str(value).lower():
-            return choice
-    raise InvalidInput(f"{value!r:.40} is not known: use {', '.join(known)}")
-
-
-def _check_credential(field: str, value: object) -> str:
+def _check_credential(value: object) -> str:
     text = value.strip("\r\n") if isinstance(value, str) else ""
-    with blaming(field):
-        if not 0 < len(text) <= MAX_CREDENTIAL or not text.isprintable() or text == MASK:
-            raise InvalidInput(
-                f"the {field} is missing or not valid: give both a username and a password, "
-                f"each as up to {MAX_CREDENTIAL:,} printable characters"
-            )
+    if not 0 < len(text) <= MAX_CREDENTIAL or not text.isprintable() or text == MASK:
+        raise InvalidInput(
+            f"give the real username and password, each in up to {MAX_CREDENTIAL:,} characters"
+        )
     return text
 
 
@@ -103,23 +75,34 @@ def _check_options(options: object) -> dict[str, Any]:
     return dict(options)
 
 
+_credential = partial(Option, changeable=True, secret=True, check=_check_credential)
 KAFKA = Spec(
     "a Kafka topic",
     lambda shown: f"Kafka topic {shown['topic']} on {shown['bootstrapServers']}",
     (
         Option(
             "bootstrap_servers", str, "Servers", "Kafka brokers, such as a:9092,b:9092.",
-            required=True, changeable=True,
+            required=True, changeable=True, check=_check_servers,
         ),
-        Option("topic", str, "Topic", "The topic, which must exist.", required=True),
+        Option(
+            "topic", str, "Topic", "The topic, which must exist.", required=True,
+            check=matching("the topic", r"(?!\.\.?$)[\w.-]{1,249}", "use letters, digits and ._-"),
+        ),
         Option(
             "security_protocol", SecurityProtocol, "Security protocol",
             "By default sasl_ssl with a username, and plaintext without.",
+            check=one_of("the security protocol", SecurityProtocol),
         ),
-        Option("sasl_mechanism", SaslMechanism, "SASL mechanism", "By default PLAIN."),
-        Option("username", str, "Username", "The Kafka user.", changeable=True, secret=True),
-        Option("password", str, "Password", "That user's password.", changeable=True, secret=True),
-        Option("producer_options", dict[str, Any], "Producer options", "For librdkafka."),
+        Option(
+            "sasl_mechanism", SaslMechanism, "SASL mechanism", "By default PLAIN.",
+            check=one_of("the SASL mechanism", SaslMechanism),
+        ),
+        _credential("username", str, "Username", "The Kafka user."),
+        _credential("password", str, "Password", "That user's password."),
+        Option(
+            "producer_options", dict[str, Any], "Producer options", "For librdkafka.",
+            check=_check_options,
+        ),
     ),
     lambda _, **given: kafka_target(**given),
     sender="outbox.endpoints.kafka.sender:KafkaSender",

@@ -6,10 +6,7 @@ Those whose templates were slow lately share a single child, at which their tena
 
 import asyncio
 import os
-import pickle
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -22,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from outbox.children import Child, ChildEnded, Children
 from outbox.endpoints.headers import is_credential
 from outbox.errors import InvalidInput
 from outbox.model.event import Event
@@ -63,53 +61,6 @@ class _Job(NamedTuple):
             self.done.set_result(result)
 
 
-class _Child:
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MODULE, str(MAX_CPU_SECONDS)],
-                stdin=theirs.fileno(),
-                # The settings, and so the secrets, stay behind.
-                env={name: text for name, text in os.environ.items() if name.startswith("LD_")}
-                | {"PYTHONPATH": os.pathsep.join([_ROOT, *filter(_may_hold_liquid, sys.path)])},
-                start_new_session=True,  # Ctrl-C is for the worker, which then ends its children
-            )
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    async def take_turn(self, jobs: deque[_Job]) -> float:
-        """Finish and remove some of the first jobs. Returns the processor time that they took."""
-        self._streams = self._streams or await asyncio.open_unix_connection(sock=self._socket)
-        reader, writer = self._streams
-        batch, size = [], 0
-        for job in jobs:
-            batch.append(job.arguments)
-            size += len(job.arguments[1])
-            if len(batch) == _BATCH_EVENTS or size > _BATCH_BYTES:
-                break
-        writer.write(pickle.dumps(batch))
-        while True:
-            try:
-                length = int.from_bytes(await reader.readexactly(4))
-                result, spent, is_last = pickle.loads(await reader.readexactly(length))
-            except (EOFError, ConnectionError):
-                if (fault := _TEMPLATES_FAULTS.get(-self.close())) is None:
-                    raise ChildProcessError("the process that renders templates ended") from None
-                result, spent, is_last = fault, MAX_CPU_SECONDS, True
-            jobs.popleft().finish(result)
-            if is_last:
-                return float(spent)
-
-    def close(self) -> int:
-        (self._streams[1] if self._streams else self._socket).close()
-        self._process.kill()
-        return self._process.wait()
-
-
 class Budget(Protocol):
     """Says whether there is memory for more of an endpoint's output."""
 
@@ -126,8 +77,8 @@ class Renderers:
         self._waiting: dict[tuple[str, str], deque[_Job]] = {}  # by tenant and endpoint id
         self._slow_until: dict[tuple[str, str], float] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._idle: list[_Child] = []
-        self._children = asyncio.Semaphore(MAX_CHILDREN)
+        self._children = Children(_start_child)
+        self._free = asyncio.Semaphore(MAX_CHILDREN)
         self._slow_child = asyncio.Lock()
         # Each tenant has one share for its slow endpoints, and one for its others.
         self._shares = WeakValueDictionary[tuple[str, bool], asyncio.Semaphore]()
@@ -151,8 +102,7 @@ class Renderers:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        while self._idle:
-            self._idle.pop().close()
+        self._children.close()
 
     async def _serve(self, tenant: str, endpoint_id: str) -> None:
         key, budget = (tenant, endpoint_id), self._budget
@@ -165,7 +115,7 @@ class Renderers:
                     self._slow_until.pop(key, None)
                 share = asyncio.Semaphore(1 if is_slow else _CHILDREN_PER_TENANT)
                 share = self._shares.setdefault((tenant, is_slow), share)
-                async with share, self._slow_child if is_slow else nullcontext(), self._children:
+                async with share, self._slow_child if is_slow else nullcontext(), self._free:
                     if budget and not budget.may_render(endpoint_id):
                         continue
                     if await self._take_turn(jobs) > _SLOW_TURN_SECONDS:
@@ -178,15 +128,26 @@ class Renderers:
             del self._waiting[key]
 
     async def _take_turn(self, jobs: deque[_Job]) -> float:
-        child = self._idle.pop() if self._idle else _Child()
+        """Finish and remove some of the first jobs. Returns the processor time that they took."""
+        batch, size = [], 0
+        for job in jobs:
+            batch.append(job.arguments)
+            size += len(job.arguments[1])
+            if len(batch) == _BATCH_EVENTS or size > _BATCH_BYTES:
+                break
         try:
-            spent = await child.take_turn(jobs)
-        except BaseException:
-            child.close()
-            raise
-        if child.is_alive:
-            self._idle.append(child)
-        return spent
+            with self._children.borrow() as child:
+                await child.send(batch)
+                while True:
+                    result, spent, is_last = await child.receive()
+                    jobs.popleft().finish(result)
+                    if is_last:
+                        return float(spent)
+        except ChildEnded as end:
+            if -end.code not in _TEMPLATES_FAULTS:
+                raise
+            jobs.popleft().finish(_TEMPLATES_FAULTS[-end.code])
+            return MAX_CPU_SECONDS
 
 
 def with_renderers(work: Callable[[Renderers], Coroutine[Any, Any, T]]) -> T:
@@ -202,9 +163,12 @@ def _shared(pid: int) -> tuple[LoopThread, Renderers]:
     return LoopThread("outbox-render"), Renderers()
 
 
-def _may_hold_liquid(folder: str) -> bool:
-    """The application's own folders stay off the child's path: their names may shadow others."""
-    return os.path.isdir(os.path.join(folder, "liquid"))
+def _start_child() -> Child:
+    """It gets neither the settings' secrets, nor the application's folders to import from."""
+    path = [_ROOT, *(one for one in sys.path if os.path.isdir(os.path.join(one, "liquid")))]
+    env = {name: text for name, text in os.environ.items() if name.startswith("LD_")}
+    env["PYTHONPATH"] = os.pathsep.join(path)
+    return Child(_MODULE, env, MAX_CPU_SECONDS, own_session=True)
 
 
 def _fields(event: Event) -> dict[str, Any]:

@@ -7,14 +7,13 @@ filters may take any time and memory. It imports nothing outside this folder, to
 import io
 import math
 import os
-import pickle
 import re
 import signal
-import socket
 import sys
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from multiprocessing.connection import Connection
 from typing import Any, TextIO
 
 from liquid import RenderContext
@@ -123,17 +122,16 @@ def _explain(error: Exception) -> str:
     return f"{error.message!s:.200}{line}"
 
 
-def _serve(max_cpu_seconds: float) -> None:
+def _serve(link: Connection) -> None:
     """Each answer is the result or an error's text, the turn's CPU time, and whether it ended."""
     import resource
 
     _, most_memory = resource.getrlimit(resource.RLIMIT_AS)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     os.nice(5)
-    link = socket.socket(fileno=0)
-    requests = link.makefile("rb")
-    while requests.peek(1):
-        batch, began, sent = pickle.load(requests), time.process_time(), 0
+    max_cpu_seconds = link.recv()
+    while True:
+        batch, began, sent = link.recv(), time.process_time(), 0
         for number, job in enumerate(batch, 1):
             size = len(job[1])
             memory = MAX_MEMORY + MEMORY_PER_BYTE * size
@@ -150,12 +148,11 @@ def _serve(max_cpu_seconds: float) -> None:
             spent = time.process_time() - began
             sent += len(result[0]) if isinstance(result, tuple) else 0
             is_last = number == len(batch) or spent > TURN_SECONDS or sent > TURN_BYTES
-            answer = pickle.dumps((result, spent, is_last))
-            link.sendall(len(answer).to_bytes(4) + answer)
+            link.send((result, spent, is_last))
             if is_last:
                 break
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError):  # the parent has gone
-        _serve(float(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):  # the parent has gone
+        _serve(Connection(int(sys.argv[1])))

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from outbox.endpoints.faults import is_our_shortage
+from outbox.endpoints.faults import OUT_OF_RESOURCES, is_our_shortage
 from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import AddressRefused
 from outbox.endpoints.webhook.oauth2 import TokenRefused
@@ -112,7 +112,7 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
             reason = "the receiver may demand a client certificate, or other ciphers"
         return Outcome.FAILED, "TLS failed", reason
     if is_our_shortage(cause):
-        return Outcome.UNAVAILABLE, "the worker is out of open files or memory", reason
+        return Outcome.UNAVAILABLE, OUT_OF_RESOURCES.summary, reason
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return Outcome.FAILED, f"the proxy answered HTTP {error.status}", ""
     if isinstance(error, aiohttp.ClientConnectorDNSError):

@@ -211,7 +211,7 @@ def test_at_the_deadline_only_what_was_tried_costs_an_attempt(make_rig, redis_ur
 
 
 def test_connections_are_few_reused_and_closed_when_idle(make_rig, redis_url, name, monkeypatch):
-    monkeypatch.setattr(broker, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(BrokerSender.client_class, "idle_seconds", 0.2)
     rig = make_rig(BrokerSender)
     options = {"client_name": name, "global_keyprefix": "shop:"}
     target = celery_target(redis_url, "shop.book", transport_options=options)

@@ -7,7 +7,7 @@ import ssl
 import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from outbox.endpoints.kafka import producer, sender
+from outbox.endpoints.kafka import producer
 from outbox.endpoints.kafka.producer import producer_config
 from outbox.endpoints.kafka.sender import KafkaSender
 from outbox.endpoints.kafka.spec import kafka_target
@@ -45,11 +45,10 @@ def test_a_burst_shares_one_producer_which_is_closed_when_idle(rig, kafka_topic,
     endpoint = rig.endpoint(kafka_target(**kafka_topic.fields), "kafka")
     assert {reply.outcome for reply in rig.send_at_once(endpoint, 200)} == {Outcome.SUCCEEDED}
     assert [message.key() for message in kafka_topic.receive()] == [None] * 200
-    [connection] = rig.sender._connections.values()
-    monkeypatch.setattr(sender, "IDLE_SECONDS", 0)
-    rig.sender._close_idle()
-    monkeypatch.undo()
-    rig.run(asyncio.wait_for(connection.producer.closed, 60))
+    [client] = rig.sender._clients.values()
+    monkeypatch.setattr(client, "idle_seconds", 0)
+    rig.send(endpoint)
+    rig.run(asyncio.wait_for(client._producer._closed, 60))
     assert rig.send(endpoint).outcome is Outcome.SUCCEEDED
 
 
