@@ -3,10 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from standardwebhooks import Webhook
 
 from outbox import Conflict, Forbidden, InvalidInput
 from outbox.recovery import MongoRecoveryStore, recover
-from tests.support.dispatching import Outlet, attempts, delivery, event
+from tests.cli.conftest import Command
+from tests.support.dispatching import SECRET, Outlet, attempts, delivery, event
 from tests.support.waiting import wait_for
 
 
@@ -138,3 +140,16 @@ def test_mistakes_are_refused(consume, admin, add_endpoint):
     reader = admin.acting_for(admin.tokens.create(scopes=["read"]), "api")
     with pytest.raises(Forbidden):
         reader.endpoints.consumer("app")
+
+
+def test_a_file_declares_one_and_listen_drains_it(outbox_env, outbox, drain, receiver, tmp_path):
+    command, file = Command(outbox_env), tmp_path / "outbox.toml"
+    file.write_text('[endpoints.app]\nkind = "pull"\nkeys = ["#"]\ntimeout = "2m"\n')
+    runs = [command.json("apply", file)["changes"][0]["action"] for _ in range(2)]
+    assert runs == ["create", "unchanged"]
+    outbox.publish("order.paid", {"n": 1}, event_id="one")
+    drain()
+    listened = command("listen", "app", receiver.url(), "--once", "--secret", SECRET)
+    assert listened.stdout == "order.paid  one  HTTP 200\n"
+    (request,) = receiver.requests
+    assert Webhook(SECRET).verify(request.body, dict(request.headers)) == {"n": 1}
