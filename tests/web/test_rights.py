@@ -44,8 +44,8 @@ API = {
     "GET /api/v1/tasks/{id}": (ADMINISTRATOR, 200, None, TASK),
     "POST /api/v1/tasks/{id}/cancel": (ADMINISTRATOR, 200, "task.cancelled", TASK),
     "POST /api/v1/tasks/{id}/retry": (ADMINISTRATOR, 200, "task.retried", ENDED_TASK),
-    "POST /api/v1/tasks/pause": (ADMINISTRATOR, 204, "endpoint.paused", {"json": {"name": "t"}}),
-    "POST /api/v1/tasks/resume": (ADMINISTRATOR, 204, "endpoint.resumed", {"json": {"name": "t"}}),
+    "POST /api/v1/task-names/{name}/pause": (ADMINISTRATOR, 204, "endpoint.paused", {}),
+    "POST /api/v1/task-names/{name}/resume": (ADMINISTRATOR, 204, "endpoint.resumed", {}),
     "POST /api/v1/endpoints": (
         MANAGE,
         201,

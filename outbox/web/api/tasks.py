@@ -3,16 +3,10 @@
 from outbox.manage.task_views import TaskDetail, TaskInfo
 from outbox.manage.views import Page
 from outbox.model.tasks import TaskState
-from outbox.web.api.common import Body, Key, Paging, json_router
+from outbox.web.api.common import Key, Paging, json_router
 from outbox.web.route import CallersAdmin
 
 router = json_router("tasks")
-
-
-class TaskName(Body):
-    """All tasks of this name, in every tenant."""
-
-    name: Key
 
 
 @router.get("/tasks")
@@ -41,12 +35,12 @@ def retry_task(id: str, admin: CallersAdmin) -> TaskDetail:
     return admin.tasks.retry(id)
 
 
-@router.post("/tasks/pause", status_code=204)
-def pause_tasks(tasks: TaskName, admin: CallersAdmin) -> None:
-    """Hold them. Those that are running finish."""
-    admin.tasks.pause(tasks.name)
+@router.post("/task-names/{name}/pause", status_code=204)
+def pause_tasks(name: str, admin: CallersAdmin) -> None:
+    """Hold the tasks of this name, in every tenant. Those that are running finish."""
+    admin.tasks.pause(name)
 
 
-@router.post("/tasks/resume", status_code=204)
-def resume_tasks(tasks: TaskName, admin: CallersAdmin) -> None:
-    admin.tasks.resume(tasks.name)
+@router.post("/task-names/{name}/resume", status_code=204)
+def resume_tasks(name: str, admin: CallersAdmin) -> None:
+    admin.tasks.resume(name)
