@@ -109,8 +109,8 @@ def test_a_standalone_mongod(doctor, outbox, outbox_env, standalone_mongo_server
 
 def test_a_missing_index_is_named_and_init_mends_it(doctor, outbox, store, seed, db):
     seed.deliveries("e", "ready")
-    db.outbox_deliveries.drop_index("due")
-    assert "due on outbox_deliveries" in about(doctor(), "missing_index")
+    db.outbox_deliveries.drop_index("waiting")
+    assert "waiting on outbox_deliveries" in about(doctor(), "missing_index")
     assert "outbox init" in outbox("status", code=2).stderr
     assert outbox.json("init")["indexesCreated"] == 1
     assert "missing_index" not in problems(doctor())

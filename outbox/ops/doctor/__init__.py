@@ -45,7 +45,8 @@ def _with_mongodb(
         return
     running = read_cluster(store, settings, diagnostics.endpoints())
     yield from Processes(store, settings, running, ticks).check(broker)
-    yield from configuration.check_endpoints(store, diagnostics.endpoints(), running, settings)
+    endpoints, has_indexes = diagnostics.endpoints(), not store.schema.missing_indexes()
+    yield from configuration.check_endpoints(store, endpoints, running, settings, has_indexes)
     if tenants := store.tenants.being_erased():
         message = f"The erasure of {some(tenants)} has begun and not finished."
         fix = "Unless it is still running, run `outbox tenant erase NAME` again."

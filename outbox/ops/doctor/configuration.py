@@ -68,13 +68,19 @@ _OUT_OF_ORDER = (
 
 
 def check_endpoints(
-    store: Store, endpoints: Iterable[Endpoint], cluster: Cluster, settings: Settings
+    store: Store,
+    endpoints: Iterable[Endpoint],
+    cluster: Cluster,
+    settings: Settings,
+    has_indexes: bool,
 ) -> list[Finding]:
     box, now = SecretBox.from_settings(settings), store.clock.now()
     handlers = {handler for worker in cluster.workers for handler in worker.handlers}
     handlers.add(TASKS_HANDLER)  # Nobody misses it until a task waits.
-    findings = [*unsupported(cluster), *stuck(find_stuck_keys(store, None))]
-    findings += stranded(count_tasks(store)) if cluster.workers else ()
+    findings = list(unsupported(cluster))
+    if has_indexes:  # These queries name their indexes, and MongoDB refuses them without.
+        findings += stuck(find_stuck_keys(store, None))
+        findings += stranded(count_tasks(store)) if cluster.workers else ()
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0
     for endpoint in endpoints:
