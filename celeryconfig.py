@@ -1,6 +1,6 @@
 """This deployment's Celery settings, on top of the defaults in outbox/celery/application.py.
 
-The outbox's own settings are environment variables: see docs/settings.md.
+The outbox's own settings are environment variables: see docs/reference/settings.md.
 """
 
 # Flower shows each delivery only while this is on.

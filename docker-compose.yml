@@ -1,4 +1,4 @@
-# One machine, for trying things out: see docs/deployment.md. Secrets come from .env.
+# One machine, for trying things out: see docs/guides/deployment.md. Secrets come from .env.
 name: outbox
 
 x-app: &app

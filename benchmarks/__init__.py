@@ -1,1 +1,1 @@
-"""`make bench`: see docs/performance.md."""
+"""`make bench`: see docs/explanation/performance.md."""

@@ -18,7 +18,7 @@ TIMING = {
     "worker_slots": 250,
     "batch_size": 300,
 }
-# docs/guarantees.md promises that polling resumes, and that a claim is sent again, within these.
+# The docs promise that polling resumes, and that a claim is sent again, within these times.
 TAKEOVER = TIMING["lease_time"] + 2 * TIMING["poll_interval"]
 RESEND = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
 

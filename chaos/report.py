@@ -1,4 +1,4 @@
-"""The figures of a run, as the Markdown table that docs/guarantees.md holds."""
+"""The figures of a run, as the Markdown table that docs/explanation/guarantees.md holds."""
 
 import statistics
 from collections import Counter

@@ -16,7 +16,6 @@ from outbox.settings import Settings
 DOCS = Path(__file__).parent
 ROOT = DOCS.parent
 ROOT_PAGES = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
-EXPLANATIONS = ["architecture.md", "guarantees.md", "recovery.md", "performance.md"]
 PUBLIC_MODULES = [
     "outbox",
     "outbox.testing",
@@ -33,10 +32,10 @@ _LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
 def on_config(config):
     config.nav = [
         {"Home": "index.md"},
-        {"Guides": sorted(f"guides/{page.name}" for page in DOCS.glob("guides/*.md"))},
-        {"Reference": sorted({page.name for page in DOCS.glob("*.md")} - set(EXPLANATIONS))},
+        {"Guides": _pages_in("guides")},
+        {"Reference": _pages_in("reference")},
         {"Python reference": [{name: f"python/{name}.md"} for name in PUBLIC_MODULES]},
-        {"How it works": EXPLANATIONS},
+        {"Explanation": _pages_in("explanation")},
         {"Changelog": "changelog.md"},
     ]
 
@@ -69,6 +68,10 @@ def on_files(files, config):
         add_page(uri, source)
     for name in PUBLIC_MODULES:
         add(f"python/{name}.md", _reference(name))
+
+
+def _pages_in(folder):
+    return sorted(f"{folder}/{page.name}" for page in (DOCS / folder).glob("*.md"))
 
 
 def _listing(path):

@@ -1,4 +1,4 @@
-"""For receivers: verify a webhook, and let it take effect once. See docs/webhooks.md."""
+"""For receivers: verify a webhook, and let it take effect once. See docs/guides/webhooks.md."""
 
 import inspect
 import json

@@ -1,6 +1,6 @@
 # Prometheus alert rules. They expect one scrape job for each deployment, with a name that starts
 # with "outbox". Every server reports the whole deployment, hence `max by (job)` and never `sum`
-# over instances. docs/operations.md says what to do about each.
+# over instances. docs/guides/operations.md says what to do about each.
 groups:
   - name: outbox
     rules:

@@ -1,4 +1,4 @@
-"""Turns each error into one line and an exit code. docs/cli.md lists the codes."""
+"""Turns each error into one line and an exit code. docs/reference/cli.md lists the codes."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""What the scheduler asks for, and what it gets back. docs/architecture.md shows the whole."""
+"""What the scheduler asks for, and what it gets back.
+
+docs/explanation/architecture.md shows the whole.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

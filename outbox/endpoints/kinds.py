@@ -34,7 +34,7 @@ KINDS = {
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Where an endpoint's events go. docs/storage.md lists each kind's fields."""
+    """Where an endpoint's events go. docs/reference/storage.md lists each kind's fields."""
 
     shown: dict[str, Any]  # stored as `target`, with credentials masked
     secret: dict[str, Any] = field(repr=False)  # stored encrypted, as `sealed`

@@ -1,4 +1,7 @@
-"""The one mapping from Python and BSON values to plain JSON. docs/producers.md has the table."""
+"""The one mapping from Python and BSON values to plain JSON.
+
+docs/guides/producers.md has the table.
+"""
 
 import base64
 import dataclasses

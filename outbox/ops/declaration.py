@@ -1,4 +1,4 @@
-"""The TOML file of `outbox apply`. docs/cli.md describes it."""
+"""The TOML file of `outbox apply`. docs/reference/cli.md describes it."""
 
 import difflib
 import re

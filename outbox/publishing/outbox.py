@@ -38,7 +38,7 @@ class _Producer:
             raise ConfigurationError(
                 "the outbox cannot use Motor, which is deprecated: move to PyMongo's own "
                 'AsyncMongoClient, as in AsyncOutbox(AsyncMongoClient()["shop"]). Until then, '
-                "insert the event's document with Motor, as docs/producers.md shows"
+                "insert the event's document with Motor, as docs/guides/producers.md shows"
             )
         if not isinstance(db, self._database_type):
             raise ConfigurationError(

@@ -1,4 +1,4 @@
-"""The two-phase recovery of stale claims. See docs/recovery.md."""
+"""The two-phase recovery of stale claims. See docs/explanation/recovery.md."""
 
 from outbox.recovery.mongo import MongoRecoveryStore
 from outbox.recovery.phases import recover

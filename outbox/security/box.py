@@ -1,4 +1,7 @@
-"""Encrypts the secrets of endpoints and sources for storage. The format is in docs/storage.md."""
+"""Encrypts the secrets of endpoints and sources for storage.
+
+The format is in docs/reference/storage.md.
+"""
 
 import json
 import os

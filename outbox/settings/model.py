@@ -1,4 +1,7 @@
-"""Every setting, with its default and its limits. docs/settings.md says what each one means."""
+"""Every setting, with its default and its limits.
+
+docs/reference/settings.md says what each one means.
+"""
 
 from pathlib import Path
 from types import MappingProxyType

@@ -1,4 +1,4 @@
-"""The routes of Webhooq, an HTTP message broker: see docs/webhooq.md."""
+"""The routes of Webhooq, an HTTP message broker: see docs/reference/webhooq.md."""
 
 import re
 import uuid

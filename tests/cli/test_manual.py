@@ -1,4 +1,4 @@
-"""docs/cli.md names every command, and no command or option that does not exist."""
+"""docs/reference/cli.md names every command, and no command or option that does not exist."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ import click
 
 from outbox.cli import cli
 
-MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
 
 
 def commands(group=cli, path=()):

@@ -114,7 +114,7 @@ def test_slow_and_huge_templates_fail_at_their_limits_while_another_tenant_goes_
 
 
 def test_the_manuals_examples_as_previews_of_a_stored_event(admin, add_endpoint, drain, receiver):
-    manual = (Path(__file__).parents[2] / "docs/endpoints.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/endpoints.md").read_text()
     slack, cloud_event = re.findall(r"```liquid\n(.*?)```", manual, re.DOTALL)
     order = {"id": 42, "total": 9.5, "customer": {"name": 'Zoë "Z"'}}
     admin.events.publish("order.paid", order, event_id="e1")

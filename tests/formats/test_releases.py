@@ -46,7 +46,7 @@ OPEN = {"status": {"$in": [None, "PENDING", "CLAIMED", "ROUTED"]}}
 
 
 def history_of(db):
-    """What docs/storage.md lets users read."""
+    """What docs/reference/storage.md lets users read."""
     fields = ["status", "lastError", "finishedAt", "reason", "attempts", "failures", "crashes"]
     finished = {"status": {"$in": ["DONE", "FAILED", "UNROUTED"]}}
     return [

@@ -157,7 +157,7 @@ def test_the_tenant_and_secrets_from_a_dot_env(apply, outbox, tmp_path, monkeypa
 
 
 def test_the_manuals_commands_and_files_work(apply, outbox, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
     manual = manual.replace("https://shop.example", "http://127.0.0.1:9").replace("\\\n", " ")
     blocks = re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL)
     monkeypatch.chdir(tmp_path)

@@ -121,7 +121,7 @@ def test_alerts_dashboard_and_manual_name_only_what_is_exported(serve):
         for label, values in re.findall(r'(\w+)[=!][=~]?"([^$"]*)"', matchers):
             assert set(values.split("|")) <= {labels.get(label) for labels in series}, name
 
-    manual = (DOCS / "operations.md").read_text()
+    manual = (DOCS / "guides/operations.md").read_text()
     exported = {re.sub("(?<=seconds)_(bucket|count|sum)$", "", one.name) for one in samples}
     assert set(re.findall(r"^\| `(outbox_\w+)` \|", manual, re.MULTILINE)) == exported
     for rule in group["rules"]:

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "producers.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/producers.md"
 
 
 def test_the_python_examples_run_on_a_fresh_database(mongo_url, db, stored):

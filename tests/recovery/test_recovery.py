@@ -1,4 +1,4 @@
-"""Every rule of docs/recovery.md, on real MongoDB."""
+"""Every rule of docs/explanation/recovery.md, on real MongoDB."""
 
 import json
 

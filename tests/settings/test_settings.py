@@ -186,7 +186,7 @@ def test_a_mistyped_name_gets_a_suggestion(monkeypatch, caplog):
 
 
 def test_the_manual_lists_every_setting_with_its_default():
-    page = (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/reference/settings.md").read_text()
     rows = re.findall(r"^\| `OUTBOX_(\w+)` \| (?:`(.*?)`)?", page, re.MULTILINE)
     assert {name.lower() for name, _ in rows} == set(DEFAULTS)
     documented = load_settings(**{name.lower(): text for name, text in rows if text})

@@ -34,7 +34,7 @@ def run(script, api, url):
 
 def test_the_curl_walks_in_the_docs_and_a_binary_message(api, stack, receiver):
     start(stack)
-    walk, take_down = blocks("webhooq.md")
+    walk, take_down = blocks("reference/webhooq.md")
     promised = re.compile(r"# (\d{3})$", re.MULTILINE)
     assert run(walk, api, receiver.url("/wq")).split() == promised.findall(walk)
     (request,) = receiver.wait_for(1, path="/wq")
@@ -60,7 +60,7 @@ def test_the_curl_walks_in_the_docs_and_a_binary_message(api, stack, receiver):
     function = walk.splitlines()[0]
     assert run(f"{function}\n{take_down}", api, "").split() == promised.findall(take_down)
 
-    (example,) = blocks("api.md")
+    (example,) = blocks("reference/api.md")
     secret = re.search(r"whsec_[^\"]+", run(example, api, receiver.url("/api")))[0]
     (request,) = receiver.wait_for(1, path="/api")
     assert request.body == b'{"total": 19.90}'
@@ -70,7 +70,7 @@ def test_the_curl_walks_in_the_docs_and_a_binary_message(api, stack, receiver):
 def test_the_python_example_in_the_docs(outbox_env, monkeypatch, capsys):
     for name, value in outbox_env.items():
         monkeypatch.setenv(name, value)
-    (example,) = blocks("management.md", "python")
+    (example,) = blocks("reference/management.md", "python")
     exec(example.replace("https://example.com", "http://127.0.0.1:9"), {})
     assert capsys.readouterr().out == "PENDING\n"
 

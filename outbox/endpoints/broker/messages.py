@@ -1,4 +1,7 @@
-"""The broker message for one event: a Celery task, or the event itself. See docs/brokers.md."""
+"""The broker message for one event: a Celery task, or the event itself.
+
+See docs/guides/brokers.md.
+"""
 
 import base64
 import json

@@ -138,7 +138,7 @@ def _stored_options(handler: Handler) -> dict[str, Any]:
     for name, given in handler.options.items():
         if (option := _OPTIONS.get(name)) is None:
             raise ConfigurationError(
-                f"the handler {handler.path} has no option {name!r}: see docs/handlers.md"
+                f"the handler {handler.path} has no option {name!r}: see docs/guides/handlers.md"
             )
         try:
             if (value := option.checked(given)) is not None:

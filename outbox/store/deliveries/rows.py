@@ -13,7 +13,7 @@ from outbox.store.shards import TASK_LINES, EventRef
 
 
 class DeliveryRow(TypedDict, total=False):
-    """A document of `outbox_deliveries`. docs/storage.md says what each field means."""
+    """A document of `outbox_deliveries`. docs/reference/storage.md says what each field means."""
 
     _id: str
     event: Any

@@ -1,4 +1,4 @@
-"""The JSON API under /api/v1: see docs/api.md."""
+"""The JSON API under /api/v1: see docs/reference/api.md."""
 
 from functools import cache
 

@@ -1,1 +1,4 @@
-"""The dashboard and the portal: pages that are rendered on the server. See docs/dashboard.md."""
+"""The dashboard and the portal: pages that are rendered on the server.
+
+See docs/guides/dashboard.md.
+"""

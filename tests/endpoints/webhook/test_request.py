@@ -136,7 +136,7 @@ def test_an_event_without_a_content_type_is_sent_without_one(rig, receiver):
 
 @pytest.mark.parametrize("body", [b"", b"\0\xff", b"{}"])
 def test_the_manuals_snippet_verifies_any_body(rig, receiver, body):
-    manual = (Path(__file__).parents[3] / "docs/webhooks.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guides/webhooks.md").read_text()
     imports, _, *lines = re.search(r"```python\n(from standard.*?)```", manual, re.DOTALL)[
         1
     ].splitlines()
