@@ -66,9 +66,8 @@ def mark_routed(store: Store, events: Sequence[RoutedEvent], time: EventClaim) -
     held: list[EventRef] = []
     for (token, filtered_by), refs in groups.items():
         if filtered_by:
-            held += end_claims(store, refs, time._replace(token=token), Status.ROUTED, filtered_by)[
-                1
-            ]
+            claim = time._replace(token=token)
+            held += end_claims(store, refs, claim, Status.ROUTED, filtered_by)[1]
         else:
             write = partial(store.events.mark_routed_if_claimed, tokens={e.token for e in events})
             held += store.event_locks.write_around(refs, write)[1]

@@ -27,7 +27,7 @@ def test_nothing_is_lost_while_ranges_move_and_shards_and_pollers_die(members, t
         shutil.rmtree(data)
     problems = check(result.evidence)
     moves = int((tmp_path / "moves.txt").read_text())
-    print(table(options, result, problems), f"{moves} ranges moved", sep="\n")
+    print(table(options, result, problems), f"{moves} ranges moved", problems, sep="\n")
     del problems["bystanders that waited too long"]  # Its bounds need CPU to spare.
     assert moves >= 3
     assert {name: found for name, found in problems.items() if found} == {}
