@@ -69,8 +69,8 @@ def unexplained_duplicates(evidence: Evidence) -> Iterator[str]:
         attempts = _attempts(evidence, key)
         # The last attempt is the one that counted.
         excuses = sum(bool(_cut_short_by(attempt, evidence.strikes)) for attempt in attempts[:-1])
-        if key[0] == PULLED:  # Its consumer was killed before the ack.
-            excuses = sum(attempt.outcome == "declined" for attempt in attempts[:-1])
+        if key[0] == PULLED:
+            excuses = sum(_was_not_acked(attempt, evidence.strikes) for attempt in attempts[:-1])
         if count > excuses:
             yield f"{key[1]} reached {key[0]} {count + 1} times, with the attempts {attempts}"
 
@@ -149,6 +149,15 @@ def _received(evidence: Evidence) -> Iterator[tuple[str, str, str]]:
 
 def _attempts(evidence: Evidence, key: Key) -> list[Attempt]:
     return evidence.deliveries[key].attempts if key in evidence.deliveries else []
+
+
+def _was_not_acked(attempt: Attempt, strikes: Iterable[Strike]) -> bool:
+    """Its consumer was killed, or MongoDB went away between the two writes of the ack."""
+    acked_at = attempt.began + (attempt.duration or 0)
+    return attempt.outcome == "declined" or any(
+        strike.hits_every_worker and strike.began - _SLACK <= acked_at <= strike.healed
+        for strike in strikes
+    )
 
 
 def _cut_short_by(attempt: Attempt, strikes: Iterable[Strike]) -> list[Strike]:
