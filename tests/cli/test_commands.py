@@ -3,12 +3,15 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 from standardwebhooks import Webhook
 
 from outbox.cli import output
+from outbox.leader import Election
 from outbox.local.ports import free_port
+from outbox.store.monitoring.workers import WorkerRow
 from tests.support.waiting import wait_for
 
 SECRET = "whsec_" + "QUJD" * 8
@@ -199,10 +202,14 @@ def test_help_loads_nothing_heavy():
     assert {"pymongo", "pydantic", "rich", "celery", "kombu", "fastapi"}.isdisjoint(loaded)
 
 
-def test_status_loads_neither_celery_nor_the_web_server(store, outbox_env):
+def test_a_healthy_status_loads_neither_celery_nor_the_web_server(store, settings, outbox_env):
+    later = store.clock.now() + timedelta(hours=1)
+    store.workers.heartbeat(WorkerRow(name="w", slots=1, seen_at=store.clock.now()), later)
+    store.workers.note_pulse("tick", "w", later)
     code = "import sys, outbox.cli; outbox.cli.cli(['status'], standalone_mode=False); "
     command = [sys.executable, "-c", code + "print(*sys.modules)"]
-    words = subprocess.check_output(command, text=True, env=os.environ | outbox_env).split()
+    with Election(store.leases, settings.lease_name("poll"), node="w").hold():
+        words = subprocess.check_output(command, text=True, env=os.environ | outbox_env).split()
     assert {"Backlog", "pymongo"} <= set(words)
     assert {"rich", "celery", "kombu", "fastapi"}.isdisjoint(words)
 

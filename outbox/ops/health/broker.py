@@ -1,11 +1,12 @@
-"""The broker: whether it carries a message, and whether it is the one that the workers use."""
+"""The broker: whether it carries a message, and whether it is the one that the workers use.
+
+kombu is imported late, so that `outbox status` does not load it while all is well.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from outbox.celery.transport.check import check_broker
-from outbox.celery.transport.connection import broker_label, connect, queue_depth
 from outbox.errors import ConfigurationError
 from outbox.ops.health.finding import Finding, ok, problem, warning
 from outbox.ops.wording import some
@@ -19,6 +20,8 @@ _MEANWHILE = "Events wait safely in MongoDB meanwhile."
 
 def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
     """Write a message and read it back. If that works, also count the ticks that wait there."""
+    from outbox.celery.transport.check import check_broker
+
     try:
         checks = check_broker(settings)
     except ConfigurationError as error:
@@ -38,6 +41,8 @@ def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
 
 def waiting_ticks(settings: Settings) -> int | None:
     """Count the ticks in the broker's queue, or return None if the broker does not answer."""
+    from outbox.celery.transport.connection import connect, queue_depth
+
     try:
         with connect(settings) as connection:
             return queue_depth(connection, settings.queue_name("poll"))
@@ -45,10 +50,18 @@ def waiting_ticks(settings: Settings) -> int | None:
         return None
 
 
+def fills_queue(ticks: int) -> bool:
+    from outbox.celery.transport.options import MAX_WAITING_TICKS
+
+    return ticks >= MAX_WAITING_TICKS
+
+
 def compare_with_workers(
     tried: Finding, settings: Settings, theirs: Collection[str], *, ticks_arrive: bool
 ) -> Finding:
     """`tried` is what `ask_broker` found, and `theirs` are the brokers that the workers name."""
+    from outbox.celery.transport.connection import broker_label
+
     if tried.level == "problem":
         fix = f"The workers use {some(theirs)}. {tried.fix}"
         return replace(tried, fix=fix) if theirs else tried

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from outbox.celery.transport.connection import MAX_WAITING_TICKS
 from outbox.manage.cluster import Cluster, LastRun
-from outbox.ops.health.broker import compare_with_workers, waiting_ticks
+from outbox.ops.health.broker import compare_with_workers, fills_queue, waiting_ticks
 from outbox.ops.health.finding import Finding, ok, problem, skipped, warning
 from outbox.ops.wording import by_reason, counted, some, span
 from outbox.settings import Settings
@@ -104,7 +103,7 @@ class Processes:
                 "OUTBOX_ENVIRONMENT. A worker of an app with `install(app)` needs no beat.",
             )
         if not self.cluster.workers or broker.level == "problem":
-            full = " The queue is full, so they may be old." * (self.ticks >= MAX_WAITING_TICKS)
+            full = " The queue is full, so they may be old." * fills_queue(self.ticks)
             return ok("beat", f"{waiting}, for a worker to take.{full}")
         return problem(
             "beat",
@@ -117,7 +116,7 @@ class Processes:
     def _ticks_are_left_over(self, before: int) -> bool:
         """A stopping worker leaves a few ticks too. Only a running beat adds more."""
         patience = 1 + 2 * self.settings.poll_interval
-        if not self.may_wait or before >= MAX_WAITING_TICKS or patience > _LONGEST_WATCH:
+        if not self.may_wait or fills_queue(before) or patience > _LONGEST_WATCH:
             return False
         deadline = time.monotonic() + patience
         while waiting_ticks(self.settings) == before:
