@@ -43,7 +43,8 @@ def test_a_prefork_worker_loses_no_task(db, outbox, app, project, redis_url):  #
     chain = (step("a") | step("b", dies=True) | step("c")).on_error(step("errback"))
     outbox.enqueue(chain)
     outbox.enqueue(app.signature("charge") | step("receipt"))
-    once = outbox.enqueue(step("once", "once", dies=True).on_error(step("once failed")))
+    errback = step("once failed").set(immutable=True)
+    once = outbox.enqueue(step("once", "once", dies=True).on_error(errback))
     assert noted(db, "ended", name="c")["args"] == ["b"]
     assert [len(runs(db, name)) for name in ("a", "b", "c", "errback")] == [1, 2, 1, 0]
     assert noted(db, "ended", name="receipt")["args"] == ["charged"]

@@ -42,6 +42,7 @@ class Tenant:
         self.values = {
             "tenant": name,
             "type": "k",
+            "task_name": "t",
             "new": "new",
             "pull": "pulled",
             "ref": owner.events.get("theirs").ref,

@@ -16,6 +16,7 @@ TO_QUEUE = {
     "headers": {"x-wq-rkey": "#", "x-wq-queue": "theirs", "x-wq-link": f'<{URL}>; rel="wq"'}
 }
 NEW_QUEUE, TOKEN, WAITING = {"name": "new"}, {"id": "token"}, {"id": "waiting"}
+TASK_NAME = {"ids": {"name": "task_name"}}
 TASK, ENDED_TASK = {"ids": {"id": "task"}}, {"ids": {"id": "ended_task"}}
 SOURCE = {"name": "a", "provider": "stripe", "secret": "whsec_a"}
 EVENT = {"routingKey": "k", "eventId": "new"}
@@ -44,8 +45,8 @@ API = {
     "GET /api/v1/tasks/{id}": (ADMINISTRATOR, 200, None, TASK),
     "POST /api/v1/tasks/{id}/cancel": (ADMINISTRATOR, 200, "task.cancelled", TASK),
     "POST /api/v1/tasks/{id}/retry": (ADMINISTRATOR, 200, "task.retried", ENDED_TASK),
-    "POST /api/v1/task-names/{name}/pause": (ADMINISTRATOR, 204, "endpoint.paused", {}),
-    "POST /api/v1/task-names/{name}/resume": (ADMINISTRATOR, 204, "endpoint.resumed", {}),
+    "POST /api/v1/task-names/{name}/pause": (ADMINISTRATOR, 204, "endpoint.paused", TASK_NAME),
+    "POST /api/v1/task-names/{name}/resume": (ADMINISTRATOR, 204, "endpoint.resumed", TASK_NAME),
     "POST /api/v1/endpoints": (
         MANAGE,
         201,
