@@ -13,7 +13,7 @@ from itertools import count
 from math import inf
 
 from outbox.dispatch import commands as to
-from outbox.dispatch.partitions import Partition
+from outbox.store.shards import Partition
 from outbox.dispatch.scheduler import BURST_SECONDS, Scheduler
 from outbox.model.delivery import slots_for
 from outbox.model.endpoint import Endpoint, State
@@ -58,7 +58,7 @@ class Simulation:
         event = Event(len(self.store.events), tenant, key, ordering_key, size, self.now, **options)
         self.store.events.append(event)
         if announce and not self._fails():
-            self._after(0.001, self._tell, self._leader, event)
+            self._after(0.001, self._tell, self._leader, event.candidate)
         return event
 
     def change(self, id_, **fields):

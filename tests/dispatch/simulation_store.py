@@ -12,13 +12,11 @@ from math import inf
 from outbox.dispatch import commands as to
 from outbox.model.delivery import IDENTITY_LENGTH
 from outbox.store.deliveries.rows import lane_of
-from outbox.store.events.candidates import Found
+from outbox.store.events.candidates import Candidate, Found
 
 
 @dataclass(eq=False)
 class Event:
-    """It also serves as the scheduler's `Candidate`."""
-
     number: int
     tenant: str
     routing_key: str
@@ -35,6 +33,8 @@ class Event:
         self.name = self.identity = f"{self.number:0{IDENTITY_LENGTH}}"
         self.lane = (self.tenant, self.routing_key)
         self.line = self.ordering_key and (self.tenant, self.ordering_key)
+        known = {name: getattr(self, name, None) for name in Candidate._fields}
+        self.candidate = Candidate(**known | {"document_id": self})
 
 
 @dataclass(eq=False)
@@ -102,17 +102,19 @@ class SimulatedStore:
                 if (event.lane[part],) > after
             ][:limit]
             is_full = len(events) == limit
-            results.append(Found(events, is_full, (events[-1].lane[part],) if is_full else ()))
+            last = (events[-1].lane[part],) if is_full else ()
+            results.append(Found([event.candidate for event in events], is_full, last))
         return results
 
     def route(self, command, now):
         unstored, due, weights, left, slow, ids = [], set(), {}, [], [], []
-        events = [one for one in map(self._in_turn(), command.events) if one]
+        wanted = [candidate.document_id for candidate in command.events]
+        events = [one for one in map(self._in_turn(), wanted) if one]
         for event in sorted(events, key=lambda event: event.number):
             event.claims += 1
             if event.has_slow_filter or any(event.tenant == one.tenant for one in slow):
                 slow += [] if any(event.tenant == one.tenant for one in slow) else [event]
-                left.append(event)
+                left.append(event.candidate)
                 continue
             ids += (bound := self.bindings[event.lane])
             weights[event.lane] = max(1, len(bound))
@@ -129,7 +131,7 @@ class SimulatedStore:
                 row |= {"delivery": one} | ({"sole": True} if len(new) == 1 else {})
                 unstored.append(one.waiting(row, routed))
         endpoints = {id_: command.known.get(id_, self.endpoints[id_]) for id_ in ids}
-        more = bool(events) and not {*command.events} <= {*events}
+        more = bool(events) and not {*wanted} <= {*events}
         return to.Routed(unstored, endpoints, sorted(due | self._promote()), weights, left, slow, more)
 
     def filter(self, command, now):
