@@ -1,5 +1,7 @@
 """The circuit breaker tells a dead endpoint from bad events."""
 
+import pytest
+
 from outbox import NewEvent
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import MAX_RECORDED_OWN_FAULTS, record
@@ -49,6 +51,18 @@ def test_a_good_event_passes_the_bad_ones_which_do_not_shut_it_out_again(
         "outbox.endpoint.circuit_opened",
         "outbox.endpoint.recovered",
     ]
+
+
+@pytest.mark.parametrize("earlier_probes", [0, 1])
+def test_good_events_arrive_within_two_probes_though_bad_ones_fell_due_later(
+    db, outbox, drain, receiver, add_endpoint, earlier_probes
+):
+    add_endpoint()
+    open_the_circuit_with_bad_events(db, outbox, drain, receiver)
+    db.outbox_deliveries.update_many({"failures": 1}, {"$set": {"dueAt": ago(0)}})
+    db.outbox_endpoints.update_one({"name": "hook"}, {"$inc": {"failures": earlier_probes}})
+
+    assert "good" in probe(db, drain).succeeded or "good" in probe(db, drain).succeeded
 
 
 def test_an_endpoint_that_dies_again_with_an_old_backlog_is_still_cut_off(

@@ -35,7 +35,9 @@ class Simulation:
         self.settings = DEFAULTS.model_copy(update={"batch_size": batch})
         self.store = SimulatedStore(self.settings, Capacity(slots, frozenset(["worker"])))
         self.now = START
-        self.claimed = []  # These are (time, delivery), for each claim that a poller has made.
+        self.claimed = []  # It has the delivery of each claim that a poller has published.
+        self.handed_back = []
+        self.is_worker_stopping = False
         self.recovered = 0
         self._answer_times = {}
         self._closed_since = {}
@@ -77,6 +79,9 @@ class Simulation:
 
     def step_down(self):
         self._tell(self._leader, to.Signal.CLOSE)
+
+    def poll(self):
+        self._tell(self._leader, to.Signal.POLL)
 
     @property
     def has_leader(self):
@@ -146,7 +151,7 @@ class Simulation:
             if broker_fails:
                 delivery.status = "PENDING"
             else:
-                self.claimed.append((now, delivery))
+                self.claimed.append(delivery)
         if not broker_fails:
             self._after(self._delay(), self._start, [d for d in made if not self._fails()], token)
         return to.Sent(token, len(made) == len(command.deliveries) and not broker_fails, broker_fails)
@@ -155,7 +160,9 @@ class Simulation:
 
     def _start(self, deliveries, token):
         ours = [one for one in deliveries if one.status == "CLAIMED" and token in one.tokens]
-        if self._fails():  # The worker is stopping.
+        if self.is_worker_stopping or self._fails():
+            self.is_worker_stopping = False
+            self.handed_back += ours
             for one in ours:
                 one.status = "PENDING"
             self._hint(Hints(returned=True))

@@ -1,6 +1,7 @@
 """Seeded histories of the scheduler. To repeat one, call its function with the seed that failed."""
 
 from collections import defaultdict
+from math import inf
 
 import pytest
 
@@ -81,37 +82,55 @@ def pauses_and_handovers(seed):
 
 
 def calm(seed):
-    """Without a fault, the events of a routing key are sent to each endpoint once and in order."""
+    """Without a fault, each lane's deliveries are sent once, and the longest due goes first."""
     world = random_world(seed, faults=0)
     play(world, lambda: None)
     world.come_to_rest(120)
     sent = defaultdict(list)
-    for _, one in world.claimed:
-        sent[one.endpoint, one.event.lane, one.line].append(one.event.number)
-    for numbers in sent.values():
-        assert numbers == sorted({*numbers}), "events went out of order"
+    for one in world.claimed:
+        sent[one.lane, one.line].append((one.due, one.event.number))
+    for turns in sent.values():
+        assert turns == sorted({*turns}), "deliveries went out of order"
+
+
+def a_hand_back(seed):
+    """What a stopping worker hands back goes before the rest of its endpoint's backlog."""
+    world = Simulation(seed)
+    world.add_endpoint("a", [("a", "x")], seconds=0.5, max_concurrency=4)
+    for _ in range(60):
+        world.publish("a", "x", announce=False)
+    world.run(world.random.uniform(0, 4))
+    world.is_worker_stopping = True
+    assert world.run(2, lambda: not world.is_worker_stopping)
+    first, before = world.handed_back[0], len(world.claimed)
+
+    assert world.run(30, lambda: first in world.claimed[before:])
+
+    assert world.claimed[before:].index(first) <= 4, "a delivery lost its place"
 
 
 def a_quiet_lane_beside_backlogs(seed):
     """The backlog is another tenant's, its own tenant's, or that of an endpoint for all tenants."""
-    world = Simulation(seed, batch=(10, 20, 50)[seed % 3], slots=(40, 100)[seed % 2])
+    world = Simulation(seed, batch=(10, 20, 50)[seed % 3], slots=(100, 200)[seed % 2])
     pick, kind = world.random, ("tenant", "key", "shared")[seed // 6 % 3]
-    quiet = ("a" if kind == "key" else "b", "z")
-    busy = [("a", key) for key in "uvw"[: pick.randint(1, 3)]]
+    quiet = ("b" if kind == "key" else pick.choice("ac"), pick.choice("az"))
+    busy = [("b", key) for key in "uvw"[: pick.randint(1, 3)]]
     if kind == "shared":
         world.add_endpoint("*", [*busy, quiet], seconds=0.1, max_concurrency=pick.choice([1, 5]))
     else:
         world.add_endpoint(quiet[0], [quiet])
         for lane in busy * pick.randint(1, 2):
-            world.add_endpoint("a", [lane], seconds=pick.choice([0.3, 3]), max_concurrency=100)
+            world.add_endpoint("b", [lane], seconds=pick.choice([0.3, 3]), max_concurrency=200)
+    size = pick.choice([100, 100, LARGE])
     for number in range(300):
-        world.publish(*busy[number % len(busy)], announce=False)
+        world.publish(*busy[number % len(busy)], size=size, announce=False)
     world.run(pick.choice([0, 0.1, 0.5, 2.5]))
 
-    event = world.publish(*quiet)
+    event, before = world.publish(*quiet, announce=pick.random() < 0.5), len(world.claimed)
+    world.poll()  # In a flood of inserts, the watcher announces none.
 
     def is_sent():
-        return any(one.event is event for _, one in world.claimed[-200:])
+        return any(one.event is event for one in world.claimed[before:])
 
     assert world.run(0.5, is_sent), "a quiet event waited behind a backlog"
 
@@ -130,6 +149,7 @@ HISTORIES = [
     faults_of_every_kind,
     pauses_and_handovers,
     calm,
+    a_hand_back,
     a_quiet_lane_beside_backlogs,
     a_backlog_to_quick_endpoints,
 ]
@@ -149,3 +169,45 @@ def search(history, seeds):
 def test_the_rules_hold_in(history, count, pytestconfig):
     first = (pytestconfig.getoption("seed") - 1) * count
     search(history, range(first, first + count))
+
+
+def nothing(*_, **__):
+    pass
+
+
+def first_come(turns, lanes):
+    for lane in sorted(lanes, key=lambda lane: lane[1].partition(":")[2] != "b"):
+        place = None
+        while place != (place := turns._places.get(lane, 0)):
+            yield lane
+
+
+def forget_claims_in_flight(room, survey, began, recount=Room.recount):
+    return recount(room, survey, inf)
+
+
+def believe_any_hint(room, hint, ended=Room.ended):
+    claim = room._claims.get(hint.delivery_id)
+    return ended(room, hint._replace(token=claim.tokens[0]) if claim and claim.tokens else hint)
+
+
+# Each is a method, a broken version of it, the histories that must notice, and how.
+BREAKS = [
+    (Room, "recount", forget_claims_in_flight, faults_of_every_kind, "exceeded"),
+    (Room, "ended", believe_any_hint, faults_of_every_kind, "exceeded"),
+    (Room, "_earned_at", lambda *_: -inf, calm, "a rate was exceeded"),
+    (Room, "_fits", lambda *_: True, calm, "slots were exceeded"),
+    (Room, "_closed_until", lambda *_: -inf, pauses_and_handovers, "a closed endpoint"),
+    (DeliveryQueue, "keep_all", nothing, pauses_and_handovers, "left to recovery"),
+    (DeliveryQueue, "note_due", nothing, faults_of_every_kind, "stranded"),
+    (EventQueue, "filtered", nothing, pauses_and_handovers, "stranded"),
+    (Scheduler, "_read", nothing, a_backlog_to_quick_endpoints, "stranded"),
+    (Turns, "order", first_come, a_quiet_lane_beside_backlogs, "a quiet event waited"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name", "broken", "history", "rule"), BREAKS)
+def test_a_broken_scheduler_is_caught(monkeypatch, owner, name, broken, history, rule):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match=rule):
+        search(history, range(2000))
