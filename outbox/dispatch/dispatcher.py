@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from datetime import timedelta
+from math import inf, nextafter
 from typing import assert_never
 
 from pymongo.errors import PyMongoError
@@ -91,7 +92,7 @@ class Dispatcher:
         now = self._store.clock.estimate().timestamp()
         if self._errors or self._lease_lost() or now < self._now - _CLOCK_WENT_BACK_SECONDS:
             facts.append(Signal.CLOSE)
-        self._now = max(self._now, now)
+        self._now = max(nextafter(self._now, inf), now)  # No two steps have the same time.
         for command in self._scheduler.step(self._now, facts):
             self._threads.submit(self._carry_out, command)
 

@@ -61,8 +61,9 @@ class Room:
         self.awaited: Counter[str] = Counter()  # Large deliveries wait for these slots, by pool.
         self.turns = Turns()
 
-    def recount(self, survey: Surveyed, began: float) -> None:
-        claims = {id_: one for id_, one in self._claims.items() if one.written_at >= began}
+    def recount(self, survey: Surveyed, began: float) -> set[str]:
+        """Returns the lanes in which a claim has ended without a hint, as a hand-back does."""
+        claims = {id_: one for id_, one in self._claims.items() if one.written_at > began}
         self._capacity = capacity = survey.capacity
         queued_until = began + self._settings.claim_timeout - _LOST_AFTER_SECONDS
         for row in survey.claims:
@@ -76,6 +77,7 @@ class Room:
             if "worker" in row and not claim.pool and row["worker"] not in capacity.workers:
                 claim.slots = 0  # What a dead worker had started takes no slot from the living.
             claims.setdefault(row["_id"], claim)
+        ended = {one.lane[1] for id_, one in self._claims.items() if id_ not in claims}
         self._claims, self._open, self._held, self._queued = {}, Counter(), Counter(), 0
         self.turns.used.clear()
         for id_, claim in claims.items():
@@ -83,6 +85,7 @@ class Room:
         self._slots = {pool: self._share_of(pool, held) for pool, held in survey.foreign.items()}
         self._last_sent = {id_: at for id_, at in self._last_sent.items() if at > began - 1000}
         self._full_until = {id_: at for id_, at in self._full_until.items() if self._open[id_]}
+        return ended
 
     def held(self) -> dict[str, int]:
         return {pool: slots for pool, slots in self._held.items() if pool is not None}

@@ -168,8 +168,9 @@ class Scheduler:
 
     def _surveyed(self, survey: to.Surveyed, now: float) -> None:
         self._has_surveyed = True
-        self._room.recount(survey, self._survey_began)
+        unheard_of = self._room.recount(survey, self._survey_began)
         self._deliveries.surveyed(survey)
+        self._note_due(unheard_of & survey.due.keys(), -inf)  # It goes before those read ahead.
         for hints in self._hints_since_survey:
             self._free_room(hints, now)
         took = now - self._survey_began
@@ -224,5 +225,5 @@ class Scheduler:
         self._deliveries.has_changed = True
 
     def _note_due(self, lanes: Iterable[str], due: float) -> None:
-        for lane in lanes:
+        for lane in sorted(lanes):
             self._deliveries.note_due(lane, due)

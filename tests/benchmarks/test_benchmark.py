@@ -1,5 +1,8 @@
 from benchmarks import report
 from benchmarks.report import Run
+import pytest
+
+pytestmark = pytest.mark.compat
 
 
 def test_the_benchmark_runs_both_builds(stack, tmp_path):

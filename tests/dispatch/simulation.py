@@ -194,8 +194,9 @@ class Simulation:
         self._hint(Hints(ended=[Ended(delivery.id, token, False, unsettled, *heir)]))
 
     def _hint(self, hints):
-        for _ in range(0 if self._fails(2) else 2 if self._fails() else 1):
-            self._after(self._delay(), lambda: self._tell(self._leader, hints))
+        delays = [] if self._fails(2) else [self._delay()]
+        for delay in delays + ([self.random.uniform(0, 3)] if self._fails(4) else []):
+            self._after(delay, lambda: self._tell(self._leader, hints))
 
     def _recover(self):
         for event in self.store.events:

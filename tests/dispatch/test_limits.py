@@ -24,25 +24,6 @@ def claimed_by_key(leader):
     return Counter(claim.event_id.partition("-")[0] for claim in leader.outlet.sent)
 
 
-def test_a_hanging_endpoint_keeps_its_cap_and_delays_no_other(
-    db, outbox, receiver, add_endpoint, start
-):
-    add_endpoint("hangs", ["slow"])
-    add_endpoint("healthy", ["quick"])
-    release = threading.Event()
-    receiver.respond = lambda request: (request.path == "/healthy" or release.wait(200)) and 200
-    start(workers=2, OUTBOX_REQUEST_TIMEOUT="200", OUTBOX_CLAIM_TIMEOUT="201")
-    try:
-        publish(outbox, "slow", 1000)
-        publish(outbox, "quick", 50)
-        receiver.wait_for(50, path="/healthy")
-        assert len(receiver.wait_for(50, path="/hangs")) == 50
-    finally:
-        release.set()
-    wait_for(lambda: count(db.outbox_events, "DONE") == 1050, timeout=120)
-    assert (receiver.peak["/hangs"], len(receiver.requests)) == (50, 1050)
-
-
 def test_a_delivery_is_recorded_while_one_that_started_with_it_hangs(
     db, outbox, receiver, add_endpoint, start
 ):

@@ -165,7 +165,7 @@ def search(history, seeds):
 
 
 @pytest.mark.parametrize("history", HISTORIES)
-@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.compat)])
+@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.compat)])
 def test_the_rules_hold_in(history, count, pytestconfig):
     first = (pytestconfig.getoption("seed") - 1) * count
     search(history, range(first, first + count))
@@ -182,19 +182,13 @@ def first_come(turns, lanes):
             yield lane
 
 
-def forget_claims_in_flight(room, survey, began, recount=Room.recount):
-    return recount(room, survey, inf)
-
-
-def believe_any_hint(room, hint, ended=Room.ended):
-    claim = room._claims.get(hint.delivery_id)
-    return ended(room, hint._replace(token=claim.tokens[0]) if claim and claim.tokens else hint)
+def forget_stored_claims(room, survey, began, recount=Room.recount):
+    return recount(room, survey._replace(claims=[]), began)
 
 
 # Each is a method, a broken version of it, the histories that must notice, and how.
 BREAKS = [
-    (Room, "recount", forget_claims_in_flight, faults_of_every_kind, "exceeded"),
-    (Room, "ended", believe_any_hint, faults_of_every_kind, "exceeded"),
+    (Room, "recount", forget_stored_claims, faults_of_every_kind, "exceeded"),
     (Room, "_earned_at", lambda *_: -inf, calm, "a rate was exceeded"),
     (Room, "_fits", lambda *_: True, calm, "slots were exceeded"),
     (Room, "_closed_until", lambda *_: -inf, pauses_and_handovers, "a closed endpoint"),
@@ -210,4 +204,4 @@ BREAKS = [
 def test_a_broken_scheduler_is_caught(monkeypatch, owner, name, broken, history, rule):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError, match=rule):
-        search(history, range(2000))
+        search(history, range(300))

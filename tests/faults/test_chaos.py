@@ -66,6 +66,7 @@ def test_no_promise_breaks_when_rabbitmq_is_wiped(trial):
     assert len(evidence.strikes) == 2
 
 
+@pytest.mark.compat
 def test_the_checker_finds_losses_with_recovery_off(trial):
     modules = ("tests.faults.no_recovery",)
     _, problems = trial(faults=0, events=20, stale=20, patience=8, modules=modules)
@@ -74,6 +75,7 @@ def test_the_checker_finds_losses_with_recovery_off(trial):
     assert any("is CLAIMED" in problem for problem in problems["left unfinished"])
 
 
+@pytest.mark.compat
 def test_the_checker_finds_duplicates_with_the_fenced_start_off(trial):
     modules = ("tests.faults.twice", "tests.faults.no_fence")
     evidence, problems = trial(faults=0, patience=8, modules=modules)

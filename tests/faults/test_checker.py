@@ -14,6 +14,8 @@ from chaos.receiver import Arrival
 from chaos.workload import BYSTANDERS, Sent
 from outbox.model.names import partition_of
 
+pytestmark = pytest.mark.compat
+
 UNEXPLAINED = "duplicates that no fault explains"
 SUCCEEDED = Attempt(110, 0.1, 2, "succeeded")
 VANISHED = Attempt(100, None, 1, "interrupted", interrupted=True)

@@ -10,6 +10,8 @@ import pytest
 from chaos.relay import Relay
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.compat
+
 
 @pytest.fixture
 def server():

@@ -106,6 +106,7 @@ def test_one_error_in_any_write_of_a_round_leaves_nothing_to_recovery(rig, write
     poller = Actor(rig.dispatch, at_write(write, where))
     assert poller.paused
     poller.resume("error")
+    rig.dispatch()
 
     assert sorted(names(rig.broker.take())) == ["ordered", "plain"]
 

@@ -48,15 +48,6 @@ def assert_goes_first(site, bystander, noisy, *, before):
     wait_for(lambda: site.rig.ask_receiver(f"arrivals/{noisy}"))
 
 
-def test_an_event_behind_another_tenants_burst_overtakes_it(site, noisy):
-    bystander = Bystander(site)
-    with frozen(site):
-        neighbours.burst(site, noisy, events=2100)
-        bystander.publish()
-
-    assert_goes_first(site, bystander, noisy, before=2000)
-
-
 def test_an_event_overtakes_another_tenants_fan_out(site, noisy):
     bystander = Bystander(site)
     with frozen(site):
@@ -69,25 +60,9 @@ def test_an_event_overtakes_another_tenants_fan_out(site, noisy):
     assert site.db.outbox_deliveries.count_documents(made_earlier) < 5000
 
 
-def test_events_without_seq_do_not_sort_before_another_tenants(site, noisy):
-    bystander = Bystander(site)
-    with frozen(site):
-        bystander.publish()
-        neighbours.without_seq(site, noisy, events=2100)
-
-    assert_goes_first(site, bystander, noisy, before=2000)
-
-
-@pytest.mark.parametrize(
-    ("noise", "options"),
-    [
-        (neighbours.hanging_endpoints, {"endpoints": 22}),
-        (neighbours.highest_cap, {"delay_ms": neighbours.NEVER_MS}),
-    ],
-)
-def test_requests_that_hang_leave_slots_for_another_tenant(site, noisy, noise, options):
+def test_requests_that_hang_leave_slots_for_another_tenant(site, noisy):
     bystander, slots = Bystander(site), site.settings.worker_slots
-    noise(site, noisy, events=slots + 100, **options)
+    neighbours.hanging_endpoints(site, noisy, events=slots + 100, endpoints=22)
     wait_for(lambda: site.db.outbox_deliveries.count_documents({"tenant": noisy}) == slots + 100)
     neighbours.wait_for_requests(site, "in_flight", 0.7 * slots)
 

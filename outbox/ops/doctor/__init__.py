@@ -17,6 +17,7 @@ from outbox.store.monitoring.diagnostics import Diagnostics
 __all__ = ["Finding", "diagnose"]
 
 _AFTER_THE_BROKER = ("lease", "workers", "beat", "poll", "recovery", "endpoints")
+_UNREADABLE = ("newer_format", "not_migrated", "missing_index", "index_conflict")
 
 
 def diagnose(store: Store, settings: Settings) -> list[Finding]:
@@ -39,9 +40,10 @@ def _with_mongodb(
     yield database.check_server(diagnostics.hello(), settings)
     schema = database.check_schema(store, diagnostics, settings)
     yield from schema
-    if schema[0].cause in ("newer_format", "not_migrated"):
+    # The other checks read this format, and name the indexes that they need.
+    if any(finding.cause in _UNREADABLE for finding in schema):
         yield broker
-        yield from (skipped(check, "a database of this format") for check in _AFTER_THE_BROKER)
+        yield from (skipped(check, "this format and its indexes") for check in _AFTER_THE_BROKER)
         return
     running = read_cluster(store, settings, diagnostics.endpoints())
     yield from Processes(store, settings, running, ticks).check(broker)
