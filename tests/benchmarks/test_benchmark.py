@@ -1,6 +1,7 @@
+import pytest
+
 from benchmarks import report
 from benchmarks.report import Run
-import pytest
 
 pytestmark = pytest.mark.compat
 

@@ -1,4 +1,4 @@
-"""The production scheduler in a world of simulated time, where a seed decides every delay and fault.
+"""The production scheduler in simulated time, where a seed decides every delay and fault.
 
 Commands take effect some time after they are given, and their results come later still. The rules
 are checked from what the store and the receivers see, and never from the scheduler's own counts.
@@ -13,13 +13,13 @@ from itertools import count
 from math import inf
 
 from outbox.dispatch import commands as to
-from outbox.store.shards import Partition
 from outbox.dispatch.scheduler import BURST_SECONDS, Scheduler
 from outbox.model.delivery import slots_for
 from outbox.model.endpoint import Endpoint, State
 from outbox.model.hints import Ended, Hints
 from outbox.settings import Settings
 from outbox.store.monitoring.workers import Capacity
+from outbox.store.shards import Partition
 from tests.dispatch.simulation_store import Event, SimulatedStore
 
 START = 1_800_000_000.0
@@ -139,7 +139,9 @@ class Simulation:
             return
         result, name = None, type(command).__name__.lower()
         if not self._fails(0.2):
-            result = (self._send if name == "send" else getattr(self.store, name))(command, self.now)
+            result = (self._send if name == "send" else getattr(self.store, name))(
+                command, self.now
+            )
         result = None if self._fails(0.2) else result
         self._after(self._delay(), self._tell, leader, to.Done(command, result))
 
@@ -154,7 +156,9 @@ class Simulation:
                 self.claimed.append(delivery)
         if not broker_fails:
             self._after(self._delay(), self._start, [d for d in made if not self._fails()], token)
-        return to.Sent(token, len(made) == len(command.deliveries) and not broker_fails, broker_fails)
+        return to.Sent(
+            token, len(made) == len(command.deliveries) and not broker_fails, broker_fails
+        )
 
     # The workers and recovery.
 

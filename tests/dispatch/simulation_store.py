@@ -132,7 +132,9 @@ class SimulatedStore:
                 unstored.append(one.waiting(row, routed))
         endpoints = {id_: command.known.get(id_, self.endpoints[id_]) for id_ in ids}
         more = bool(events) and not {*wanted} <= {*events}
-        return to.Routed(unstored, endpoints, sorted(due | self._promote()), weights, left, slow, more)
+        return to.Routed(
+            unstored, endpoints, sorted(due | self._promote()), weights, left, slow, more
+        )
 
     def filter(self, command, now):
         command.event.has_slow_filter = False
