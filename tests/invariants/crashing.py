@@ -31,7 +31,7 @@ def _after(owner, name, did_something=lambda args, result: True):
 
 {
     "claim": lambda: _after(EventClaimer, "claim"),
-    "fan-out": lambda: _after(DeliveryStates, "insert_if_new"),
+    "fan-out": lambda: _after(DeliveryStates, "insert_if_new", lambda args, _: args[1]),
     # A worker whose heartbeat is late returns its messages, even if it has none.
     "publish": lambda: _after(KombuPublisher, "publish", lambda args, errors: args[1]),
     "start": lambda: _after(DeliveryStates, "start_if_claimed", lambda args, started: started),
