@@ -174,8 +174,10 @@ class Batches:
             body=_BODY % b",".join(_to_json(Message.of(event)) for event in events),
         )
         reply = await self._send(endpoint, whole)
-        redact = Redactor(value for event in events for value in credentials_in(event.headers))
-        return replace(reply, excerpt=redact.cut_short(reply.excerpt), is_shared=len(events) > 1)
+        if len(events) > 1:  # Each event would keep a response that may quote any other.
+            return replace(reply, excerpt="", is_shared=True)
+        redact = Redactor(credentials_in(events[0].headers))
+        return replace(reply, excerpt=redact.cut_short(reply.excerpt))
 
     def _keep(self, work: Awaitable[None]) -> None:
         self._tasks.add(task := asyncio.ensure_future(work))

@@ -10,7 +10,7 @@ from outbox.manage.event_views import audit_subject, audited, status_of, time_in
 from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches
 from outbox.manage.scope import Section
 from outbox.manage.views import Discarded
-from outbox.model.fields import read_key, read_time
+from outbox.model.fields import read_time
 from outbox.model.names import Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
@@ -22,10 +22,11 @@ class EventRemoval(Section):
         """Remove the payload, the headers and the responses. The id still dedupes."""
         scope = self._scope
         scope.require_administrator("erase a payload")
-        rows = [row := find_event(scope, event_id, ref)]
-        if name := read_key("the eventId", event_id):  # A duplicate holds the same content.
-            rows = scope.store.event_browser.with_event_id(name, EventFilter(scope.tenant))
-        owner, subject = audit_subject(scope, row)
+        owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
+        # An event's duplicates hold the same content. One that is named by its ref goes alone.
+        rows = scope.store.event_browser.with_event_id(subject, EventFilter(owner.tenant))
+        if not rows or (ref and rows[0]["_id"] != row["_id"]):
+            rows = [row]
         owner.record("event.payload_erased", subject)
         erasure.erase_payloads(scope, [one["_id"] for one in rows])
 

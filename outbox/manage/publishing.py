@@ -8,7 +8,7 @@ from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLi
 from outbox.manage.scope import Section
 from outbox.manage.views import Published
 from outbox.model.fields import read_tenant
-from outbox.model.names import SOURCE_ID_PREFIX, SYSTEM_EXCHANGE
+from outbox.model.names import RESERVED_ID, SYSTEM_EXCHANGE
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.model.topology import BUILT_IN_EXCHANGES
 from outbox.publishing import MAX_BATCH, NewEvent
@@ -47,9 +47,9 @@ class EventPublishing(Section):
         drafts = draft_all(batch, tenant, scope.settings.max_payload)
         if scope.restricted:
             for draft in drafts:
-                if draft.document["eventId"].startswith(SOURCE_ID_PREFIX):
+                if RESERVED_ID.search(event_id := draft.document["eventId"]):
                     raise InvalidEvent(
-                        f"ids that start with {SOURCE_ID_PREFIX!r} are reserved: use another"
+                        f"ids like {event_id!r} are reserved for the outbox's own: use another"
                     )
                 draft.document["byTenant"] = True
         return drafts

@@ -4,9 +4,10 @@ from outbox.model import delivery
 
 OUR_FAULT = "we could not send it, and the fault is not your server's"
 
-# These speak only of the customer's own server, or of a transform.
+# These speak only of the customer's own server or consumer, or of a transform.
 _CLEAR_ALREADY = (
     *("HTTP ", "timed out", "the token URL gave none", "TLS certificate refused"),
+    *("the consumer returned it", "no ack came"),
     *(delivery.ENDPOINT_DELETED, delivery.TRANSFORM_FAILED),
 )
 _BY_START = {

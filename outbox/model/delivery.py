@@ -12,6 +12,7 @@ import bson
 from bson import ObjectId
 
 from outbox.model.names import Status
+from outbox.model.tasks import digests_in
 
 TOKEN_LENGTH = 24
 IDENTITY_LENGTH = 40
@@ -129,6 +130,11 @@ def delivery_id(event_identity: str, endpoint_id: str) -> str:
 
 def attempt_id(delivery: str, number: int) -> str:
     return f"{delivery}-{number:08d}"
+
+
+def attempt_ids(delivery: str, count: int) -> list[str]:
+    """Return all that may be stored. Number 0 holds the result that a task has committed."""
+    return [attempt_id(delivery, n) for n in range(0 if digests_in(delivery) else 1, count + 1)]
 
 
 def crashed_too_often(limit: int) -> str:

@@ -20,6 +20,7 @@ from kombu import compression, serialization
 from kombu.utils import json
 
 from outbox import ambient
+from outbox.model.names import TASK_ID_MARK
 from outbox.model.payload import as_utc
 from outbox.model.tasks import TASKS_EXCHANGE, TaskMessage
 from outbox.model.topic import topic_matches
@@ -41,7 +42,8 @@ class Capture:
     ids: list[str] = field(default_factory=list)
 
     def next_id(self) -> str:
-        self.ids.append(str(uuid.uuid5(_TASK_IDS, f"{len(self.ids)}/{self.seed}")))
+        id_ = str(uuid.uuid5(_TASK_IDS, f"{len(self.ids)}/{self.seed}"))
+        self.ids.append(id_[:8] + TASK_ID_MARK + id_[19:])
         return self.ids[-1]
 
 

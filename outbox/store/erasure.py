@@ -8,7 +8,7 @@ from typing import Any
 import pymongo
 from pymongo.collection import Collection
 
-from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_id
+from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_ids
 from outbox.model.event import KNOWN_FIELDS
 from outbox.model.names import Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
@@ -119,7 +119,7 @@ class Erasure:
 
     def _erase_copies_on_endpoints(self, deliveries: list[Document]) -> Document:
         """An endpoint keeps a copy of its latest error. Returns the query for the attempts."""
-        ids = (attempt_id(row["_id"], n + 1) for row in deliveries for n in range(row["attempts"]))
+        ids = (id_ for row in deliveries for id_ in attempt_ids(row["_id"], row["attempts"]))
         attempts = {"_id": among(ids)}
         copies = {
             "_id": among({row["endpoint"] for row in deliveries}),

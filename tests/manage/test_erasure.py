@@ -106,6 +106,30 @@ def test_an_erasure_waits_for_the_response_to_a_request_under_way(
     assert traces(db) == set()
 
 
+def test_the_answer_to_a_batch_leaves_no_copy_with_another_tenant(admin, db, drain, receiver):
+    receiver.respond = lambda request: (200, {}, request.body.decode())
+    admin.for_tenant("*").endpoints.add(
+        "lake", receiver.url(), keys="k", batch={"size": 2, "wait": "1m"}
+    )
+    admin.for_tenant("acme").events.publish("k", TEXT)
+    admin.events.publish("k")
+    drain()
+    assert len(receiver.requests) == 1
+    assert TEXT not in str(list(admin.tenants.export("default")))
+    admin.tenants.erase("acme")
+    assert traces(db) == set()
+
+
+def test_erasing_by_ref_takes_the_duplicates_of_that_tenant_too(admin, db, drain):
+    for tenant, id_, payload in (("acme", 7, TEXT), ("acme", "7", TEXT), ("other", 7, "kept")):
+        event = {"tenant": tenant, "eventId": id_, "routingKey": "k", "payload": payload}
+        db.outbox_events.insert_one(event)
+    drain()
+    admin.for_tenant("*").events.erase_payload(ref=admin.for_tenant("acme").events.get("7").ref)
+    assert traces(db) == set()
+    assert admin.for_tenant("other").events.get("7").payload == "kept"
+
+
 @pytest.fixture
 def customer(admin, db, drain, receiver):
     """A tenant named by an ObjectId, with `TEXT` wherever it can go, and a neighbour."""

@@ -191,3 +191,12 @@ def test_a_handler_can_tell_that_a_tenants_token_published(admin, drain):
     drain()
     assert seen == {"ours": False, "theirs": True}
     assert admin.events.get("theirs").by_tenant
+
+
+def test_a_portal_shows_what_its_consumer_answered(admin, portal, drain):
+    portal.endpoints.add_pull("app", keys="#")
+    admin.events.publish("order.paid")
+    drain()
+    consumer = portal.endpoints.consumer("app")
+    consumer.nack([consumer.receive()[0].receipt], error="no stock")
+    assert only(portal.deliveries.list()).last_error == "the consumer returned it: no stock"

@@ -3,10 +3,11 @@
 import pytest
 from celery import Celery, chord, group
 
-from outbox import Conflict, InvalidInput, NotFound, Outbox
-from outbox.celery import install
+from outbox import Conflict, InvalidEvent, InvalidInput, NotFound, Outbox
+from outbox.celery import install, transaction
 from tests.cli.conftest import Command
 from tests.dashboard.visitor import Visitor
+from tests.manage.test_erasure import TEXT, traces
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.web.conftest import serve  # noqa: F401
 from tests.web.server import ADMIN_TOKEN, ok
@@ -112,6 +113,36 @@ def test_a_pause_holds_on_every_queue(admin, outbox, drain, step):
     assert (drain().succeeded, admin.tasks.counts()[0].paused) == ((), True)
     admin.tasks.resume("step")
     assert len(drain().succeeded) == 2
+
+
+@pytest.mark.parametrize("what", ["payload", "tenant"])
+def test_an_erasure_removes_the_result_that_a_task_committed(db, admin, drain, step, what):
+    @step.app.task(name="book", shared=False)
+    def book(name):
+        with transaction(db.client):
+            return name
+
+    task_id, acme = Outbox(db, tenant="acme").enqueue(book.s(TEXT)), admin.for_tenant("acme")
+    drain()
+    assert "outbox_attempts" in traces(db)
+    if what == "payload":
+        acme.events.erase_payload(task_id)
+    else:
+        admin.tenants.erase("acme")
+    assert traces(db) == set()
+
+
+def test_a_token_cannot_take_the_id_of_a_task_or_a_notice(admin, outbox, drain, step):
+    """The first event under an id wins, so that would keep the real one from being stored."""
+    outbox.enqueue(step.si("a") | step.si("<b>"), event_id="invoice-7")
+    outbox.enqueue(step.s("a").set(task_id="own"))
+    drain()
+    events = admin.events.list().items
+    assert sorted(one.routing_key for one in events) == ["outbox.delivery.failed", *["step"] * 3]
+    for event in events:
+        with pytest.raises(InvalidEvent, match="reserved"):
+            admin.restricted().events.publish("k", event_id=event.event_id)
+    assert not admin.restricted().events.publish("k", event_id="outbox-order-7").duplicate
 
 
 def test_the_other_interfaces(serve, outbox_env, admin, outbox, drain, step):  # noqa: F811

@@ -10,6 +10,7 @@ from tests.manage.helpers import URL, only
 from tests.web.server import ADMIN_TOKEN
 
 INVALID = ("none", "guessed", "expired", "revoked", "expired portal", "revoked portal")
+INVALID += ("another endpoint's secret",)
 ADMINISTRATOR = {"administrator"}
 PUBLISH = ADMINISTRATOR | {"released", "publish"}
 MANAGE = ADMINISTRATOR | {"released", "manage", "portal"}
@@ -30,6 +31,7 @@ class Tenant:
         owner.endpoints.add("paused", receiver.url(), keys="waits", portal=True)
         owner.endpoints.pause("paused")
         owner.endpoints.add_pull("pulled", portal=True)
+        owner.endpoints.add_pull("consumed")
         owner.exchanges.add("theirs")
         owner.sources.add("theirs", "stripe", "whsec_theirs")
         owner.queues.add("theirs")
@@ -107,4 +109,5 @@ def _tokens(admin, owner):
         "revoked portal": owner.tokens.create_portal_link(base_url=URL),
     }
     plain = {"administrator": ADMIN_TOKEN, "none": None, "guessed": "guess"}
+    plain["another endpoint's secret"] = owner.endpoints.secret("consumed")
     return plain | {kind: new.token for kind, new in made.items()}

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from outbox.model.delivery import IDENTITY_LENGTH, attempt_id, id_bytes, identity, time_prefix
+from outbox.model.delivery import IDENTITY_LENGTH, attempt_ids, id_bytes, identity, time_prefix
 from outbox.model.names import EVERY_TENANT, Status
-from outbox.model.tasks import digests_in
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.states import ANNOUNCED, DEAD_LETTER, UNANNOUNCED
@@ -150,8 +149,7 @@ class Retention:
     def _remove(self, query: Document, limit: int) -> int:
         found = self._deliveries.find(query | _CLOSED, {"attempts": 1}, limit=limit)
         rows = list(found.hint(BY_ID))
-        attempts = [attempt_id(row["_id"], n + 1) for row in rows for n in range(row["attempts"])]
-        attempts += [attempt_id(row["_id"], 0) for row in rows if digests_in(row["_id"])]
+        attempts = [id_ for row in rows for id_ in attempt_ids(row["_id"], row["attempts"])]
         for start in range(0, len(attempts), _CHUNK):
             self._shards.delete(self._attempts, {"_id": among(attempts[start : start + _CHUNK])})
         if rows:
