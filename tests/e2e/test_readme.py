@@ -1,11 +1,12 @@
 """The README's walk, with its own commands, and the links of every page."""
 
 import json
+import os
 import re
 
 import pytest
 
-from outbox.local.ports import free_port, is_listening
+from outbox.local.ports import free_port
 from tests.support.stack import READY, ROOT, Stack
 from tests.support.waiting import wait_for
 
@@ -31,28 +32,26 @@ def send_invoice(number):
 """
 
 
-def test_the_walk_leads_to_a_verified_event(tmp_path):
+def test_the_walk_leads_to_a_verified_event_in_one_shell(tmp_path):
     walk = (ROOT / "README.md").read_text().partition("## Your first event")[2]
-    port = free_port()
     # The tests' environment is installed and active already: tests/local installs the package.
-    scripts = [
-        re.sub(r"(?m)^.*\.venv/bin/activate.*\n", "", block).replace("9000", str(port))
-        for block in re.findall(r"```sh\n(.*?)```", walk, re.DOTALL)
-    ]
-    start, listen, publish = scripts
+    walk = re.sub(r"(?m)^.*\.venv/bin/activate.*\n", "", walk).replace("9000", str(free_port()))
+    walk = walk.replace(
+        "outbox dev", f"outbox dev --port {free_port()} --flower-port {free_port()}"
+    )
+    start, publish, stop = re.findall(r"```sh\n(.*?)```", walk, re.DOTALL)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    with Stack(tmp_path, {"PYTHONPATH": None}) as shell:
-        dev = shell.run(
-            "sh", "-ec", f"exec {start.strip()} --port {free_port()} --flower-port {free_port()}"
-        )
-        dev.wait_for_log("The outbox is running")
-        receiver = shell.run("sh", "-ec", listen)
-        receiver.wait_until(lambda: is_listening(port), "listen")
-        producer = shell.run("sh", "-ec", publish)
-        assert producer.wait() == 0
-        assert "order.paid" in producer.log
-        receiver.wait_for_log("""verified evt_1 b'{"_id":42,"total":"19.90"}'""")
-        assert dev.stop(60) == 0
+    os.mkfifo(tmp_path / "keyboard")
+    with Stack(tmp_path, {"PYTHONPATH": None}) as stack:
+        shell = stack.run("bash", "-e", "keyboard")
+        with (tmp_path / "keyboard").open("w", buffering=1) as keyboard:
+            keyboard.write(start)
+            shell.wait_for_log("The outbox is running")
+            keyboard.write(publish)
+            shell.wait_for_log("""verified evt_1 b'{"_id":42,"total":"19.90"}'""")
+            keyboard.write(f"{stop}wait $dev\n")
+        assert shell.wait() == 0, shell.log
+        assert "order.paid" in shell.log.partition("verified evt_1")[2]
 
 
 def test_the_three_ways_in_for_two_tenants(stack, db, receiver):
@@ -76,6 +75,12 @@ def test_the_three_ways_in_for_two_tenants(stack, db, receiver):
         (f"/{tenant}", tenant) for tenant in tenants
     ]
     wait_for(lambda: db.sent.count_documents({"invoice": 7}) == 2)
+
+
+def test_the_table_names_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    pages = {page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert set(re.findall(r"\((docs/[^)#]*)", table)) == pages
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
