@@ -8,7 +8,7 @@ import redis
 from bson import ObjectId
 from celery import Celery, Task, chord, group, shared_task, signals
 from celery.backends.redis import RedisBackend
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 from kombu.utils import json
@@ -148,6 +148,24 @@ def test_retries_wait_in_mongodb_and_the_last_failure_calls_the_errback(
     assert db.outbox_events.find_one({"eventId": task_id})["status"] == "FAILED"
     assert [request.args for request in ran] == [["undo"]]
     assert (app.AsyncResult(task_id).state, taken(app)) == ("FAILURE", [])
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_a_retry_that_is_not_raised_still_runs(db, outbox, drain, app, ignores):
+    tries = []
+
+    @app.task(name="quiet", shared=False, bind=True)
+    def quiet(self):
+        tries.append(self.request.retries)
+        if not self.request.retries:
+            self.retry(countdown=3600, throw=False)
+            if ignores:
+                raise Ignore
+
+    task_id = outbox.enqueue(quiet.s())
+    drain()
+    assert (tries, db.outbox_deliveries.find_one()["status"]) == ([0], "PENDING")
+    assert (drain(retry_now=True).succeeded, tries) == ((task_id,), [0, 1])
 
 
 def test_a_task_may_pass_its_id_on(outbox, drain, app, invoice, ran):

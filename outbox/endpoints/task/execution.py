@@ -82,13 +82,20 @@ class Execution:
             running.reset(token)
         if info:
             return (1, result, runtime), self.reply_to(result)
-        return (0, shown, runtime), Reply(Outcome.SUCCEEDED)
+        return (0, shown, runtime), self._unless_retrying()
+
+    def _unless_retrying(self) -> Reply:
+        """`retry(throw=False)` lets the function go on, and its retry must still run."""
+        if self.retry_at is None:
+            return Reply(Outcome.SUCCEEDED)
+        wait = max(0, (self.retry_at - datetime.now(UTC)).total_seconds())
+        return Reply(Outcome.DECLINED, "Retry", "the task asked for it", retry_after=wait)
 
     def reply_to(self, failure: Any) -> Reply:
         """`failure` is Celery's `ExceptionInfo`."""
         error = unwrapped(failure)
         if isinstance(error, exceptions.Ignore):
-            return Reply(Outcome.SUCCEEDED)
+            return self._unless_retrying()
         reply = Reply(Outcome.REJECTED, excerpt=_valid(failure.traceback[-MAX_TRACEBACK:]))
         if isinstance(error, exceptions.Reject) and error.requeue:
             reply = replace(reply, outcome=Outcome.UNAVAILABLE)
