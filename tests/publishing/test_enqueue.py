@@ -212,6 +212,22 @@ def test_a_transaction_commits_once_and_with_the_result(db, outbox, drain, admin
         charge()
 
 
+def test_a_replacement_does_not_run_on_writes_that_were_rolled_back(
+    db, outbox, drain, app, invoice, ran
+):
+    db.accounts.insert_one({"_id": 1, "cents": 0})
+
+    @app.task(name="charge", shared=False, bind=True)
+    def charge(self):
+        with transaction(db.client) as session:
+            db.accounts.update_one({}, {"$inc": {"cents": 100}}, session=session)
+        return self.replace(invoice.s(1))
+
+    task_id = outbox.enqueue(charge.s())
+    assert drain().failed == ((task_id, "ConfigurationError"),)
+    assert (db.accounts.find_one()["cents"], ran) == (0, [])
+
+
 def test_a_task_that_rejects_its_message_runs_again(outbox, drain, app):
     calls = []
 

@@ -22,7 +22,7 @@ from kombu.utils import json
 
 from outbox.endpoints.task.outages import persist, wait_out_outages
 from outbox.endpoints.task.spec import options_of
-from outbox.errors import InvalidEvent
+from outbox.errors import ConfigurationError, InvalidEvent
 from outbox.model.delivery import Run
 from outbox.model.payload import to_body
 from outbox.model.reply import MAX_TRACEBACK, Outcome, Reply
@@ -136,6 +136,10 @@ class Execution:
 
     def passing_on(self, method: str) -> capture.Capture:
         """Capture what `retry` or `replace` sends, which takes over the task's id."""
+        if method == "replace" and self.session:  # It raises, so the writes would be rolled back.
+            raise ConfigurationError(
+                "replace() cannot follow transaction(): enqueue the next task within it instead"
+            )
         self._generation = 1
         keep = self._store_retry if method == "retry" else self._store_step
         return capture.Capture(f"{self.run.delivery_id}/{method}", keep)
