@@ -17,6 +17,7 @@ from functools import cache
 from typing import Any
 
 from celery import exceptions, signals
+from celery.app.trace import ExceptionInfo
 from kombu import serialization
 
 from outbox.celery.installing import settings_for
@@ -142,7 +143,7 @@ class TaskPool:
             options["accept_callback"](*arguments)
 
         def returned(result: Any) -> None:
-            if not isinstance(result, tuple):  # A pool without processes reports an exit so.
+            if not isinstance(result, tuple):  # The tracer raised, or a pool's thread exited.
                 failed(result)
                 return
             self._end(id_, task, result[1])
@@ -222,12 +223,16 @@ def _nothing(*_: Any) -> None:
     """No broker holds the message, so there is nothing to acknowledge or reject."""
 
 
-def _trace(run: Run, stored: TaskMessage, request: Any, *content: Any) -> tuple[Any, Reply]:
+def _trace(run: Run, stored: TaskMessage, request: Any, *content: Any) -> Any:
     """This runs in the pool. `content` is the body, with its type and its encoding."""
     app = celery_app.installed
-    accept = serialization.prepare_accept_content(app.conf.accept_content)
-    execution = Execution(*_connection(os.getpid()), run, stored)
-    return execution.trace(app.tasks[stored.name], request, serialization.loads(*content, accept))
+    try:
+        accept = serialization.prepare_accept_content(app.conf.accept_content)
+        execution = Execution(*_connection(os.getpid()), run, stored)
+        task, body = app.tasks[stored.name], serialization.loads(*content, accept)
+        return execution.trace(task, request, body)
+    except Exception:  # such as from `on_failure`. A thread pool would tell nobody.
+        return ExceptionInfo()
 
 
 @cache

@@ -66,6 +66,7 @@ def step(*args, name, dies=False, until=None):
 app.task(step, name="step")
 app.task(step, name="once", outbox={"rerun": False})
 app.task(step, name="capped", outbox={"max_concurrency": 1})
+app.task(step, name="clumsy", on_failure=lambda *_: 1 / 0)
 if "NEXT_RELEASE" in os.environ:
     app.task(step, name="of_the_next_release")
 

@@ -99,6 +99,14 @@ def test_a_prefork_worker_loses_no_task(db, outbox, app, project, redis_url):  #
     assert db.outbox_deliveries.find_one({"eventId": last})["status"] == "DONE"
 
 
+def test_a_hook_that_raises_does_not_keep_a_thread_pools_place(db, outbox, app, project):  # noqa: F811
+    clumsy = outbox.enqueue(app.signature("clumsy"), ordering_key="k")  # It lacks its argument.
+    behind = outbox.enqueue(app.signature("step", kwargs={"name": "behind"}), ordering_key="k")
+    project("--pool", "threads", "-c", "1")
+    assert "ZeroDivisionError" in ended(db, clumsy)["lastError"]
+    assert ended(db, behind)["status"] == "DONE"
+
+
 @pytest.mark.compat
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_a_chord_survives_a_wiped_broker(db, outbox, app, project, mongo_url, redis_url, pool):  # noqa: F811
