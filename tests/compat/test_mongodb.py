@@ -4,10 +4,12 @@ from collections import Counter
 
 import pytest
 from click.testing import CliRunner
+from pymongo import MongoClient
 from standardwebhooks import Webhook
 
 from outbox.cli import cli
 from tests.dashboard.visitor import Visitor
+from tests.support.databases import Databases
 from tests.support.dispatching import SECRET, count
 from tests.support.mongo import DEPLOYMENTS, mongodb
 from tests.support.touring import path_values, read_api, read_pages
@@ -22,6 +24,12 @@ ORDERS = 30
 def mongo_server(request):
     with mongodb(request.param) as server:
         yield server
+
+
+@pytest.fixture
+def databases(mongo_server):
+    with MongoClient(mongo_server.url) as client:
+        yield Databases(client)
 
 
 @pytest.fixture
@@ -66,7 +74,7 @@ def test_the_main_job_and_every_page_listing_and_report(
     verified = [Webhook(SECRET).verify(one.body, dict(one.headers)) for one in orders]
     assert verified == [[n] for n in range(ORDERS)]
 
-    refused = [*refused_by_the_api(api, admin), *refused_pages(api)]
+    refused = [*refused_by_the_api(db, api, admin), *refused_pages(api)]
     assert not refused, "\n".join(f"{one.status_code} {one.url} {one.text:.200}" for one in refused)
     for command in ("status", "events", "show refund", "endpoint list", "endpoint show shop"):
         result = CliRunner().invoke(cli, command, env=outbox_env, catch_exceptions=False)
@@ -81,7 +89,7 @@ def test_the_main_job_and_every_page_listing_and_report(
     assert paths == {"/shop": ORDERS, "/failing": 3, "/paused": 1, "/crm": 1}
 
 
-def refused_by_the_api(api, admin):
+def refused_by_the_api(db, api, admin):
     values = {
         "tenant": ["default", "*"],
         "status": ["PENDING", "DONE", "FAILED"],
@@ -91,7 +99,7 @@ def refused_by_the_api(api, admin):
         "orderingKey": ["shop"],
         "source": ["events"],
         "since": ["2020-01-01T00:00:00Z"],
-    } | path_values(admin, "refund", admin.deliveries.list(status="FAILED").items[0])
+    } | path_values(db, admin, "refund", admin.deliveries.list(status="FAILED").items[0])
     for _, response in read_api(api, values):
         # Under every tenant, a name means one of the endpoints that all tenants share.
         allowed = (200, 400, 404) if "tenant=%2A" in response.url else (200,)

@@ -15,7 +15,7 @@ from outbox.local.ports import free_port, is_listening
 from outbox.local.servers import Redis
 from outbox.settings import Settings
 from tests.dashboard.visitor import Visitor
-from tests.support.touring import path_values, read_api, read_pages
+from tests.support.touring import SOURCE_SECRET, path_values, read_api, read_pages
 from tests.support.waiting import wait_for
 from tests.web.server import Client
 
@@ -26,6 +26,7 @@ NAMES = [
 ]
 SECRET = {name: f"S3cr3t{name.title().replace('_', '')}".ljust(36, "7") for name in NAMES}
 SECRET["signing"] = base64.b64encode(b"a signing secret that nobody may see").decode()
+SECRET["source"] = SOURCE_SECRET
 COMMANDS = [
     *("status", "doctor", "events", "show paid", "endpoint list"),
     *(f"endpoint show {name}" for name in ("chat", "partner", "bus")),
@@ -95,7 +96,7 @@ def test_no_secret_shows_anywhere(env, stack, db, receiver):
         Outbox(db).publish("order.paid", {}, event_id="paid", headers=headers)
         wait_for(lambda: db.outbox_deliveries.count_documents({"lastError": {"$gt": ""}}) == 3)
         deliveries = admin.deliveries.list().items
-        tours = [path_values(admin, "paid", delivery) for delivery in deliveries]
+        tours = [path_values(db, admin, "paid", delivery) for delivery in deliveries]
     sent = "".join(f"{request.target}{request.headers}" for request in receiver.requests)
     assert found_in(sent) >= {"path", "query", "header", "access_token", "event_header"}
 

@@ -121,7 +121,7 @@ def test_a_mistake_is_named_by_its_line_and_nothing_is_applied(apply, stored):
             "rate_limit = -5",
             "line 9: endpoints.shop.rate_limit: the rate limit must",
         ),
-        ("redis://", "nonsense://", "line 11: endpoints.jobs: the broker URL must"),
+        ("redis://", "nonsense://", "line 13: endpoints.jobs.broker_url: the broker URL must"),
         ('endpoint = "jobs"', 'endpoint = "job"', "line 20: bindings[2]: there is no endpoint"),
         (
             "[exchanges.orders]",

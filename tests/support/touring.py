@@ -5,14 +5,25 @@ from itertools import combinations
 from urllib.parse import parse_qsl, quote, urldefrag, urljoin, urlsplit
 
 from bs4 import BeautifulSoup
+from celery import Celery
+
+from outbox import Outbox
+
+SOURCE_SECRET = "whsec_" + "S3cr3tSource".ljust(32, "7")
 
 _IDS = re.compile(r"[0-9a-f]{24,}|(?<=/events/)[^/]+")
 
 
-def path_values(admin, event_id, delivery):
-    """What `read_api` needs to fill in every path. It adds the event type `order.paid`."""
+def path_values(db, admin, event_id, delivery):
+    """What `read_api` needs to fill in every path. It adds an event type, a source and a task."""
     admin.event_types.put("order.paid", "An order was paid.")
+    if not admin.sources.list().items:
+        admin.sources.add("stripe", "stripe", SOURCE_SECRET)
+    with Celery(broker="memory://", set_as_current=False) as app:
+        task_id = Outbox(db).enqueue(app.signature("shop.invoice"))
     return {
+        "sources/{name}": "stripe",
+        "tasks/{id}": task_id,
         "deliveries/{id}": delivery.id,
         "endpoints/{name}": delivery.endpoint,
         "event-documents/{ref}": admin.events.get(event_id).ref,
