@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     SourceChanges = Body
 else:
     _Provider = Literal[tuple(PROVIDERS)]
-    NewSource = create_model(
-        "NewSource", __base__=Body, name=Name, provider=_Provider, secret=str, **_OPTIONS
-    )
+    _REQUIRED = {"name": (Name, ...), "provider": (_Provider, ...), "secret": (str, ...)}
+    NewSource = create_model("NewSource", __base__=Body, **_REQUIRED, **_OPTIONS)
     SourceChanges = create_model(
         "SourceChanges", __base__=Body, provider=(_Provider, None), **_OPTIONS
     )
