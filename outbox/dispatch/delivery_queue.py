@@ -13,6 +13,7 @@ from outbox.dispatch.commands import Endpoints, Fetch, Fetched, Lane, Send, Surv
 from outbox.dispatch.room import Room
 from outbox.model.endpoint import Endpoint
 from outbox.settings import Settings
+from outbox.store.deliveries.rows import endpoint_of
 from outbox.store.shards import Partition
 
 _IN_MEMORY_SECONDS = 2.0
@@ -68,7 +69,7 @@ class DeliveryQueue:
         lane.due = min(lane.due, due)
 
     def is_ours(self, name: str) -> bool:
-        endpoint = self.endpoints.get(name.partition(":")[0])
+        endpoint = self.endpoints.get(endpoint_of(name))
         return endpoint is not None and self._partition.owns(endpoint.tenant)
 
     def begin_survey(self) -> set[str]:
@@ -184,6 +185,6 @@ class DeliveryQueue:
         return not self._room.is_closed(endpoint, now)
 
     def _lane(self, name: str) -> _Lane:
-        lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane(name.partition(":")[0]))
+        lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane(endpoint_of(name)))
         lane.is_new = self.has_changed = True
         return lane

@@ -11,7 +11,7 @@ from outbox.logs import Outage
 from outbox.model.delivery import Claim
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.deliveries.rows import DeliveryRow, claim_new
+from outbox.store.deliveries.rows import DeliveryRow, claim_new, endpoint_of
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity
 from outbox.store.shards import Partition
@@ -44,7 +44,7 @@ class Sending:
         store, now = self._store, self._store.clock.now()
         claims = store.delivery_queries.claims(partition)
         due = store.delivery_queries.due_lanes(now + self._soon, partition)
-        waiting = {lane.partition(":")[0] for lane in due}
+        waiting = {endpoint_of(lane) for lane in due}
         in_use = {*survey.endpoint_ids, *waiting, *(claim["endpoint"] for claim in claims)}
         endpoints, left = load_endpoints(store, in_use), self._batch
         for id_ in waiting:
@@ -59,7 +59,7 @@ class Sending:
         queries = store.delivery_queries
         rows, endpoints = store.overlap(
             lambda: queries.first_due({n: abs(c) for n, c in counts.items()}, now + self._soon),
-            lambda: load_endpoints(store, {lane.partition(":")[0] for lane in counts}),
+            lambda: load_endpoints(store, {endpoint_of(lane) for lane in counts}),
         )
         by_lane = defaultdict(list)
         for row in rows:

@@ -14,6 +14,7 @@ from outbox.errors import RateLimited
 from outbox.manage.consumer import LOOK_EVERY, Consumer
 from outbox.model.message import ReceivedMessage
 from outbox.store import Store
+from outbox.store.deliveries.rows import endpoint_of
 from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
 
@@ -90,5 +91,5 @@ class LongPolls:
 
     def _which_have_due(self, ids: list[str]) -> list[bool]:
         lanes = self._store.delivery_queries.due_lanes(self._store.clock.now(), set(ids))
-        due = {lane.partition(":")[0] for lane in lanes}
+        due = {endpoint_of(lane) for lane in lanes}
         return [id_ in due for id_ in ids]

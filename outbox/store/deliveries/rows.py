@@ -83,6 +83,11 @@ def lane_of(endpoint_id: str, tenant: str) -> str:
 OWN_LANE = {"$concat": ["$endpoint", ":", "$tenant"]}
 
 
+def endpoint_of(lane: str) -> str:
+    """Return the id of the endpoint for which a lane's deliveries wait."""
+    return lane.partition(":")[0]
+
+
 def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool) -> DeliveryRow:
     """The delivery waits in its lane, or behind its ordering key."""
     lane = lane_of(endpoint_id, event.tenant)

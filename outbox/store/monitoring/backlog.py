@@ -12,7 +12,7 @@ from outbox.model.endpoint import Kind, State
 from outbox.model.fields import tenant_spellings
 from outbox.model.names import Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
-from outbox.store.deliveries.rows import of_endpoints
+from outbox.store.deliveries.rows import endpoint_of, of_endpoints
 from outbox.store.events.queue import scan_queue
 from outbox.store.events.states import PENDING, TO_ROUTE, UNBOUND
 
@@ -100,7 +100,7 @@ class Backlogs:
     def due_since(self, now: datetime) -> dict[str, datetime]:
         """Since when each endpoint that is not held has had a delivery due."""
         due, _ = self._due_lanes(_ANY_TEXT, now)
-        return {_endpoint_of(lane): due[lane] for lane in sorted(due, key=due.__getitem__)[::-1]}
+        return {endpoint_of(lane): due[lane] for lane in sorted(due, key=due.__getitem__)[::-1]}
 
     def open_by_endpoint(self, cap: int) -> dict[str, int]:
         stages: list[Document] = [
@@ -178,12 +178,12 @@ class Backlogs:
         ]
         rows = self._deliveries.aggregate(stages, hint="due", batchSize=_ONE_BATCH)
         since = {row["_id"]: row["since"] for row in rows if row["since"] <= now}
-        ids = {"_id": among(set(map(_endpoint_of, since)))}
+        ids = {"_id": among(set(map(endpoint_of, since)))}
         if names is _ANY_TEXT:  # The deployment is not late if a consumer has yet to ask.
             pulled = self._endpoint_ids(ids | {"kind": Kind.PULL})
-            since |= {lane: now for lane in since if _endpoint_of(lane) in pulled}
+            since |= {lane: now for lane in since if endpoint_of(lane) in pulled}
         held_ids = self._endpoint_ids(ids | _held(now))
-        held = {lane for lane in since if _endpoint_of(lane) in held_ids}
+        held = {lane for lane in since if endpoint_of(lane) in held_ids}
         return {lane: time for lane, time in since.items() if lane not in held}, held
 
     def _endpoint_ids(self, query: Document) -> set[str]:
@@ -201,10 +201,6 @@ class Backlogs:
 def _count(collection: MongoCollection[Document], index: str, query: Document, cap: int) -> Count:
     found = collection.count_documents(query, limit=cap + 1, hint=index)
     return Count(found) if found <= cap else Count(cap, "at_least")
-
-
-def _endpoint_of(lane: str) -> str:
-    return lane.partition(":")[0]
 
 
 def _held(now: datetime) -> Document:
