@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from django.db import DatabaseError, close_old_connections, reset_queries
-from pymongo.errors import PyMongoError
+from django.db import close_old_connections, reset_queries
 
 from outbox import handlers
 from outbox.django.database import mongo_connection
@@ -18,8 +17,6 @@ from outbox.model.event import Event
 from outbox.model.names import EVERY_TENANT
 
 log = logging.getLogger(__name__)
-
-_TRANSIENT = "TransientTransactionError"
 
 
 def handler(
@@ -61,12 +58,6 @@ def _in_atomic_block(function: Callable[..., Any], using: str | None) -> Callabl
         connection.run_on_commit = []
         try:
             return function(event, session) if takes_session else function(event)
-        except DatabaseError as error:
-            # Django wraps the driver's errors, which must see a write conflict to run this again.
-            cause = error.__cause__
-            if isinstance(cause, PyMongoError) and cause.has_error_label(_TRANSIENT):
-                raise cause from None
-            raise
         finally:
             connection.session, connection.in_atomic_block_mongo = None, False
 

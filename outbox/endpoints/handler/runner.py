@@ -5,11 +5,12 @@ import contextvars
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient
-from pymongo.errors import ConfigurationError as DriverRefusal
 from pymongo.errors import ConnectionFailure, PyMongoError
 
 from outbox.endpoints.handler.releases import Declaration, better_suited, declaration_of, in_force
@@ -17,10 +18,10 @@ from outbox.endpoints.handler.transaction import (
     AsyncJoiningClient,
     ClaimLost,
     JoiningClient,
-    OtherClusterFailed,
     Transaction,
     refuse_awaitable,
 )
+from outbox.endpoints.transactions import MongoUnavailable, lacks_sessions
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, Reject, Retry
 from outbox.logs import describe
@@ -34,7 +35,8 @@ from outbox.threads import DaemonThreads, LoopThread
 log = logging.getLogger(__name__)
 
 _RETURNED = Reply(Outcome.SUCCEEDED, "returned")
-_TRANSIENT_LABELS = ("TransientTransactionError", "UnknownTransactionCommitResult")
+_TIMED_OUT = "the handler did not return within"
+_ANSWER_SECONDS = 1.0
 
 
 class HandlerRunner:
@@ -69,6 +71,7 @@ class HandlerRunner:
         own = job.endpoint.timeout if job.endpoint else None
         seconds = own or self._settings.handler_timeout
         limit = f"{seconds:g}s ({'its timeout' if own else 'OUTBOX_HANDLER_TIMEOUT'})"
+        deadline = time.monotonic() + seconds
         if not handler.is_async:
             work = self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
         elif handler.loop:
@@ -78,11 +81,21 @@ class HandlerRunner:
         else:
             self._loop = self._loop or LoopThread("outbox-async-handlers")
             work = self._loop.submit(self._await_within(seconds, limit, handler, job))
-        overdue = asyncio.get_running_loop().call_later(seconds, _warn_overdue, handler, job, limit)
+        ended = asyncio.wrap_future(work)
         try:
-            return await asyncio.wrap_future(work)
+            await asyncio.wait([ended], timeout=seconds)
+            if ended.done() and not ended.result().summary.startswith(_TIMED_OUT):
+                return ended.result()
+            if not ended.done():
+                _warn_overdue(handler, job, limit)
+            was_held_up = handler.transactional and await self._is_outage(deadline)
+            reply = await ended
         finally:
-            overdue.cancel()
+            ended.cancel()
+        if was_held_up and reply.summary.startswith(_TIMED_OUT):
+            summary = f"{reply.summary}, while MongoDB or the worker stood still"
+            return Reply(Outcome.UNAVAILABLE, summary)
+        return reply
 
     async def close(self) -> None:
         if self._client is not None:
@@ -92,6 +105,15 @@ class HandlerRunner:
             await asyncio.wrap_future(closing)
         if self._loop is not None:
             self._loop.stop()
+
+    async def _is_outage(self, deadline: float) -> bool:
+        """Whether MongoDB's answer fails to come right after a handler's deadline."""
+        answer = asyncio.wrap_future(self._threads.submit(self._store.clock.ask))
+        try:
+            await asyncio.wait_for(answer, deadline + _ANSWER_SECONDS - time.monotonic())
+        except (TimeoutError, PyMongoError):
+            return True
+        return False
 
     def _better_suited(self, key: str, job: Job) -> list[Declaration]:
         if job.endpoint is None or job.event is None or len(job.endpoint.declarations) < 2:
@@ -110,7 +132,7 @@ class HandlerRunner:
                 refuse_awaitable(handler.function(job.event))
                 return _RETURNED
         except BaseException as error:  # sys.exit() in a handler is a failure like any other
-            if _lacks_sessions(error):
+            if lacks_sessions(error):  # The connection that does so stays in the client's pool.
                 self._client = None
             return _reply_to(error, handler, job)
 
@@ -119,7 +141,7 @@ class HandlerRunner:
             async with asyncio.timeout(seconds):
                 return await self._await(handler, job)
         except TimeoutError:
-            return Reply(Outcome.FAILED, f"the handler did not return within {limit}")
+            return Reply(Outcome.FAILED, f"{_TIMED_OUT} {limit}")
 
     async def _await(self, handler: Handler, job: Job) -> Reply:
         try:
@@ -131,7 +153,7 @@ class HandlerRunner:
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            if _lacks_sessions(error):
+            if lacks_sessions(error):
                 self._async_client = None
             return _reply_to(error, handler, job)
 
@@ -141,7 +163,8 @@ class HandlerRunner:
         with self._lock:
             if handler.client:
                 if handler.client not in self._their_clients:
-                    self._keep(handler, handler.client, handler.client(), MongoClient)
+                    with _connecting(handler):
+                        self._keep(handler, handler.client, handler.client(), MongoClient)
                 return self._their_clients[handler.client]
             if (client := self._client) is None and handler.transactional:
                 client = self._client = JoiningClient(**self._client_arguments)
@@ -151,8 +174,9 @@ class HandlerRunner:
         if handler.client:
             async with self._async_lock:
                 if handler.client not in self._their_clients:
-                    made = handler.client()
-                    client = await made if inspect.isawaitable(made) else made
+                    with _connecting(handler):
+                        made = handler.client()
+                        client = await made if inspect.isawaitable(made) else made
                     self._keep(handler, handler.client, client, AsyncMongoClient)
             return self._their_clients[handler.client]
         if handler.transactional and self._async_client is None:
@@ -195,24 +219,19 @@ def _reply_to(error: BaseException, handler: Handler, job: Job) -> Reply:
         return Reply(Outcome.REJECTED, "the handler rejected it", str(error))
     if isinstance(error, ClaimLost):
         return Reply(Outcome.UNAVAILABLE, "the claim was lost, so nothing was committed")
-    if handler.transactional and _is_outage(error):
-        return Reply(Outcome.UNAVAILABLE, "MongoDB could not finish it", describe(error))
-    if isinstance(error, OtherClusterFailed) and error.__cause__:
-        error = error.__cause__
+    if isinstance(error, MongoUnavailable) or (handler.transactional and lacks_sessions(error)):
+        return Reply(Outcome.UNAVAILABLE, "MongoDB could not finish it", str(error))
     fields = {"eventId": job.claim.event_id, "endpoint": handler.name, "attempt": job.run.attempt}
     log.warning("the handler %s raised", handler.path, exc_info=error, extra=fields)
     return Reply(Outcome.FAILED, type(error).__name__, str(error))
 
 
-def _is_outage(error: BaseException) -> bool:
-    if isinstance(error, ConnectionFailure) or _lacks_sessions(error):
-        return True
-    return isinstance(error, PyMongoError) and any(map(error.has_error_label, _TRANSIENT_LABELS))
-
-
-def _lacks_sessions(error: BaseException) -> bool:
-    """PyMongo refuses sessions on a connection that it opened while the member was rolling back.
-
-    That connection stays in its pool, so the next attempt needs a new client.
-    """
-    return isinstance(error, DriverRefusal) and str(error).startswith("Sessions are not supported")
+@contextmanager
+def _connecting(handler: Handler) -> Iterator[None]:
+    """A `client=` function may talk to our MongoDB, as `init_beanie` does."""
+    try:
+        yield
+    except ConnectionFailure as error:
+        if handler.transactional:
+            raise MongoUnavailable(describe(error)) from error
+        raise

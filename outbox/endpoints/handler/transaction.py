@@ -1,22 +1,21 @@
 """Running a handler in the transaction that also marks its delivery DONE."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from celery import signals
-from pymongo import AsyncMongoClient, MongoClient, ReadPreference, WriteConcern
-from pymongo.asynchronous.client_session import AsyncClientSession
-from pymongo.client_session import ClientSession
-from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
-from pymongo.read_concern import ReadConcern
+from pymongo import AsyncMongoClient, MongoClient
+from pymongo.errors import PyMongoError
 from pymongo.results import UpdateResult
 
 from outbox import ambient
+from outbox.endpoints.transactions import OPTIONS, MongoUnavailable, Tries, lacks_sessions
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, Reject
+from outbox.logs import describe
 from outbox.model.job import Job
 from outbox.model.reply import Outcome, Reply
 from outbox.settings import Settings
@@ -25,41 +24,10 @@ from outbox.store.collections import Write
 from outbox.store.deliveries.attempts import attempt_document
 
 COMMITTED = Reply(Outcome.SUCCEEDED, "committed", recorded=True)
-_OPTIONS: dict[str, Any] = {
-    "read_concern": ReadConcern("snapshot"),
-    "write_concern": WriteConcern("majority"),
-    "read_preference": ReadPreference.PRIMARY,
-}
-_NO_SUCH_TRANSACTION = 251
-# A failover aborts one try. This many aborts in a row are the handler's own doing.
-_MAX_ABORTS = 3
-
-
-class TransactionAborted(Exception):
-    """MongoDB keeps aborting the transaction. The attempt records this name and message."""
-
-
-class OtherClusterFailed(Exception):
-    """The handler raised the cause while our MongoDB answered. The driver must not retry it."""
 
 
 class ClaimLost(Exception):
     """The delivery is no longer ours, so the handler's writes must not commit."""
-
-
-class TaskInTransaction(BaseException):
-    """Celery logs and drops an `Exception` that a signal's receiver raises, but not this."""
-
-
-def _refuse_task(sender: str, **_: Any) -> None:
-    if ambient.current() is not None:
-        raise TaskInTransaction(
-            f"the task {sender} would run even if this transaction rolled back, and again for "
-            "each retry: call outbox.enqueue(task.s(...)) in place of .delay()"
-        )
-
-
-signals.before_task_publish.connect(_refuse_task)
 
 
 class _Joining:
@@ -83,7 +51,7 @@ class AsyncJoiningClient(_Joining, AsyncMongoClient[Any]):
 
 
 class Transaction:
-    """The transaction of one attempt. The driver runs the handler again after a write conflict."""
+    """The transaction of one attempt. The handler runs again after a conflict or an outage."""
 
     def __init__(
         self, store: Store, settings: Settings, worker: str, handler: Handler, job: Job
@@ -94,102 +62,73 @@ class Transaction:
         self._handler = handler
         self._job = job
         self._began = time.monotonic()
-        self._try_began: float | None = None
-        self._aborts = 0  # in a row
-        self._connection_failures = 0  # in a row, while our MongoDB answered
+        self._tries = Tries()
+        self._is_in_handler = False
 
     def run(self, client: MongoClient[Any]) -> Reply:
-        def body(session: ClientSession) -> None:
-            with self._one_try():
-                with self._in_handler(), ambient.joining(session), self._bound(session):
-                    refuse_awaitable(self._handler.function(self._job.event, session))
-                db = client[self._store.collections.db.name]
-                for name, query, update, upsert in self._done(session.in_transaction):
-                    self._check(db[name].update_one(query, update, upsert, session=session))
-
+        db = client[self._store.collections.db.name]
         with client.start_session() as session:
             while True:
-                with self._again_if_aborted():
-                    session.with_transaction(body, **_OPTIONS)
-                    return COMMITTED
+                with self._one_try(), session.start_transaction(**OPTIONS):
+                    with ambient.joining(session), self._bound(session):
+                        refuse_awaitable(self._handler.function(self._job.event, session))
+                    for name, query, update, upsert in self._done(session.in_transaction):
+                        self._check(db[name].update_one(query, update, upsert, session=session))
+                    while True:
+                        with self._tries.again_if_unanswered():
+                            session.commit_transaction()
+                            return COMMITTED
+                time.sleep(self._tries.next_wait())
 
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
-        async def body(session: AsyncClientSession) -> None:
-            with self._one_try():
-                with self._in_handler(), ambient.joining(session):
-                    async with self._bound(session):
-                        await self._handler.function(self._job.event, session)
-                db = client[self._store.collections.db.name]
-                for name, query, update, upsert in self._done(session.in_transaction):
-                    self._check(await db[name].update_one(query, update, upsert, session=session))
-
+        db = client[self._store.collections.db.name]
         async with client.start_session() as session:
             while True:
-                with self._again_if_aborted():
-                    await session.with_transaction(body, **_OPTIONS)
-                    return COMMITTED
+                with self._one_try():
+                    async with await session.start_transaction(**OPTIONS):
+                        with ambient.joining(session):
+                            async with self._bound(session):
+                                await self._handler.function(self._job.event, session)
+                        for name, query, update, upsert in self._done(session.in_transaction):
+                            write = db[name].update_one(query, update, upsert, session=session)
+                            self._check(await write)
+                        while True:
+                            with self._tries.again_if_unanswered():
+                                await session.commit_transaction()
+                                return COMMITTED
+                await asyncio.sleep(self._tries.next_wait())
 
     @contextmanager
     def _one_try(self) -> Iterator[None]:
-        """The driver takes every abort for a passing fault, which would cost no attempt, ever."""
-        aborts, self._aborts = self._aborts, 0
-        self._before_try()
+        """Swallow an error after which the transaction is to be tried again."""
+        began, claim_timeout = time.monotonic(), self._settings.claim_timeout
+        self._is_in_handler = True
         try:
             yield
-        except OperationFailure as error:
-            if error.code == _NO_SUCH_TRANSACTION:
-                self._aborts = aborts + 1
-            if self._aborts < _MAX_ABORTS:
+        except Exception as error:
+            if lacks_sessions(error):  # The runner gives the next attempt a new client.
                 raise
-            raise TransactionAborted(
-                f"MongoDB aborted it {_MAX_ABORTS} times in a row. The handler must not catch a "
-                "write's error, such as a duplicate key, nor outlast the transaction's lifetime"
-            ) from error
-
-    @contextmanager
-    def _again_if_aborted(self) -> Iterator[None]:
-        """The driver gives up after two minutes, which a slow handler uses up in fewer tries."""
-        try:
-            yield
-        except PyMongoError:
-            if not (self._aborts or self._connection_failures):
+            if not self._tries.may_repeat(error, in_user_code=self._is_in_handler):
                 raise
+            # Keeping the claim alive writes to the delivery, which conflicts with our DONE. So
+            # after a try long enough for that, the claim must outlast the next one. After a
+            # doubtful error, this write shows that our MongoDB answers.
+            took = time.monotonic() - began
+            if took > claim_timeout / 4 or self._tries.doubtful:
+                self._extend_claim(2 * took + claim_timeout)
 
     def _bound(self, session: Any) -> Any:
         return session.bind(end_session=False) if self._handler.binds_session else nullcontext()
 
-    @contextmanager
-    def _in_handler(self) -> Iterator[None]:
-        """Tell an outage of our MongoDB, which costs no attempt, from one of some other cluster.
-
-        The driver labels the errors of any transaction. So a labelled one may be a blip on our own
-        connection, and counts only when it keeps coming.
-        """
-        failures, self._connection_failures = self._connection_failures, 0
-        try:
-            yield
-        except ConnectionFailure as error:
-            self._extend_claim(self._settings.claim_timeout)  # raises if our MongoDB is away
-            if error.has_error_label("TransientTransactionError") and failures + 1 < _MAX_ABORTS:
-                self._connection_failures = failures + 1
-                raise
-            raise OtherClusterFailed from error
-
-    def _before_try(self) -> None:
-        """Keeping the claim alive writes to the delivery, which conflicts with our DONE.
-
-        So after a try long enough for that, extend the claim to outlast the next one.
-        """
-        now, claim_timeout = time.monotonic(), self._settings.claim_timeout
-        took, self._try_began = now - (self._try_began or now), now
-        if took > claim_timeout / 4:
-            self._extend_claim(2 * took + claim_timeout)
-
     def _extend_claim(self, seconds: float) -> None:
         job, now = self._job, time.monotonic()
         safe_until = max(job.safe_until, now + seconds)
-        until = self._store.clock.now() + timedelta(seconds=safe_until - now)
-        if not self._store.deliveries.extend_if_running([job.run], until):
+        try:
+            until = self._store.clock.now() + timedelta(seconds=safe_until - now)
+            is_ours = self._store.deliveries.extend_if_running([job.run], until)
+        except PyMongoError as error:
+            raise MongoUnavailable(describe(error)) from error
+        if not is_ours:
             raise ClaimLost
         job.safe_until = safe_until
 
@@ -205,6 +144,7 @@ class Transaction:
         raise ClaimLost
 
     def _done(self, in_transaction: bool) -> list[Write]:
+        self._is_in_handler = False
         if not in_transaction:
             raise Reject("the handler ended its transaction itself: leave that to the outbox")
         run = self._job.run

@@ -22,6 +22,7 @@ from kombu.utils import json
 
 from outbox.endpoints.task.outages import persist, wait_out_outages
 from outbox.endpoints.task.spec import options_of
+from outbox.endpoints.transactions import Tries
 from outbox.errors import ConfigurationError, InvalidEvent
 from outbox.model.delivery import Run
 from outbox.model.payload import to_body
@@ -60,6 +61,7 @@ class Execution:
     stored: TaskMessage
     embed: Any = None  # This part of the message's body holds the chain, the chord and callbacks.
     session: Any = None  # `transaction` has opened it, and it commits when the function returns.
+    tries: Tries = field(default_factory=Tries)
     entered: bool = False
     retry_at: datetime | None = None
     _generation: int = field(default=0, init=False)

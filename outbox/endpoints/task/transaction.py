@@ -5,7 +5,6 @@ afterwards, the next run skips the function and goes on with that result. So the
 and the result backend get the right value, and nothing is written twice.
 """
 
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,24 +12,17 @@ from typing import Any
 
 from celery import exceptions
 from kombu import serialization
-from pymongo import MongoClient, ReadPreference, WriteConcern
+from pymongo import MongoClient
 from pymongo.client_session import ClientSession
 from pymongo.errors import DuplicateKeyError, PyMongoError
-from pymongo.read_concern import ReadConcern
 
-import outbox.endpoints.handler.transaction  # noqa: F401  It refuses `.delay()` in a transaction.
 from outbox import ambient
 from outbox.endpoints.task.execution import Execution, running
 from outbox.endpoints.task.outages import persist
+from outbox.endpoints.transactions import OPTIONS, MongoUnavailable
 from outbox.errors import ConfigurationError
-from outbox.model.backoff import backoff
 
-_CONFLICT_WAIT = (0.005, 1.0)
-# After this long the task gives up its place in the pool, and waits in MongoDB for another try.
-_TRY_FOR = 120.0
-_NO_SUCH_TRANSACTION = 251
-# A failover aborts one try. This many aborts are the task's own doing.
-_MAX_ABORTS = 3
+_IGNORED = "ignored"  # This is stored in place of the result of a task that raised `Ignore`.
 
 
 class _TryAgain(BaseException):
@@ -52,65 +44,66 @@ def transaction(client: MongoClient[Any]) -> Iterator[ClientSession]:
         )
     if not isinstance(client, MongoClient):
         raise ConfigurationError(f"transaction takes a MongoClient, not a {type(client).__name__}")
-    tasks, run, session = execution.store.tasks, execution.run, client.start_session()
-
-    session.start_transaction(
-        ReadConcern("snapshot"), WriteConcern("majority"), ReadPreference.PRIMARY
-    )
-    execution.session = session
+    execution.session = session = client.start_session()
+    session.start_transaction(**OPTIONS)
+    is_in_block = False
     try:
-        if not tasks.is_visible_to(run, session):
+        if not execution.store.tasks.is_visible_to(execution.run, session):
             raise ConfigurationError(
                 "the client of transaction() does not see its task, so it reaches another cluster "
                 "than OUTBOX_MONGO_URL: one transaction cannot span two"
             )
+        is_in_block = True
         with ambient.joining(session):
             yield session
     except BaseException as error:
-        execution.session = None  # The task may catch the error, and must not commit half its work.
-        session.end_session()  # That aborts the transaction.
-        if isinstance(error, PyMongoError) and error.has_error_label("TransientTransactionError"):
+        _end_session(execution)  # The task may catch the error, and must not commit half its work.
+        if execution.tries.may_repeat(error, in_user_code=is_in_block):
             raise _TryAgain from error
         raise
 
 
 def run_once(execution: Execution, task: Any, function: Callable[[], Any]) -> Any:
     """Return the result that a transaction has committed, or else call the function."""
-    began, aborts = time.monotonic(), 0
-    for tries in itertools.count():
-        if (tries or execution.run.attempt > 1) and (
-            found := persist(lambda: execution.store.tasks.committed(execution.run))
-        ):
-            accept = serialization.prepare_accept_content([task.app.conf.result_serializer])
-            stored = found.get("response")
-            return serialization.loads(stored[2], *stored[:2], accept=accept) if stored else None
-        if not tries:
-            execution.begin(task)
+    if execution.run.attempt > 1 and (commit := _earlier_commit(execution)):
+        return _result_of(commit, task)
+    execution.begin(task)
+    while True:
         try:
             return _call(execution, task, function)
-        except _TryAgain as again:
-            aborts += getattr(again.__cause__, "code", None) == _NO_SUCH_TRANSACTION
-            if aborts == _MAX_ABORTS:
-                raise RuntimeError(
-                    f"MongoDB aborted the transaction {aborts} times. The task must not catch a "
-                    "write's error, such as a duplicate key, nor outlast the transaction's lifetime"
-                ) from again.__cause__
-            if time.monotonic() - began > _TRY_FOR:
-                raise exceptions.Reject(str(again.__cause__), requeue=True) from None
-            time.sleep(backoff(tries + 1, *_CONFLICT_WAIT))
-    return None
+        except _TryAgain:
+            if commit := _earlier_commit(execution):  # This also waits until MongoDB answers.
+                return _result_of(commit, task)
+        try:
+            time.sleep(execution.tries.next_wait())
+        except MongoUnavailable as error:
+            raise exceptions.Reject(str(error), requeue=True) from None
+
+
+def _earlier_commit(execution: Execution) -> dict[str, Any] | None:
+    return persist(lambda: execution.store.tasks.committed(execution.run))
+
+
+def _result_of(commit: dict[str, Any], task: Any) -> Any:
+    if (stored := commit.get("response")) == _IGNORED:
+        raise exceptions.Ignore
+    accept = serialization.prepare_accept_content([task.app.conf.result_serializer])
+    return serialization.loads(stored[2], *stored[:2], accept=accept) if stored else None
 
 
 def _call(execution: Execution, task: Any, function: Callable[[], Any]) -> Any:
     try:
         result = function()
+    except exceptions.Ignore:  # It counts as a success, unless the task has asked for a retry.
+        if execution.session and execution.retry_at is None:
+            _commit(execution, _IGNORED)
+        raise
+    else:
         if execution.session:
             _commit(execution, serialization.dumps(result, task.app.conf.result_serializer))
         return result
     finally:
-        if session := execution.session:
-            execution.session = None
-            session.end_session()
+        _end_session(execution)
 
 
 def _commit(execution: Execution, stored: Any) -> None:
@@ -118,10 +111,20 @@ def _commit(execution: Execution, stored: Any) -> None:
         raise RuntimeError("the task ended its transaction itself: leave that to the outbox")
     try:
         execution.store.tasks.note_commit(execution.run, stored, session)
-        session.commit_transaction()
+        while True:
+            with execution.tries.again_if_unanswered():
+                session.commit_transaction()
+                return
     except PyMongoError as error:
-        labels = ("TransientTransactionError", "UnknownTransactionCommitResult")
-        # The next try finds out whether this one, or another run, has committed.
-        if isinstance(error, DuplicateKeyError) or any(map(error.has_error_label, labels)):
+        # `run_once` finds out whether this try, or another run, has committed.
+        is_taken = isinstance(error, DuplicateKeyError)
+        if is_taken or execution.tries.may_repeat(error, in_user_code=False):
             raise _TryAgain from error
         raise
+
+
+def _end_session(execution: Execution) -> None:
+    """This aborts a transaction that has not committed."""
+    if session := execution.session:
+        execution.session = None
+        session.end_session()

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 from pymongo.errors import DuplicateKeyError
-from pymongo.synchronous import client_session
 
 from outbox import ConfigurationError, Conflict, NewEvent, Reject, Retry, handler, handlers
+from outbox.endpoints import transactions
 from recovery import MongoRecoveryStore, recover
 from tests.support.dispatching import ago, attempts, count, delivery, event
 from tests.support.waiting import wait_for
@@ -154,12 +154,11 @@ def test_the_writes_of_a_failed_attempt_are_rolled_back(db, outbox, drain, ledge
     assert [attempt["outcome"] for attempt in attempts(db)] == ["failed", "succeeded"]
 
 
-@pytest.mark.parametrize("driver_retries", [True, False])
 @pytest.mark.parametrize("aborts", [2, 3])
 def test_a_handler_that_keeps_aborting_its_transaction_uses_up_attempts(
-    db, outbox, drain, monkeypatch, aborts, driver_retries
+    db, outbox, drain, monkeypatch, aborts
 ):
-    monkeypatch.setattr(client_session, "_within_time_limit", lambda *_: driver_retries)
+    monkeypatch.setattr(transactions, "_TRY_FOR_SECONDS", 0)  # as if each try were slow
     db.seen.insert_one({"_id": 1})
     tries = []
 

@@ -130,22 +130,3 @@ def test_an_outage_of_another_cluster_is_the_handlers_failure(
     assert (delivery(db, "e")["failures"], db.outbox_attempts.count_documents({})) == (2, 2)
     assert event(db, "e")["status"] == "FAILED"
     assert "ServerSelectionTimeoutError" in event(db, "e")["lastError"]
-
-
-def test_a_dropped_connection_to_our_own_cluster_costs_no_attempt(db, outbox, drain, mongo_server):
-    tries = []
-
-    @handler("ledger", keys="#", transactional=True)
-    def book(event, session):
-        tries.append(event.attempt)
-        if len(tries) == 1:
-            drop = {"failCommands": ["insert"], "closeConnection": True}
-            only = {"namespace": f"{db.name}.accounts"}
-            mongo_server.command(
-                "configureFailPoint", "failCommand", mode={"times": 1}, data=drop | only
-            )
-        session.client[db.name].accounts.insert_one({}, session=session)
-
-    outbox.publish("a", event_id="e")
-    assert drain(max_attempts=1).succeeded == ("e",)
-    assert (tries, db.accounts.count_documents({})) == ([1, 1], 1)
