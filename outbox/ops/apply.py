@@ -175,7 +175,8 @@ class _Applier:
                 continue
             if not one.changeable:
                 raise Conflict(f"its {one.name} cannot change: delete it first")
-            updates["url" if one is spec.fields[0] else one.name] = after.get(one.name)
+            # To `update`, None means that a field stays, and empty text that it goes.
+            updates["url" if one is spec.fields[0] else one.name] = after.get(one.name, "")
         if endpoint.kind is not Kind.WEBHOOK:
             return updates
         if fields["secret"] is None and fields["signing"] not in (None, old.shown["signing"]):

@@ -186,3 +186,15 @@ def test_a_file_for_every_tenant_leaves_each_tenants_own_alone(apply):
     apply(text.replace('["a"]', '["a", "b"]'))
     assert apply(text, "--tenant", "*", "--prune") == ["create feed", "create events -> feed (a)"]
     assert apply(text.replace("= 1", "= true"), "--tenant", "*") == ["update feed filter"]
+
+
+def test_credentials_that_leave_the_file_leave_the_endpoint(apply, outbox):
+    queue = """
+[endpoints.orders]
+kind = "sqs"
+queue_url = "https://sqs.eu-west-1.amazonaws.com/123456789012/orders"
+"""
+    apply(queue + 'access_key_id = "AKIA"\nsecret_access_key = "hunter2"\n')
+    assert apply(queue) == ["update orders access_key_id secret_access_key"]
+    assert "accessKeyId" not in outbox.json("endpoint", "show", "orders")["target"]
+    assert apply(queue) == []
