@@ -115,8 +115,8 @@ def test_redis_opens_and_keeps_its_stored_form(redis_url, decode):
         assert client.ttl("outbox:lease:job") == -1
 
 
-@pytest.mark.parametrize("backend", ["mongo"], indirect=True)
-def test_in_mongo_a_renewal_races_only_with_writers_of_its_own_slot(backend, name):
+@pytest.mark.parametrize("backend", ["mongo", "redis"], indirect=True)
+def test_a_renewal_races_only_with_writers_of_its_own_slot(backend, name):
     def take(owner):
         return backend.acquire(name, slots=2, owner=owner, node=owner, lease_time=600).holder
 

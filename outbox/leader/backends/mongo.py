@@ -84,11 +84,11 @@ class MongoLeases(RecordLeases):
             first = {"$setOnInsert": {"fencingNumber": Int64(0)}}
             self._leases.update_one(named, first, upsert=True)
             return False
-        slot, seen = str(record.changed_slot[0]), record.version
-        held = {name: value for name, value in record.slots[slot].items() if name != "freeAt"}
+        slot, seen = record.changed_slot[0], record.version
+        held = record.without_free_at(slot)
         held |= {name: DatetimeMS(value) for name, value in held.items() if name.endswith("At")}
         held["fencingNumber"] = number = Int64(held["fencingNumber"])
-        unchanged = {f"slots.{slot}": seen.get("slots", {}).get(slot)}
+        unchanged = {f"slots.{slot}": seen.get("slots", {}).get(str(slot))}
         changes: Document = {f"slots.{slot}": held}
         if number > seen.get("fencingNumber", 0):  # This is a new grant.
             unchanged["fencingNumber"], changes["fencingNumber"] = seen.get("fencingNumber"), number
@@ -105,8 +105,6 @@ class MongoLeases(RecordLeases):
 
 def _record(found: Document) -> Record:
     stored = _in_milliseconds(found)
-    for held in stored.get("slots", {}).values():
-        held["freeAt"] = held["expiresAt"]  # The two differ only on a clock of whole seconds.
     return Record(name=found["_id"], now=stored["now"], stored=stored, version=found)
 
 

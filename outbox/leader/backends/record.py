@@ -11,10 +11,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import read_candidates, read_holder, read_time
 from outbox.leader.lease import monotonic
 from outbox.leader.outcomes import BackendError, T
 
@@ -49,6 +49,10 @@ class Record:
     def holders(self) -> list[Holder]:
         taken = sorted(filter(self._is_taken, map(int, self.slots)))
         return [self._holder(slot) for slot in taken]
+
+    def without_free_at(self, slot: int) -> Document:
+        """A store whose clock counts milliseconds needs no `freeAt`, since it is the expiry."""
+        return {name: value for name, value in self.slots[str(slot)].items() if name != "freeAt"}
 
     def acquire(self, slots: int, owner: str, node: str, lease_time: float) -> Grant | None:
         for holder in self.holders():
@@ -108,15 +112,39 @@ class Record:
         self.changed = self.stored["candidates"] != before
 
     def candidates(self) -> list[Candidate]:
-        return read_candidates(self.stored.get("candidates", []), read_time(self.now))
+        return [
+            Candidate(
+                node=each["node"],
+                registered_at=_as_time(each["registeredAt"]),
+                expires_at=_as_time(each["expiresAt"]),
+                successes=each["successes"],
+                failures=each["failures"],
+                idle_seconds=(self.now - each["idleSince"]) / 1000,
+            )
+            for each in self.stored.get("candidates", [])
+            if each["expiresAt"] > self.now
+        ]
 
     def _is_taken(self, slot: int) -> bool:
         if self.timed_slots is not None:
             return slot in self.timed_slots
-        return str(slot) in self.slots and self.slots[str(slot)]["freeAt"] > self.now
+        if (held := self.slots.get(str(slot))) is None:
+            return False
+        return bool(held["freeAt" if "freeAt" in held else "expiresAt"] > self.now)
 
     def _holder(self, slot: int) -> Holder:
-        return read_holder(self.name, slot, self.slots[str(slot)])
+        held = self.slots[str(slot)]
+        return Holder(
+            name=self.name,
+            slot=slot,
+            node=held["node"],
+            owner=held["owner"],
+            fencing_number=int(held["fencingNumber"]),
+            acquired_at=_as_time(held["acquiredAt"]),
+            renewed_at=_as_time(held["renewedAt"]),
+            expires_at=_as_time(held["expiresAt"]),
+            released=held["released"],
+        )
 
     def _held_by(self, holder: Holder) -> Document | None:
         held = self.slots.get(str(holder.slot))
@@ -193,3 +221,7 @@ class RecordLeases(ABC):
 
 def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
+
+
+def _as_time(milliseconds: int) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=milliseconds)

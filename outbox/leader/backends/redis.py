@@ -1,4 +1,8 @@
-"""Leases in Redis: one hash for each name, changed only by scripts, on the server's clock."""
+"""Leases in Redis: one hash for each name, changed only by scripts, on the server's clock.
+
+A write is conditional only on the slot that it changes, so a renewal never loses a race against
+another slot. Candidates are changed inside the server, since hundreds may register at once.
+"""
 
 import json
 import math
@@ -6,8 +10,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidInput
-from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
-from outbox.leader.backends.stored import read_candidates, read_holder, read_time
+from outbox.leader.backend import MAX_CANDIDATES, Candidate
+from outbox.leader.backends.record import Record, RecordLeases
 from outbox.leader.options import Duration, checked_label, positive_seconds
 
 if TYPE_CHECKING:
@@ -18,57 +22,25 @@ _PRELUDE = """
 local key, given = KEYS[1], cjson.decode(ARGV[1])
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local function read(field)
-  local stored = redis.call('HGET', key, field)
-  return stored and cjson.decode(stored)
-end
-local function write(field, value) redis.call('HSET', key, field, cjson.encode(value)) end
-local function prolong(slot, held)
-  held.renewedAt, held.expiresAt = now, math.max(held.expiresAt, now + given.duration)
-  write('slot:' .. slot, held)
-  return held
-end
-local function own()
-  local held = read('slot:' .. given.slot)
-  return held and held.owner == given.owner and held.fencingNumber == given.fencingNumber and held
-end
 """
-_ACQUIRE = """
-local chosen, previous
-for slot = 0, given.slots - 1 do
-  local held = read('slot:' .. slot)
-  if not held or held.expiresAt <= now then
-    if not chosen then chosen, previous = slot, held end
-  elseif held.owner == given.owner and not held.released then
-    return cjson.encode({slot, prolong(slot, held), false})
-  end
-end
-if not chosen then return 'null' end
-local taken = {
-  owner = given.owner, node = given.node,
-  fencingNumber = redis.call('HINCRBY', key, 'fencingNumber', 1),
-  acquiredAt = now, renewedAt = now, expiresAt = now + given.duration, released = false,
-}
-write('slot:' .. chosen, taken)
-return cjson.encode({chosen, taken, previous})
+
+_READ = """
+local flat, fields = redis.call('HGETALL', key), {}
+for at = 1, #flat, 2 do fields[flat[at]] = flat[at + 1] end
+return cjson.encode({now, fields})
 """
-_RENEW = """
-local held = own()
-if not held or held.released or held.expiresAt <= now then return 'false' end
-prolong(given.slot, held)
+
+_WRITE_IF_UNCHANGED = """
+for field, text in pairs(given.old) do
+  if (redis.call('HGET', key, field) or '') ~= text then return 'false' end
+end
+for field, text in pairs(given.new) do redis.call('HSET', key, field, text) end
 return 'true'
 """
-_RELEASE = """
-local held = own()
-if not held then return 'false' end
-held.released, held.expiresAt = true, math.max(now, held.acquiredAt + given.duration)
-write('slot:' .. given.slot, held)
-return 'true'
-"""
-_READ = "return cjson.encode({now, redis.call('HGETALL', key)})"
-_CANDIDATES = """
+
+_CHANGE_CANDIDATES = """
 local live, entry = {}, nil
-for _, each in ipairs(read('candidates') or {}) do
+for _, each in ipairs(cjson.decode(redis.call('HGET', key, 'candidates') or '[]')) do
   if each.expiresAt > now and each.node ~= given.leaving then
     table.insert(live, each)
     if each.node == given.node then entry = each end
@@ -82,14 +54,12 @@ if entry then
   entry.expiresAt = now + given.duration
   if given.figure then entry[given.figure], entry.idleSince = entry[given.figure] + 1, now end
 end
-if given.node or given.leaving then
-  if #live > 0 then write('candidates', live) else redis.call('HDEL', key, 'candidates') end
-end
-return cjson.encode({now, live})
+if #live > 0 then redis.call('HSET', key, 'candidates', cjson.encode(live))
+else redis.call('HDEL', key, 'candidates') end
 """
 
 
-class RedisLeases:
+class RedisLeases(RecordLeases):
     """Leases that last as long as Redis keeps its data: a failover or a wipe can lose them.
 
     Give a URL, and `timeout` bounds each exchange with the server. A client keeps its own
@@ -99,69 +69,54 @@ class RedisLeases:
     def __init__(
         self, redis: "str | Redis", *, key_prefix: str = "outbox:lease:", timeout: Duration = 5
     ) -> None:
-        self._client = _client(redis, positive_seconds("timeout", timeout))
+        super().__init__(positive_seconds("timeout", timeout))
+        self._client = _client(redis, self._timeout)
         self._key_prefix = checked_label("key_prefix", key_prefix)
         self._scripts = {
             body: self._client.register_script(_PRELUDE + body)
-            for body in (_ACQUIRE, _RENEW, _RELEASE, _READ, _CANDIDATES)
+            for body in (_READ, _WRITE_IF_UNCHANGED, _CHANGE_CANDIDATES + _READ)
         }
-
-    def acquire(
-        self, name: str, *, slots: int, owner: str, node: str, lease_time: float
-    ) -> Grant | None:
-        answer = self._run(_ACQUIRE, name, lease_time, slots=slots, owner=owner, node=node)
-        if answer is None:
-            return None
-        slot, taken, previous = answer
-        return Grant(
-            holder=read_holder(name, slot, taken),
-            previous=read_holder(name, slot, previous) if previous else None,
-        )
-
-    def renew(self, holder: Holder, *, lease_time: float) -> bool:
-        return self._change(_RENEW, holder, lease_time)
-
-    def release(self, holder: Holder, *, min_hold: float) -> bool:
-        return self._change(_RELEASE, holder, min_hold)
-
-    def snapshot(self, prefix: str = "") -> list[Holder]:
-        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._key_prefix + prefix) + "*"
-        keys = set(self._client.scan_iter(match=pattern, count=1000, _type="hash"))
-        holders: list[Holder] = []
-        for key in (key.decode() if isinstance(key, bytes) else key for key in keys):
-            name = key.removeprefix(self._key_prefix)
-            now, flat = self._run(_READ, name)
-            stored = [
-                read_holder(name, field.removeprefix("slot:"), json.loads(value))
-                for field, value in zip(list(flat)[::2], list(flat)[1::2], strict=True)
-                if field.startswith("slot:")
-            ]
-            holders += (holder for holder in stored if holder.expires_at > read_time(now))
-        return sorted(holders, key=lambda holder: (holder.name, holder.slot))
 
     def register(
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None
     ) -> list[Candidate]:
         figure = succeeded is not None and ("successes" if succeeded else "failures")
-        now, live = self._run(
-            _CANDIDATES, name, candidate_time, node=node, figure=figure, limit=MAX_CANDIDATES
-        )
-        return read_candidates(live, read_time(now))
+        entry = {"node": node, "figure": figure, "duration": math.ceil(candidate_time * 1000)}
+        answer = self._run(_CHANGE_CANDIDATES + _READ, name, **entry, limit=MAX_CANDIDATES)
+        return _record(name, *answer).candidates()
 
     def withdraw(self, name: str, *, node: str) -> None:
-        self._run(_CANDIDATES, name, leaving=node)
+        self._run(_CHANGE_CANDIDATES + _READ, name, leaving=node)
 
-    def candidates(self, name: str) -> list[Candidate]:
-        now, live = self._run(_CANDIDATES, name)
-        return read_candidates(live, read_time(now))
+    def _read(self, name: str) -> Record:
+        return _record(name, *self._run(_READ, name))
 
-    def _change(self, script: str, holder: Holder, seconds: float) -> bool:
-        match = {"slot": holder.slot, "owner": holder.owner, "fencingNumber": holder.fencing_number}
-        return bool(self._run(script, holder.name, seconds, **match))
+    def _read_all(self, prefix: str) -> list[Record]:
+        pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", self._key_prefix + prefix) + "*"
+        found = self._client.scan_iter(match=pattern, count=1000, _type="hash")
+        keys = {key.decode() if isinstance(key, bytes) else key for key in found}
+        return [self._read(key.removeprefix(self._key_prefix)) for key in keys]
 
-    def _run(self, script: str, name: str, seconds: float = 0, /, **given: object) -> Any:
-        argument = json.dumps({"duration": math.ceil(seconds * 1000), **given})
-        return json.loads(self._scripts[script](keys=[self._key_prefix + name], args=[argument]))
+    def _write_if_unchanged(self, record: Record) -> bool:
+        assert record.changed_slot, "candidates are changed inside the server"
+        slot, seen = record.changed_slot[0], record.version
+        new = {f"slot:{slot}": json.dumps(record.without_free_at(slot))}
+        if (number := str(record.stored["fencingNumber"])) != seen.get("fencingNumber"):
+            new["fencingNumber"] = number  # This is a new grant.
+        old = {field: seen.get(field, "") for field in new}
+        return bool(self._run(_WRITE_IF_UNCHANGED, record.name, old=old, new=new))
+
+    def _run(self, script: str, name: str, /, **given: object) -> Any:
+        keys, arguments = [self._key_prefix + name], [json.dumps(given)]
+        return json.loads(self._scripts[script](keys=keys, args=arguments))
+
+
+def _record(name: str, now: int, fields: dict[str, str]) -> Record:
+    stored = {field: json.loads(text) for field, text in fields.items()}
+    slots = {
+        field.partition(":")[2]: stored.pop(field) for field in fields if field.startswith("slot:")
+    }
+    return Record(name=name, now=now, stored=stored | {"slots": slots}, version=fields)
 
 
 def _client(given: "str | Redis", timeout: float) -> "Redis":
