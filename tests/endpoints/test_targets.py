@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outbox.endpoints.broker.spec import celery_target, kombu_target
+from outbox.endpoints.urls import parse_webhook_url
 from outbox.endpoints.webhook.request import RequestTemplate
 from outbox.endpoints.webhook.spec import (
     change_webhook,
-    read_webhook,
     rotate,
     verification_key,
     webhook_target,
@@ -51,7 +51,7 @@ def test_credential_headers_are_masked_on_read():
     headers = {"AUTHORIZATION": "Bearer x", "X-Api-Key": "k", "user-AGENT": "shop/2"}
     target = webhook_target(URL, headers=headers)
     assert target.shown["headers"] == headers | {"AUTHORIZATION": "***", "X-Api-Key": "***"}
-    assert read_webhook(target).headers == headers
+    assert target.secret["headers"] == headers
     assert verification_key(target) not in f"{target} {json.dumps(target.shown)}"
 
 
@@ -90,11 +90,12 @@ def test_bad_input_is_refused_when_saved(arguments, named):
 @given(st.lists(st.sampled_from([*"a.1:@/?#[]%\\ é=&-\u2100", "0x", "::", "2606:4700::1"])))
 def test_any_url_is_refused_or_can_be_sent_to_the_host_that_was_checked(pieces):
     try:
-        webhook = read_webhook(webhook_target("http://" + "".join(pieces)))
+        secret = webhook_target("http://" + "".join(pieces)).secret
     except InvalidInput:
         return
-    address = RequestTemplate("id", webhook, ()).address
-    assert (address.origin.raw_host, address.origin.user) == (webhook.url.host, None)
+    address = RequestTemplate("id", secret, ()).address
+    checked = parse_webhook_url(secret["url"])
+    assert (address.origin.raw_host, address.origin.user) == (checked.host, None)
     assert address.target.isascii()
 
 
@@ -109,16 +110,16 @@ def test_saving_what_was_shown_changes_nothing():
 
 def test_a_change_keeps_the_keys_and_is_guarded():
     target = rotate(webhook_target(URL, headers={"X-Token": "t", "X-A": "1"}), overlap_until=SOON)
-    changed = read_webhook(change_webhook(target, url=URL + "2", headers={"x-token": "***"}))
-    assert (changed.url.path, changed.headers) == ("/h2", {"x-token": "t"})
-    assert changed.keys == read_webhook(target).keys
+    changed = change_webhook(target, url=URL + "2", headers={"x-token": "***"}).secret
+    assert (changed["url"], changed["headers"]) == (URL + "2", {"x-token": "t"})
+    assert changed["keys"] == target.secret["keys"]
     with pytest.raises(InvalidInput, match="OUTBOX_ALLOW_NETWORKS"):
         change_webhook(target, url="http://127.0.0.1/")
 
 
 def test_a_second_rotation_can_shorten_an_overlap_but_not_extend_it():
     def ends(target):
-        return [until - SOON.timestamp() for _, until in read_webhook(target).keys[1:]]
+        return [one["until"] - SOON.timestamp() for one in target.secret["keys"][1:]]
 
     once = rotate(webhook_target(URL), overlap_until=SOON)
     assert ends(rotate(once, overlap_until=SOON + timedelta(seconds=9))) == [9, 0]

@@ -2,9 +2,11 @@
 
 import base64
 import hmac
+import math
 import string
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
 from multidict import CIMultiDict
@@ -14,7 +16,6 @@ from outbox.endpoints.headers import ROUTING_KEY_HEADER, is_credential
 from outbox.endpoints.redaction import Redactor, query_values
 from outbox.endpoints.urls import WebhookUrl, parse_webhook_url
 from outbox.endpoints.webhook.oauth2 import AccessTokens
-from outbox.endpoints.webhook.spec import Webhook
 from outbox.model.event import Event
 from outbox.security.guard import Networks, literal_address, refusal
 from outbox.security.signing import make_signer
@@ -37,27 +38,32 @@ class Address:
 
 
 class RequestTemplate:
-    def __init__(self, endpoint_id: str, webhook: Webhook, allow_networks: Networks) -> None:
-        url = webhook.url
-        self.method = webhook.method
+    """`secret` is what the endpoint has in `sealed`, opened."""
+
+    def __init__(self, endpoint_id: str, secret: dict[str, Any], allow_networks: Networks) -> None:
+        url, options = parse_webhook_url(secret["url"]), secret.get("options", {})
+        self.method: str = secret["method"]
         self.address = Address(url, allow_networks)
         self.has_answered = False
-        self.tls = webhook.options.get("tls")
-        self._signers = [(make_signer(key, endpoint_id), until) for key, until in webhook.keys]
-        self._legacy = webhook.options.get("legacySignature")
+        self.tls = options.get("tls")
+        self._signers = [
+            (make_signer(one["key"], endpoint_id), one.get("until", math.inf))
+            for one in secret["keys"]
+        ]
+        self._legacy = options.get("legacySignature")
 
         self._headers = CIMultiDict({"User-Agent": USER_AGENT, "Accept-Encoding": "identity"})
-        self._headers.update(webhook.headers)
+        self._headers.update(secret["headers"])
         user, _, password = url.userinfo.partition(":")
         if url.userinfo:
             login = unquote_to_bytes(user) + b":" + unquote_to_bytes(password)
             self._headers["Authorization"] = "Basic " + base64.b64encode(login).decode()
 
         hidden = credentials_in(self._headers)
-        hidden += [key.partition("_")[2] for key, _ in webhook.keys]
+        hidden += [one["key"].partition("_")[2] for one in secret["keys"]]
         hidden += [self._legacy["secret"]] if self._legacy else []
         self.tokens: AccessTokens | None = None
-        if oauth2 := webhook.options.get("oauth2"):
+        if oauth2 := options.get("oauth2"):
             self.tokens = AccessTokens(oauth2)
             self.token_address = Address(parse_webhook_url(oauth2["tokenUrl"]), allow_networks)
             hidden += [oauth2["clientSecret"], self.tokens.basic, *self.token_address.credentials]

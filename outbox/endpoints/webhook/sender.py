@@ -6,13 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 
 import aiohttp
 
-from outbox.endpoints.cache import EndpointCache
 from outbox.endpoints.faults import unopened
-from outbox.endpoints.kinds import open_target
 from outbox.endpoints.webhook.connections import AddressRefused, Connections, Response
 from outbox.endpoints.webhook.replies import (
     PROXY_LOGIN_REFUSED,
@@ -23,7 +21,6 @@ from outbox.endpoints.webhook.replies import (
     with_certificate_hint,
 )
 from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate, credentials_in
-from outbox.endpoints.webhook.spec import read_webhook
 from outbox.endpoints.webhook.tls import own_context
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
@@ -33,6 +30,7 @@ from outbox.settings import Settings
 
 # The status decides the outcome, so a slow body is not worth a slot for long.
 BODY_WAIT_SECONDS = 1.0
+MAX_CACHED_ENDPOINTS = 20_000
 
 
 class WebhookSender:
@@ -43,12 +41,12 @@ class WebhookSender:
         self._timeout = settings.request_timeout
         self._loop = asyncio.get_running_loop()
         self._connections = Connections(settings)
-        self._templates = EndpointCache(self._prepare)
+        self._templates = lru_cache(MAX_CACHED_ENDPOINTS)(self._prepare)
         self._tls_thread = ThreadPoolExecutor(1, "outbox-tls")
 
     async def send(self, endpoint: Endpoint, event: Event, now: datetime) -> Reply:
         try:
-            template = self._templates.get(endpoint)
+            template = self._templates(endpoint.id, endpoint.sealed or b"")
         except Exception as error:
             return unopened(error)
         if now.tzinfo is None:
@@ -97,9 +95,9 @@ class WebhookSender:
         self._tls_thread.shutdown(wait=False, cancel_futures=True)
         await self._connections.close()
 
-    def _prepare(self, endpoint: Endpoint) -> RequestTemplate:
-        webhook = read_webhook(open_target(endpoint, self._box))
-        return RequestTemplate(endpoint.id, webhook, self._allow_networks)
+    def _prepare(self, id_: str, sealed: bytes) -> RequestTemplate:
+        """All that shapes a request is sealed, so a changed endpoint gets a new template."""
+        return RequestTemplate(id_, self._box.open(id_, sealed), self._allow_networks)
 
     async def _ask_token(
         self, template: RequestTemplate, form: bytes, headers: Mapping[str, str]

@@ -1,7 +1,6 @@
 """The kind `webhook`: its fields, and how its target is built, changed and read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
 
@@ -23,23 +22,6 @@ from outbox.security.signing import (
 
 Method = Literal["POST", "PUT", "PATCH", "DELETE", "GET"]
 METHODS = get_args(Method)
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Webhook:
-    url: WebhookUrl
-    method: str
-    headers: Mapping[str, str]
-    keys: tuple[tuple[str, float], ...]  # newest first, each with the Unix time when it stops
-    options: Mapping[str, Mapping[str, str]]  # those that hold secrets
-
-
-def read_webhook(target: Target) -> Webhook:
-    secret = target.secret
-    keys = tuple((entry["key"], entry.get("until", float("inf"))) for entry in secret["keys"])
-    return Webhook(
-        parse_webhook_url(secret["url"]), secret["method"], secret["headers"], keys, target.options
-    )
 
 
 def webhook_target(

@@ -11,7 +11,6 @@ from urllib.parse import unquote
 import pytest
 from standardwebhooks import Webhook, WebhookAsymmetric, WebhookVerificationError
 
-from outbox.endpoints.cache import EndpointCache
 from outbox.endpoints.kinds import open_target
 from outbox.endpoints.webhook.spec import rotate, verification_key
 from outbox.model.reply import Outcome
@@ -118,15 +117,6 @@ def test_the_pool_does_not_limit_requests_in_flight(rig, receiver):
     receiver.respond = lambda request: 200 if all_here.wait() >= 0 else 500
     endpoint = rig.endpoint(receiver.url())
     assert {reply.outcome for reply in rig.send_at_once(endpoint, 150)} == {Outcome.SUCCEEDED}
-
-
-def test_the_cache_drops_the_endpoint_used_longest_ago(rig, receiver):
-    made = []
-    cache = EndpointCache(made.append, size=2)
-    a, b, c = (rig.endpoint(receiver.url()) for _ in range(3))
-    for endpoint in (a, b, a, c, a, b):
-        cache.get(endpoint)
-    assert made == [a, b, c, b]
 
 
 def test_an_event_without_a_content_type_is_sent_without_one(rig, receiver):
