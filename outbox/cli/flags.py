@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from outbox.errors import InvalidInput
+from outbox.endpoints.text import read_header_lines
 from outbox.model.durations import to_seconds
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 
@@ -88,21 +88,11 @@ paging = together(
 )
 
 
-def _read_headers(_: Any, __: Any, lines: tuple[str, ...]) -> dict[str, str] | None:
-    headers: dict[str, str] = {}
-    for line in lines:
-        name, colon, value = line.partition(":")
-        if not colon or name.strip() in headers:
-            raise InvalidInput("write each --header once, as 'Name: value'")
-        headers[name.strip()] = value.strip()
-    return headers or None
-
-
 headers = click.option(
     "--header",
     "headers",
     multiple=True,
-    callback=_read_headers,
+    callback=lambda _, __, lines: read_header_lines(lines) or None,
     metavar="'NAME: VALUE'",
     help="A header to send. Repeat the option for more.",
 )

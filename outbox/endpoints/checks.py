@@ -72,17 +72,6 @@ def one_of(what: str, choices: Any) -> Callable[[object], str]:
     return check
 
 
-def whole_number(what: str, least: int, most: int) -> Callable[[object], int]:
-    def check(value: object) -> int:
-        if type(value) is not int or not least <= value <= most:
-            raise InvalidInput(
-                f"{what} must be a whole number from {least:,} to {most:,}, not {value!r:.40}"
-            )
-        return value
-
-    return check
-
-
 def filter_(value: object) -> dict[str, Any]:
     query = json_object("the filter", value, MAX_FILTER, _as_operand)
     check_filter(query)

@@ -16,6 +16,7 @@ from outbox.errors import InvalidInput
 from outbox.model import endpoint as limits
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
+from outbox.model.numbers import whole_number
 
 MAX_PEM = 32 * 1024
 
@@ -121,7 +122,7 @@ def _part(name: str, label: str, help_: str, limit: int = 4096, **more: Any) -> 
 
 
 def _count(name: str, label: str, help_: str, default: int, least: int, most: int) -> Option:
-    check = checks.whole_number(f"the {label.lower()}", least, most)
+    check = partial(whole_number, f"the {label.lower()}", least=least, most=most)
     return Option(name, int, label, help_, default, check, bounds={"ge": least, "le": most})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from outbox.endpoints.options import Duration, JsonObject, Option
@@ -18,6 +19,8 @@ def from_text(option: Option, text: str) -> Any:
             return option.type(text)
         if option.type == JsonObject or option.parts:
             return _read_object(what, text) if text.strip() else ""
+        if option.type == dict[str, str]:
+            return read_header_lines(filter(str.strip, text.split("\n")))
         if option.type in (list[int], list[Duration]):
             words = re.findall(r"""[^\s,\[\]"']+""", text)
             if not words and "[" not in text and text:
@@ -38,6 +41,19 @@ def to_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(to_text, value)) or _EMPTY_LIST
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def read_header_lines(lines: Iterable[str]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        name, colon, value = (part.strip() for part in line.partition(":"))
+        # The line is not quoted, since it may hold a credential.
+        if not colon:
+            raise InvalidInput(f"header {number} has no colon: write it as Name: value")
+        if name in headers:
+            raise InvalidInput(f"header {number} repeats an earlier name: join their values")
+        headers[name] = value
+    return headers
 
 
 def _read_object(what: str, text: str) -> dict[str, Any]:

@@ -24,7 +24,6 @@ from outbox.leader.options import (
     Duration,
     ElectionOptions,
     checked_label,
-    checked_slots,
     full_name,
     positive_seconds,
     seconds,
@@ -32,8 +31,11 @@ from outbox.leader.options import (
 from outbox.leader.outcomes import Elected, Failed, Skipped, T
 from outbox.leader.policies import Policy
 from outbox.leader.term import Term
+from outbox.model.numbers import whole_number
 
 P = ParamSpec("P")
+
+MAX_SLOTS = 256
 
 
 class Election:
@@ -79,7 +81,7 @@ class Election:
         self._options = ElectionOptions(
             backend=backend,
             name=name,
-            slots=checked_slots(slots),
+            slots=whole_number("slots", slots, 1, MAX_SLOTS),
             lease_time=positive_seconds("lease_time", lease_time),
             wait_time=seconds("wait_time", wait_time),
             retry_interval=positive_seconds("retry_interval", retry_interval),

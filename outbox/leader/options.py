@@ -14,7 +14,6 @@ from outbox.model.durations import to_seconds
 Duration = float | str | timedelta
 
 MAX_LABEL = 512
-MAX_SLOTS = 256
 MIN_SECONDS = 0.001
 
 
@@ -62,12 +61,6 @@ def checked_label(argument: str, value: object) -> str:
         raise InvalidInput(
             f"{argument} is {value!r}: use printable characters, with no space at either end"
         )
-    return value
-
-
-def checked_slots(value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not 1 <= value <= MAX_SLOTS:
-        raise InvalidInput(f"slots is {value!r}: give a whole number from 1 to {MAX_SLOTS}")
     return value
 
 

@@ -12,12 +12,12 @@ from outbox.endpoints import checks
 from outbox.endpoints.kinds import open_target
 from outbox.endpoints.pull.spec import accepts, endpoint_id_in
 from outbox.errors import Conflict, InvalidInput, Unauthorized
-from outbox.manage.paging import check_count
 from outbox.manage.scope import Connection
 from outbox.manage.views import Answered
 from outbox.model.durations import Duration, to_seconds
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.message import ReceivedMessage
+from outbox.model.numbers import whole_number
 from outbox.model.reply import MAX_ERROR, Outcome, Reply
 
 DEFAULT_MESSAGES, MAX_MESSAGES = 10, 1000
@@ -47,7 +47,7 @@ class Consumer:
         One without an answer after `visibility` has failed an attempt, and is handed out again.
         That is by default the endpoint's timeout, or else 30 seconds.
         """
-        check_count("max", max, MAX_MESSAGES)
+        whole_number("max", max, 1, MAX_MESSAGES)
         deadline = time.monotonic() + check_wait(wait)
         if visibility is not None:
             visibility = _within("visibility", visibility, MIN_VISIBILITY, MAX_VISIBILITY)

@@ -14,7 +14,6 @@ from outbox.manage.paging import (
     DEFAULT_LIMIT,
     Progress,
     add_up,
-    check_count,
     page_of,
     read_cursor,
     read_period,
@@ -28,6 +27,7 @@ from outbox.model.delivery import Reason
 from outbox.model.endpoint import Endpoint
 from outbox.model.fields import read_text
 from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.numbers import whole_number
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
@@ -150,7 +150,7 @@ class Deliveries(Section):
         """Count what `replay_matching` would do with up to `cap` FAILED deliveries."""
         wanted = self._filter(Status.FAILED, endpoint, since, until)
         found = self._store.delivery_browser.failed(
-            wanted, check_count("cap", cap, replays.PREVIEW_CAP) + 1
+            wanted, whole_number("cap", cap, 1, replays.PREVIEW_CAP) + 1
         )
         rows = [*filter(wanted.failed_in_period, found[:cap])]
         obstacles = replays.obstacles(self._scope, rows, Status.FAILED, include_cancelled=False)

@@ -34,7 +34,7 @@ from outbox.model.names import (
 from outbox.model.payload import JSON_TYPE, to_json
 from outbox.publishing.documents import NewEvent, draft_all
 from outbox.publishing.steps import run
-from outbox.store.catalog.endpoints import new_endpoint_id, to_endpoint
+from outbox.store.catalog.endpoints import new_endpoint_id
 from outbox.store.monitoring.health import UNWELL
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -142,7 +142,9 @@ class Endpoints(EndpointSecrets):
             query |= UNWELL
         found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
         wanted = _HEALTHS[health] if health else set(EndpointHealth)
-        shown = (one for one in map(to_endpoint, found.rows) if one.health(now) in wanted)
+        shown = (
+            one for one in map(Endpoint.from_document, found.rows) if one.health(now) in wanted
+        )
         return page_of((info_of(scope, one, now) for one in shown), found.next)
 
     def update(

@@ -11,10 +11,11 @@ from outbox.errors import Conflict
 from outbox.manage import replays
 from outbox.manage.event_lookup import event_filter, find_event
 from outbox.manage.event_views import audited, exchange_of, status_of, tenant_of
-from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches, check_count
+from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches
 from outbox.manage.scope import Section
 from outbox.manage.views import Replayed, ReplayPreview
 from outbox.model.names import Status
+from outbox.model.numbers import whole_number
 from outbox.publishing.documents import Key
 from outbox.routing import RoutingTable
 from outbox.store.collections import Document
@@ -104,7 +105,7 @@ class EventReplays(Section):
         """Count what `replay_unrouted` would do, among about `cap` UNROUTED events."""
         self._scope.require("read", not_for_portal="count unrouted events")
         found = self._unrouted(event_filter(self._scope, None, routing_key, since, until), notices)
-        most = math.ceil(check_count("cap", cap, replays.PREVIEW_CAP) / MAX_LIMIT)
+        most = math.ceil(whole_number("cap", cap, 1, replays.PREVIEW_CAP) / MAX_LIMIT)
         obstacle_of = self._obstacle_finder(only_bound)
         obstacles = [obstacle_of(row) for rows in islice(found, most) for row in rows]
         return replays.preview_of(obstacles, is_exact=next(found, None) is None)

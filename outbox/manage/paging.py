@@ -16,6 +16,7 @@ from outbox.errors import InvalidInput
 from outbox.manage.views import Discarded, Page, Replayed
 from outbox.model.fields import read_time
 from outbox.model.names import Status
+from outbox.model.numbers import whole_number
 from outbox.store.paging import Position, RowPage, bad_cursor
 
 T = TypeVar("T")
@@ -32,14 +33,8 @@ _CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
 _NO_KEY = (list, bson.Regex, bson.Code, MaxKey)
 
 
-def check_count(name: str, count: int, most: int) -> int:
-    if type(count) is not int or not 1 <= count <= most:
-        raise InvalidInput(f"{name} must be a whole number from 1 to {most:,}, not {count!r:.40}")
-    return count
-
-
 def read_cursor(cursor: str | None, limit: int) -> Position | None:
-    check_count("limit", limit, MAX_LIMIT)
+    whole_number("limit", limit, 1, MAX_LIMIT)
     if not cursor:
         return None
     position = _unpack(cursor)

@@ -15,7 +15,6 @@ from outbox.manage.scope import Section
 from outbox.model.durations import Duration, to_seconds
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT
-from outbox.store.catalog.endpoints import to_endpoint
 from outbox.store.catalog.sources import SourceRow, keys_of, sealed_with
 
 DEFAULT_OVERLAP = "24h"
@@ -65,7 +64,7 @@ class EndpointSecrets(Section):
 
     def _resealings(self) -> Iterator[tuple[str, partial[bool]]]:
         read = partial(self._store.endpoint_catalog.page, EVERY_TENANT, limit=MAX_LIMIT)
-        for endpoint in (to_endpoint(row) for rows in batches(read) for row in rows):
+        for endpoint in (Endpoint.from_document(row) for rows in batches(read) for row in rows):
             yield f"{endpoint.tenant}:{endpoint.name}", partial(self._reseal_endpoint, endpoint)
         for source in self._store.sources.all():
             yield f"the source {source['_id']}", partial(self._reseal_source, source)

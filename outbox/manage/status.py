@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from outbox.errors import InvalidInput
 from outbox.manage.cluster import Cluster, read_cluster
 from outbox.manage.scope import Scope
 from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.numbers import whole_number
 from outbox.store import Store
 from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
@@ -54,8 +54,7 @@ class StatusReports:
     def overview(self, *, minutes: int = 60) -> Overview:
         """Count what is waiting, up to a cap, and chart the last `minutes`."""
         self._require_overview()
-        if not 1 <= minutes <= MAX_MINUTES:
-            raise InvalidInput(f"the charts cover 1 to {MAX_MINUTES:,} minutes, not {minutes}")
+        whole_number("minutes", minutes, 1, MAX_MINUTES)
         now, stats, tenant = self._store.clock.now(), self._store.stats, self._tenant
         events = stats.backlogs.events(tenant, LIVE_CAP)
         if tenant is None:

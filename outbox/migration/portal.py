@@ -9,7 +9,6 @@ from datetime import timedelta
 
 from outbox.endpoints.options import ALL_OPTIONS
 from outbox.model.endpoint import Kind
-from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import ABSENT, Document, among
 
@@ -18,7 +17,7 @@ _CLOCK_ERROR = timedelta(seconds=1)
 _ACTIONS = ["endpoint.created", "endpoint.updated", "endpoint.deleted"]
 
 
-def convert(store: Store, settings: Settings) -> None:
+def mark_customers_webhooks(store: Store) -> None:
     endpoints = store.collections.endpoints
     unmarked = {"kind": Kind.WEBHOOK, "portal": ABSENT}
     for tenant in endpoints.distinct("tenant", unmarked):

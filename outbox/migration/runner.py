@@ -40,7 +40,7 @@ def migrate(
             "building the new indexes": partial(indexes.build_new, store),
             "raising the version": store.schema.raise_version,
             "looking for old workers": lambda: _wait(_old_workers(store), report, exit_if_asked),
-            **{name: partial(step, store, settings) for name, step in STEPS.items()},
+            **{name: partial(step, store) for name, step in STEPS.items()},
             "replacing the old indexes": partial(indexes.replace_old, store),
         }
         _wait(_convert(store, settings, "open", actions, report), report, exit_if_asked)
@@ -49,7 +49,7 @@ def migrate(
 
 def convert_history(store: Store, settings: Settings, report: Report = log.info) -> None:
     """Finish what `migrate` has left. Workers may deliver meanwhile."""
-    actions = {name: partial(step, store, settings) for name, step in HISTORY_STEPS.items()}
+    actions = {name: partial(step, store) for name, step in HISTORY_STEPS.items()}
     _wait(_convert(store, settings, "history", actions, report), report, lambda: None)
 
 

@@ -7,35 +7,26 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import (
-    body_sizes,
-    buckets,
-    dead_letters,
-    erased_headers,
-    handlers,
-    lanes,
-    portal,
-    shown_urls,
-)
-from outbox.settings import Settings
+from outbox.migration import deliveries, endpoints, events, portal
+from outbox.migration.deliveries import IN_USE, OPEN
 from outbox.store import Store
 
-Step = Callable[[Store, Settings], None]
+Step = Callable[[Store], None]
 
 # These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
 STEPS: dict[str, Step] = {
-    "putting the waiting deliveries in lanes": lanes.convert,
-    "marking the dead letters": dead_letters.convert,
-    "binding the handlers of fanout exchanges": handlers.convert,
-    "marking the webhooks that customers made": portal.convert,
-    "masking the tokens in webhook URLs": shown_urls.convert,
-    "measuring the bodies of open deliveries": body_sizes.convert_open,
-    "giving the open deliveries their buckets": buckets.convert_open,
+    "putting the waiting deliveries in lanes": deliveries.add_lanes,
+    "marking the dead letters": events.mark_dead_letters,
+    "binding the handlers of fanout exchanges": endpoints.bind_fanout_handlers,
+    "marking the webhooks that customers made": portal.mark_customers_webhooks,
+    "masking the tokens in webhook URLs": endpoints.mask_url_tokens,
+    "measuring the bodies of open deliveries": lambda store: deliveries.add_sizes(store, OPEN),
+    "giving the open deliveries their buckets": lambda store: deliveries.add_buckets(store, IN_USE),
 }
 
 # These run beside delivery, so they may read all of the finished history.
 HISTORY_STEPS: dict[str, Step] = {
-    "giving the finished deliveries their buckets": buckets.convert_finished,
-    "measuring the bodies of finished deliveries": body_sizes.convert_finished,
-    "removing the headers of erased events": erased_headers.convert,
+    "giving the finished deliveries their buckets": lambda store: deliveries.add_buckets(store, {}),
+    "measuring the bodies of finished deliveries": lambda store: deliveries.add_sizes(store, {}),
+    "removing the headers of erased events": events.remove_erased_headers,
 }

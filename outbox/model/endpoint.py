@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from outbox.errors import InvalidInput
 from outbox.model.durations import to_seconds
+from outbox.model.numbers import whole_number
 
 DEFAULT_MAX_CONCURRENCY = 50
 MAX_CONCURRENCY = 10_000
@@ -194,11 +195,7 @@ def check_limits(max_concurrency: object, rate_limit: object) -> None:
 
 
 def check_concurrency(cap: object) -> int:
-    if type(cap) is not int or not 1 <= cap <= MAX_CONCURRENCY:
-        raise InvalidInput(
-            f"the concurrency cap must be a whole number from 1 to {MAX_CONCURRENCY:,}, not {cap!r}"
-        )
-    return cap
+    return whole_number("the concurrency cap", cap, 1, MAX_CONCURRENCY)
 
 
 def check_rate(rate: object) -> float:

@@ -74,9 +74,6 @@ class RoutingTable:
                 source.add(binding)
         self._cached = lru_cache(CACHED_ROUTES)(self._follow)
 
-    def has_exchange(self, name: str) -> bool:
-        return name in self._exchanges
-
     def reach(self, event: Addressed) -> Reach:
         """Decide which endpoints get the event, before their filters."""
         bound = self.route(event.exchange, event.routing_key)

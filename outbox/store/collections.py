@@ -1,7 +1,8 @@
 """The collections, with the options that every read and write needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from bson import CodecOptions, DatetimeConversion
@@ -77,6 +78,25 @@ def among(values: Iterable[Any]) -> Document:
 
 def unset(*fields: str) -> Document:
     return dict.fromkeys(fields, "")
+
+
+def ids_under(prefix: str) -> Document:
+    """Match the text `PREFIX:` with anything after it, as a range that an index can serve."""
+    return {"$gt": f"{prefix}:", "$lt": f"{prefix};"}
+
+
+def in_batches(rows: Iterator[Document], size: int) -> Iterator[list[Document]]:
+    while batch := list(islice(rows, size)):
+        yield batch
+
+
+def insert_unless_taken(collection: Collection[Document], document: Document) -> bool:
+    """Return False if a unique index refuses the document."""
+    try:
+        collection.insert_one(document)
+    except DuplicateKeyError:
+        return False
+    return True
 
 
 def update_and_read(

@@ -11,7 +11,17 @@ from pymongo.collection import Collection
 from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_ids
 from outbox.model.event import KNOWN_FIELDS
 from outbox.model.names import Status
-from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
+from outbox.store.collections import (
+    ABSENT,
+    BY_ID,
+    PRESENT,
+    Collections,
+    Document,
+    among,
+    ids_under,
+    in_batches,
+    unset,
+)
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.browse import ERASED_AT, owned_by
 from outbox.store.events.retention import identity_of
@@ -60,7 +70,7 @@ class Erasure:
         theirs = of_events(identities)
         error = {"lastError": {"$exists": True, "$nin": list(HARMLESS_ERRORS)}}
         erased = {"$set": {"lastError": ERASED}}
-        for rows in _batches(self._deliveries.find(theirs, _DELIVERY_FIELDS, hint=BY_ID)):
+        for rows in in_batches(self._deliveries.find(theirs, _DELIVERY_FIELDS, hint=BY_ID), _BATCH):
             attempts = self._erase_copies_on_endpoints(rows)
             self._shards.update(self._attempts, attempts, {"$unset": unset("response")})
             self._shards.update(
@@ -113,7 +123,7 @@ class Erasure:
             for name in ("bindings", "exchanges"):
                 named(name).delete_many({"tenant": tenant})
             for name in ("queues", "series"):
-                named(name).delete_many({"_id": {"$gt": f"{tenant}:", "$lt": f"{tenant};"}})
+                named(name).delete_many({"_id": ids_under(tenant)})
             blank = {"$set": {"subject": "", "details": {}}, "$unset": {"actorName": ""}}
             named("audit").update_many({"tenant": tenant}, blank)
 
@@ -136,8 +146,3 @@ class Erasure:
             if not batch:
                 return
             yield batch
-
-
-def _batches(rows: Iterator[Document]) -> Iterator[list[Document]]:
-    while batch := list(islice(rows, _BATCH)):
-        yield batch

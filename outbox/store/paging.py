@@ -14,6 +14,7 @@ from pymongo.collection import Collection
 from pymongo.cursor import Cursor
 
 from outbox.errors import InvalidInput
+from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Document
 
 Position = list[Any]
@@ -107,6 +108,21 @@ def walk(
         if (after := edge) is None:
             break
     return Found(rows, after)
+
+
+def page_ascending(
+    collection: Collection[Document],
+    index: str,
+    fields: tuple[str, ...],
+    tenant: str,
+    query: Document,
+    after: Position | None,
+    limit: int,
+) -> RowPage[Any]:
+    """One page of a tenant's documents, along an index whose `fields` start with the tenant."""
+    equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
+    scan = Scan(collection, index, equal, fields[len(equal) :], ascending=True)
+    return walk([scan], query, None, after, limit)
 
 
 def bad_cursor() -> InvalidInput:

@@ -65,6 +65,13 @@ class Schema:
     def is_standalone(self) -> bool:
         return self._collections.is_standalone
 
+    def server_hello(self) -> Document:
+        return self._collections.db.command("hello")
+
+    def is_initialised(self) -> bool:
+        """Whether `outbox init` or a worker has run on this database."""
+        return self._collections.meta.find_one(_FORMAT) is not None
+
     def prepare(self) -> None:
         """Create whatever is missing. Any number of processes may do so at once."""
         self._collections.meta.update_one(

@@ -10,7 +10,7 @@ from bson import Regex
 
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.model.tasks import TASKS_EXCHANGE, TaskState
-from outbox.store.collections import BY_ID, Collections, Document, among
+from outbox.store.collections import BY_ID, Collections, Document, among, ids_under
 from outbox.store.deliveries.rows import DeliveryRow, of_events
 from outbox.store.events.browse import owned_by
 from outbox.store.events.states import PENDING
@@ -47,7 +47,7 @@ class TaskQueries:
         """Find the event with this id, and those that descend from it, without their payloads."""
         return [
             row
-            for ids in (task_id, {"$gt": f"{task_id}:", "$lt": f"{task_id};"})
+            for ids in (task_id, ids_under(task_id))
             for row in self._events.find(
                 {"eventId": ids} | _OURS | owned_by(tenant), {"payload": 0}, hint="event_id"
             )

@@ -10,7 +10,6 @@ from outbox.errors import InvalidInput
 from outbox.manage import Admin
 from outbox.settings import Settings
 from outbox.web.access import Access, bearer_token
-from outbox.web.bodies import read_body as read_body
 from outbox.web.middleware import host_name
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]

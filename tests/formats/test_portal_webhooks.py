@@ -3,7 +3,7 @@
 import pytest
 
 from outbox import Forbidden
-from outbox.migration.portal import convert
+from outbox.migration.portal import mark_customers_webhooks
 from tests.manage.helpers import URL
 
 
@@ -26,11 +26,11 @@ def test_only_the_webhooks_that_customers_made_are_marked(admin, db, store, sett
     db.outbox_audit.delete_many({"subject": {"$regex": "^old"}})
     db.outbox_endpoints.update_many({}, {"$unset": {"portal": 1, "portalOptions": 1}})
 
-    convert(store, settings)
+    mark_customers_webhooks(store)
     assert [one.name for one in portal.endpoints.list()] == ["api", "old", "page"]
     portal.endpoints.update("page", filter=None)
     with pytest.raises(Forbidden):
         portal.endpoints.update("page", rate_limit=None)
     admin.endpoints.update("api", portal=False)
-    convert(store, settings)
+    mark_customers_webhooks(store)
     assert [one.name for one in portal.endpoints.list()] == ["old", "page"]

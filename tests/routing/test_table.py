@@ -4,12 +4,8 @@ import pytest
 
 from outbox.errors import InvalidInput
 from outbox.model.topology import Binding, ExchangeType
-from outbox.routing import (
-    MAX_BINDING_DEPTH,
-    RoutingTable,
-    check_binding_depth,
-    longest_path_through,
-)
+from outbox.routing import RoutingTable, check_binding_depth
+from outbox.routing.depth import MAX_BINDING_DEPTH, longest_path_through
 
 
 def chain(names):
@@ -17,9 +13,8 @@ def chain(names):
 
 
 def test_built_in_exchanges_exist_and_are_apart():
-    table = RoutingTable({}, [Binding("events", "#", "a")])
-    assert table.has_exchange("outbox.system")
-    assert (table.route("events", "k"), table.route("outbox.system", "k")) == (("a",), ())
+    table = RoutingTable({}, [Binding("events", "#", "a"), Binding("outbox.system", "#", "b")])
+    assert (table.route("events", "k"), table.route("outbox.system", "k")) == (("a",), ("b",))
 
 
 def test_direct_takes_the_key_literally_and_fanout_ignores_it():
@@ -33,7 +28,6 @@ def test_direct_takes_the_key_literally_and_fanout_ignores_it():
 
 def test_an_unknown_exchange_routes_nowhere():
     table = RoutingTable({}, [*chain(["events", "gone"]), Binding("gone", "#", "a")])
-    assert not table.has_exchange("gone")
     assert table.route("gone", "k") == table.route("events", "k") == ()
 
 

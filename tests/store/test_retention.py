@@ -6,7 +6,7 @@ from pymongo.collection import Collection
 
 from outbox.dispatch.backfill import advance_backfills
 from outbox.dispatch.upkeep import remove_finished
-from outbox.migration import dead_letters
+from outbox.migration.events import mark_dead_letters
 from tests.support.dispatching import ago, delivery, event
 from tests.support.waiting import wait_for
 
@@ -82,7 +82,7 @@ def test_cancelled_and_expired_events_are_no_dead_letters_in_either_format(
     assert db.outbox_events.distinct("eventId", marked) == ["malformed", "mixed"]
 
     db.outbox_events.update_many({}, {"$unset": {"outbox.deadLetter": ""}})
-    dead_letters.convert(store, settings)
+    mark_dead_letters(store)
     sweep(days=400)
     assert kept(db) == ["malformed", "mixed"]
 

@@ -12,7 +12,6 @@ from outbox.ops.health.processes import Processes
 from outbox.ops.wording import some
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.monitoring.diagnostics import Diagnostics
 
 __all__ = ["Finding", "diagnose"]
 
@@ -36,19 +35,17 @@ def diagnose(store: Store, settings: Settings) -> list[Finding]:
 def _with_mongodb(
     store: Store, settings: Settings, broker: Finding, ticks: int | None
 ) -> Iterator[Finding]:
-    diagnostics = Diagnostics(store.collections)
-    yield database.check_server(diagnostics.hello(), settings)
-    schema = database.check_schema(store, diagnostics, settings)
+    yield database.check_server(store.schema.server_hello(), settings)
+    schema = database.check_schema(store, settings)
     yield from schema
     # The other checks read this format, and name the indexes that they need.
     if any(finding.cause in _UNREADABLE for finding in schema):
         yield broker
         yield from (skipped(check, "this format and its indexes") for check in _AFTER_THE_BROKER)
         return
-    running = read_cluster(store, settings, diagnostics.endpoints())
+    running = read_cluster(store, settings, store.endpoints.all())
     yield from Processes(store, settings, running, ticks).check(broker)
-    endpoints, has_indexes = diagnostics.endpoints(), not store.schema.missing_indexes()
-    yield from configuration.check_endpoints(store, endpoints, running, settings, has_indexes)
+    yield from configuration.check_endpoints(store, running, settings)
     if tenants := store.tenants.being_erased():
         message = f"The erasure of {some(tenants)} has begun and not finished."
         fix = "Unless it is still running, run `outbox tenant erase NAME` again."

@@ -1,7 +1,7 @@
 """Endpoints that cannot be served, and settings that are each valid but work against each other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 
 from outbox.errors import ConfigurationError
@@ -12,9 +12,8 @@ from outbox.manage.tasks import count_tasks
 from outbox.model.delivery import is_transform_failure
 from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, State
 from outbox.model.tasks import TASKS_HANDLER
-from outbox.ops.health.endpoints import stuck, unsupported
+from outbox.ops.health.endpoints import stranded, stuck, unsupported
 from outbox.ops.health.finding import Finding, ok, problem, warning
-from outbox.ops.health.tasks import stranded
 from outbox.ops.wording import counted, endpoint_label, some
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
@@ -67,23 +66,17 @@ _OUT_OF_ORDER = (
 )
 
 
-def check_endpoints(
-    store: Store,
-    endpoints: Iterable[Endpoint],
-    cluster: Cluster,
-    settings: Settings,
-    has_indexes: bool,
-) -> list[Finding]:
+def check_endpoints(store: Store, cluster: Cluster, settings: Settings) -> list[Finding]:
     box, now = SecretBox.from_settings(settings), store.clock.now()
     handlers = {handler for worker in cluster.workers for handler in worker.handlers}
     handlers.add(TASKS_HANDLER)  # Nobody misses it until a task waits.
     findings = list(unsupported(cluster))
-    if has_indexes:  # These queries name their indexes, and MongoDB refuses them without.
+    if not store.schema.missing_indexes():  # MongoDB refuses a query that names a missing index.
         findings += stuck(find_stuck_keys(store, None))
         findings += stranded(count_tasks(store)) if cluster.workers else ()
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0
-    for endpoint in endpoints:
+    for endpoint in store.endpoints.all():
         total += 1
         causes = list(_faults(endpoint, box, now))
         key = handler_key(endpoint.tenant, endpoint.name)

@@ -4,12 +4,12 @@ from pymongo.errors import OperationFailure, PyMongoError
 
 from outbox.errors import FormatError, NotMigrated
 from outbox.logs import describe
+from outbox.model.format import FORMAT_VERSION
 from outbox.ops.health.finding import Finding, ok, problem, warning
 from outbox.ops.wording import counted, some
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
-from outbox.store.monitoring.diagnostics import Diagnostics
 from outbox.store.schema_faults import BLOCKING, find_schema_faults
 
 _WIRE_VERSION_OF_6_0 = 17
@@ -64,7 +64,7 @@ def check_server(hello: Document, settings: Settings) -> Finding:
     return ok("mongodb", found + (": there is no failover." if members == 1 else "."))
 
 
-def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> list[Finding]:
+def check_schema(store: Store, settings: Settings) -> list[Finding]:
     try:
         store.schema.check_migrated()
     except NotMigrated as error:
@@ -81,13 +81,13 @@ def check_schema(store: Store, diagnostics: Diagnostics, settings: Settings) -> 
     # `outbox init`, which is the advice for a missing index, would only name the same fault.
     if any(finding.cause in BLOCKING for finding in findings):
         return findings
-    indexes = _check_indexes(store, diagnostics, settings)
+    indexes = _check_indexes(store, settings)
     return findings if findings and indexes.level == "ok" else [indexes, *findings]
 
 
-def _check_indexes(store: Store, diagnostics: Diagnostics, settings: Settings) -> Finding:
-    prefix, version = settings.collection_prefix, diagnostics.format_version()
-    if version is None:
+def _check_indexes(store: Store, settings: Settings) -> Finding:
+    prefix = settings.collection_prefix
+    if not store.schema.is_initialised():
         return problem(
             "schema",
             "not_initialised",
@@ -103,4 +103,4 @@ def _check_indexes(store: Store, diagnostics: Diagnostics, settings: Settings) -
     if missing:
         message = f"Missing indexes: {some(missing)}."
         return problem("schema", "missing_index", message, "Run `outbox init`.")
-    return ok("schema", f"Format version {version}, with every index.")
+    return ok("schema", f"Format version {FORMAT_VERSION}, with every index.")

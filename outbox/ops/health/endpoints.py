@@ -1,9 +1,10 @@
-"""Endpoints that the workers cannot serve, and ordering keys that do not move."""
+"""Endpoints and tasks that the workers cannot serve, and ordering keys that do not move."""
 
 from collections.abc import Iterator, Sequence
 
 from outbox.manage.cluster import Cluster
 from outbox.manage.status import StuckKey
+from outbox.manage.task_views import TaskCounts
 from outbox.ops.health.finding import Finding, problem, warning
 from outbox.ops.wording import by_reason, endpoint_label, some
 
@@ -28,3 +29,14 @@ def stuck(keys: Sequence[StuckKey]) -> Iterator[Finding]:
         ):
             message = f"These ordering keys are stuck behind a delivery that {state}: {names}."
             yield warning("endpoints", cause, message, fix)
+
+
+def stranded(counts: Sequence[TaskCounts]) -> Iterator[Finding]:
+    if names := some(f"{one.name} ({one.stranded:,})" for one in counts if one.stranded):
+        yield problem(
+            "endpoints",
+            "tasks_without_app",
+            f"No live worker can run these enqueued tasks, so they wait: {names}.",
+            "Start `celery -A yourproject worker` with `install(app)`, a release that has the "
+            "task, and its queue. See them with `outbox task list --state waiting`.",
+        )

@@ -11,7 +11,6 @@ from outbox.ops.health.finding import Finding, ok, problem, skipped, warning
 from outbox.ops.wording import by_reason, counted, some, span
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.monitoring.diagnostics import Diagnostics
 
 # A takeover needs about one lease time, and must not look like an outage.
 _LEASE_TIMES = 3
@@ -44,7 +43,7 @@ class Processes:
 
     def _workers(self) -> Finding:
         workers, ours = self.cluster.workers, self.settings.environment
-        alive = Diagnostics(self.store.collections).live_environments(self.store.clock.now())
+        alive = self.store.workers.live_environments(self.store.clock.now())
         others = some(alive - {ours})
         if not workers:
             message = f"No worker is running in the environment {ours}."

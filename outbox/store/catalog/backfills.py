@@ -12,7 +12,6 @@ from bson import ObjectId
 
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import EVERY_TENANT
-from outbox.store.catalog.endpoints import to_endpoint
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow, of_endpoints
 
@@ -36,7 +35,7 @@ class Backfills:
     def running(self, limit: int) -> list[Endpoint]:
         """The endpoints whose backfills have waited longest for a turn."""
         found = self._endpoints.find({"backfill.running": PRESENT}, limit=limit)
-        return [to_endpoint(document) for document in found.sort("backfill.running")]
+        return [Endpoint.from_document(document) for document in found.sort("backfill.running")]
 
     def has_backlog(self, endpoint_id: str, size: int, now: datetime) -> bool:
         """Whether this many deliveries are due. Those that are due later are in nobody's way."""

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypedDict
 from pymongo import ReturnDocument
 
 from outbox.model.endpoint import Endpoint, State
-from outbox.store.catalog.endpoints import to_endpoint
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, unset
 
 _FAILURES = ["failures", "failingSince", "lastError", "probeAt"]
@@ -76,7 +75,7 @@ class Circuits:
         document = self._endpoints.find_one_and_update(
             {"_id": endpoint_id}, update, return_document=ReturnDocument.AFTER
         )
-        return to_endpoint(document) if document else None
+        return Endpoint.from_document(document) if document else None
 
     def hold(self, endpoint_id: str, until: datetime) -> None:
         self._endpoints.update_one({"_id": endpoint_id}, {"$max": {"holdUntil": until}})
@@ -98,7 +97,7 @@ class Circuits:
 
     def unannounced(self, limit: int) -> list[tuple[Endpoint, str]]:
         found = self._endpoints.find({"announce": PRESENT}, limit=limit).hint("announce")
-        return [(to_endpoint(document), document["announce"]) for document in found]
+        return [(Endpoint.from_document(document), document["announce"]) for document in found]
 
     def mark_announced(self, endpoint_id: str, announcement: str) -> None:
         query = {"_id": endpoint_id, "announce": announcement}
@@ -107,7 +106,9 @@ class Circuits:
     def unannounced_changes(self, limit: int) -> list[tuple[Endpoint, list[CircuitChange]]]:
         query = {"circuitChanges.id": PRESENT}
         found = self._endpoints.find(query, limit=limit, hint="circuit_changes")
-        return [(to_endpoint(document), document["circuitChanges"]) for document in found]
+        return [
+            (Endpoint.from_document(document), document["circuitChanges"]) for document in found
+        ]
 
     def mark_changes_announced(self, endpoint_id: str, changes: list[CircuitChange]) -> None:
         announced = {"circuitChanges": {"id": among(change["id"] for change in changes)}}

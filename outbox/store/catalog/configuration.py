@@ -5,16 +5,21 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from pymongo import ReturnDocument, UpdateOne
-from pymongo.collection import Collection as MongoCollection
-from pymongo.errors import DuplicateKeyError
 
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, State, stored_limits
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
-from outbox.store.catalog.endpoints import to_endpoint
-from outbox.store.collections import BY_ID, Collections, Document, among, unset
-from outbox.store.paging import Found, Position, Scan, walk
+from outbox.store.collections import (
+    BY_ID,
+    Collections,
+    Document,
+    among,
+    ids_under,
+    insert_unless_taken,
+    unset,
+)
+from outbox.store.paging import Found, Position, page_ascending
 
 _NAMED = ("tenant", "name")
 _BINDING = ("tenant", "source", "key", "endpoint", "exchange")
@@ -35,17 +40,17 @@ class EndpointCatalog:
             "revision": endpoint.revision,
             "createdAt": endpoint.created_at,
         }
-        return _insert(self._endpoints, document | ({"queue": queue} if queue else {}))
+        return insert_unless_taken(self._endpoints, document | ({"queue": queue} if queue else {}))
 
     def find(self, tenant: str, name: str) -> Endpoint | None:
         document = self._endpoints.find_one({"tenant": tenant, "name": name})
-        return to_endpoint(document) if document else None
+        return Endpoint.from_document(document) if document else None
 
     def page(
         self, tenant: str, after: Position | None, limit: int, query: Document | None = None
     ) -> Found:
         """`query` comes from `matching`."""
-        return _page(self._endpoints, "name", _NAMED, _of(tenant), query or {}, after, limit)
+        return page_ascending(self._endpoints, "name", _NAMED, tenant, query or {}, after, limit)
 
     @staticmethod
     def matching(*, search: str | None, portal: bool, shared: bool) -> Document:
@@ -68,7 +73,7 @@ class EndpointCatalog:
 
     def of_queue(self, tenant: str, queue: str) -> list[Endpoint]:
         found = self._endpoints.find({"tenant": tenant, "queue": queue})
-        return [to_endpoint(document) for document in found]
+        return [Endpoint.from_document(document) for document in found]
 
     def reconfigure(self, endpoint: Endpoint) -> Endpoint | None:
         """Store its target and options, unless its revision has moved on since it was read."""
@@ -92,7 +97,7 @@ class EndpointCatalog:
         document = self._endpoints.find_one_and_update(
             query, update | {"$inc": {"revision": 1}}, return_document=ReturnDocument.AFTER
         )
-        return to_endpoint(document) if document else None
+        return Endpoint.from_document(document) if document else None
 
 
 class ExchangeCatalog:
@@ -100,14 +105,14 @@ class ExchangeCatalog:
         self._exchanges = collections.exchanges
 
     def insert(self, tenant: str, name: str, kind: ExchangeType) -> bool:
-        return _insert(self._exchanges, {"tenant": tenant, "name": name, "type": kind})
+        return insert_unless_taken(self._exchanges, {"tenant": tenant, "name": name, "type": kind})
 
     def types(self, tenant: str, names: Collection[str]) -> dict[str, ExchangeType]:
         found = self._exchanges.find({"tenant": tenant, "name": among(names)}) if names else ()
         return {row["name"]: ExchangeType(row["type"]) for row in found}
 
     def page(self, tenant: str, after: Position | None, limit: int) -> Found:
-        return _page(self._exchanges, "name", _NAMED, _of(tenant), {}, after, limit)
+        return page_ascending(self._exchanges, "name", _NAMED, tenant, {}, after, limit)
 
     def count(self, tenant: str) -> int:
         return self._exchanges.count_documents({"tenant": tenant})
@@ -144,7 +149,10 @@ class BindingCatalog:
     def between_exchanges(self, tenant: str) -> dict[Binding, bool]:
         """Each binding between two exchanges, with whether a tenant's token made it."""
         found = self._bindings.find({"tenant": tenant, "exchange": {"$type": "string"}})
-        return {_to_binding(row): row.get("byTenant", False) for row in found}
+        return {
+            Binding(row["source"], row["key"], exchange=row["exchange"]): row.get("byTenant", False)
+            for row in found
+        }
 
     def keys_of(self, tenant: str, source: str, endpoint_id: str) -> set[str]:
         query = {"tenant": tenant, "source": source, "endpoint": endpoint_id}
@@ -167,7 +175,7 @@ class BindingCatalog:
             "endpoint": None if endpoint_ids is None else among(endpoint_ids),
         }
         query = {name: value for name, value in wanted.items() if value is not None}
-        return _page(self._bindings, "binding", _BINDING, _of(tenant), query, after, limit)
+        return page_ascending(self._bindings, "binding", _BINDING, tenant, query, after, limit)
 
     def count(self, tenant: str) -> int:
         return self._bindings.count_documents({"tenant": tenant})
@@ -178,42 +186,16 @@ class QueueCatalog:
         self._queues = collections.named("queues")
 
     def insert(self, tenant: str, name: str, now: datetime) -> bool:
-        return _insert(self._queues, {"_id": f"{tenant}:{name}", "createdAt": now})
+        return insert_unless_taken(self._queues, {"_id": f"{tenant}:{name}", "createdAt": now})
 
     def exists(self, tenant: str, name: str) -> bool:
         return self._queues.find_one({"_id": f"{tenant}:{name}"}) is not None
 
     def count(self, tenant: str) -> int:
-        query = {"_id": {"$gt": f"{tenant}:", "$lt": f"{tenant};"}}
-        return self._queues.count_documents(query, hint=BY_ID)
+        return self._queues.count_documents({"_id": ids_under(tenant)}, hint=BY_ID)
 
     def delete(self, tenant: str, name: str) -> bool:
         return self._queues.delete_one({"_id": f"{tenant}:{name}"}).deleted_count == 1
-
-
-def _insert(collection: MongoCollection[Document], document: Document) -> bool:
-    try:
-        collection.insert_one(document)
-    except DuplicateKeyError:
-        return False
-    return True
-
-
-def _page(
-    collection: MongoCollection[Document],
-    index: str,
-    fields: tuple[str, ...],
-    equal: Document,
-    query: Document,
-    after: Position | None,
-    limit: int,
-) -> Found:
-    scan = Scan(collection, index, equal, fields[len(equal) :], ascending=True)
-    return walk([scan], query, None, after, limit)
-
-
-def _of(tenant: str) -> Document:
-    return {} if tenant == EVERY_TENANT else {"tenant": tenant}
 
 
 def _serving(tenant: str) -> Document:
@@ -230,7 +212,3 @@ def _configuration(endpoint: Endpoint) -> Document:
 def _exactly(tenant: str, binding: Binding) -> Document:
     values = (tenant, binding.source, binding.key, binding.endpoint, binding.exchange)
     return dict(zip(_BINDING, values, strict=True))
-
-
-def _to_binding(row: Document) -> Binding:
-    return Binding(row["source"], row["key"], row.get("endpoint"), row.get("exchange"))

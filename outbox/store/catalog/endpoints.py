@@ -1,6 +1,6 @@
 """Endpoints as the leader and the workers read them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -21,10 +21,6 @@ _WITHOUT_TARGET = dict.fromkeys(
 )
 
 
-def to_endpoint(document: Document) -> Endpoint:
-    return Endpoint.from_document(document)
-
-
 def new_endpoint_id() -> str:
     return str(ObjectId())
 
@@ -39,13 +35,17 @@ class Endpoints:
             return {}
         fields = None if with_target else _WITHOUT_TARGET
         found = self._endpoints.find({"_id": among(ids)}, fields, batch_size=len(ids) + 1)
-        return {document["_id"]: to_endpoint(document) for document in found.hint(BY_ID)}
+        return {document["_id"]: Endpoint.from_document(document) for document in found.hint(BY_ID)}
+
+    def all(self) -> Iterator[Endpoint]:
+        """Every tenant's endpoints, with their sealed secrets but without their targets."""
+        return map(Endpoint.from_document, self._endpoints.find({}, {"target": 0}))
 
     def with_filters(self, tenant: str) -> dict[str, Endpoint]:
         """The endpoints with a filter that the tenant's events can reach, without their targets."""
         query = {"tenant": among([tenant, EVERY_TENANT]), "options.filter": PRESENT}
         found = self._endpoints.find(query, _WITHOUT_TARGET).hint("tenant")
-        return {document["_id"]: to_endpoint(document) for document in found}
+        return {document["_id"]: Endpoint.from_document(document) for document in found}
 
     def note_problem(self, endpoint_id: str, problem: str | None) -> None:
         """Say why a worker cannot send to the endpoint, or with None that one could."""

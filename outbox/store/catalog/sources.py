@@ -1,15 +1,12 @@
 """The sources, from which providers' webhooks come in. An `_id` is `TENANT:NAME`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import TypedDict, cast
 
-from pymongo.errors import DuplicateKeyError
-
 from outbox.model.names import EVERY_TENANT
 from outbox.security import SecretBox
-from outbox.store.collections import BY_ID, Collections, Document
+from outbox.store.collections import BY_ID, Collections, Document, ids_under, insert_unless_taken
 from outbox.store.paging import Position, RowPage, Scan, walk
 
 # The current `key` comes first. Each older one has the time `until` which it is accepted.
@@ -24,9 +21,8 @@ class SourceRow(TypedDict):
     sealed: bytes
     overlapUntil: datetime | None
     createdAt: datetime
-    refusals: dict[
-        str, Document
-    ]  # Each has `reason`, `count` and `at`, under a hash of the reason.
+    # Each has `reason`, `count` and `at`, under a hash of the reason.
+    refusals: dict[str, Document]
 
 
 def keys_of(row: SourceRow, box: SecretBox) -> Keys:
@@ -43,9 +39,7 @@ class Sources:
 
     def insert(self, row: SourceRow) -> bool:
         """Return False if the name is taken."""
-        with suppress(DuplicateKeyError):
-            return self._sources.insert_one(dict(row)).acknowledged
-        return False
+        return insert_unless_taken(self._sources, dict(row))
 
     def find(self, source_id: str) -> SourceRow | None:
         return cast(SourceRow | None, self._sources.find_one({"_id": source_id}))
@@ -54,13 +48,13 @@ class Sources:
         return cast(list[SourceRow], self._sources.find().to_list())
 
     def count(self, tenant: str) -> int:
-        return self._sources.count_documents(_owned_by(tenant))
+        return self._sources.count_documents({"_id": ids_under(tenant)})
 
     def page(self, tenant: str, after: Position | None, limit: int) -> RowPage[SourceRow]:
         scan = Scan(self._sources, BY_ID, {}, ("_id",), ascending=True)
         if tenant == EVERY_TENANT:
             return walk([scan], {}, None, after, limit)
-        return walk([scan], _owned_by(tenant), None, after or [f"{tenant}:"], limit)
+        return walk([scan], {"_id": ids_under(tenant)}, None, after or [f"{tenant}:"], limit)
 
     def replace_if_unchanged(self, old: SourceRow, new: SourceRow) -> bool:
         """Every change seals anew, with a new nonce, so `sealed` serves as the revision."""
@@ -79,8 +73,4 @@ class Sources:
         self._sources.delete_one({"_id": source_id})
 
     def delete_all(self, tenant: str) -> None:
-        self._sources.delete_many(_owned_by(tenant))
-
-
-def _owned_by(tenant: str) -> Document:
-    return {"_id": {"$gt": f"{tenant}:", "$lt": f"{tenant};"}}
+        self._sources.delete_many({"_id": ids_under(tenant)})

@@ -4,9 +4,8 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NotRequired, TypedDict, cast
 
-from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import Collections, among
-from outbox.store.paging import Position, RowPage, Scan, walk
+from outbox.store.paging import Position, RowPage, page_ascending
 
 
 class TokenRow(TypedDict):
@@ -33,10 +32,9 @@ class Tokens:
     def page(
         self, tenant: str, after: Position | None, limit: int, portal: bool | None = None
     ) -> RowPage[TokenRow]:
-        equal = {} if tenant == EVERY_TENANT else {"tenant": tenant}
-        scan = Scan(self._tokens, "tenant", equal, ("tenant", "_id")[len(equal) :], ascending=True)
-        return walk(
-            [scan], {} if portal is None else {"portal": portal or None}, None, after, limit
+        query = {} if portal is None else {"portal": portal or None}
+        return page_ascending(
+            self._tokens, "tenant", ("tenant", "_id"), tenant, query, after, limit
         )
 
     def delete(self, token_id: str) -> None:

@@ -150,6 +150,9 @@ class Workers:
     def capacity(self, now: datetime) -> Capacity:
         return Capacity.of(self.alive(now))
 
+    def live_environments(self, now: datetime) -> set[str]:
+        return set(self._workers.distinct("environment", {"expiresAt": {"$gt": now}}))
+
     def note_pulse(self, pulse: Pulse, worker: str, time: datetime) -> None:
         update = {"$max": {"at": time}, "$set": {"worker": worker}}
         self._pulses.update_one({"_id": f"{self._environment}:{pulse}"}, update, upsert=True)

@@ -23,7 +23,7 @@ from outbox.manage.views import EndpointInfo
 from outbox.model.endpoint import Kind
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
 from outbox.security.guard import refusal
-from outbox.web.dashboard.forms import read_headers, read_keys
+from outbox.web.dashboard.forms import read_keys
 from outbox.web.dashboard.page_request import PageRequest
 
 _SHOWN = "shown."
@@ -166,9 +166,7 @@ class EndpointForm:
                 value = {one.name: from_text(one, text) for one, text in typed.items()}
         elif option.type is bool:
             value = bool(text)
-        elif option.name == "headers":
-            value = read_headers(text)
-        elif text.strip():
+        elif text.strip() or option.name == "headers":
             value = from_text(option, text)
         elif option.required:
             raise InvalidInput(f"give the {option.label}")

@@ -54,16 +54,3 @@ def read_keys(text: str) -> list[str]:
                 f"words between dots: did you mean {meant!r:.60}?"
             )
     return keys
-
-
-def read_headers(text: str) -> dict[str, str]:
-    headers: dict[str, str] = {}
-    for number, line in enumerate(filter(str.strip, text.split("\n")), 1):
-        name, colon, value = (part.strip() for part in line.partition(":"))
-        # The line is not quoted, since it may hold a credential.
-        if not colon:
-            raise InvalidInput(f"header {number} has no colon: write it as Name: value")
-        if name in headers:
-            raise InvalidInput(f"header {number} repeats an earlier name: join their values")
-        headers[name] = value
-    return headers

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from outbox.ops.health.tasks import stranded
+from outbox.ops.health.endpoints import stranded
 from outbox.web.dashboard.badges import TASK_BADGES
 from outbox.web.dashboard.page_request import PageRequest
 

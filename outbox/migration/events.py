@@ -1,14 +1,11 @@
-"""Marking the failed events of format 1 as dead letters, before retention can remove them."""
-
-from itertools import islice
+"""Converts the failed and the erased events of format 1."""
 
 from pymongo import UpdateOne
 
 from outbox.model.delivery import NOT_DEAD, id_bytes
 from outbox.model.names import Status
-from outbox.settings import Settings
 from outbox.store import Store
-from outbox.store.collections import ABSENT, PRESENT
+from outbox.store.collections import ABSENT, PRESENT, in_batches, unset
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.retention import identity_of
 from outbox.store.events.states import ANNOUNCED, DEAD_LETTER
@@ -16,12 +13,11 @@ from outbox.store.events.states import ANNOUNCED, DEAD_LETTER
 _BATCH = 500
 
 
-def convert(store: Store, settings: Settings) -> None:
-    """No notices follow, since these failures are old."""
+def mark_dead_letters(store: Store) -> None:
+    """Keep retention from removing them. No notices follow, since these failures are old."""
     events, deliveries = store.collections.events, store.collections.deliveries
     unmarked = {"status": Status.FAILED, "retainFrom": PRESENT, DEAD_LETTER: ABSENT}
-    found = events.find(unmarked, ["outbox", "retainFrom"])
-    while batch := list(islice(found, _BATCH)):
+    for batch in in_batches(events.find(unmarked, ["outbox", "retainFrom"]), _BATCH):
         failed = of_events(filter(None, map(identity_of, batch))) | {"status": Status.FAILED}
         is_dead: dict[bytes, bool] = {}
         for row in deliveries.find(failed, ["event", "reason"]):
@@ -37,3 +33,9 @@ def convert(store: Store, settings: Settings) -> None:
         ]
         if marks:
             events.bulk_write(marks, ordered=False)
+
+
+def remove_erased_headers(store: Store) -> None:
+    """Format 1 put a text in place of an erased event's headers."""
+    query = {"payloadErasedAt": PRESENT, "headers": "erased"}
+    store.collections.events.update_many(query, {"$unset": unset("headers")})
