@@ -65,6 +65,12 @@ def test_the_audit_log_gets_only_what_changed(operator, admin, receiver):
     assert "rate_limit: 5 → 7" in operator.open("/ui/audit-log").text
 
 
+def test_the_audit_log_shows_a_change_of_batches(operator, admin, receiver):
+    admin.endpoints.add("a", receiver.url())
+    admin.endpoints.update("a", batch={"size": 7})
+    assert 'batch: none → {"size": 7, ' in operator.open("/ui/audit-log").text
+
+
 def test_the_form_has_the_keys_of_each_exchange(operator, admin, receiver):
     admin.exchanges.add("orders")
     admin.endpoints.add("a", receiver.url(), keys=["a b", "c"], source="orders")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from datetime import datetime
 
+from outbox.endpoints.text import to_text
 from outbox.errors import InvalidInput
 from outbox.manage.views import AttemptInfo, BackfillInfo
 from outbox.model.fields import read_time
@@ -66,8 +67,8 @@ def detail(value: object) -> str:
     """Write one value of an audit entry's details."""
     if isinstance(value, datetime):
         return utc(value)
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value.keys() == {"old", "new"}:
         return f"{detail(value['old'])} → {detail(value['new'])}"
     if value in (None, []):
         return "none"
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return to_text(value)
