@@ -251,6 +251,8 @@ def test_a_payload_is_readable_and_its_download_is_named_after_the_event(operato
         ("latin", "Größe".encode("latin-1"), latin, "Größe", "latin.txt"),
         ("wide", "Größe".encode("utf-16"), 'text/plain;charset="utf-16"', "Größe", "wide.txt"),
         ("odd", b"plain", "text/plain; charset=unheard-of", "plain", "odd.txt"),
+        ("cut", b"plain", "text/plain; charset*", "plain", "cut.txt"),
+        ("host", b"plain-", "text/plain; charset=punycode", "plain-", "host.txt"),
     ):
         admin.events.publish("a", body, event_id=event_id, content_type=content_type)
         page = operator.find(event_id)

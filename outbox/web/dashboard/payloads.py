@@ -1,13 +1,13 @@
 """A body as text for a page. JSON is indented, and its numbers keep their digits."""
 
 import base64
+import codecs
 import json
 import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from email.message import EmailMessage
 from typing import Literal
 
 from markupsafe import Markup, escape
@@ -21,6 +21,8 @@ _DEEPEST_INDENT = 16
 _LONGEST_FILE_NAME = 100
 _ROW = 16
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|(\{\s*\}|\[\s*\]|[][{},])|([^][{},\s]+)')
+_CHARSET = re.compile(r';\s*charset\s*=\s*"?([\w.:-]+)', re.IGNORECASE)
+_CODECS_FOR_HOST_NAMES = ("idna", "punycode")  # Their time grows with the square of the size.
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
 # Controls, direction overrides and the like, by which a text could pose as another.
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
@@ -42,11 +44,10 @@ def body_of(event: EventDetail) -> bytes:
 
 def text_of(event: EventDetail) -> bytes | str:
     """Decode the body by the charset that its content type declares. A binary body stays bytes."""
-    header = EmailMessage()
-    header["Content-Type"] = event.content_type or ""
-    if charset := header.get_content_charset():
+    if declared := _CHARSET.search(event.content_type or ""):
         with suppress(LookupError, ValueError):
-            return body_of(event).decode(charset)
+            if codecs.lookup(declared[1]).name not in _CODECS_FOR_HOST_NAMES:
+                return body_of(event).decode(declared[1])
     return body_of(event) if event.payload is None else event.payload
 
 
