@@ -45,7 +45,7 @@ def gathered(values: dict[str, Any], options: Iterable[Option]) -> dict[str, Any
     for one in options:
         for part in one.parts:
             if (flag := f"{one.name}_{part.name}") in values:
-                values.setdefault(one.name, {})[part.name] = values.pop(flag)
+                values[one.name] = (values.get(one.name) or {}) | {part.name: values.pop(flag)}
     return values
 
 

@@ -109,6 +109,11 @@ def test_endpoints_of_every_kind(outbox, receiver, redis_url):
     outbox("endpoint", "show", "shop", code=4)
 
 
+def test_a_flag_for_one_part_adds_to_an_empty_table(outbox, receiver):
+    flags = ("--key", "#", "--batch", "", "--batch-size", 7)
+    assert outbox.json("endpoint", "add", "shop", receiver.url(), *flags)["batch"]["size"] == 7
+
+
 def test_exchanges_and_bindings(outbox):
     route = ["events", "--key", "order.#", "--exchange", "orders"]
     outbox("exchange", "add", "orders", "--type", "fanout")
