@@ -37,7 +37,7 @@ def apply(path: str, dry_run: bool, prune: bool, tenant: str | None) -> None:
         changes = apply_declaration(
             *connection(), tenant, file, source, prune=prune, dry_run=dry_run, progress=show
         )
-    if output.emitted({"dryRun": dry_run, "changes": changes}):
+    if output.printed_as_json({"dryRun": dry_run, "changes": changes}):
         return
     output.table(
         {

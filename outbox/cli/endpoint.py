@@ -6,7 +6,7 @@ import click
 
 from outbox.cli import endpoint_reports, flags, output
 from outbox.cli.endpoint_flags import flags_of, gathered, removal_flags
-from outbox.cli.session import admin, confirm, given
+from outbox.cli.session import admin, confirm, without_none
 from outbox.endpoints.kinds import Spec, addable_kinds, changeable_fields, spec_of
 from outbox.endpoints.options import ALL_OPTIONS, KEYS, SOURCE
 from outbox.model.endpoint import Kind
@@ -34,7 +34,7 @@ def _add_command(kind: str, spec: Spec) -> None:
         is_made = spec.secret and options.get("secret") is None
         made = admin().endpoints.secret(name) if is_made else None
         line = f"Added the endpoint {name}: {added.destination}"
-        output.result(added.as_json() | given(secret=made), line, _use_of(made, spec))
+        output.result(added.as_json() | without_none(secret=made), line, _use_of(made, spec))
 
 
 for _kind, _spec in addable_kinds().items():
@@ -92,7 +92,7 @@ def rotate(name: str, secret: str | None, overlap: str) -> None:
     new = admin().endpoints.rotate_secret(name, secret=secret, overlap=overlap)
     made = new if secret is None else None
     output.result(
-        given(name=name, secret=made),
+        without_none(name=name, secret=made),
         f"Rotated the secret of {name}. The old one works too for {overlap}.",
         _use_of(made, spec_of(admin().endpoints.get(name).kind)),
     )

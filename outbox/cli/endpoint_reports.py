@@ -9,19 +9,19 @@ import click
 from outbox.cli import files, flags, output
 from outbox.cli.endpoint_flags import flags_of
 from outbox.cli.failures import FAILED
-from outbox.cli.session import admin, all_items, given
+from outbox.cli.session import admin, all_items, without_none
 from outbox.endpoints.options import OPTIONS
 from outbox.errors import OutboxError
 from outbox.model.durations import to_seconds
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
-from outbox.ops.wording import backlog_parts, counted, span
+from outbox.ops.wording import backlog_parts, counted, duration_text
 
 if TYPE_CHECKING:
     from outbox.manage.views import AttemptInfo, BackfillInfo, EndpointInfo
     from outbox.store.monitoring.backlog import Backlog
 
 _COUNTED_TOGETHER = 10
-_LOOK_EVERY = 0.1
+_POLL_SECONDS = 0.1
 
 
 def _health(found: "EndpointInfo") -> output.Styled:
@@ -41,7 +41,9 @@ def list_(health: str | None, search: str | None) -> None:
             ids = [one.id for one in found[start : start + _COUNTED_TOGETHER]]
             backlogs |= admin().status.backlogs(ids)
             show(len(backlogs))
-    if output.emitted({"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]}):
+    if output.printed_as_json(
+        {"items": [one.as_json() | {"backlog": backlogs[one.id]} for one in found]}
+    ):
         return
     output.listing(
         found,
@@ -67,7 +69,7 @@ def show(name: str) -> None:
     found = admin().endpoints.get(name)
     bindings = list(all_items(admin().bindings.list, endpoint=name))
     backlog = admin().status.backlogs([found.id])[found.id]
-    if output.emitted(found.as_json() | {"bindings": bindings, "backlog": backlog}):
+    if output.printed_as_json(found.as_json() | {"bindings": bindings, "backlog": backlog}):
         return
     target, age = found.target.get, backlog.oldest_due_age
     output.facts(
@@ -96,7 +98,7 @@ def show(name: str) -> None:
             "Backfill": found.backfill and _progress(found.backfill),
             "Backlog": backlog_parts(backlog),
             "Deliveries": f"{backlog.in_flight} in flight, {backlog.failed} failed",
-            "Oldest due": None if age is None else span(age),
+            "Oldest due": None if age is None else duration_text(age),
         }
     )
 
@@ -133,7 +135,7 @@ def test(name: str, wait: str, event_type: str | None) -> None:
             else "run `outbox doctor`"
         )
         raise OutboxError(f"the test event {event_id} had no answer within {wait}: {why}")
-    if not output.emitted({"eventId": event_id, "attempt": attempt}):
+    if not output.printed_as_json({"eventId": event_id, "attempt": attempt}):
         output.facts(
             {
                 "Test event": event_id,
@@ -153,7 +155,7 @@ def _first_attempt(event_id: str, deadline: float) -> "AttemptInfo | None":
         for delivery in owner.deliveries.list(event_id=event_id):
             if attempts := owner.deliveries.attempts(delivery.id).items:
                 return attempts[-1]
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)
     return None
 
 
@@ -167,7 +169,7 @@ def backfill(name: str, wait: bool, **times: Any) -> None:
     state = admin().endpoints.backfill(name, **times)
     with output.progress("Examining events") as show:
         while wait and state.running:
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_SECONDS)
             state = admin().endpoints.get(name).backfill or state
             show(state.examined)
     output.result(state, f"The backfill of {name} is {_progress(state)}.")
@@ -190,8 +192,8 @@ def preview(name: str, payload: str | None, **options: Any) -> None:
     if payload is not None:
         text = files.read_text(payload[1:]) if payload.startswith("@") else payload
         options["payload"] = text.encode(errors="surrogateescape")
-    shown = admin().endpoints.preview(name, **given(**options))
-    if output.emitted(shown):
+    shown = admin().endpoints.preview(name, **without_none(**options))
+    if output.printed_as_json(shown):
         return
     verdict = shown.not_sent_because or "it is sent"
     output.facts({"Result": verdict, "Content type": shown.content_type})

@@ -54,7 +54,7 @@ def list_() -> None:
 def show(routing_key: str) -> None:
     """Show an event type with its example and its schema."""
     found = admin().event_types.get(routing_key)
-    if output.emitted(found):
+    if output.printed_as_json(found):
         return
     output.facts({"Routing key": found.routing_key, "Description": found.description or None})
     for title, value in {"Example": found.example, "Schema": found.schema}.items():

@@ -65,7 +65,7 @@ def events(**wanted: Any) -> None:
 @flags.any_tenant
 def show(event_id: str | None, ref: str | None, only_payload: bool) -> None:
     """Show where an event is: its deliveries, their attempts and its payload."""
-    if not only_payload and task.takes_over(task.show, event_id):
+    if not only_payload and task.run_if_task(task.show, event_id):
         return
     event = admin().events.get(event_id, ref=ref)
     if only_payload:
@@ -79,7 +79,7 @@ def show(event_id: str | None, ref: str | None, only_payload: bool) -> None:
         for one in all_items(admin().deliveries.list, event_ref=event.ref)
     ]
     tried = [one.as_json() | {"history": attempts} for one, attempts in deliveries]
-    if output.emitted(event.as_json() | {"deliveries": tried}):
+    if output.printed_as_json(event.as_json() | {"deliveries": tried}):
         return
     _show_event(event)
     for delivery, attempts in deliveries:

@@ -131,7 +131,7 @@ def wants_json() -> bool:
     return bool(click.get_current_context().meta.get("--json"))
 
 
-def emitted(value: object) -> bool:
+def printed_as_json(value: object) -> bool:
     """Under --json, print the value and return True."""
     if wants_json():
         click.echo(json_line(value))
@@ -145,7 +145,7 @@ def json_line(value: object) -> str:
 
 def result(value: object, *lines: str | None) -> None:
     """Print the value under --json, and else the lines that are not empty."""
-    if not emitted(value):
+    if not printed_as_json(value):
         for line in filter(None, lines):
             say(line)
 
@@ -153,7 +153,7 @@ def result(value: object, *lines: str | None) -> None:
 def listing(items: Iterable[T], row: Callable[[T], Row], *, empty: str = "") -> None:
     """`items` is all that there is, or a `Page` that may have a cursor to go on from."""
     is_page = hasattr(items, "next_cursor")
-    if not emitted(items if is_page else {"items": (items := list(items))}):
+    if not printed_as_json(items if is_page else {"items": (items := list(items))}):
         table(map(row, items), empty=empty)
         if getattr(items, "next_cursor", None):
             note("There may be more: raise --limit, or add a filter.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox.cli import files, flags, output
-from outbox.cli.session import admin, given
+from outbox.cli.session import admin, without_none
 from outbox.errors import Forbidden, InvalidInput, NotFound
 from outbox.model.names import Status
 from outbox.ops.wording import counted
@@ -37,7 +37,7 @@ def publish(routing_key: str | None, payload: str | None, path: str | None, **op
 
     PAYLOAD is JSON text, or @FILE. For any other text or bytes, give --content-type.
     """
-    options = given(**options)
+    options = without_none(**options)
     if path is not None and routing_key is None and not options:
         _publish_file(path)
         return

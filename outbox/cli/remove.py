@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from outbox.cli import flags, output
-from outbox.cli.session import admin, confirm_erasure, given
+from outbox.cli.session import admin, confirm_erasure, without_none
 from outbox.ops.wording import counted
 
 
@@ -46,7 +46,7 @@ def discard(
     Its eventId can then be published again.
     """
     named = event_id is not None or ref is not None
-    if named == (status is not None) or (named and given(**filters)):
+    if named == (status is not None) or (named and without_none(**filters)):
         raise click.UsageError("Give either EVENT_ID, or --status FAILED with the filters.")
     if named:
         event = admin().events.get(event_id, ref=ref)

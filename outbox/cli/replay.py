@@ -52,7 +52,7 @@ def replay(
         raise click.UsageError("Give either EVENT_ID, or --status with --since and --until.")
     if (options["endpoint"] if status == Status.UNROUTED else routing_key) is not None:
         raise click.UsageError("--key goes with --status UNROUTED, and --endpoint with the rest.")
-    if task.takes_over(task.retry, event_id):
+    if task.run_if_task(task.retry, event_id):
         return
     with output.progress("Replaying") as show:
         bulk: dict[str, Any] = {
@@ -112,7 +112,7 @@ def cancel(event_id: str | None, ref: str | None, endpoint: str | None) -> None:
     It also lets a failed delivery stop blocking its ordering key. Exits with 1 if a delivery is
     being sent, and so could not be cancelled.
     """
-    if task.takes_over(task.cancel, event_id):
+    if task.run_if_task(task.cancel, event_id):
         return
     cancelled = missed = 0
     event = admin().events.get(event_id, ref=ref)

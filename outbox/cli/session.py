@@ -66,7 +66,7 @@ def first_items(
                 return replace(page, items=tuple(found))
 
 
-def given(**options: Any) -> dict[str, Any]:
+def without_none(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox.cli import files, flags, output
-from outbox.cli.session import admin, all_items, confirm, given
+from outbox.cli.session import admin, all_items, confirm, without_none
 from outbox.security.providers import OPTIONS, PROVIDERS
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def source() -> None:
 @flags.one_tenant
 def add(name: str, **options: Any) -> None:
     """Add a source, and print the URL to give the provider."""
-    _report("Added", admin().sources.add(name, **given(**options)))
+    _report("Added", admin().sources.add(name, **without_none(**options)))
 
 
 @source.command("list")
@@ -66,7 +66,7 @@ def list_() -> None:
 def show(name: str) -> None:
     """Show a source, and why it has refused requests."""
     found = admin().sources.get(name)
-    if output.emitted(found):
+    if output.printed_as_json(found):
         return
     output.facts(
         {"URL": found.url, "Provider": found.provider, "Description": found.description or None}
@@ -89,7 +89,7 @@ def show(name: str) -> None:
 @flags.one_tenant
 def update(name: str, **options: Any) -> None:
     """Change a source. An empty value removes an option."""
-    _report("Updated", admin().sources.update(name, **given(**options)))
+    _report("Updated", admin().sources.update(name, **without_none(**options)))
 
 
 @source.command()

@@ -9,9 +9,9 @@ import click
 from outbox.cli import flags, output
 from outbox.cli.failures import FAILED
 from outbox.cli.output import Styled
-from outbox.cli.session import admin, connection, given
+from outbox.cli.session import admin, connection, without_none
 from outbox.errors import ConfigurationError
-from outbox.ops.wording import backlog_parts, counted, some, span
+from outbox.ops.wording import backlog_parts, counted, duration_text, first_few
 
 if TYPE_CHECKING:
     from outbox.manage.cluster import Cluster, LastRun
@@ -45,7 +45,8 @@ def init(shard: bool) -> None:
     done = f"Its tenants are spread over: {', '.join(shards)}." if shards else done
     found = {"database": settings.database_name, "indexesCreated": created, "migrated": migrates}
     output.result(
-        found | given(shards=shards), f"The database {settings.database_name} is ready. {done}"
+        found | without_none(shards=shards),
+        f"The database {settings.database_name} is ready. {done}",
     )
 
 
@@ -59,7 +60,7 @@ def status() -> None:
     store, settings = connection()
     store.schema.check_migrated()
     found = admin().status.overview(minutes=_CHART_MINUTES)
-    if output.emitted(found):
+    if output.printed_as_json(found):
         return
     cluster = found.cluster
     assert cluster, "the command line acts as the administrator"
@@ -77,10 +78,10 @@ def _work(found: "Overview") -> dict[str, object]:
     return {
         "Tenant": found.tenant,
         "Events": f"{events.pending} to route, {events.unrouted} unrouted, {events.failed} failed",
-        "Next event": None if next_age is None else f"written {span(next_age)} ago",
+        "Next event": None if next_age is None else f"written {duration_text(next_age)} ago",
         "Backlog": backlog_parts(backlog),
         "Deliveries": f"{backlog.in_flight} in flight, {backlog.failed} failed",
-        "Oldest due": "nothing is due" if age is None else span(age),
+        "Oldest due": "nothing is due" if age is None else duration_text(age),
         "Succeeded": _chart([point.succeeded for point in found.series]),
         "Failed": _chart([point.failed for point in found.series]),
         "Endpoints": ", ".join(health) or "none",
@@ -89,7 +90,7 @@ def _work(found: "Overview") -> dict[str, object]:
 
 def _processes(cluster: "Cluster") -> dict[str, object]:
     def last(pulse: "LastRun | None") -> object:
-        return f"{span(pulse.age)} ago" if pulse else Styled("never", "yellow")
+        return f"{duration_text(pulse.age)} ago" if pulse else Styled("never", "yellow")
 
     names = [worker.name for worker in cluster.workers]
     nodes = {poller.partition: poller.node for poller in cluster.pollers}
@@ -99,7 +100,7 @@ def _processes(cluster: "Cluster") -> dict[str, object]:
         for partition, label in enumerate(labels)
     }
     return pollers | {
-        "Workers": f"{len(names)}: {some(names)}" if names else Styled("none", "red"),
+        "Workers": f"{len(names)}: {first_few(names)}" if names else Styled("none", "red"),
         "Last tick": last(cluster.tick),
         "Last poll": last(cluster.poll),
         "Last recovery": last(cluster.recovery),
@@ -131,7 +132,7 @@ def doctor() -> None:
         fix = "Correct it in the environment or in .env. Nothing starts until then."
         findings = [problem("settings", "invalid_settings", f"{error}.", fix)]
     problems = sum(finding.level == "problem" for finding in findings)
-    if not output.emitted({"ok": not problems, "findings": findings}):
+    if not output.printed_as_json({"ok": not problems, "findings": findings}):
         for finding in findings:
             level = Styled(finding.level.ljust(9), output.state(finding.level).style)
             output.say(level, Styled(finding.check.ljust(11), "bold"), finding.message)

@@ -18,13 +18,13 @@ from outbox.model.names import DEFAULT_TENANT, Status
 if TYPE_CHECKING:
     from outbox.manage.views import EventInfo
 
-MAX_PER_LOOK = 3000
+MAX_PER_POLL = 3000
 MAX_REMEMBERED = 20_000
 
-_LOOK_EVERY = 0.5
+_POLL_SECONDS = 0.5
 # An event is stamped when its claim starts, and can be read only once that has committed.
 _OVERLAP = timedelta(seconds=2)
-_RECHECKS_PER_LOOK = 50
+_RECHECKS_PER_POLL = 50
 _NEWEST_PENDING = 20
 _FOR_EVER = datetime(9999, 1, 1, tzinfo=UTC)
 _FINISHED = (Status.DONE, Status.FAILED, Status.UNROUTED)
@@ -45,18 +45,18 @@ class Follower:
             last = all_items(self._events.list, status=status, limit=count, **self._wanted)
             yield from self._changed(list(islice(last, count))[::-1])
 
-    def look(self, now: datetime) -> Iterator["EventInfo"]:
+    def poll(self, now: datetime) -> Iterator["EventInfo"]:
         listing, wanted = self._events.list, self._wanted
         # A period with an end leaves out what is not yet claimed, however much that is.
         received = all_items(listing, since=self._since, until=_FOR_EVER, **wanted)
-        recent = list(islice(received, MAX_PER_LOOK))
-        if len(recent) == MAX_PER_LOOK:
+        recent = list(islice(received, MAX_PER_POLL))
+        if len(recent) == MAX_PER_POLL:
             output.note("Events come faster than this can show them, so some are left out.")
         pending = listing(status=Status.PENDING, limit=_NEWEST_PENDING, **wanted).items
         found = [*reversed(recent), *reversed(pending)]
         listed = {event.ref for event in found}
         others = (ref for ref in self._open if ref not in listed)
-        for ref in list(islice(others, _RECHECKS_PER_LOOK)):
+        for ref in list(islice(others, _RECHECKS_PER_POLL)):
             try:
                 found.insert(0, self._events.get(ref=ref))
             except NotFound:
@@ -101,9 +101,9 @@ def tail(status: str | None, lines: int, **wanted: Any) -> None:
         output.note("Following events. Ctrl-C stops.")
         away = False
         while True:
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_SECONDS)
             try:
-                for event in follower.look(clock.now()):
+                for event in follower.poll(clock.now()):
                     if status in (None, event.status):
                         _print(event)
                 away = False
@@ -117,7 +117,7 @@ def _print(event: "EventInfo") -> None:
     from outbox.manage.views import EventInfo
 
     summary = {name: getattr(event, name) for name in EventInfo.__dataclass_fields__}
-    if output.emitted(EventInfo(**summary)):
+    if output.printed_as_json(EventInfo(**summary)):
         return
     status = output.state(event.status)
     output.say(

@@ -20,7 +20,7 @@ def task() -> None:
     """Manage enqueued Celery tasks. An ID is what `enqueue` returned."""
 
 
-def takes_over(command: click.Command, id_: str | None) -> bool:
+def run_if_task(command: click.Command, id_: str | None) -> bool:
     """Run this command in place of one for events, if the id is that of a task."""
     try:
         admin().tasks.get(id_ or "")
@@ -58,7 +58,7 @@ def list_(**wanted: Any) -> None:
 def show(task_id: str) -> None:
     """Show a task with its steps, its attempts and their tracebacks."""
     found = admin().tasks.get(task_id)
-    if output.emitted(found):
+    if output.printed_as_json(found):
         return
     facts: dict[str, object] = {"Task": found.id, "Name": found.name, "Queue": found.queue}
     facts |= {"State": output.state(found.state), "Error": found.error, "Due": found.due_at}

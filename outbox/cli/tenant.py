@@ -56,7 +56,7 @@ def set_limits(name: str, **limits: Any) -> None:
 
 
 def _show_limits(found: "TenantLimits") -> None:
-    if output.emitted(found):
+    if output.printed_as_json(found):
         return
     rate = found.publish_rate
     output.facts(

@@ -21,7 +21,7 @@ MIN_TIMEOUT, MAX_TIMEOUT = 0.1, 300
 MAX_RETRIES = 50
 MAX_RETRY_WAIT = 30 * 86400
 MAX_STATUSES = 20
-MAX_BATCH_WAIT = 60
+MAX_BATCH_WAIT_SECONDS = 60
 
 
 def keys(given: str | Iterable[str]) -> list[str]:
@@ -119,8 +119,8 @@ def timeout(value: object) -> float | str:
 
 
 def batch_wait(value: object) -> float | str:
-    if to_seconds(value) > MAX_BATCH_WAIT:
-        raise InvalidInput(f"the batch wait must be at most {MAX_BATCH_WAIT} seconds")
+    if to_seconds(value) > MAX_BATCH_WAIT_SECONDS:
+        raise InvalidInput(f"the batch wait must be at most {MAX_BATCH_WAIT_SECONDS} seconds")
     return _duration(value)
 
 

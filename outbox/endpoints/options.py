@@ -34,8 +34,8 @@ class InvalidOption(InvalidInput):
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Lay any bad input that is found inside to the option `name`."""
+def errors_about(name: str) -> Iterator[None]:
+    """Raise any bad input that the block finds as an error of the option `name`."""
     try:
         yield
     except InvalidOption:
@@ -72,7 +72,7 @@ class Option:
         """None stands for an option that is not set, and so does empty text."""
         if self.default is None and (value is None or value == ""):
             return None
-        with blaming(self.name):
+        with errors_about(self.name):
             return self._checked_parts(value) if self.parts else self.check(value)
 
     def stored(self, value: Any) -> Any:
@@ -101,7 +101,7 @@ def checked_fields(
     """Check a target's fields, or the parts of a `table`. Those that are set get stored names."""
     checked = {}
     for one in fields:
-        with blaming(f"{table}.{one.name}" if table else one.name):
+        with errors_about(f"{table}.{one.name}" if table else one.name):
             value = given.get(one.name)
             if (value := one.default if value in (None, "") else value) is not None:
                 checked[one.stored_name] = one.check(value)

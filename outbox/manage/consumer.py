@@ -23,7 +23,7 @@ from outbox.model.reply import MAX_ERROR, Outcome, Reply
 DEFAULT_MESSAGES, MAX_MESSAGES = 10, 1000
 MAX_WAIT = 60
 DEFAULT_VISIBILITY, MIN_VISIBILITY, MAX_VISIBILITY = 30, 0.1, 12 * 3600
-LOOK_EVERY = 0.1
+POLL_SECONDS = 0.1
 
 
 class Consumer:
@@ -59,7 +59,7 @@ class Consumer:
             if messages or time.monotonic() >= deadline:
                 self._flush_counts()
                 return messages
-            time.sleep(LOOK_EVERY)
+            time.sleep(POLL_SECONDS)
 
     def ack(self, receipts: Iterable[str]) -> Answered:
         """End these deliveries as done."""

@@ -12,7 +12,7 @@ from outbox.manage.paging import Progress
 from outbox.manage.scope import Scope
 from outbox.manage.views import Erased
 
-_LOOK_EVERY = 0.1
+_POLL_SECONDS = 0.1
 
 
 def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
@@ -85,7 +85,7 @@ def _wait_for_requests(scope: Scope, is_done: Callable[[], bool]) -> bool:
     while not is_done():
         if time.monotonic() > deadline:
             return False
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)
     return True
 
 

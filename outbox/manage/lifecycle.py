@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from outbox.delivery.pull import time_out
-from outbox.endpoints.options import blaming
+from outbox.endpoints.options import errors_about
 from outbox.errors import Conflict, Forbidden, OutboxError
 from outbox.manage.bindings import bind
 from outbox.manage.endpoint_options import differences
@@ -42,7 +42,7 @@ def create(
     keys: Iterable[str],
     queue: str | None = None,
 ) -> Endpoint:
-    with blaming("name"):
+    with errors_about("name"):
         check_name("the endpoint", endpoint.name)
     store = scope.store
     Exchanges(scope).get(exchange)

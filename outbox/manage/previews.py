@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from outbox.endpoints.filters import is_json, passed_over
-from outbox.endpoints.options import blaming
+from outbox.endpoints.options import errors_about
 from outbox.endpoints.transforms.renderers import TransformFailed, with_renderers
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
@@ -74,7 +74,7 @@ def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
 def transformed(endpoint: Endpoint, event: Event) -> Event:
     if not (template := endpoint.transform):
         return event
-    with _turn_of(endpoint.tenant), blaming("transform"):
+    with _turn_of(endpoint.tenant), errors_about("transform"):
         try:
             return with_renderers(lambda renderers: renderers.apply(event.tenant, template, event))
         except TransformFailed as error:

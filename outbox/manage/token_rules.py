@@ -6,7 +6,7 @@ from typing import Any
 
 from outbox.endpoints.headers import is_credential
 from outbox.endpoints.kinds import Target
-from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
+from outbox.endpoints.options import ALL_OPTIONS, Option, errors_about
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.errors import Forbidden, InvalidInput, RateLimited
 from outbox.manage.scope import Scope
@@ -104,7 +104,7 @@ def check_credentials_stay(
         return
     headers = stored.shown["headers"] if headers is None else headers
     if kept := [*_kept_logins(stored, options), *_kept_headers(headers)]:
-        with blaming("url"):
+        with errors_about("url"):
             raise InvalidInput(
                 f"the URL names another server, and stored credentials do not follow it: "
                 f"give {' and '.join(kept)} again, or remove what is no longer needed"

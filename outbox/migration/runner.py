@@ -21,10 +21,10 @@ log = logging.getLogger("outbox.migration")
 Report = Callable[[str], None]
 Actions = Mapping[str, Callable[[], object]]
 
-_LOOK_EVERY = 0.2
-_REMIND_EVERY = 30.0
+_POLL_SECONDS = 0.2
+_REMINDER_SECONDS = 30.0
 # One step may rewrite millions of documents, so OUTBOX_MONGO_TIMEOUT does not apply to it.
-_STEP_TIMEOUT = 86_400
+_STEP_TIMEOUT_SECONDS = 86_400
 
 
 def migrate(
@@ -64,7 +64,7 @@ def _convert(
                 for name, action in actions.items():
                     lease.check()
                     report(f"migrating to format {FORMAT_VERSION}: {name}")
-                    with pymongo.timeout(_STEP_TIMEOUT):
+                    with pymongo.timeout(_STEP_TIMEOUT_SECONDS):
                         action()
                 store.schema.mark_converted(part)
                 return
@@ -83,8 +83,8 @@ def _wait(reasons: Iterator[str], report: Report, exit_if_asked: Callable[[], No
     """Wait for as long as there is a reason, and say which."""
     said, said_at = "", 0.0
     for reason in reasons:
-        if reason != said or time.monotonic() - said_at > _REMIND_EVERY:
+        if reason != said or time.monotonic() - said_at > _REMINDER_SECONDS:
             report(reason)
             said, said_at = reason, time.monotonic()
         exit_if_asked()
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)

@@ -13,7 +13,7 @@ _UNITS = ((86400, "d"), (3600, "h"), (60, "m"), (1, "s"))
 _MOST_NAMES = 5
 
 
-def span(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     """Write a duration, such as `0.4s`, `42s`, `3m 5s` or `2d 1h`."""
     if seconds < 10:
         return f"{seconds:.1f}s"
@@ -30,7 +30,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
-def some(names: Iterable[str]) -> str:
+def first_few(names: Iterable[str]) -> str:
     """List the first few names in order, and count the rest."""
     ordered = sorted(names)
     more = len(ordered) - _MOST_NAMES
@@ -53,4 +53,4 @@ def by_reason(named: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     names: dict[str, list[str]] = {}
     for reason, name in named:
         names.setdefault(reason.removesuffix("."), []).append(name)
-    return [(reason, some(group)) for reason, group in names.items()]
+    return [(reason, first_few(group)) for reason, group in names.items()]

@@ -16,7 +16,7 @@ from outbox.store.store import Store
 T = TypeVar("T")
 
 # MongoDB ends a transaction after a minute.
-_TIMEOUT = 55
+_TIMEOUT_SECONDS = 55
 
 
 class _ClockReadOnce(ServerClock):
@@ -48,5 +48,9 @@ class AtomicStore(Store):
             return result
 
         client = self.collections.db.client
-        with pymongo.timeout(_TIMEOUT), client.start_session() as session, session.bind(False):
+        with (
+            pymongo.timeout(_TIMEOUT_SECONDS),
+            client.start_session() as session,
+            session.bind(False),
+        ):
             return session.with_transaction(run, ReadConcern("local"), WriteConcern("majority"))

@@ -7,7 +7,7 @@ from outbox.store.collections import Collections
 
 _RESYNC_AFTER = 5.0
 # A slower answer says little about the time, so the next call asks again.
-_TRUSTED_ROUND_TRIP = 0.25
+_TRUSTED_ROUND_TRIP_SECONDS = 0.25
 
 
 class ServerClock:
@@ -40,6 +40,6 @@ class ServerClock:
         server_time = self._db.command("hello")["localTime"].replace(tzinfo=UTC)
         answered = time.monotonic()
         self._reading = reading = (server_time, answered)
-        if answered - asked < _TRUSTED_ROUND_TRIP:
+        if answered - asked < _TRUSTED_ROUND_TRIP_SECONDS:
             self._good_until = answered + _RESYNC_AFTER
         return reading

@@ -34,7 +34,7 @@ HARMLESS_ERRORS = (CANCELLED, ENDPOINT_DELETED, ERASED, EXPIRED)
 _BATCH = 200
 _DELIVERY_FIELDS = {"attempts": 1, "endpoint": 1}
 # Finding the events that were never claimed takes a scan, which outlasts OUTBOX_MONGO_TIMEOUT.
-_SCAN_TIMEOUT = 3600
+_SCAN_TIMEOUT_SECONDS = 3600
 
 
 class Erasure:
@@ -119,7 +119,7 @@ class Erasure:
     def remove_the_rest(self, tenant: str) -> None:
         """The audit log keeps who did what and when, but no longer to what."""
         named = self._collections.named
-        with pymongo.timeout(_SCAN_TIMEOUT):
+        with pymongo.timeout(_SCAN_TIMEOUT_SECONDS):
             for name in ("bindings", "exchanges"):
                 named(name).delete_many({"tenant": tenant})
             for name in ("queues", "series"):
@@ -141,7 +141,7 @@ class Erasure:
     def _scan(self, collection: Collection[Document], query: Document) -> Iterator[list[Document]]:
         rows = collection.find(query, _DELIVERY_FIELDS, batch_size=_BATCH)
         while True:
-            with pymongo.timeout(_SCAN_TIMEOUT):
+            with pymongo.timeout(_SCAN_TIMEOUT_SECONDS):
                 batch = list(islice(rows, _BATCH))
             if not batch:
                 return

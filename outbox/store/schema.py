@@ -20,7 +20,7 @@ Part = Literal["open", "history"]
 _PARTS: list[Part] = ["open", "history"]
 
 _FORMAT = {"_id": "format"}
-_BUILD_TIMEOUT = 3600
+_BUILD_TIMEOUT_SECONDS = 3600
 _INDEX_CONFLICTS = (85, 86)
 
 
@@ -108,7 +108,7 @@ class Schema:
     def create_indexes(self) -> None:
         for name, indexes in self.missing_indexes().items():
             collection = self._collections.named(name)
-            with pymongo.timeout(_BUILD_TIMEOUT):
+            with pymongo.timeout(_BUILD_TIMEOUT_SECONDS):
                 try:
                     collection.create_indexes(indexes)
                 except DuplicateKeyError:

@@ -13,7 +13,7 @@ from outbox.store.indexes import INDEXES, SHARD_KEYS, SHARDED_INDEXES
 from outbox.store.shards import LAYOUT, Partition
 from outbox.store.store import Store
 
-_TIMEOUT = 24 * 3600
+_TIMEOUT_SECONDS = 24 * 3600
 _UNAUTHORIZED = 13
 
 
@@ -36,7 +36,7 @@ class Sharding:
             )
         for name in SHARD_KEYS:
             self._check_collection(name)
-        with pymongo.timeout(_TIMEOUT):
+        with pymongo.timeout(_TIMEOUT_SECONDS):
             odd = self._collections.events.find_one({"tenant": {"$type": "array"}}, ["_id"])
         if odd:
             raise ConfigurationError(
@@ -47,7 +47,7 @@ class Sharding:
     def apply(self) -> list[str]:
         """Returns the shards. The balancer then moves what is stored already."""
         shards, admin = self.shards() or [], self._client.admin
-        with pymongo.timeout(_TIMEOUT):
+        with pymongo.timeout(_TIMEOUT_SECONDS):
             for shard in shards:
                 admin.command("addShardToZone", shard, zone=_zone(shard))
             for name, key in SHARD_KEYS.items():

@@ -48,7 +48,7 @@ from outbox.store.task_queries import TaskQueries
 from outbox.store.tasks import Tasks
 from outbox.threads import DaemonThreads
 
-_CLOSE_TIMEOUT = 1.0
+_CLOSE_TIMEOUT_SECONDS = 1.0
 
 
 class Store:
@@ -129,5 +129,5 @@ class Store:
     def close(self) -> None:
         """Close the client that `connect` made."""
         # The client tries to end its sessions, and would wait 30 s for a server that is away.
-        with pymongo.timeout(_CLOSE_TIMEOUT):
+        with pymongo.timeout(_CLOSE_TIMEOUT_SECONDS):
             self.collections.db.client.close()

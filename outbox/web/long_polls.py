@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from outbox.errors import RateLimited
-from outbox.manage.consumer import LOOK_EVERY, Consumer
+from outbox.manage.consumer import POLL_SECONDS, Consumer
 from outbox.model.message import ReceivedMessage
 from outbox.store import Store
 from outbox.store.deliveries.rows import endpoint_of
@@ -22,8 +22,8 @@ MAX_WAITING = 1000
 MAX_WAITING_FOR_A_TENANT = 200
 _TAKING_AT_ONCE = 8  # The other slots stay free for other requests.
 # Without a due delivery, this is how soon an expired claim or a revoked secret is noticed.
-_TAKE_EVERY = 1.0
-_REST_WHEN_HELD = 0.2  # A cap, a rate or a pause keeps back what is due.
+_RECEIVE_INTERVAL_SECONDS = 1.0
+_HELD_PAUSE_SECONDS = 0.2  # A cap, a rate or a pause keeps back what is due.
 
 Take = Callable[[], list[ReceivedMessage]]
 
@@ -68,7 +68,7 @@ class LongPolls:
     async def _look(
         self, request: Request, consumer: Consumer, take: Take, deadline: float
     ) -> list[ReceivedMessage]:
-        take_at = time.monotonic() + _TAKE_EVERY
+        take_at = time.monotonic() + _RECEIVE_INTERVAL_SECONDS
         while time.monotonic() < deadline:
             is_due = await self._has_due.submit(consumer.endpoint_id)
             if self.is_stopping() or await request.is_disconnected():
@@ -76,10 +76,10 @@ class LongPolls:
             if is_due or time.monotonic() >= take_at:
                 if messages := await self._take(consumer, take):
                     return messages
-                take_at = time.monotonic() + _TAKE_EVERY
+                take_at = time.monotonic() + _RECEIVE_INTERVAL_SECONDS
             # All wake at the same moments, to share their query.
             await asyncio.sleep(
-                LOOK_EVERY - time.monotonic() % LOOK_EVERY + is_due * _REST_WHEN_HELD
+                POLL_SECONDS - time.monotonic() % POLL_SECONDS + is_due * _HELD_PAUSE_SECONDS
             )
         return []
 

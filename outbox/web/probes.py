@@ -15,7 +15,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.web.route import authenticate
 
-_REUSE_FOR = 1.0
+_REUSE_SECONDS = 1.0
 
 
 class _LatestHealth:
@@ -30,7 +30,7 @@ class _LatestHealth:
 
     async def get(self) -> HealthChecks:
         async with self._lock:
-            if self._health is None or time.monotonic() - self._checked_at > _REUSE_FOR:
+            if self._health is None or time.monotonic() - self._checked_at > _REUSE_SECONDS:
                 self._health = await run_in_threadpool(check_health, self._store, self._settings)
                 self._checked_at = time.monotonic()
             return self._health

@@ -8,7 +8,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from outbox.endpoints.headers import check_endpoint_headers
-from outbox.endpoints.options import Option, blaming
+from outbox.endpoints.options import Option, errors_about
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.endpoints.webhook.spec import check_new_url
 from outbox.errors import InvalidInput
@@ -21,7 +21,7 @@ def merge(option: Option, given: Parts, stored: Parts, allow_networks: Networks)
     """The whole option, in which each part that came back masked has its stored value."""
     parts = dict(given)
     if "tokenUrl" in parts:
-        with blaming("oauth2.token_url"):
+        with errors_about("oauth2.token_url"):
             url = check_new_url(parts["tokenUrl"], allow_networks, stored.get("tokenUrl"))
             if parse_webhook_url(url).userinfo:
                 raise InvalidInput("give the login as the client id and secret, not in the URL")
@@ -30,14 +30,14 @@ def merge(option: Option, given: Parts, stored: Parts, allow_networks: Networks)
             stored = {}  # a secret that its owner cannot read must not follow to another server
     for part in option.parts:
         if parts.get(part.stored_name) == MASK and part.secret:
-            with blaming(f"{option.name}.{part.name}"):
+            with errors_about(f"{option.name}.{part.name}"):
                 if part.stored_name not in stored:
                     raise InvalidInput(f"the {part.label.lower()} is masked: give the real one")
             parts[part.stored_name] = stored[part.stored_name]
     if option.name == "tls":
         _check_tls(parts)
     if option.name == "legacy_signature":
-        with blaming("legacy_signature.header"):
+        with errors_about("legacy_signature.header"):
             check_endpoint_headers({parts["header"]: parts.get("prefix", "")})
     return parts
 
@@ -56,7 +56,7 @@ def check_one_login(target: Mapping[str, Any], options: Mapping[str, Any]) -> No
         return
     names = [*target["headers"], options.get("legacySignature", {}).get("header", "")]
     if parse_webhook_url(target["url"]).userinfo or "authorization" in map(str.lower, names):
-        with blaming("oauth2.token_url"):
+        with errors_about("oauth2.token_url"):
             raise InvalidInput(
                 "OAuth2 sets the Authorization header: remove that header, or the URL's user"
             )
@@ -64,13 +64,13 @@ def check_one_login(target: Mapping[str, Any], options: Mapping[str, Any]) -> No
 
 def _check_tls(parts: Parts) -> None:
     if "ca" in parts:
-        with blaming("tls.ca"):
+        with errors_about("tls.ca"):
             _certificates("the CA", parts["ca"])
     if "clientCert" not in parts and "clientKey" not in parts:
         return
-    with blaming("tls.client_cert"):
+    with errors_about("tls.client_cert"):
         leaf = _certificates("the client certificate", parts.get("clientCert", ""))[0]
-    with blaming("tls.client_key"):
+    with errors_about("tls.client_key"):
         try:
             key = load_pem_private_key(parts.get("clientKey", "").encode(), None)
             is_its_key = key.public_key() == leaf.public_key()

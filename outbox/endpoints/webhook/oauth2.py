@@ -14,8 +14,8 @@ from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import Response
 
 MAX_ANSWER = 64 * 1024
-DEFAULT_LIFETIME = 3600.0
-_RENEW_EARLY = 30.0
+DEFAULT_LIFETIME_SECONDS = 3600.0
+_RENEW_EARLY_SECONDS = 30.0
 _TOKEN = re.compile(r"[!-~]{1,16384}")
 _TOKEN_REFUSALS = (401, 403, 419, 498)  # Some frameworks use the last two for an expired token.
 _LOGIN_REFUSALS = (400, 401, 403, 422)
@@ -86,10 +86,13 @@ class AccessTokens:
         raise TokenRefused(self._redact("; ".join(dict.fromkeys(refusals))))
 
     def _keep(self, token: str, expires_in: Any, began: float) -> None:
-        lifetime, self._has_lifetime = DEFAULT_LIFETIME, False
+        lifetime, self._has_lifetime = DEFAULT_LIFETIME_SECONDS, False
         with suppress(TypeError, ValueError, OverflowError):
             lifetime, self._has_lifetime = float(expires_in), True
-        self._token, self._good_until = token, began + lifetime - min(_RENEW_EARLY, lifetime / 10)
+        self._token, self._good_until = (
+            token,
+            began + lifetime - min(_RENEW_EARLY_SECONDS, lifetime / 10),
+        )
 
     async def _ask(self, post: Post, basic: str, form: str) -> tuple[int, dict[str, Any]]:
         headers = {

@@ -17,7 +17,7 @@ from outbox.endpoints.webhook.connections import AddressRefused
 from outbox.endpoints.webhook.oauth2 import TokenRefused
 from outbox.model.reply import MAX_ERROR, MAX_EXCERPT, Outcome, Reply
 
-MAX_RETRY_AFTER = 3600.0
+MAX_RETRY_AFTER_SECONDS = 3600.0
 _CERTIFICATE_ALERT = re.compile(r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)")
 PROXY_LOGIN_REFUSED = Reply(Outcome.UNAVAILABLE, "the proxy refused the login in OUTBOX_PROXY_URL")
 _CLOSED = "the connection closed without an answer"
@@ -53,7 +53,7 @@ def read_retry_after(value: str, now: datetime) -> float | None:
             seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now.timestamp()
         except (ValueError, OverflowError):
             return None
-    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else None
+    return min(seconds, MAX_RETRY_AFTER_SECONDS) if seconds > 0 else None
 
 
 def excerpt_of(body: bytes, whole: bool, redact: Redactor) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from outbox.endpoints.headers import check_endpoint_headers, is_credential
 from outbox.endpoints.kinds import Secret, Spec, Target
-from outbox.endpoints.options import ALL_OPTIONS, Option, blaming
+from outbox.endpoints.options import ALL_OPTIONS, Option, errors_about
 from outbox.endpoints.urls import MASK, WebhookUrl, parse_webhook_url
 from outbox.errors import InvalidInput
 from outbox.security.guard import Networks, refusal
@@ -34,16 +34,16 @@ def webhook_target(
     allow_networks: Networks = (),
 ) -> Target:
     """`signing` defaults to what `secret` is for, and without one to "hmac"."""
-    with blaming("secret"):
+    with errors_about("secret"):
         key = generate_secret(signing or "hmac") if secret is None else check_secret(secret)
         if signing not in (None, signing_of(key)):
             raise InvalidInput(
                 f"the secret does not suit signing {signing!r:.40}: "
                 "'hmac' takes a whsec_ secret, and 'ed25519' a whsk_ key"
             )
-    with blaming("url"):
+    with errors_about("url"):
         url = check_new_url(url, allow_networks)
-    with blaming("headers"):
+    with errors_about("headers"):
         headers = check_endpoint_headers({} if headers is None else headers)
     return _webhook(url, method, headers, [{"key": key}])
 
@@ -62,10 +62,10 @@ def change_webhook(
     """
     parts = dict(target.secret)
     if url is not None and url != target.shown["url"]:
-        with blaming("url"):
+        with errors_about("url"):
             parts["url"] = check_new_url(url, allow_networks, parts["url"])
     if headers is not None:
-        with blaming("headers"):
+        with errors_about("headers"):
             headers = check_endpoint_headers(headers)
         stored = {name.lower(): value for name, value in parts["headers"].items()}
         parts["headers"] = {
@@ -94,7 +94,7 @@ def _webhook(url: str, method: str, headers: dict[str, str], keys: list[dict[str
     if not isinstance(method, str) or method.upper() not in METHODS:
         raise InvalidInput(f"method {method!r:.40} is not supported: use {', '.join(METHODS)}")
     for name, value in headers.items():
-        with blaming("headers"):
+        with errors_about("headers"):
             if value.rpartition(" ")[2] == MASK:
                 raise InvalidInput(f"header {name} has the mask {MASK} in it: give the real value")
             if parsed.userinfo and name.lower() == "authorization":

@@ -9,7 +9,7 @@ from outbox.ops.doctor import configuration, database, shards
 from outbox.ops.health.broker import ask_broker
 from outbox.ops.health.finding import Finding, skipped, warning
 from outbox.ops.health.processes import Processes
-from outbox.ops.wording import some
+from outbox.ops.wording import first_few
 from outbox.settings import Settings
 from outbox.store import Store
 
@@ -47,6 +47,6 @@ def _with_mongodb(
     yield from Processes(store, settings, running, ticks).check(broker)
     yield from configuration.check_endpoints(store, running, settings)
     if tenants := store.tenants.being_erased():
-        message = f"The erasure of {some(tenants)} has begun and not finished."
+        message = f"The erasure of {first_few(tenants)} has begun and not finished."
         fix = "Unless it is still running, run `outbox tenant erase NAME` again."
         yield warning("tenants", "erasure_unfinished", message, fix)

@@ -14,7 +14,7 @@ from outbox.model.endpoint import Endpoint, EndpointHealth, Kind, State
 from outbox.model.tasks import TASKS_HANDLER
 from outbox.ops.health.endpoints import stranded, stuck, unsupported
 from outbox.ops.health.finding import Finding, ok, problem, warning
-from outbox.ops.wording import counted, endpoint_label, some
+from outbox.ops.wording import counted, endpoint_label, first_few
 from outbox.security.box import SecretBox
 from outbox.settings import Settings
 from outbox.store import Store
@@ -88,7 +88,7 @@ def check_endpoints(store: Store, cluster: Cluster, settings: Settings) -> list[
         for cause in _key_faults(source["_id"], source["sealed"], box):
             names[cause].append(f"the source {endpoint_label(*source['_id'].split(':'))}")
     findings += [
-        level("endpoints", cause, message.format(some(names[cause])), fix)
+        level("endpoints", cause, message.format(first_few(names[cause])), fix)
         for cause, (level, message, fix) in _ENDPOINT_FINDINGS.items()
         if cause in names
     ]
@@ -149,6 +149,6 @@ def _setting_warnings(settings: Settings) -> Iterator[Finding]:
         yield warning(
             "settings",
             "every_network_allowed",
-            f"OUTBOX_ALLOW_NETWORKS has {some(wide)}: an endpoint may name any internal address.",
+            f"OUTBOX_ALLOW_NETWORKS has {first_few(wide)}: endpoints may use any internal address.",
             "List only the networks that your receivers are in.",
         )

@@ -6,7 +6,7 @@ from outbox.errors import FormatError, NotMigrated
 from outbox.logs import describe
 from outbox.model.format import FORMAT_VERSION
 from outbox.ops.health.finding import Finding, ok, problem, warning
-from outbox.ops.wording import counted, some
+from outbox.ops.wording import counted, first_few
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
@@ -101,6 +101,6 @@ def _check_indexes(store: Store, settings: Settings) -> Finding:
         for index in indexes
     ]
     if missing:
-        message = f"Missing indexes: {some(missing)}."
+        message = f"Missing indexes: {first_few(missing)}."
         return problem("schema", "missing_index", message, "Run `outbox init`.")
     return ok("schema", f"Format version {FORMAT_VERSION}, with every index.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from outbox.ops.health.finding import Finding, ok, problem, warning
-from outbox.ops.wording import counted, some
+from outbox.ops.wording import counted, first_few
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.sharding import Sharding
@@ -21,10 +21,11 @@ def check_shards(store: Store, settings: Settings) -> list[Finding]:
 
 def _faults(sharding: Sharding, used: list[str], settings: Settings) -> Iterator[Finding]:
     if silent := sharding.silent_shards():
-        message = f"These shards do not answer, so their tenants wait: {some(silent)}."
+        message = f"These shards do not answer, so their tenants wait: {first_few(silent)}."
         yield problem("shards", "shard_unreachable", message, "Give each of them a primary.")
     if (present := sharding.shards()) and present != used:
-        message = f"The outbox is spread over {some(used)}, but the cluster has {some(present)}."
+        ours, all_shards = first_few(used), first_few(present)
+        message = f"The outbox is spread over {ours}, but the cluster has {all_shards}."
         yield warning("shards", "shards_changed", message, "Run `outbox init --shard`.")
     if settings.pollers % len(used):
         yield warning(

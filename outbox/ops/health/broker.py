@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from outbox.errors import ConfigurationError
 from outbox.ops.health.finding import Finding, ok, problem, warning
-from outbox.ops.wording import some
+from outbox.ops.wording import first_few
 from outbox.settings import Settings
 
 _DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "amqp": 5672, "amqps": 5671}
@@ -32,7 +32,7 @@ def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
     if not (working := [one.label for one in checks if not one.problem]):
         cause = "broker_refuses" if any(one.reached for one in checks) else "broker_unreachable"
         return problem("broker", cause, faults, f"Mend the broker first. {_MEANWHILE}"), None
-    finding = ok("broker", f"A test message passed through {some(working)}.")
+    finding = ok("broker", f"A test message passed through {first_few(working)}.")
     if faults:
         fix = f"Mend it before {working[0]} fails too."
         finding = warning("broker", "broker_partly_down", faults, fix)
@@ -63,13 +63,13 @@ def compare_with_workers(
     from outbox.celery.transport.connection import broker_label
 
     if tried.level == "problem":
-        fix = f"The workers use {some(theirs)}. {tried.fix}"
+        fix = f"The workers use {first_few(theirs)}. {tried.fix}"
         return replace(tried, fix=fix) if theirs else tried
     ours = broker_label(settings)
     others = [label for label in theirs if _addresses(label).isdisjoint(_addresses(ours))]
     if not others:
         return tried
-    message = f"OUTBOX_BROKER_URL names {ours}, but workers use {some(others)}."
+    message = f"OUTBOX_BROKER_URL names {ours}, but workers use {first_few(others)}."
     places = {place for _, place in _addresses(ours)}
     only_by_name = all(place in places for label in others for _, place in _addresses(label))
     if only_by_name and ticks_arrive:

@@ -6,7 +6,7 @@ from outbox.manage.cluster import Cluster
 from outbox.manage.status import StuckKey
 from outbox.manage.task_views import TaskCounts
 from outbox.ops.health.finding import Finding, problem, warning
-from outbox.ops.wording import by_reason, endpoint_label, some
+from outbox.ops.wording import by_reason, endpoint_label, first_few
 
 
 def unsupported(cluster: Cluster) -> Iterator[Finding]:
@@ -22,7 +22,7 @@ def stuck(keys: Sequence[StuckKey]) -> Iterator[Finding]:
         (True, "key_blocked", "has failed", "Replay that delivery, or cancel it to skip it."),
         (False, "key_retrying", "is being retried", "Mend the receiver, or cancel that delivery."),
     ):
-        if names := some(
+        if names := first_few(
             f"{one.key!r} at {endpoint_label(one.endpoint_tenant, one.endpoint)}"
             for one in keys
             if one.has_failed == has_failed
@@ -32,7 +32,7 @@ def stuck(keys: Sequence[StuckKey]) -> Iterator[Finding]:
 
 
 def stranded(counts: Sequence[TaskCounts]) -> Iterator[Finding]:
-    if names := some(f"{one.name} ({one.stranded:,})" for one in counts if one.stranded):
+    if names := first_few(f"{one.name} ({one.stranded:,})" for one in counts if one.stranded):
         yield problem(
             "endpoints",
             "tasks_without_app",

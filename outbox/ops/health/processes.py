@@ -8,14 +8,14 @@ from datetime import timedelta
 from outbox.manage.cluster import Cluster, LastRun
 from outbox.ops.health.broker import compare_with_workers, fills_queue, waiting_ticks
 from outbox.ops.health.finding import Finding, ok, problem, skipped, warning
-from outbox.ops.wording import by_reason, counted, some, span
+from outbox.ops.wording import by_reason, counted, duration_text, first_few
 from outbox.settings import Settings
 from outbox.store import Store
 
 # A takeover needs about one lease time, and must not look like an outage.
-_LEASE_TIMES = 3
-_LONGEST_WATCH = 11.0
-_LOOK_EVERY = 0.2
+_STALE_AFTER_LEASE_TIMES = 3
+_MAX_WAIT_SECONDS = 11.0
+_POLL_SECONDS = 0.2
 # A worker that has been silent for longer was most likely killed and will not return.
 _SILENCE_IS_NEWS = timedelta(minutes=10)
 _READ_THE_LOG = "Read the workers' logs for lines that start with `cannot`, then restart them."
@@ -44,14 +44,16 @@ class Processes:
     def _workers(self) -> Finding:
         workers, ours = self.cluster.workers, self.settings.environment
         alive = self.store.workers.live_environments(self.store.clock.now())
-        others = some(alive - {ours})
+        others = first_few(alive - {ours})
         if not workers:
             message = f"No worker is running in the environment {ours}."
             fix = "Start one: `celery -A outbox worker`."
             if others:
                 fix += f" Or correct OUTBOX_ENVIRONMENT: workers of {others} are alive here."
             return problem("workers", "no_worker", message, fix)
-        found = f"{counted(len(workers), 'worker')}: {some(worker.name for worker in workers)}."
+        found = (
+            f"{counted(len(workers), 'worker')}: {first_few(worker.name for worker in workers)}."
+        )
         if not others:
             return ok("workers", found)
         return problem(
@@ -70,7 +72,7 @@ class Processes:
             fix = "Correct that worker's settings, and restart it."
             yield problem("workers", "worker_problem", message, fix)
         if silent := cluster.silent_workers:
-            now, names = self.store.clock.now(), some(worker.name for worker in silent)
+            now, names = self.store.clock.now(), first_few(worker.name for worker in silent)
             is_news = any(now - worker.seen_at < _SILENCE_IS_NEWS for worker in silent)
             yield (problem if is_news and cluster.workers else warning)(
                 "workers",
@@ -81,7 +83,7 @@ class Processes:
             )
         for found in cluster.disagreements:
             fix = "Finish the rollout, so that every worker has the same release and settings."
-            groups = "; ".join(f"{value} on {some(on)}" for value, on in found.workers.items())
+            groups = "; ".join(f"{value} on {first_few(on)}" for value, on in found.workers.items())
             message = f"The workers differ in {found.subject}: {groups}."
             yield warning("workers", "workers_disagree", message, fix)
 
@@ -115,13 +117,13 @@ class Processes:
     def _ticks_are_left_over(self, before: int) -> bool:
         """A stopping worker leaves a few ticks too. Only a running beat adds more."""
         patience = 1 + 2 * self.settings.poll_interval
-        if not self.may_wait or fills_queue(before) or patience > _LONGEST_WATCH:
+        if not self.may_wait or fills_queue(before) or patience > _MAX_WAIT_SECONDS:
             return False
         deadline = time.monotonic() + patience
         while waiting_ticks(self.settings) == before:
             if time.monotonic() > deadline:
                 return True
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_SECONDS)
         return False
 
     def _lease(self, cause: Finding | None) -> Finding:
@@ -134,11 +136,11 @@ class Processes:
             message = f"Nobody polls {vacant}, so some tenants' events wait."
             return _stopped("lease", "partition_without_poller", message, cause)
         if self.cluster.partitions > 1:
-            nodes = some({poller.node for poller in self.cluster.pollers})
+            nodes = first_few({poller.node for poller in self.cluster.pollers})
             return ok(
                 "lease", f"All {self.cluster.partitions} slots of {name} are held, by {nodes}."
             )
-        held = span(max(0, (self.store.clock.now() - leader.since).total_seconds()))
+        held = duration_text(max(0, (self.store.clock.now() - leader.since).total_seconds()))
         return ok("lease", f"{leader.node} has held {name} for {held}.")
 
     def _poll(self, cause: Finding | None) -> Finding:
@@ -149,7 +151,10 @@ class Processes:
 
     def _recovery(self, cause: Finding | None) -> Finding:
         last, leader = self.cluster.recovery, self.cluster.leader
-        limit = _LEASE_TIMES * self.settings.lease_time + 2 * self.settings.recovery_interval
+        limit = (
+            _STALE_AFTER_LEASE_TIMES * self.settings.lease_time
+            + 2 * self.settings.recovery_interval
+        )
         if last and last.age <= limit:
             return ok("recovery", _last("recovery", last))
         if (
@@ -162,13 +167,13 @@ class Processes:
 
 
 def is_recent(pulse: LastRun | None, settings: Settings) -> bool:
-    return pulse is not None and pulse.age <= _LEASE_TIMES * settings.lease_time
+    return pulse is not None and pulse.age <= _STALE_AFTER_LEASE_TIMES * settings.lease_time
 
 
 def _last(job: str, pulse: LastRun | None) -> str:
     if pulse is None:
         return f"No {job} has been seen yet."
-    return f"The last {job} was {span(pulse.age)} ago, on {pulse.worker}."
+    return f"The last {job} was {duration_text(pulse.age)} ago, on {pulse.worker}."
 
 
 def _stopped(check: str, code: str, message: str, cause: Finding | None) -> Finding:

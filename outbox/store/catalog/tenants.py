@@ -12,7 +12,7 @@ from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
 # A tenant may run this many seconds ahead of its publish rate.
-_PUBLISH_BURST = 1.0
+_PUBLISH_BURST_SECONDS = 1.0
 # The hash of an erased tenant's name is kept for this long, which no request or count outlasts.
 REMEMBER_ERASURE = timedelta(hours=1)
 
@@ -58,7 +58,7 @@ class Tenants:
 
     def use_rate(self, tenant: str, seconds: float, now: datetime) -> float:
         """Spend `seconds` of the tenant's publish rate and return 0, or return how long to wait."""
-        return self._spend(tenant, "publishedUntil", seconds, _PUBLISH_BURST, now)
+        return self._spend(tenant, "publishedUntil", seconds, _PUBLISH_BURST_SECONDS, now)
 
     def use_test_rate(self, tenant: str, seconds: float, burst: float, now: datetime) -> float:
         return self._spend(tenant, "testedUntil", seconds, burst, now)

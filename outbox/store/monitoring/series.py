@@ -26,8 +26,8 @@ LIVE_CAP = 10_000
 _MINUTE = timedelta(minutes=1)
 _SAMPLE = "sample"
 _SAMPLE_CAP = 5_000_000
-_SAMPLE_TIMEOUT = 60
-_SAMPLE_EVERY = 15.0
+_SAMPLE_TIMEOUT_SECONDS = 60
+_SAMPLE_INTERVAL_SECONDS = 15.0
 # The pause after a sample is this many times as long as the sample: 2% of one core at most.
 _REST_FACTOR = 50
 # A sample stands in for a capped count until this many more should have been taken.
@@ -141,7 +141,7 @@ class Sampler:
 
     def _sample_in_full(self, now: datetime, started: float) -> None:
         try:
-            with pymongo.timeout(_SAMPLE_TIMEOUT):
+            with pymongo.timeout(_SAMPLE_TIMEOUT_SECONDS):
                 backlog, counts = self._count(now, _SAMPLE_CAP)
                 self._note(backlog, now)
                 until = now + timedelta(seconds=_MISSED_SAMPLES * _pause(started))
@@ -180,4 +180,4 @@ class Sampler:
 
 
 def _pause(started: float) -> float:
-    return max(_SAMPLE_EVERY, _REST_FACTOR * (time.monotonic() - started))
+    return max(_SAMPLE_INTERVAL_SECONDS, _REST_FACTOR * (time.monotonic() - started))

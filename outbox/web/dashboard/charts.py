@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from outbox.ops.wording import span
+from outbox.ops.wording import duration_text
 from outbox.store.monitoring.series import Point
 
 COLUMNS = 60
@@ -112,4 +112,4 @@ def _count(value: float) -> str:
 
 
 def _age(seconds: float) -> str:
-    return span(seconds).replace(".0s", "s")
+    return duration_text(seconds).replace(".0s", "s")

@@ -8,7 +8,7 @@ from outbox.errors import InvalidInput
 from outbox.manage.views import AttemptInfo, BackfillInfo
 from outbox.model.fields import read_time
 from outbox.model.names import EVERY_TENANT
-from outbox.ops.wording import span
+from outbox.ops.wording import duration_text
 
 
 def utc(time: datetime) -> str:
@@ -28,7 +28,7 @@ def relative(time: datetime, now: datetime) -> str:
     distance = abs(seconds)
     if distance < 1:
         return "now"
-    text = f"{distance:.0f}s" if distance < 10 else span(distance)
+    text = f"{distance:.0f}s" if distance < 10 else duration_text(distance)
     return f"in {text}" if seconds > 0 else f"{text} ago"
 
 
@@ -39,7 +39,7 @@ def size(count: int) -> str:
 
 
 def milliseconds(duration: float) -> str:
-    return f"{duration:.0f} ms" if duration < 1000 else span(duration / 1000)
+    return f"{duration:.0f} ms" if duration < 1000 else duration_text(duration / 1000)
 
 
 def sentence(message: str) -> str:

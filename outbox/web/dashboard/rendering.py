@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from outbox.ops.wording import counted, span
+from outbox.ops.wording import counted, duration_text
 from outbox.web.dashboard import badges, formats, paging, payloads
 
 _FOLDER = Path(__file__).parent
@@ -17,7 +17,7 @@ _ADMIN_SECTIONS = {
 _FILTERS = {
     "time_field": formats.time_field,
     "counted": counted,
-    "span": span,
+    "span": duration_text,
     "utc": formats.utc,
     "relative": formats.relative,
     "size": formats.size,

@@ -8,7 +8,7 @@ from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.views import DeliveryInfo, Page
 from outbox.model.names import EVERY_TENANT
-from outbox.ops.wording import some
+from outbox.ops.wording import first_few
 from outbox.web.dashboard.badges import DELIVERY_BADGES
 from outbox.web.dashboard.histories import Histories
 from outbox.web.dashboard.page_request import PageRequest
@@ -46,6 +46,6 @@ def _only_owner(admin: Admin, name: str) -> str:
     if not (found := with_name(admin, name)):
         raise NotFound(f"no tenant has an endpoint {name!r}")
     if len(found) > 1:
-        choices = some(f"{endpoint.tenant}/{name}" for endpoint in found)
+        choices = first_few(f"{endpoint.tenant}/{name}" for endpoint in found)
         raise InvalidInput(f"several tenants have an endpoint {name!r}: give one of {choices}")
     return found[0].tenant

@@ -45,7 +45,7 @@ def show(request: PageRequest) -> Response:
 
 def show_one(request: PageRequest, errors: dict[str, str] | None = None) -> Response:
     """`errors` are those of the bind form, by field."""
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     endpoint = admin.endpoints.get(name)
     backlog = admin.status.backlogs([endpoint.id])[endpoint.id]
     return request.form_page(
@@ -64,19 +64,19 @@ def show_one(request: PageRequest, errors: dict[str, str] | None = None) -> Resp
 
 
 def pause(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     admin.endpoints.pause(name)
     return back_to_endpoint(request, "paused")
 
 
 def resume(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     admin.endpoints.resume(name)
     return back_to_endpoint(request, "resumed")
 
 
 def send_test(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     event_id = admin.endpoints.send_test(name).event_id
     tenant = DEFAULT_TENANT if admin.tenant == EVERY_TENANT else admin.tenant
     event = admin.for_tenant(tenant).events.get(event_id)
@@ -85,14 +85,14 @@ def send_test(request: PageRequest) -> Response:
 
 
 def backfill(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     since, until = (read_time(one, request.form.get(one)) for one in ("since", "until"))
     admin.endpoints.backfill(name, since=since, until=until)
     return back_to_endpoint(request, "backfilling")
 
 
 def bind(request: PageRequest) -> Response:
-    (admin, name), errors = named(request), dict[str, str]()
+    (admin, name), errors = admin_and_name(request), dict[str, str]()
     source = request.form.get("source", "").strip() or DEFAULT_EXCHANGE
     with noting(errors, "source"):
         admin.exchanges.get(check_name("the exchange", source))
@@ -104,25 +104,25 @@ def bind(request: PageRequest) -> Response:
 
 
 def unbind(request: PageRequest) -> Response:
-    (admin, name), form = named(request), request.form
+    (admin, name), form = admin_and_name(request), request.form
     admin.bindings.remove(form.get("source", ""), form.get("key", ""), endpoint=name)
     return back_to_endpoint(request, "unbound")
 
 
 def delete(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     admin.endpoints.delete(name, revision=read_revision(request.form))
     return request.redirect(request.links.to("endpoints"), "deleted")
 
 
-def named(request: PageRequest) -> tuple[Admin, str]:
+def admin_and_name(request: PageRequest) -> tuple[Admin, str]:
     """Return the visitor's rights in the tenant of the path, and the endpoint's name."""
     owner = request.http.path_params.get("owner", request.admin.tenant)
     return request.admin.for_tenant(owner), request.path("name")
 
 
 def back_to_endpoint(request: PageRequest, note: str) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     return request.redirect(request.back(request.endpoint_url(admin.tenant, name)), note)
 
 

@@ -11,7 +11,7 @@ from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
 from outbox.web.dashboard.forms import read_revision
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.pages.endpoints import named
+from outbox.web.dashboard.pages.endpoints import admin_and_name
 
 ADDED, _REVEALED = "added", "revealed"
 
@@ -23,7 +23,7 @@ def redirect(request: PageRequest, endpoint: EndpointInfo, occasion: str) -> Res
 
 
 def show(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     endpoint = admin.endpoints.get(name)
     if not (occasion := request.carried(f"secret of {endpoint.id}")):
         return request.redirect(request.endpoint_url(endpoint.tenant, name))
@@ -38,7 +38,7 @@ def reveal(request: PageRequest) -> Response:
 
 
 def rotate(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     endpoint = admin.endpoints.get(name)
     if read_revision(request.form) != endpoint.revision:
         raise Conflict(

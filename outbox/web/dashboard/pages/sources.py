@@ -9,7 +9,7 @@ from outbox.manage.views import SourceInfo
 from outbox.model.names import DEFAULT_TENANT
 from outbox.security.providers import OPTIONS, PROVIDERS
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.pages.endpoints import named
+from outbox.web.dashboard.pages.endpoints import admin_and_name
 from outbox.web.sources import with_full_url
 
 _FIELDS = ("provider", "description", *OPTIONS)
@@ -22,7 +22,7 @@ def show(request: PageRequest, problem: str = "") -> Response:
 
 
 def show_one(request: PageRequest, problem: str = "") -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     source = with_full_url(admin.sources.get(name), request.http)
     values = {field: getattr(source, field) or "" for field in _FIELDS}
     return _page(request, "source", values, problem, source=source)
@@ -35,17 +35,17 @@ def add(request: PageRequest) -> Response:
 
 
 def edit(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     return _save(request, lambda: admin.sources.update(name, **_typed(request, *_FIELDS)), show_one)
 
 
 def rotate(request: PageRequest) -> Response:
-    (admin, name), typed = named(request), _typed(request, "secret", "overlap")
+    (admin, name), typed = admin_and_name(request), _typed(request, "secret", "overlap")
     return _save(request, lambda: admin.sources.rotate_secret(name, **typed), show_one)
 
 
 def delete(request: PageRequest) -> Response:
-    admin, name = named(request)
+    admin, name = admin_and_name(request)
     admin.sources.delete(name)
     return request.redirect(request.links.to("sources"), "source_deleted")
 
