@@ -32,7 +32,7 @@ from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.browse import STATUSES, DeliveryFilter
 from outbox.store.deliveries.listing_order import page_in_order
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import DeliveryRow, key_of
 from outbox.store.erasure import HARMLESS_ERRORS
 from outbox.store.events.retention import identity_of
 from outbox.store.monitoring.backlog import Count
@@ -220,7 +220,7 @@ class Deliveries(Section):
                 row,
                 id=row["_id"],
                 event_ref=to_ref(row["event"]),
-                ordering_key=row["line"].split(":", 2)[2] if "line" in row else None,
+                ordering_key=key_of(row["line"]) if "line" in row else None,
                 endpoint_id=row["endpoint"],
                 endpoint=endpoint.name if endpoint else None,
                 endpoint_tenant=endpoint.tenant if endpoint else None,

@@ -8,10 +8,11 @@ from outbox.manage.event_views import is_withheld, tenant_of
 from outbox.manage.paging import MAX_LIMIT, from_ref, read_period
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options
+from outbox.model.customers import customers_id
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import is_test
 from outbox.model.fields import read_key, read_text
-from outbox.model.names import Status
+from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import DeliveryRow
@@ -36,7 +37,7 @@ def find_event(
     if ref is not None and event_id is None:
         name, row = ref, events.get(scope.tenant, from_ref(ref), whole=whole)
     elif ref is None and (name := read_key("the eventId", event_id) or ""):
-        rows = events.with_event_id(name, EventFilter(scope.tenant))
+        rows = [one for one in named(scope, name, EventFilter(scope.tenant)) if as_seen(scope, one)]
         if len(set(map(tenant_of, rows))) > 1:
             raise Conflict(f"several tenants have an event {name!r}: name the tenant")
         row = rows[0] if rows else None
@@ -49,6 +50,14 @@ def find_event(
     if is_withheld(scope, row):
         return {field: value for field, value in row.items() if field not in ("payload", "headers")}
     return row
+
+
+def named(scope: Scope, name: str, wanted: EventFilter) -> list[Document]:
+    """Find the events that were published with this id. A customer's token gets its own first."""
+    ids = [name] if scope.tenant == DEFAULT_TENANT else [*dict.fromkeys((name, customers_id(name)))]
+    if scope.is_customer and not scope.rights.portal:
+        ids.reverse()
+    return [row for one in ids for row in scope.store.event_browser.with_event_id(one, wanted)]
 
 
 def as_seen(scope: Scope, event: Document) -> Document | None:

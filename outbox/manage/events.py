@@ -14,6 +14,7 @@ from outbox.manage.event_lookup import (
     deliveries_of,
     event_filter,
     find_event,
+    named,
 )
 from outbox.manage.event_removal import EventRemoval
 from outbox.manage.event_replays import EventReplays
@@ -21,6 +22,7 @@ from outbox.manage.event_views import EventViews, bookkeeping, status_of
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor, read_status
 from outbox.manage.publishing import EventPublishing
 from outbox.manage.views import EventDetail, EventInfo, Page
+from outbox.model.customers import customers_id
 from outbox.model.delivery import IDENTITY_LENGTH, id_bytes
 from outbox.model.fields import read_key
 from outbox.model.names import Status
@@ -108,8 +110,9 @@ class Events(EventPublishing, EventReplays, EventRemoval):
         wanted = replace(wanted, ordering_key=read_key("the ordering key", ordering_key))
         rows = scope.store.event_browser.matching([row["event"] for row in failed], wanted)
         views = EventViews(scope).summaries(rows)
-        name = read_key("the eventId", event_id)
-        return [view for view in reversed(views) if name in (None, view.event_id)]
+        if name := read_key("the eventId", event_id):
+            views = [view for view in views if view.event_id in (name, customers_id(name))]
+        return views[::-1]
 
     def _seen(
         self, find: Callable[[EventFilter], Sequence[Document]], wanted: EventFilter
@@ -121,7 +124,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
     def _with_event_id(self, name: str, wanted: EventFilter, after: Position, limit: int) -> Found:
         if len(after) != 1 or type(start := after[0]) is not int or start < 0:
             raise bad_cursor()
-        rows = self._seen(partial(self._scope.store.event_browser.with_event_id, name), wanted)
+        rows = self._seen(partial(named, self._scope, name), wanted)
         end = start + limit
         return Found([*rows[start:end]], [end] if end < len(rows) else None)
 

@@ -7,6 +7,7 @@ from typing import Any
 from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLimited
 from outbox.manage.scope import Section
 from outbox.manage.views import Published
+from outbox.model.customers import customers_id
 from outbox.model.fields import read_tenant
 from outbox.model.names import RESERVED_ID, SYSTEM_EXCHANGE
 from outbox.model.tasks import TASKS_EXCHANGE
@@ -47,7 +48,8 @@ class EventPublishing(Section):
         drafts = draft_all(batch, tenant, scope.settings.max_payload)
         if scope.restricted:
             for draft in drafts:
-                if RESERVED_ID.search(event_id := draft.document["eventId"]):
+                event_id = draft.document["eventId"]
+                if not scope.is_customer and RESERVED_ID.search(event_id):
                     raise InvalidEvent(
                         f"ids like {event_id!r} are reserved for the outbox's own: use another"
                     )
@@ -83,6 +85,8 @@ class EventPublishing(Section):
         accepted = [
             d for index, drafts in enumerate(requests) if index not in refusals for d in drafts
         ]
+        if scope.is_customer:
+            self._give_customers_ids(accepted)
         new = run(scope.connection.writer.write(accepted, None))
         try:
             scope.refuse_if_erased()
@@ -96,6 +100,15 @@ class EventPublishing(Section):
             or [Published(draft.document["eventId"], next(position) not in new) for draft in drafts]
             for index, drafts in enumerate(requests)
         ]
+
+    def _give_customers_ids(self, drafts: Drafts) -> None:
+        """An event that a token published in format 1 has no prefix, and may be repeated too."""
+        scope = self._scope
+        given = [draft.document["eventId"] for draft in drafts if draft.may_exist]
+        stored = scope.publishing_store.event_browser.published_by_token(scope.tenant, given)
+        for document in (draft.document for draft in drafts):
+            if document["eventId"] not in stored:
+                document["eventId"] = customers_id(document["eventId"])
 
 
 def receipts_of(outcome: Outcome) -> Sequence[Published]:

@@ -10,6 +10,7 @@ from functools import cached_property
 from outbox.endpoints.kinds import Target, open_target
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
 from outbox.manage.rights import Permission, Rights
+from outbox.model.customers import is_customer
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status, check_name
 from outbox.model.tasks import TASKS_TENANT
@@ -58,6 +59,10 @@ class Scope:
     @property
     def restricted(self) -> bool:
         return self.rights.restricted
+
+    @property
+    def is_customer(self) -> bool:
+        return is_customer(self.tenant, self.restricted)
 
     @property
     def settings(self) -> Settings:

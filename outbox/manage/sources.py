@@ -22,7 +22,7 @@ from outbox.manage.scope import Section, check_room
 from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import Challenge, Page, Published, Refusal, SourceInfo
 from outbox.model.durations import Duration, to_seconds
-from outbox.model.fields import read_text
+from outbox.model.fields import read_text, with_prefix
 from outbox.model.names import SOURCE_ID_PREFIX, check_name
 from outbox.publishing import NewEvent
 from outbox.security.providers import Verified, Verifier
@@ -174,18 +174,13 @@ class Sources(Section):
 
 
 def _as_event(name: str, request: Verified) -> NewEvent:
-    prefix, provider_id = f"{SOURCE_ID_PREFIX}{name}:", request.id
-    try:
-        event_id = read_text("the id", prefix + provider_id)
-    except InvalidEvent:
-        event_id = prefix + hashlib.sha256(provider_id.encode(errors="surrogatepass")).hexdigest()
     payload: str | bytes = request.body
     with suppress(UnicodeDecodeError):
         payload = request.body.decode()
     return NewEvent(
         f"{name}.{request.type}" if request.type else name,
         payload,
-        event_id=event_id,
+        event_id=with_prefix(f"{SOURCE_ID_PREFIX}{name}:", request.id),
         headers=request.own_headers,
         content_type=request.headers.get("content-type"),
     )

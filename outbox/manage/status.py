@@ -10,6 +10,7 @@ from outbox.manage.scope import Scope
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.model.numbers import whole_number
 from outbox.store import Store
+from outbox.store.deliveries.rows import key_of
 from outbox.store.monitoring.backlog import Backlog, Count, EventCounts
 from outbox.store.monitoring.health import EndpointName
 from outbox.store.monitoring.series import KEEP_POINTS, LIVE_CAP, Point, named_counts
@@ -122,7 +123,7 @@ def find_stuck_keys(store: Store, tenant: str | None) -> list[StuckKey]:
     endpoints = store.endpoints.load({row["endpoint"] for row in heads}, with_target=False)
     return [
         StuckKey(
-            key=row["headOf"].split(":", 2)[2],
+            key=key_of(row["headOf"]),
             endpoint_id=endpoint.id,
             endpoint=endpoint.name,
             endpoint_tenant=endpoint.tenant,

@@ -27,7 +27,7 @@ from outbox.model.names import EVERY_TENANT, Status
 from outbox.model.tasks import OPEN_STATES, STATES, TASKS_EXCHANGE, TaskState, lacks_last_step
 from outbox.store import Store
 from outbox.store.collections import Document
-from outbox.store.deliveries.rows import DeliveryRow, cancelled, new_delivery
+from outbox.store.deliveries.rows import DeliveryRow, cancelled, key_of, new_delivery
 from outbox.store.events.browse import EventFilter
 from outbox.store.events.retention import identity_of
 from outbox.store.events.states import EventClaim
@@ -227,7 +227,7 @@ class Tasks(Section):
                 error=row.get("lastError"),
                 queue=endpoint.target.get("queue"),
                 tracked=endpoint.kind is Kind.TASK,
-                ordering_key=row["line"].split(":", 2)[2] if "line" in row else None,
+                ordering_key=key_of(row["line"]) if "line" in row else None,
                 created_at=row["createdAt"],
                 due_at=row["dueAt"] if row["status"] == Status.PENDING else None,
                 finished_at=row.get("finishedAt"),

@@ -3,6 +3,7 @@
 `name` is for the error. In an optional field, null and "" mean absent.
 """
 
+import hashlib
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -65,6 +66,14 @@ def read_key(name: str, value: object) -> str | None:
     if abs(number) >= 10**MAX_KEY_BYTES:
         raise TooLarge(f"{name} has more digits than the limit of {MAX_KEY_BYTES}: shorten it")
     return read_text(name, str(number))
+
+
+def with_prefix(prefix: str, key: str) -> str:
+    """Join the two into an identifier. A key that would not fit is replaced by its hash."""
+    try:
+        return read_text("the id", prefix + key)
+    except InvalidEvent:
+        return prefix + hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 
 def key_spellings(key: str) -> list[object]:

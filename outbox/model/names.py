@@ -18,7 +18,7 @@ EXAMPLE_HEADER = "outbox-example-of"  # It names the event type whose example a 
 # The ids of the events that sources make start so.
 SOURCE_ID_PREFIX = "outbox:"
 TASK_ID_MARK = "-0b0c-8a5c-"  # The UUIDs of enqueued tasks have these second and third groups.
-# A token that took the id of a source's event, a notice or a task would keep it from being stored.
+# An event with one of these ids would keep a source's event, a notice or a task from being stored.
 RESERVED_ID = re.compile(rf"^{SOURCE_ID_PREFIX}|^outbox-[a-z]+-[0-9a-f]{{24}}|{TASK_ID_MARK}")
 # Owns the handlers that the deployment declares for the events of every tenant.
 EVERY_TENANT = "*"

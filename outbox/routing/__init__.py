@@ -2,6 +2,6 @@
 
 from outbox.model.topic import topic_matches
 from outbox.routing.depth import check_binding_depth
-from outbox.routing.table import RoutingTable, is_from_customer
+from outbox.routing.table import RoutingTable
 
-__all__ = ["RoutingTable", "check_binding_depth", "is_from_customer", "topic_matches"]
+__all__ = ["RoutingTable", "check_binding_depth", "topic_matches"]

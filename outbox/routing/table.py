@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from outbox.model.names import DEFAULT_TENANT
+from outbox.model.customers import is_customer
 from outbox.model.topic import TopicTrie
 from outbox.model.topology import BUILT_IN_EXCHANGES, Binding, ExchangeType
 
@@ -27,11 +27,6 @@ class Addressed(Protocol):
 class Reach(NamedTuple):
     endpoint_ids: tuple[str, ...]
     passed_over: tuple[str, ...] = ()  # These are bound, but take no event from a customer.
-
-
-def is_from_customer(event: Addressed) -> bool:
-    """The tokens of the tenant `default` are the deployment's own. Any other is a customer's."""
-    return event.by_tenant and event.tenant != DEFAULT_TENANT
 
 
 class _Exchange:
@@ -77,7 +72,7 @@ class RoutingTable:
     def reach(self, event: Addressed) -> Reach:
         """Decide which endpoints get the event, before their filters."""
         bound = self.route(event.exchange, event.routing_key)
-        if not is_from_customer(event):
+        if not is_customer(event.tenant, event.by_tenant):
             return Reach(bound)
         passed_over = tuple(id_ for id_ in bound if id_ in self._own_events_only)
         return Reach(tuple(id_ for id_ in bound if id_ not in passed_over), passed_over)

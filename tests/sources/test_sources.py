@@ -53,8 +53,7 @@ def test_a_customer_can_neither_forge_nor_forestall_an_event_that_takes_effect_o
     customer = api.using(admin.for_tenant("acme").tokens.create().token)
     forged = {"routingKey": "pay.invoice.paid"}
     ok(customer.post("events", json=forged), 202)
-    taken = customer.post("events", json=forged | {"eventId": "outbox:pay:evt_1"})
-    assert "reserved" in problem(taken, 400)
+    ok(customer.post("events", json=forged | {"eventId": "outbox:pay:evt_1"}), 202)
 
     request = from_stripe()
     with ThreadPoolExecutor(4) as threads:

@@ -156,6 +156,26 @@ def test_an_idempotency_key_makes_a_repeated_request_harmless(api, db):
     assert ids == ["b:0", "b:2", "large", "own", "small", "wq"]
 
 
+def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_application(api, admin, db):
+    acme = admin.for_tenant("acme")
+    customer, event = api.using(acme.tokens.create().token), {"routingKey": "k"}
+    batch, ids = {"events": [event]}, ["b:0", "given", "key", "wq"]
+    for name in ids:
+        acme.events.publish("k", event_id=name)
+    for again in (False, True):
+        answers = [
+            *ok(customer.post("event-batches", json=batch, headers={"Idempotency-Key": "b"}), 202),
+            ok(customer.post("events", json=event | {"eventId": "given"}), 202),
+            ok(customer.post("events", json=event, headers={"Idempotency-Key": "key"}), 202),
+        ]
+        assert answers == [{"eventId": f"outbox:~{name}", "duplicate": again} for name in ids[:3]]
+        webhooq = customer.post("/exchange/events", headers={"x-wq-rkey": "k", "x-wq-msg-id": "wq"})
+        assert (webhooq.status_code, webhooq.headers["x-wq-msg-id"]) == (202, "wq")
+    assert db.outbox_events.count_documents({}) == 2 * len(ids)
+    for name in ("wq", "outbox:~wq"):
+        assert ok(customer.get(f"events/{name}"))["byTenant"]
+
+
 def test_no_field_has_a_default_which_would_make_it_required_in_typescript(api):
     schemas = ok(api.get("openapi.json"))["components"]["schemas"]
     fields = [field for one in schemas.values() for field in one.get("properties", {}).values()]

@@ -15,9 +15,10 @@ from outbox.endpoints.filters import compile_filter, passed_over
 from outbox.endpoints.options import OPTIONS
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.handlers import Handler
+from outbox.model.customers import is_customer
 from outbox.model.endpoint import Endpoint, Kind, stored_limits
 from outbox.model.event import Event
-from outbox.routing import is_from_customer, topic_matches
+from outbox.routing import topic_matches
 
 # When only older workers are left, the newer ones may be restarting. After this it is a rollback.
 ROLLBACK_AFTER = timedelta(minutes=10)
@@ -116,7 +117,7 @@ def _fit(declaration: Declaration, event: Event) -> int:
     filtering = Endpoint("", "", "", Kind.HANDLER, options=fields["options"])
     if (
         not any(topic_matches(key, event.routing_key) for key in declaration["keys"])
-        or (fields["target"].get("ownEventsOnly") and is_from_customer(event))
+        or (fields["target"].get("ownEventsOnly") and is_customer(event.tenant, event.by_tenant))
         or passed_over(event.body, [filtering])
     ):
         return 0

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from bson import Regex
 
+from outbox.model.customers import CUSTOMER_PREFIX, is_customer
 from outbox.model.delivery import CANCELLED, Claim, Reason, Run, delivery_id
 from outbox.model.names import SYSTEM_EXCHANGE, Status
 from outbox.model.tasks import digests_in
@@ -115,8 +116,14 @@ def new_delivery(event: Routable, endpoint_id: str, now: datetime, *, sole: bool
         row["lane"] = lane
     else:
         owner = lane_of(TASK_LINES, event.tenant) if digests_in(endpoint_id) else lane
-        row["line"] = row["waitingIn"] = f"{owner}:{event.ordering_key}"
+        prefix = CUSTOMER_PREFIX if is_customer(event.tenant, event.by_tenant) else ""
+        row["line"] = row["waitingIn"] = f"{owner}:{prefix}{event.ordering_key}"
     return row
+
+
+def key_of(line: str) -> str:
+    """Return the ordering key of a line, as its events spell it."""
+    return line.split(":", 2)[2].removeprefix(CUSTOMER_PREFIX)
 
 
 def cancelled(row: DeliveryRow, now: datetime) -> DeliveryRow:

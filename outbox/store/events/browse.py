@@ -58,6 +58,12 @@ class EventBrowser:
         query = {"_id": among(ids), ERASED_AT: PRESENT}
         return [row["_id"] for row in self._events.find(query, {"_id": 1}, hint=BY_ID)]
 
+    def published_by_token(self, tenant: str, event_ids: Sequence[str]) -> set[str]:
+        """Return those of these ids under which a token of the tenant has published."""
+        query = {"eventId": among(event_ids) | {"$gt": ""}, "tenant": tenant, "byTenant": True}
+        found = self._events.find(query, ["eventId"]) if event_ids else ()
+        return {row["eventId"] for row in found}
+
     def with_event_id(self, event_id: str, wanted: EventFilter) -> list[Document]:
         """The event that holds the id comes first, then unclaimed ones and duplicates."""
         spellings = key_spellings(event_id)

@@ -5,7 +5,8 @@ from typing import Any
 from starlette.responses import Response
 
 from outbox.manage.views import EventInfo, Page
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status
+from outbox.model.customers import is_customer
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.web.dashboard import payloads
 from outbox.web.dashboard.badges import EVENT_BADGES
 from outbox.web.dashboard.explain import explain_event
@@ -64,7 +65,7 @@ def show_one(request: PageRequest) -> Response:
         found=found,
         is_partial=is_partial,
         filtered_by=filtered_by,
-        is_from_customer=event.by_tenant and event.tenant != DEFAULT_TENANT,
+        is_from_customer=is_customer(event.tenant, event.by_tenant),
         histories=[histories.load(one, event, attempts=ATTEMPTS_SHOWN) for one in deliveries],
         payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),
     )
