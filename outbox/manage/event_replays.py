@@ -1,7 +1,7 @@
 """Replaying an event, and routing UNROUTED events again. It is a part of `admin.events`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
@@ -89,7 +89,8 @@ class EventReplays(Section):
             ids = [row["_id"] for row in rows if not obstacle_of(row)]
             return Replayed(scope.store.events.reroute_if_unrouted(ids), len(rows) - len(ids))
 
-        steps = (reroute(rows) for rows in self._unrouted(wanted, notices) if rows)
+        found = scope.store.event_browser.unrouted(self._unrouted(wanted, notices), MAX_LIMIT)
+        steps = (reroute(rows) for rows in found if rows)
         return add_up(Replayed(), steps, progress)
 
     def preview_unrouted(
@@ -104,16 +105,16 @@ class EventReplays(Section):
     ) -> ReplayPreview:
         """Count what `replay_unrouted` would do, among about `cap` UNROUTED events."""
         self._scope.require("read", not_for_portal="count unrouted events")
-        found = self._unrouted(event_filter(self._scope, None, routing_key, since, until), notices)
+        wanted = self._unrouted(event_filter(self._scope, None, routing_key, since, until), notices)
+        found = batches(partial(self._store.event_browser.page, wanted, limit=MAX_LIMIT))
         most = math.ceil(whole_number("cap", cap, 1, replays.PREVIEW_CAP) / MAX_LIMIT)
         obstacle_of = self._obstacle_finder(only_bound)
         obstacles = [obstacle_of(row) for rows in islice(found, most) for row in rows]
         return replays.preview_of(obstacles, is_exact=next(found, None) is None)
 
-    def _unrouted(self, wanted: EventFilter, notices: bool) -> Iterator[list[Document]]:
+    def _unrouted(self, wanted: EventFilter, notices: bool) -> EventFilter:
         until = replays.not_after_now(self._scope, wanted.until)
-        wanted = replace(wanted, notices=notices, until=until)
-        return batches(partial(self._store.event_browser.unrouted, wanted, limit=MAX_LIMIT))
+        return replace(wanted, status=Status.UNROUTED, notices=notices, until=until)
 
     def _obstacle_finder(self, only_bound: bool) -> Callable[[Document], replays.Obstacle | None]:
         """A tenant's token must not replay to the deployment's endpoints through a new binding."""

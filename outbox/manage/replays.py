@@ -83,7 +83,7 @@ def not_after_now(scope: Scope, until: datetime | None) -> datetime:
 def replay_all(
     scope: Scope, wanted: DeliveryFilter, force: bool, include_cancelled: bool
 ) -> Iterator[Replayed]:
-    """Replay each endpoint's deliveries oldest first, which keeps each ordering key's order."""
+    """Replay each endpoint's deliveries in the order in which they were published."""
     store, status = scope.store, wanted.status or Status.FAILED
     wanted = replace(wanted, status=status, until=not_after_now(scope, wanted.until))
     ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoint_catalog.ids(scope.tenant)

@@ -69,7 +69,7 @@ def test_a_bulk_replay_has_no_cap_and_keeps_to_its_filter(
         drain()
 
     result = admin.deliveries.replay_matching(endpoint="a", since=since, progress=deliver_meanwhile)
-    assert (result, totals) == (Replayed(8), [Replayed(5), Replayed(8)])
+    assert (result, totals) == (Replayed(8), [Replayed(3), Replayed(6), Replayed(8)])
     assert [(r.path, r.json()) for r in receiver.requests[before:]] == [("/", n) for n in range(8)]
     assert admin.deliveries.replay_matching() == Replayed(10, 0)
 
@@ -138,6 +138,26 @@ def test_unrouted_events_are_reopened_in_their_keys_order(admin, db, drain, rece
         assert admin.events.replay_unrouted(progress=lambda _: drain()) == Replayed(8)
         assert [-next(changes)["documentKey"]["_id"] for _ in range(8)] == list(range(8))
     assert [request.json() for request in receiver.requests] == list(range(8))
+
+
+@pytest.mark.parametrize("status", ["FAILED", "UNROUTED"])
+def test_a_bulk_replay_keeps_the_order_of_events_that_were_claimed_out_of_turn(
+    admin, db, drain, receiver, monkeypatch, status
+):
+    for module in (replays, event_replays):
+        monkeypatch.setattr(module, "MAX_LIMIT", 2)
+    receiver.respond = lambda request: 500
+    admin.endpoints.add("a", receiver.url(), keys="k" if status == "FAILED" else "other")
+    for seq in (3, 4, 1, 2, 0):  # Each is claimed alone, so their times of receipt are like this.
+        event = {"routingKey": "k", "orderingKey": "one", "seq": seq, "payload": str(seq)}
+        db.outbox_events.insert_one(event)
+        drain(breaker_threshold=10)
+    receiver.respond = lambda request: 200
+    admin.endpoints.update("a", keys="k")
+    before = len(receiver.requests)
+    replay = {"FAILED": admin.deliveries.replay_matching, "UNROUTED": admin.events.replay_unrouted}
+    assert replay[status](progress=lambda _: drain()) == Replayed(5)
+    assert [request.json() for request in receiver.requests[before:]] == [0, 1, 2, 3, 4]
 
 
 def test_cancel_ends_a_waiting_delivery_once(admin, drain, receiver, failing):

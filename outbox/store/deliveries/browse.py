@@ -10,6 +10,7 @@ from outbox.model.delivery import attempt_id, time_prefix
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.store.collections import BY_ID, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.key_order import in_key_order
 from outbox.store.paging import Position, RowPage, TextScan, bad_cursor, walk
 
 STATUSES = (Status.PENDING, Status.CLAIMED, Status.DONE, Status.FAILED)
@@ -158,27 +159,14 @@ class DeliveryBrowser:
         return RowPage(rows[:limit], [edge] if edge else None)
 
     def batches(self, wanted: DeliveryFilter, size: int) -> Iterator[list[ReplayRow]]:
-        """Yield the deliveries with one endpoint and one status, oldest first.
-
-        Ids of one millisecond are in no order, so a batch never ends among them.
-        """
+        """Yield the deliveries with one endpoint and one status, in the order of publishing."""
         low, high = wanted.id_range
-        while rows := self._between(wanted, low, high, size):
-            last = rows[-1]["_id"]
-            low = last[:TIME_DIGITS] + AFTER_ANY_ID
-            rows += self._between(wanted, last, min(low, high), 0)
-            # The tenant is checked here, so that others' deliveries cannot make a query long.
-            owned = (row for row in rows if wanted.tenant in (EVERY_TENANT, row["tenant"]))
-            if matching := list(filter(wanted.failed_in_period, owned)):
-                yield cast(list[ReplayRow], matching)
-
-    def _between(self, wanted: DeliveryFilter, low: str, high: str, limit: int) -> list[Document]:
-        ids = {"$gt": low, "$lt": high}
-        query = {"endpoint": wanted.endpoint_id, "status": wanted.status, "_id": ids}
-        found = self._deliveries.find(
-            query, _REPLAY_FIELDS | {"tenant": 1}, sort=[("_id", 1)], limit=limit
-        )
-        return list(found.hint(_of_endpoint(wanted)[0]).batch_size(limit))
+        query: Document = {"endpoint": wanted.endpoint_id, "status": wanted.status}
+        query |= {"_id": {"$gt": low, "$lt": high}} | _owned_by(wanted.tenant)
+        query |= wanted.failure_period
+        fields, index = _REPLAY_FIELDS | {"seq": 1}, _of_endpoint(wanted)[0]
+        found = self._deliveries.find(query, fields, hint=index)
+        return cast(Iterator[list[ReplayRow]], in_key_order(found, "event", size))
 
     def _scan(self, index: str, equal: Document) -> TextScan:
         return TextScan(self._deliveries, index, equal, _ORDER)

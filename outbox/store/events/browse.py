@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from bson import MinKey, ObjectId
@@ -12,6 +12,7 @@ from outbox.model.names import EVERY_TENANT, SYSTEM_EXCHANGE, Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.events.queue import BY_TURN, scan_queue
 from outbox.store.events.states import PENDING
+from outbox.store.key_order import in_key_order
 from outbox.store.paging import Found, Position, Scan, bad_cursor, walk
 
 ERASED_AT = "payloadErasedAt"
@@ -106,19 +107,11 @@ class EventBrowser:
             after = []
         return Found(rows, None)
 
-    def unrouted(self, wanted: EventFilter, start: Position | None, limit: int) -> Found:
-        """Return the matches among the next `limit` UNROUTED events or more, oldest first.
-
-        Events that were claimed together are in no order here, so a batch never ends among them.
-        """
-        scan = Scan(self._events, "troubled", {"status": Status.UNROUTED}, _BY_TIME, True)
-        rows, start = walk([scan], {}, {_RECEIVED: 1}, start or _time_bounds(wanted)[0], limit)
-        if start:
-            rest, start = start, [start[0] + timedelta(milliseconds=1), MinKey()]
-            rows += scan.find({}, {"_id": 1}, rest, start)
-        if start and wanted.until and start[0] >= wanted.until:
-            start = None
-        return Found(self.matching([row["_id"] for row in rows], wanted), start)
+    def unrouted(self, wanted: EventFilter, size: int) -> Iterator[list[Document]]:
+        """Yield the matching UNROUTED events, in the order of publishing."""
+        query = _all_conditions(wanted) | {"status": Status.UNROUTED, _RECEIVED: PRESENT}
+        for rows in in_key_order(self._events.find(query, ["seq"], hint="troubled"), "_id", size):
+            yield self.matching([row["_id"] for row in rows], wanted)
 
     def _by_time(self, wanted: EventFilter) -> tuple[list[Scan], Document]:
         query = _keys(wanted)
