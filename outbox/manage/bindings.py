@@ -9,6 +9,7 @@ from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, Section, check_room
 from outbox.manage.views import BindingInfo, Page
+from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
 from outbox.model.topology import Binding, check_binding_key
 from outbox.routing import check_binding_depth
@@ -31,8 +32,8 @@ class Bindings(Section):
             )
         if exchange is not None:
             scope.one_tenant("bind two exchanges")
-        binding = self._resolve(source, key, endpoint, exchange, "bind to")
-        ends = {"source": source, "endpoint": endpoint, "exchange": exchange}
+        binding, target = self._resolve(source, key, endpoint, exchange, "bind to")
+        ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
         return BindingInfo(scope.tenant, source, key, endpoint, exchange, scope.rights.portal)
@@ -43,10 +44,10 @@ class Bindings(Section):
         """Remove a binding. The deliveries that it has made go on."""
         scope = self._scope
         scope.require("manage")
-        binding = self._resolve(source, key, endpoint, exchange, "unbind")
+        binding, target = self._resolve(source, key, endpoint, exchange, "unbind")
         if scope.restricted and exchange is not None:
             Protected(scope).check_binding(binding)
-        ends = {"source": source, "endpoint": endpoint, "exchange": exchange}
+        ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.deleted", key, **ends):
             existed = scope.store.bindings.remove(scope.tenant, binding)
             scope.routes_changed()
@@ -76,7 +77,7 @@ class Bindings(Section):
         found = scope.store.bindings.page(scope.tenant, source, wanted, after, limit)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)
-        names = {id_: one.name for id_, one in loaded.items() if scope.sees(one)}
+        names = {id_: scope.name_of(one) for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
             BindingInfo.of_row(row, endpoint=name, catalogued_only="catalogued" in row)
             for row in found.rows
@@ -86,15 +87,16 @@ class Bindings(Section):
 
     def _resolve(
         self, source: str, key: str, endpoint: str | None, exchange: str | None, action: str
-    ) -> Binding:
+    ) -> tuple[Binding, Endpoint | None]:
         check_name("the exchange", source)
         check_binding_key(key)
         if endpoint is not None and exchange is None:
-            return Binding(source, key, endpoint=self._scope.own_endpoint(endpoint, action).id)
+            target = self._scope.own_endpoint(endpoint, action)
+            return Binding(source, key, endpoint=target.id), target
         if endpoint is None and exchange is not None:
             self._scope.refuse_portal(f"{action} an exchange")
             self._scope.refuse_tasks(f"{action} an exchange")
-            return Binding(source, key, exchange=check_name("the exchange", exchange))
+            return Binding(source, key, exchange=check_name("the exchange", exchange)), None
         raise InvalidInput("a binding leads to one destination: give either endpoint or exchange")
 
 

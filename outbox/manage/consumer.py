@@ -91,7 +91,7 @@ class Consumer:
     def _endpoint(self) -> Endpoint:
         endpoint = self._read_endpoint()
         if endpoint.kind is not Kind.PULL:
-            raise Conflict(f"{endpoint.name!r} is of kind {endpoint.kind}: name a pull endpoint")
+            raise Conflict(f"the endpoint is of kind {endpoint.kind}: name a pull endpoint")
         return endpoint
 
     def _flush_counts(self) -> None:
@@ -106,7 +106,8 @@ def endpoint_of_secret(connection: Connection, name: str, secret: str) -> Endpoi
     endpoint = store.endpoints.load([endpoint_id]).get(endpoint_id) if endpoint_id else None
     if (
         endpoint is None
-        or (endpoint.kind, endpoint.name) != (Kind.PULL, name)
+        or endpoint.kind is not Kind.PULL
+        or name not in (endpoint.name, endpoint.portal_name)
         or not accepts(open_target(endpoint, connection.box), secret, store.clock.now())
     ):
         raise Unauthorized("the secret is not this pull endpoint's, or it was rotated: ask for it")

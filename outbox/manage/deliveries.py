@@ -135,7 +135,8 @@ class Deliveries(Section):
         wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
         asked: dict[str, object] = {"since": wanted.since, "until": wanted.until}
         asked |= {"includeCancelled": True} if include_cancelled else {}
-        scope.record("deliveries.replayed", endpoint or "", status=wanted.status, **asked)
+        subject = "" if endpoint is None else scope.endpoint(endpoint, or_shared=True).name
+        scope.record("deliveries.replayed", subject, status=wanted.status, **asked)
         steps = replays.replay_all(scope, wanted, force, include_cancelled)
         return add_up(Replayed(), steps, progress)
 
@@ -222,7 +223,7 @@ class Deliveries(Section):
                 event_ref=to_ref(row["event"]),
                 ordering_key=key_of(row["line"]) if "line" in row else None,
                 endpoint_id=row["endpoint"],
-                endpoint=endpoint.name if endpoint else None,
+                endpoint=scope.name_of(endpoint) if endpoint else None,
                 endpoint_tenant=endpoint.tenant if endpoint else None,
                 status=status,
                 waiting=_waiting(row, endpoint, now) if status is Status.PENDING else None,

@@ -41,6 +41,7 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
     else:
         destination = "Unknown to this release"
     values |= {
+        "name": scope.name_of(endpoint),
         "target": target,
         "destination": destination,
         "health": endpoint.health(now),

@@ -209,19 +209,19 @@ class Endpoints(EndpointSecrets):
         """Delete the endpoint with its bindings. Its pending deliveries end as FAILED."""
         endpoint = self._scope.own_endpoint(name, "delete")
         lifecycle.check_revision(endpoint, revision)
-        with self._scope.audited("endpoint.deleted", name):
+        with self._scope.audited("endpoint.deleted", endpoint.name):
             lifecycle.remove(self._scope, endpoint)
 
     def pause(self, name: str) -> EndpointInfo:
         """Hold its deliveries. Those that are being sent finish."""
         endpoint = self._scope.own_endpoint(name, "pause")
-        with self._scope.audited("endpoint.paused", name):
+        with self._scope.audited("endpoint.paused", endpoint.name):
             return self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
 
     def resume(self, name: str) -> EndpointInfo:
         """Send again, whether it was paused, disabled, asked to wait or found dead."""
         endpoint = self._scope.own_endpoint(name, "resume")
-        with self._scope.audited("endpoint.resumed", name):
+        with self._scope.audited("endpoint.resumed", endpoint.name):
             return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
 
     def consumer(self, name: str, *, secret: str | None = None) -> Consumer:
@@ -253,7 +253,7 @@ class Endpoints(EndpointSecrets):
             key, payload, exchange=SYSTEM_EXCHANGE, content_type=JSON_TYPE, headers=headers
         )
         (draft,) = drafts = draft_all([event], tenant, scope.settings.max_payload)
-        with scope.audited("endpoint.tested", name):
+        with scope.audited("endpoint.tested", endpoint.name):
             run(scope.connection.writer.write(drafts, None))
         return Published(draft.document["eventId"], duplicate=False)
 
@@ -274,7 +274,7 @@ class Endpoints(EndpointSecrets):
             raise InvalidInput("since must be before until, and in the past")
         endpoint = scope.own_endpoint(name, "backfill")
         token_rules.check_backfill(scope, endpoint)
-        with scope.audited("endpoint.backfilled", name):
+        with scope.audited("endpoint.backfilled", endpoint.name):
             lifecycle.start_backfill(scope, endpoint, since, until)
         return backfill_info(scope.endpoint(name))
 

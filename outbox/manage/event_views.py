@@ -40,7 +40,7 @@ class EventViews(Section):
         scope = self._scope
         ids = {endpoint_id for row in rows for endpoint_id in _filtered_by(row)}
         endpoints = scope.store.endpoints.load(ids, with_target=False).values()
-        names = {endpoint.id: endpoint.name for endpoint in endpoints if scope.sees(endpoint)}
+        names = {one.id: scope.name_of(one) for one in endpoints if scope.sees(one)}
         return [self._summary(row, names) for row in rows]
 
     def detail(self, row: Document) -> EventDetail:

@@ -1,5 +1,6 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -15,7 +16,7 @@ from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
 from outbox.manage.token_rules import authorized
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.model.names import check_name
+from outbox.model.names import MAX_NAME, check_name
 from outbox.model.topology import Binding
 from outbox.store.atomic import AtomicStore
 
@@ -43,15 +44,21 @@ def create(
     queue: str | None = None,
 ) -> Endpoint:
     with errors_about("name"):
-        check_name("the endpoint", endpoint.name)
+        name = check_name("the endpoint", endpoint.name)
     store = scope.store
     Exchanges(scope).get(exchange)
     check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
-    endpoint = authorized(scope, None, replace(endpoint, created_at=scope.now()))
+    endpoint = replace(endpoint, portal_name=name, created_at=scope.now())
+    if scope.rights.portal:  # The customer must neither meet a name of the staff's, nor take one.
+        suffix = f"-{secrets.token_hex(4)}"
+        endpoint = replace(endpoint, name=name[: MAX_NAME - len(suffix)] + suffix)
+    endpoint = authorized(scope, None, endpoint)
+    if endpoint.portal and not scope.rights.portal:
+        _check_free_in_portal(scope, endpoint)
     with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
         if not store.endpoint_catalog.insert(endpoint, queue):
             scope.routes_changed()  # an earlier try may have died just before that
-            raise NameTaken(endpoint.name)
+            raise NameTaken(name)
         # The count follows the insert, so that requests which race cannot pass the limit together.
         limit = store.tenants.limits(scope.tenant).max_endpoints
         if scope.restricted and len(scope.webhook_ids()) > limit:
@@ -70,12 +77,13 @@ def create(
 
 def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
     """Yield the endpoint, and then its latest revision each time that a write has lost a race."""
+    name = scope.name_of(endpoint)
     for _ in range(_TRIES):
         yield endpoint
         if not (latest := scope.store.endpoints.load([endpoint.id])):
-            raise scope.missing("endpoint", endpoint.name)
+            raise scope.missing("endpoint", name)
         endpoint = latest[endpoint.id]
-    raise Conflict(f"the endpoint {endpoint.name!r} keeps being changed by others: try again")
+    raise Conflict(f"the endpoint {name!r} keeps being changed by others: try again")
 
 
 def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
@@ -97,6 +105,8 @@ def update(
     for old in revisions(scope, endpoint):
         check_revision(old, revision)
         new = authorized(scope, old, edit(old))
+        if new.portal and not old.portal:
+            _check_free_in_portal(scope, new)
         changes = differences(scope, old, new)
         bound = set() if keys is None else store.bindings.keys_of(scope.tenant, source, old.id)
         if keys is not None and bound != set(keys):
@@ -127,8 +137,7 @@ def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: dat
 def check_revision(endpoint: Endpoint, revision: int | None) -> None:
     if revision not in (None, endpoint.revision):
         raise Conflict(
-            f"the endpoint {endpoint.name!r} has changed since it was read, so nothing was done: "
-            "look at it again"
+            "the endpoint has changed since it was read, so nothing was done: look at it again"
         )
 
 
@@ -139,6 +148,16 @@ def atomically(scope: Scope, edit: Callable[[Scope], Endpoint]) -> Endpoint:
     connection = copy(scope.connection)
     connection.store = store = AtomicStore(scope.store, connection.settings)
     return store.atomically(lambda: edit(replace(scope, connection=connection)), commit=True)
+
+
+def _check_free_in_portal(scope: Scope, endpoint: Endpoint) -> None:
+    name = endpoint.portal_name
+    rival = scope.store.endpoint_catalog.find_in_portal(scope.tenant, name)
+    if rival and rival.name != endpoint.name:
+        raise Conflict(
+            f"the portal shows {rival.name!r} as {name!r} already: keep this one hidden, or "
+            "add it under another name"
+        )
 
 
 def _replace_keys(

@@ -194,9 +194,11 @@ class Scope:
         In the default tenant, the administrator can always name a handler for every tenant.
         """
         self.require("read")
-        found = self.store.endpoint_catalog.find(self.tenant, check_name("the endpoint", name))
+        catalog = self.store.endpoint_catalog
+        find = catalog.find_in_portal if self.rights.portal else catalog.find
+        found = find(self.tenant, check_name("the endpoint", name))
         if found is None and not self.restricted:
-            shared = self.store.endpoint_catalog.find(EVERY_TENANT, name)
+            shared = catalog.find(EVERY_TENANT, name)
             is_handler = shared is not None and shared.kind == Kind.HANDLER
             if or_shared or (is_handler and self.tenant == DEFAULT_TENANT):
                 found = shared
@@ -215,6 +217,10 @@ class Scope:
                     f"the endpoint is reserved for an enqueued task: nobody may {action} it"
                 )
         return endpoint
+
+    def name_of(self, endpoint: Endpoint) -> str:
+        """A portal has names of its own, so that none of them clashes with a hidden endpoint's."""
+        return endpoint.portal_name if self.rights.portal else endpoint.name
 
     def sees(self, endpoint: Endpoint) -> bool:
         if self.rights.portal:

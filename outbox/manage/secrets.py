@@ -25,7 +25,7 @@ class EndpointSecrets(Section):
         """A receiver's `whsec_` secret or `whpk_` public key, or a pull consumer's token."""
         endpoint, of_kind = self._with_secret(name)
         key = of_kind.read(endpoint.id, self._scope.open(endpoint))
-        self._scope.record("endpoint.secret_read", name)
+        self._scope.record("endpoint.secret_read", endpoint.name)
         return key
 
     def rotate_secret(
@@ -41,7 +41,7 @@ class EndpointSecrets(Section):
             rotated = of_kind.rotate(target, secret=secret, overlap_until=until)
             return configured(scope, old, replace(rotated, options=target.options), {})
 
-        with scope.audited("endpoint.secret_rotated", name):
+        with scope.audited("endpoint.secret_rotated", endpoint.name):
             changed = lifecycle.change(scope, endpoint, edit)
         return of_kind.read(changed.id, scope.open(changed))
 

@@ -23,7 +23,7 @@ def mark_customers_webhooks(store: Store) -> None:
     for tenant in endpoints.distinct("tenant", unmarked):
         histories = _histories(store, tenant)
         for row in endpoints.find(unmarked | {"tenant": tenant}, ["name", "createdAt"]):
-            marks = _marks(store, row, histories[row["name"]])
+            marks = _marks(store, row, histories[row["name"]]) | {"portalName": row["name"]}
             endpoints.update_one(unmarked | {"_id": row["_id"]}, {"$set": marks})
 
 

@@ -72,6 +72,7 @@ class Endpoint:
     rate_limit: float | None = None  # deliveries a second
     block_on_failure: bool = False
     portal: bool = False  # the customer's portal shows it
+    portal_name: str = ""  # what the portal calls it
     portal_options: frozenset[str] = frozenset()  # the options that were last set in the portal
     state: State = State.ACTIVE
     disabled_reason: str | None = None
@@ -103,6 +104,7 @@ class Endpoint:
             rate_limit=get("rateLimit"),
             block_on_failure=get("blockOnFailure", False),
             portal=get("portal", False),
+            portal_name=get("portalName", document["name"]),
             portal_options=frozenset(get("portalOptions", ())),
             state=State(document["state"]),
             disabled_reason=get("disabledReason"),

@@ -70,6 +70,12 @@ INDEXES: dict[str, list[IndexModel]] = {
     "attempts": [],
     "endpoints": [
         _index("name", "tenant", "name", unique=True),
+        IndexModel(
+            ["tenant", "portalName"],
+            name="portal_name",
+            unique=True,
+            partialFilterExpression={"portal": True, "portalName": PRESENT},
+        ),
         _index("tenant", "tenant", "_id"),
         _partial("announce", "announce"),
         IndexModel("tenant", name="not_healthy", partialFilterExpression=UNWELL),

@@ -18,6 +18,7 @@ from outbox.web import create_app
 from outbox.web.dashboard.portal.routes import ACTIONS, PAGES
 from outbox.web.dashboard.portal.theme import text_color_on
 from tests.dashboard.visitor import Visitor
+from tests.manage.helpers import staffs_name
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN
 
@@ -102,7 +103,11 @@ def test_a_customer_subscribes_tests_and_replays_in_their_own_words(
     assert drain().succeeded == ("evt_order.paid",)
 
     rotated = endpoint.press("Rotate secret")
-    assert rotated.texts("#secret") == [acme.endpoints.secret("127.0.0.1")] != [secret]
+    assert (
+        rotated.texts("#secret")
+        == [acme.endpoints.secret(staffs_name(acme, "127.0.0.1"))]
+        != [secret]
+    )
     assert rotated.follow("Go to the endpoint").press("Pause").texts(".heading .badge") == [
         "Paused"
     ]
@@ -138,7 +143,8 @@ def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, ac
         assert kept.items() <= refused.form("Add the endpoint")[1].items()
     for _ in "ab":
         form.press("Add the endpoint", **good)
-    assert [one.name for one in acme.endpoints.list()] == ["127.0.0.1", "127.0.0.1-2", "shop"]
+    names = home.visitor.open(home.path).texts(".endpoints a.text")
+    assert sorted(names) == ["127.0.0.1", "127.0.0.1-2", "shop"]
 
     edit = home.follow("shop").follow("Edit")
     assert "hush" not in edit.response.text
@@ -285,7 +291,7 @@ def test_the_form_says_when_the_customer_has_too_many_endpoints(site, admin, acm
     admin.tenants.set_limits("acme", max_endpoints=1)
     acme.endpoints.add("127.0.0.1", receiver.url())
     form, typed = enter(site, acme).follow("Add an endpoint"), {"url": receiver.url(), "keys": "#"}
-    assert "127.0.0.1-2" in form.press("Add the endpoint", **typed).text
+    assert "127.0.0.1-" not in form.press("Add the endpoint", **typed).text
     assert "at most 1 endpoints" in form.press("Add the endpoint", 400, **typed).text
 
 
@@ -321,7 +327,7 @@ def test_a_type_that_left_the_catalogue_does_not_look_subscribed(site, admin, ac
     form = enter(site, acme).follow("Add an endpoint")
     keys = ["order.paid", "refund.issued"]
     added = form.press("Add the endpoint", name="shop", url=receiver.url(), keys=keys)
-    acme.bindings.add("events", "special.offer", endpoint="shop")
+    acme.bindings.add("events", "special.offer", endpoint=staffs_name(acme, "shop"))
     admin.event_types.delete("refund.issued")
     page = added.follow("Go to the endpoint")
     assert page.texts(".list li:has(.badge) code") == ["refund.issued"]

@@ -3,6 +3,7 @@ import os
 import subprocess
 
 from tests.dashboard.test_portal import OPERATORS_WORDS, enter
+from tests.manage.helpers import only
 
 
 def test_a_customer_makes_a_pull_endpoint_and_runs_the_code_that_is_shown(site, acme, drain):
@@ -19,7 +20,7 @@ def test_a_customer_makes_a_pull_endpoint_and_runs_the_code_that_is_shown(site, 
     subprocess.check_output(["sh", "-c", ack], env=env | {"RECEIPT": message["receipt"]})
     assert acme.events.get("one").status == "DONE"
     page.follow("Edit").press("Save", description="Behind our firewall")
-    assert acme.endpoints.get("pull").description == "Behind our firewall"
+    assert only(acme.endpoints.list()).description == "Behind our firewall"
 
 
 def test_staff_add_edit_and_rotate_a_pull_endpoint(operator, admin):
@@ -35,8 +36,8 @@ def test_a_customer_turns_batches_on_and_off(site, acme, receiver):
     form = enter(site, acme).follow("Add an endpoint")
     added = form.press("Add the endpoint", name="a", url=receiver.url(), keys="#")
     page = added.follow("Go to the endpoint")
-    assert acme.endpoints.get("a").batch is None
+    assert only(acme.endpoints.list()).batch is None
     page = page.follow("Edit").press("Save", **{"batch.size": "100"})
-    assert acme.endpoints.get("a").batch["size"] == 100
+    assert only(acme.endpoints.list()).batch["size"] == 100
     page.follow("Edit").press("Save", **{"batch.size": ""})
-    assert acme.endpoints.get("a").batch is None
+    assert only(acme.endpoints.list()).batch is None

@@ -15,3 +15,9 @@ def everything(listing, **filters):
 def only(page):
     (item,) = page
     return item
+
+
+def staffs_name(admin, name):
+    """Return the name that an endpoint which the customer added as `name` has outside the portal."""
+    names = (one.name for one in admin.endpoints.list())
+    return only(one for one in names if one.rpartition("-")[0] == name)

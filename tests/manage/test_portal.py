@@ -1,8 +1,8 @@
 import pytest
 
-from outbox import Forbidden, InvalidInput, NotFound, handler
+from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
 from outbox.dispatch.backfill import advance_backfills
-from tests.manage.helpers import everything, only
+from tests.manage.helpers import everything, only, staffs_name
 
 BASE = "https://app.example/hooks"
 
@@ -35,7 +35,8 @@ def test_what_a_portal_binds_passes_only_catalogued_types(
         ("/made", "order.paid"),
         ("/made", "order.shipped"),
     ]
-    admin.bindings.add("events", "#", endpoint="made")  # Saving it again must not widen it.
+    # Saving it again must not widen it.
+    admin.bindings.add("events", "#", endpoint=staffs_name(admin, "made"))
     admin.event_types.put("order.refunded")
     admin.event_types.delete("order.paid")
     assert delivered("order.paid", "order.secret", "order.refunded") == [
@@ -133,14 +134,48 @@ def test_a_portal_knows_nothing_of_the_staffs_webhooks(admin, portal, drain, rec
         assert not portal.events.list(status="FAILED", **by).items
         assert only(portal.events.list(status="DONE", **by)).event_id == "paid"
 
-    admin.endpoints.update("mine", portal=False)
+    admin.endpoints.update(staffs_name(admin, "mine"), portal=False)
     assert not endpoints.list().items
     assert not portal.events.list().items
 
 
+@pytest.mark.parametrize("name", ["fraud-desk", "x" * 128])
+def test_a_portal_neither_meets_nor_takes_a_name_of_the_staffs(admin, portal, receiver, name):
+    staffs = admin.endpoints.add(name, receiver.url("/staff"))
+    mine = portal.endpoints.add(name, receiver.url(), keys="order.paid")
+    assert mine == portal.endpoints.get(name) == only(portal.endpoints.list(search=name))
+    assert (mine.name, only(portal.bindings.list()).endpoint) == (name, name)
+    with pytest.raises(Conflict, match="exists already"):
+        portal.endpoints.add(name, receiver.url())
+    with pytest.raises(Conflict, match="the portal shows"):
+        admin.endpoints.update(name, portal=True)
+    assert admin.endpoints.get(name) == staffs
+
+    admin.endpoints.delete(name)
+    with pytest.raises(NotFound):
+        admin.endpoints.update(name, url=receiver.url("/staff"))
+    with pytest.raises(Conflict, match="the portal shows"):
+        admin.endpoints.add(name, receiver.url("/staff"), portal=True)
+    outside = only(admin.endpoints.list()).name
+    admin.endpoints.add(name, receiver.url("/staff"))
+    portal.endpoints.pause(name)
+    assert admin.audit_log.list().items[0].subject == outside
+
+    admin.endpoints.update(outside, portal=False)
+    assert portal.endpoints.add(name, receiver.url()).id != mine.id
+
+
+def test_a_customers_consumer_logs_in_under_the_name_in_the_portal(admin, portal, drain):
+    portal.endpoints.add_pull("app", keys="#")
+    admin.events.publish("order.paid")
+    drain()
+    assert admin.endpoints.consumer("app", secret=portal.endpoints.secret("app")).receive()
+
+
 def test_a_portal_sees_only_what_the_staffs_transform_sends(admin, portal, drain, receiver):
     portal.endpoints.add("a", receiver.url(), keys="order.paid")
-    admin.endpoints.update("a", transform="{{ payload.total | divided_by: payload.parts }}")
+    name = staffs_name(admin, "a")
+    admin.endpoints.update(name, transform="{{ payload.total | divided_by: payload.parts }}")
     for event_id, parts in (("sent", 2), ("broken", 0)):
         payload = {"total": 8, "parts": parts, "margin": "hush"}
         admin.events.publish("order.paid", payload, event_id=event_id)
@@ -161,7 +196,7 @@ def test_a_portal_sees_only_what_the_staffs_transform_sends(admin, portal, drain
         with pytest.raises(Forbidden):
             probe()
     assert "hush" in admin.events.get("sent").payload
-    assert admin.events.get("sent", sent_to="a").payload == sent
+    assert admin.events.get("sent", sent_to=name).payload == sent
     admin.events.erase_payload("sent")
     assert portal.events.get("sent").payload is None
 

@@ -7,7 +7,7 @@ import pytest
 from outbox import Forbidden, InvalidInput
 from outbox.errors import RateLimited
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
-from tests.manage.helpers import URL
+from tests.manage.helpers import URL, staffs_name
 
 ELSEWHERE = "http://127.0.0.1:10/never-called"
 OAUTH2 = {"token_url": URL, "client_id": "shop", "client_secret": "hush"}
@@ -55,11 +55,12 @@ def test_a_token_in_the_path_cannot_be_moved_to_where_it_shows(admin, portal):
 
 def test_a_portal_cannot_backfill_through_a_binding_of_the_staff(admin, portal):
     portal.endpoints.add("a", URL, keys="order.paid")
-    admin.bindings.add("events", "internal", endpoint="a")
+    outside = staffs_name(admin, "a")
+    admin.bindings.add("events", "internal", endpoint=outside)
     with pytest.raises(Forbidden, match="binding from outside"):
         portal.endpoints.backfill("a")
-    admin.restricted().endpoints.backfill("a")
-    admin.bindings.remove("events", "internal", endpoint="a")
+    admin.restricted().endpoints.backfill(outside)
+    admin.bindings.remove("events", "internal", endpoint=outside)
     portal.endpoints.backfill("a")
 
 
@@ -77,16 +78,17 @@ def test_a_portal_changes_its_own_options_but_not_those_of_the_staff(
     admin, portal, name, theirs, staffs
 ):
     portal.endpoints.add("a", URL, **{name: staffs})
-    admin.endpoints.update("a", description="Saved again.", **{name: staffs})
+    outside = staffs_name(admin, "a")
+    admin.endpoints.update(outside, description="Saved again.", **{name: staffs})
     assert getattr(portal.endpoints.update("a", **{name: theirs}), name) == theirs
-    admin.endpoints.update("a", **{name: staffs})
+    admin.endpoints.update(outside, **{name: staffs})
     for value in (theirs, None):
         with pytest.raises(Forbidden, match=f"{name} was set for you"):
             portal.endpoints.update("a", **{name: value})
     shown = portal.endpoints.update("a", url=ELSEWHERE, description="Mine.")
     assert getattr(shown, name) == (staffs if name == "rate_limit" else None)
-    assert getattr(admin.endpoints.get("a"), name) == staffs
-    admin.endpoints.update("a", **{name: None})
+    assert getattr(admin.endpoints.get(outside), name) == staffs
+    admin.endpoints.update(outside, **{name: None})
     portal.endpoints.update("a", **{name: theirs})
 
 
@@ -121,7 +123,7 @@ def test_requests_that_race_cannot_pass_the_limits_together(admin, portal, db):
     # The sixth test begins as the burst of five ends.
     sent = granted(lambda _: portal.endpoints.send_test("a"), RateLimited)
     assert db.outbox_events.count_documents({}) == sent in (5, 6)
-    admin.endpoints.send_test("a")
+    admin.endpoints.send_test(staffs_name(admin, "a"))
 
 
 def test_a_test_event_does_not_name_an_endpoint_for_every_tenant(admin):

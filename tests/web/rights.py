@@ -26,8 +26,9 @@ class Tenant:
         receiver.respond = lambda request: 500
         owner = admin.for_tenant(name)
         admin.event_types.put("k", example={})
+        owner.endpoints.add("theirs", receiver.url(), portal=True)
         link = admin.tokens.verify(owner.tokens.create_portal_link(base_url=URL).token)
-        admin.acting_for(link, "portal").endpoints.add("theirs", receiver.url(), keys="k")
+        admin.acting_for(link, "portal").endpoints.update("theirs", keys="k")
         owner.endpoints.add("paused", receiver.url(), keys="waits", portal=True)
         owner.endpoints.pause("paused")
         owner.endpoints.add_pull("pulled", portal=True)

@@ -30,7 +30,7 @@ class EndpointCatalog:
         self._endpoints = collections.endpoints
 
     def insert(self, endpoint: Endpoint, queue: str | None) -> bool:
-        """Returns False if the name is taken."""
+        """Returns False if the name is taken, or its name in the portal."""
         document = _configuration(endpoint) | {
             "_id": endpoint.id,
             "tenant": endpoint.tenant,
@@ -46,6 +46,10 @@ class EndpointCatalog:
         document = self._endpoints.find_one({"tenant": tenant, "name": name})
         return Endpoint.from_document(document) if document else None
 
+    def find_in_portal(self, tenant: str, name: str) -> Endpoint | None:
+        document = self._endpoints.find_one({"tenant": tenant, "portal": True, "portalName": name})
+        return Endpoint.from_document(document) if document else None
+
     def page(
         self, tenant: str, after: Position | None, limit: int, query: Document | None = None
     ) -> Found:
@@ -57,7 +61,10 @@ class EndpointCatalog:
         """`search` is a part of the name. `shared` includes the endpoints for every tenant."""
         query: Document = {} if shared else {"tenant": {"$ne": EVERY_TENANT}}
         if search:
-            query["name"] = {"$regex": re.escape(search), "$options": "i"}
+            query["portalName" if portal else "name"] = {
+                "$regex": re.escape(search),
+                "$options": "i",
+            }
         return query | ({"portal": True} if portal else {})
 
     def count(self, tenant: str) -> int:
@@ -205,7 +212,11 @@ def _serving(tenant: str) -> Document:
 def _configuration(endpoint: Endpoint) -> Document:
     target = {"target": dict(endpoint.target), "sealed": endpoint.sealed}
     options = {"options": dict(endpoint.options)} if endpoint.options else {}
-    portal = {"portal": endpoint.portal, "portalOptions": sorted(endpoint.portal_options)}
+    portal = {
+        "portal": endpoint.portal,
+        "portalName": endpoint.portal_name,
+        "portalOptions": sorted(endpoint.portal_options),
+    }
     return target | stored_limits(endpoint) | options | portal
 
 
