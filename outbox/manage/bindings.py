@@ -8,6 +8,7 @@ from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, Section, check_room
+from outbox.manage.token_rules import check_subscriptions
 from outbox.manage.views import BindingInfo, Page
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
@@ -33,6 +34,8 @@ class Bindings(Section):
         if exchange is not None:
             scope.one_tenant("bind two exchanges")
         binding, target = self._resolve(source, key, endpoint, exchange, "bind to")
+        if target:
+            check_subscriptions(scope, target, [key])
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
@@ -45,7 +48,9 @@ class Bindings(Section):
         scope = self._scope
         scope.require("manage")
         binding, target = self._resolve(source, key, endpoint, exchange, "unbind")
-        if scope.restricted and exchange is not None:
+        if target:
+            check_subscriptions(scope, target)
+        elif scope.restricted:
             Protected(scope).check_binding(binding)
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.deleted", key, **ends):

@@ -209,6 +209,7 @@ class Endpoints(EndpointSecrets):
         """Delete the endpoint with its bindings. Its pending deliveries end as FAILED."""
         endpoint = self._scope.own_endpoint(name, "delete")
         lifecycle.check_revision(endpoint, revision)
+        token_rules.check_subscriptions(self._scope, endpoint)
         with self._scope.audited("endpoint.deleted", endpoint.name):
             lifecycle.remove(self._scope, endpoint)
 

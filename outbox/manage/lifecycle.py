@@ -1,7 +1,7 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -14,7 +14,7 @@ from outbox.manage.bindings import bind
 from outbox.manage.endpoint_options import differences
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
-from outbox.manage.token_rules import authorized
+from outbox.manage.token_rules import authorized, check_subscriptions
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import MAX_NAME, check_name
 from outbox.model.topology import Binding
@@ -40,7 +40,7 @@ def create(
     scope: Scope,
     endpoint: Endpoint,
     exchange: str,
-    keys: Iterable[str],
+    keys: Sequence[str],
     queue: str | None = None,
 ) -> Endpoint:
     with errors_about("name"):
@@ -55,6 +55,7 @@ def create(
     endpoint = authorized(scope, None, endpoint)
     if endpoint.portal and not scope.rights.portal:
         _check_free_in_portal(scope, endpoint)
+    check_subscriptions(scope, endpoint, keys)
     with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
         if not store.endpoint_catalog.insert(endpoint, queue):
             scope.routes_changed()  # an earlier try may have died just before that
@@ -110,6 +111,7 @@ def update(
         changes = differences(scope, old, new)
         bound = set() if keys is None else store.bindings.keys_of(scope.tenant, source, old.id)
         if keys is not None and bound != set(keys):
+            check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
         if not changes:
             break

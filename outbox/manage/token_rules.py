@@ -1,6 +1,6 @@
 """What a token may make of a webhook. The administrator is bound by none of this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from outbox.manage.scope import Scope
 from outbox.model.customer_errors import for_customer
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
+from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.routing import RoutingTable
 
 TEST_BURST = 5
 
@@ -80,6 +82,31 @@ def check_test_rate(scope: Scope) -> None:
         raise RateLimited(f"tests are limited to {rate:,g} a second: wait a moment", wait)
 
 
+def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[str] = ()) -> None:
+    """Call it before a change to an endpoint's bindings, and before its deletion.
+
+    What a filter or a transform of the staff's leaves out must not reach the customer another way.
+    """
+    if not scope.rights.portal:
+        return
+    if _is_screened(endpoint):
+        raise Forbidden(
+            "this endpoint's event types were set for you: ask us to change or delete it"
+        )
+    endpoints = scope.store.endpoints.load(scope.webhook_ids() if new_keys else ())
+    if not (screened := {id_ for id_, one in endpoints.items() if _is_screened(one)}):
+        return
+    routes = scope.store.routes
+    # The catalogue is left aside, since a type may join it later.
+    bindings = [replace(binding, only=None) for binding in routes.bindings(scope.tenant)]
+    table = RoutingTable(routes.exchanges(scope.tenant), bindings)
+    for key in new_keys:
+        if {"*", "#"} & set(key.split(".")):
+            raise Forbidden("some event types were set up for you: choose the others one by one")
+        if screened.intersection(table.route(DEFAULT_EXCHANGE, key)):
+            raise Forbidden(f"{key} was set up for you on another endpoint: ask us to add it here")
+
+
 def check_backfill(scope: Scope, endpoint: Endpoint) -> None:
     """A binding of the staff may pass internal events, whose history is not the customer's."""
     if scope.rights.portal and any(
@@ -109,6 +136,10 @@ def check_credentials_stay(
                 f"the URL names another server, and stored credentials do not follow it: "
                 f"give {' and '.join(kept)} again, or remove what is no longer needed"
             )
+
+
+def _is_screened(endpoint: Endpoint) -> bool:
+    return not locked_options(endpoint).isdisjoint(("filter", "transform"))
 
 
 def _check_limits(scope: Scope, old: Endpoint | None, new: Endpoint) -> None:

@@ -37,8 +37,7 @@ def test_reload_and_back_repeat_nothing_and_show_no_error_page(page, site, acme,
 
 
 def test_what_was_typed_outlives_the_session(page, site, acme, db, receiver):
-    transform = "\n{{ payload }}"
-    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True, transform=transform)
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True)
     page.goto(link_of(site, acme))
     page.goto(f"{site}/portal/acme/endpoints/shop/edit")
     page.get_by_role("checkbox", name="order.paid").uncheck()
@@ -54,6 +53,8 @@ def test_what_was_typed_outlives_the_session(page, site, acme, db, receiver):
     expect(page.get_by_text("The changes are saved")).to_be_visible()
     assert [one.key for one in acme.bindings.list()] == ["refund.issued"]
 
+    transform = "\n{{ payload }}"
+    acme.endpoints.update("shop", transform=transform)
     sign_in(page, site)
     page.goto(f"{site}/ui/endpoints/acme/shop/edit")
     page.get_by_label("Transform", exact=True).press_sequentially("{% comment %}{% endcomment %}")

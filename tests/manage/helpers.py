@@ -18,6 +18,6 @@ def only(page):
 
 
 def staffs_name(admin, name):
-    """Return the name that an endpoint which the customer added as `name` has outside the portal."""
+    """Return what the staff call the endpoint that the customer added as `name`."""
     names = (one.name for one in admin.endpoints.list())
     return only(one for one in names if one.rpartition("-")[0] == name)

@@ -92,6 +92,38 @@ def test_a_portal_changes_its_own_options_but_not_those_of_the_staff(
     portal.endpoints.update("a", **{name: theirs})
 
 
+@pytest.mark.parametrize(
+    "option", [{"transform": "{{ payload.id }}"}, {"filter": {"public": True}}]
+)
+def test_a_portal_cannot_get_around_the_staffs_transform_or_filter(admin, portal, db, option):
+    endpoints, bindings = portal.endpoints, portal.bindings
+    endpoints.add("a", URL, keys="order.*")
+    endpoints.add("b", URL, keys="refund.issued", **option)
+    admin.endpoints.update(staffs_name(admin, "a"), **option)
+    before = db.command("dbHash")["md5"]
+    for way_around in (
+        lambda: endpoints.add("c", URL, keys="order.paid"),
+        lambda: endpoints.add("c", URL, keys="order.paid", **option),
+        lambda: endpoints.add("c", URL, keys="order.not_yet_catalogued"),
+        lambda: endpoints.add_pull("c", keys="#"),
+        lambda: endpoints.update("b", description="Mine.", keys=["refund.issued", "*.paid"]),
+        lambda: bindings.add("events", "order.paid", endpoint="b"),
+        lambda: bindings.remove("events", "order.*", endpoint="a"),
+        lambda: endpoints.update("a", keys=["refund.issued"]),
+        lambda: endpoints.delete("a"),
+    ):
+        with pytest.raises(Forbidden, match="for you"):
+            way_around()
+    assert db.command("dbHash")["md5"] == before
+
+    endpoints.update("a", url=ELSEWHERE, keys=["order.*"])
+    endpoints.add("c", URL, keys="refund.issued")
+    endpoints.delete("b")
+    admin.endpoints.update(staffs_name(admin, "a"), **dict.fromkeys(option))
+    endpoints.update("c", keys=["#"])
+    endpoints.delete("a")
+
+
 def test_default_limits_bind_tokens_and_not_the_administrator(admin, portal):
     for caller in (portal, admin.restricted()):
         for option, limit in (({"max_concurrency": 10_000}, "100"), ({"timeout": 300}, "30s")):
