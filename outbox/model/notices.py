@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from outbox.model.delivery import identity
-from outbox.model.endpoint import Endpoint, Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
 from outbox.model.event import event_ref
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 
@@ -40,35 +40,38 @@ def delivery_failed(delivery: Mapping[str, Any], endpoint: Endpoint | None) -> N
         eventId=delivery["eventId"],
         routingKey=delivery["routingKey"],
         delivery=delivery["_id"],
-        **_about(endpoint),
+        **_about(endpoint, delivery["tenant"]),
         reason=delivery["reason"],
     )
 
 
 def endpoint_disabled(endpoint: Endpoint, announcement: str) -> Notice:
+    tenant = DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant
     return _notice(
         ENDPOINT_DISABLED,
-        DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
+        tenant,
         f"disabled-{endpoint.id}-{announcement}",
-        **_about(endpoint),
+        **_about(endpoint, tenant),
         reason=endpoint.disabled_reason,
     )
 
 
 def circuit_changed(endpoint: Endpoint, change: Mapping[str, Any]) -> Notice:
+    tenant = DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant
     return _notice(
         CIRCUIT_OPENED if change["opened"] else ENDPOINT_RECOVERED,
-        DEFAULT_TENANT if endpoint.tenant == EVERY_TENANT else endpoint.tenant,
+        tenant,
         f"circuit-{endpoint.id}-{change['id']}",
-        **_about(endpoint),
+        **_about(endpoint, tenant),
     )
 
 
-def _about(endpoint: Endpoint | None) -> dict[str, object]:
-    """Tenants read notices, and only the administrator may know an endpoint for every tenant."""
+def _about(endpoint: Endpoint | None, tenant: str) -> dict[str, object]:
+    """A customer's token reads its tenant's notices, so they tell no more than the API would."""
     if endpoint is None or (endpoint.tenant == EVERY_TENANT and endpoint.kind != Kind.HANDLER):
         return {"endpoint": None}
-    return {"endpoint": endpoint.name, **endpoint.notes}
+    has_notes = endpoint.kind in CUSTOMER_KINDS or tenant == DEFAULT_TENANT
+    return {"endpoint": endpoint.name} | (endpoint.notes if has_notes else {})
 
 
 def _notice(routing_key: str, tenant: str, cause: str, **facts: object) -> Notice:

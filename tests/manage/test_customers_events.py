@@ -1,10 +1,11 @@
 """What a customer's token publishes cannot displace or hold up the application's events."""
 
+import json
 from datetime import timedelta
 
 import pytest
 
-from outbox import NewEvent, NotFound
+from outbox import NewEvent, NotFound, Reject, handler
 from outbox.migration import customer_lines
 from tests.manage.helpers import URL, only
 
@@ -119,3 +120,26 @@ def test_a_line_that_format_1_shared_is_split_and_both_halves_keep_their_order(
     for key in ("theirs", "ours"):
         own = [one.json() for one in receiver.requests if one.headers["outbox-routing-key"] == key]
         assert own == [1, 2, 3]
+
+
+def test_a_notice_tells_a_customer_no_more_of_an_endpoint_than_the_api_does(
+    admin, acme, customer, drain, receiver
+):
+    @handler("ledger", keys="k", description="hush", metadata={"pager": "hush"})
+    def book(event):
+        raise Reject("no")
+
+    receiver.respond = lambda request: 500
+    acme.endpoints.update("books", description="Theirs")
+    for owner in (admin, acme):
+        owner.events.publish("k")
+    drain()
+
+    def notices(caller):
+        found = caller.events.list(routing_key="outbox.delivery.failed")
+        bodies = (json.loads(caller.events.get(ref=one.ref).payload) for one in found)
+        return {body["endpoint"]: body for body in bodies}
+
+    assert notices(admin)["ledger"]["metadata"] == {"pager": "hush"}
+    assert notices(customer)["books"]["description"] == "Theirs"
+    assert "hush" not in str(notices(customer)["ledger"])
