@@ -102,7 +102,7 @@ def test_tenants_share_neither_routes_nor_event_ids(admin, drain, receiver):
     with pytest.raises(NotFound):
         zeta.events.get(ref=acme.events.get("same").ref)
     drain()
-    assert [request.webhook_id for request in receiver.requests] == ["acme:same"]
+    assert [request.webhook_id for request in receiver.requests] == ["acme:outbox%3A%7Esame"]
     assert zeta.endpoints.add("a", URL).tenant == "zeta"
 
 

@@ -26,8 +26,9 @@ def test_a_handler_gets_every_tenants_events_but_not_what_customers_publish(admi
     publish_as_token(admin, "forged", "acme")
     drain()
     assert sorted(usual) == ["for-acme", "our-token", "ours"]
-    assert sorted(every) == ["for-acme", "forged", "our-token", "ours"]
-    assert (sorted(acme), sorted(default)) == (["for-acme", "forged"], ["our-token", "ours"])
+    assert sorted(every) == ["for-acme", "our-token", "ours", "outbox:~forged"]
+    assert sorted(acme) == ["for-acme", "outbox:~forged"]
+    assert sorted(default) == ["our-token", "ours"]
 
 
 def test_a_backfill_passes_over_what_customers_published_too(admin, outbox, drain):
