@@ -1,12 +1,11 @@
 """The circuit breaker tells a dead endpoint from bad events."""
 
-import pytest
-
 from outbox import NewEvent
 from outbox.delivery.decide import decide
 from outbox.delivery.recording import MAX_RECORDED_OWN_FAULTS, record
 from outbox.model.reply import Outcome, Reply
-from tests.support.dispatching import ago, delivery, start_claims
+from tests.support.dispatching import ago, count, delivery, start_claims
+from tests.support.waiting import wait_for
 
 
 def stored(db):
@@ -53,16 +52,22 @@ def test_a_good_event_passes_the_bad_ones_which_do_not_shut_it_out_again(
     ]
 
 
-@pytest.mark.parametrize("earlier_probes", [0, 1])
-def test_good_events_arrive_within_two_probes_though_bad_ones_fell_due_later(
-    db, outbox, drain, receiver, add_endpoint, earlier_probes
+def test_a_real_worker_sends_good_events_within_two_probes(
+    db, outbox, receiver, add_endpoint, start
 ):
-    add_endpoint()
-    open_the_circuit_with_bad_events(db, outbox, drain, receiver)
-    db.outbox_deliveries.update_many({"failures": 1}, {"$set": {"dueAt": ago(0)}})
-    db.outbox_endpoints.update_one({"name": "hook"}, {"$inc": {"failures": earlier_probes}})
+    add_endpoint(keys=["a"])
+    receiver.respond = lambda request: 500 if request.webhook_id.startswith("bad") else 200
+    outbox.publish_many(NewEvent("a", event_id=f"bad{n}") for n in range(300))
+    start(OUTBOX_RETRY_INITIAL="2", OUTBOX_RETRY_MAX="2")
+    wait_for(lambda: "probeAt" in stored(db))
+    outbox.publish_many(NewEvent("a", event_id=f"good{n}") for n in range(5))
+    # From here on, every request is a probe that could have taken a good event.
+    wait_for(lambda: db.outbox_deliveries.count_documents({}) == 305)
+    wait_for(lambda: not count(db.outbox_deliveries, "CLAIMED"))
+    earlier = len(receiver.requests)
 
-    assert "good" in probe(db, drain).succeeded or "good" in probe(db, drain).succeeded
+    wait_for(lambda: count(db.outbox_deliveries, "DONE") == 5)
+    assert any(one.webhook_id.startswith("good") for one in receiver.requests[: earlier + 2])
 
 
 def test_an_endpoint_that_dies_again_with_an_old_backlog_is_still_cut_off(

@@ -5,12 +5,14 @@ import threading
 from collections import Counter
 
 import pytest
+from celery import Celery
 
 from outbox import NewEvent
 from outbox.dispatch.commands import Surveyed, Waiting
 from outbox.dispatch.partitions import Partition
 from outbox.dispatch.room import Room
 from outbox.model.hints import Ended
+from outbox.model.tasks import TASKS_HANDLER
 from outbox.store.monitoring.workers import Capacity
 from tests.support.dispatching import count, start_claims
 from tests.support.waiting import wait_for
@@ -87,6 +89,19 @@ def test_a_full_endpoint_gets_more_once_half_its_cap_is_free_or_a_moment_has_pas
         room.ended(Ended(id_, "token"))
     assert (room.opens_at(endpoint, now=2) > 2) is waits
     assert room.opens_at(endpoint, now=2.1) <= 2.1
+
+
+def test_a_task_has_one_rate_over_two_queues(store, outbox, leader):
+    leader.capacity = Capacity(100, handlers=frozenset({TASKS_HANDLER}))
+    limits = {"rated": {"maxConcurrency": 10, "rateLimit": 0.001}}
+    store.tasks.declare_limits(limits, "first", store.clock.now())
+    with Celery(broker="memory://", set_as_current=False) as app:
+        names = {
+            outbox.enqueue(app.signature(name, queue=queue)): name
+            for name in ("rated", "free")
+            for queue in ("first", "second")
+        }
+    assert Counter(names[id_] for id_ in leader.run().published) == {"rated": 1, "free": 2}
 
 
 def test_nothing_is_claimed_while_no_worker_lives(db, outbox, leader, add_endpoint):
