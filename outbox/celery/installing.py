@@ -104,7 +104,7 @@ class OutboxTasks(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def stop(self, consumer: Any) -> None:
         if self._runner:
-            self._runner.detach(is_final=consumer.controller.blueprint.state != bootsteps.RUN)
+            self._runner.detach()
 
     def _stop_runner(self, **_: Any) -> None:
         self._runner.stop()

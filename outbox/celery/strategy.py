@@ -54,7 +54,7 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
 
     def on_message(message: Any, *_: Any) -> None:
         nonlocal wake_is_scheduled
-        claim = _read(message)
+        claim = read_claim(message)
         monitor.received(claim)
         state.total_count[task.name] += 1
         state.all_total_count[0] += 1
@@ -78,7 +78,7 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
     return on_message
 
 
-def _read(message: Any) -> Claim:
+def read_claim(message: Any) -> Claim:
     try:
         claim = Claim(*from_json(message.body)[0])
         "".join(claim).encode()  # Anything but text would fail the write for the whole batch.

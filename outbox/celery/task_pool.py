@@ -35,12 +35,12 @@ from outbox.settings import Settings
 from outbox.store import Store
 
 # Quick tasks are started this many seconds of work ahead, so that they share their writes.
-_AHEAD = 0.1
+_AHEAD_SECONDS = 0.1
 _MAX_AHEAD = 100  # for each process of the pool
 # A task that was started ahead, and finds no process within this time, goes back to MongoDB.
-_WAIT_FOR_A_PROCESS = 1.0
+_PROCESS_WAIT_SECONDS = 1.0
 _LOST = (exceptions.WorkerLostError, exceptions.Terminated, SystemExit, KeyboardInterrupt)
-_DROPPED = Reply(Outcome.INTERRUPTED, "the worker lost its broker before the task began")
+_DIED = Reply(Outcome.INTERRUPTED, "the pool's process ended as the task was given to it")
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class _Task:
     came_at: float = field(default_factory=time.monotonic)
     began_at: float | None = None
     embed: Any = None
-    in_pool: bool = False
+    pool_job: Any = None  # What the `apply_async` of Celery's pool has returned.
 
 
 class TaskPool:
@@ -59,7 +59,7 @@ class TaskPool:
         self._worker, self._store, self._settings = worker, store, settings
         self._waiting: deque[_Task] = deque()
         self._given: dict[str, _Task] = {}  # Celery has these. The key is the task's id.
-        self._durations: deque[float] = deque([_AHEAD], maxlen=20)
+        self._durations: deque[float] = deque([_AHEAD_SECONDS], maxlen=20)
         self._strategies: dict[str, Any] = {}
         self._consumer: Any = None
         self.wake: Callable[[], None] = lambda: None  # It makes Celery's thread call `feed`.
@@ -67,9 +67,11 @@ class TaskPool:
 
     def window(self) -> int:
         """How many tasks to hold: one for each process, or more while they are quick."""
-        size, long_ago = self._size(), time.monotonic() - _AHEAD
-        slow = sum(task.came_at < long_ago - _WAIT_FOR_A_PROCESS for task in self._tasks())
-        ahead = int(_AHEAD / max(statistics.fmean(self._durations.copy()), _AHEAD / _MAX_AHEAD))
+        size, long_ago = self._size(), time.monotonic() - _AHEAD_SECONDS
+        given = list(self._given.values())  # Another thread may change it.
+        slow = sum(task.came_at < long_ago - _PROCESS_WAIT_SECONDS for task in given)
+        usual = max(statistics.fmean(self._durations.copy()), _AHEAD_SECONDS / _MAX_AHEAD)
+        ahead = int(_AHEAD_SECONDS / usual)
         return size + max(0, size - slow) * (ahead - 1 if ahead else 0)
 
     # These run on the engine's loop.
@@ -80,7 +82,7 @@ class TaskPool:
         self._waiting.append(task)
         if len(self._given) < self._size():
             self.wake()
-        timer = loop.call_later(_WAIT_FOR_A_PROCESS, self._hand_back, task)
+        timer = loop.call_later(_PROCESS_WAIT_SECONDS, self._hand_back, task)
         try:
             return await task.ended
         finally:
@@ -99,12 +101,23 @@ class TaskPool:
         self._consumer, self._strategies = consumer, {}
 
     def detach(self) -> None:
-        """Celery has lost its broker, and drops what has not begun. Only a thread pool keeps it."""
+        """Celery has lost its broker, or stops. It has dropped the tasks that wait for its pool.
+
+        On its event loop, a prefork pool has also forgotten each job that no process has accepted
+        yet. A job that it had written to a process runs all the same, so it must hear of its end.
+        """
         self._consumer = None
-        keeps = hasattr(self._worker.pool, "executor")
         for id_, task in list(self._given.items()):
-            if not (task.began_at or (keeps and task.in_pool)):
-                self._end(id_, task, _DROPPED)
+            job = task.pool_job
+            is_forgotten = self._worker.use_eventloop and hasattr(job, "_write_to")
+            if task.began_at or (job and not is_forgotten):
+                continue
+            if not (job and job._write_to):
+                self._end(id_, task, None)
+            elif job._write_to._is_alive():
+                job._cache[job._job] = job
+            else:
+                self._end(id_, task, _DIED)
 
     def feed(self) -> None:
         """A solo pool runs each task within this call, so it takes only those that wait now."""
@@ -136,7 +149,6 @@ class TaskPool:
         """Celery's request calls this as it would call the pool."""
         if (task := self._given.get(id_ := args[1])) is None:
             return None
-        task.in_pool = True
 
         def accepted(*arguments: Any) -> None:
             task.began_at = time.monotonic()
@@ -150,7 +162,7 @@ class TaskPool:
             options["callback"](result[0])
 
         def timed_out(soft: bool, timeout: float) -> None:
-            with capturing(self._execution(task).follow_ups("raised")):
+            with capturing(self._execution(task).capture_follow_ups("raised")):
                 options["timeout_callback"](soft, timeout)
 
         def failed(failure: Any) -> None:
@@ -162,7 +174,7 @@ class TaskPool:
                     # It will run again, so no result backend or errback may hear of it.
                     failure.exception = exceptions.Reject(str(error), requeue=True)
             try:
-                with capturing(execution.follow_ups("raised")):
+                with capturing(execution.capture_follow_ups("raised")):
                     options["error_callback"](failure)
             finally:
                 self._end(id_, task, reply)
@@ -170,7 +182,8 @@ class TaskPool:
         ours = {"accept_callback": accepted, "callback": returned, "error_callback": failed}
         ours["timeout_callback"] = timed_out
         arguments = (task.job.run, task.stored, *args[2:])
-        return self._worker.pool.apply_async(_trace, args=arguments, **options | ours)
+        task.pool_job = self._worker.pool.apply_async(_trace, args=arguments, **options | ours)
+        return task.pool_job
 
     def _revoked(self, request: Any, expired: bool, **_: Any) -> None:
         if task := self._given.get(request.id):
@@ -189,9 +202,6 @@ class TaskPool:
 
     def _execution(self, task: _Task) -> Execution:
         return Execution(self._store, self._settings, task.job.run, task.stored, task.embed)
-
-    def _tasks(self) -> list[_Task]:
-        return list(self._given.values())
 
     def _size(self) -> int:
         """With --autoscale the pool grows only if it is given more than it can take."""

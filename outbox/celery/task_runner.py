@@ -15,12 +15,13 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from celery.exceptions import InvalidTaskError
 from kombu import Consumer
-from pydantic_core import from_json
 from pymongo.errors import PyMongoError
 
 from outbox.celery import configuration
 from outbox.celery.installing import settings_for
+from outbox.celery.strategy import read_claim
 from outbox.celery.task_pool import TaskPool
 from outbox.celery.transport.connection import connect, task_queue
 from outbox.celery.transport.hints import HintChannel
@@ -28,7 +29,6 @@ from outbox.delivery.engine import Engine
 from outbox.endpoints.task.spec import options_of
 from outbox.errors import OutboxError
 from outbox.logs import Outage
-from outbox.model.backoff import backoff
 from outbox.model.delivery import Claim
 from outbox.model.endpoint import Endpoint
 from outbox.model.hints import Hints
@@ -39,9 +39,8 @@ from outbox.store.monitoring.workers import WorkerRow
 
 log = logging.getLogger("outbox.worker")
 
-_HEARTBEAT = 2.0
-_LOOK_AGAIN = 0.2
-_RETRY_WAIT = (0.1, 2.0)
+_HEARTBEAT_SECONDS = 2.0
+_CHECK_SECONDS = 0.2
 
 
 class TaskRunner:
@@ -56,7 +55,7 @@ class TaskRunner:
         self._engine = Engine(
             self._store, settings, self._name, {}, self, self._lacks, self.pool.send
         )
-        self._taken = self._ended = 0  # Each of these counts of claims has one thread that writes.
+        self._held: set[Claim] = set()  # The engine has these, and has yet to report on them.
         self._has_room, self._stopping, self._left = (threading.Event() for _ in range(3))
         self._is_attached, self._next_release = False, 0.0
         self._wake_in, self._wake_out = socket.socketpair()
@@ -75,10 +74,9 @@ class TaskRunner:
         else:
             self.pool.wake = lambda: consumer.call_soon(self.pool.feed)
 
-    def detach(self, *, is_final: bool) -> None:
+    def detach(self) -> None:
         self._is_attached = False
-        if not is_final:
-            self.pool.detach()
+        self.pool.detach()
 
     def stop(self) -> None:
         """Call it once Celery's pool has stopped."""
@@ -96,7 +94,7 @@ class TaskRunner:
         """The pollers need no hint: they count only the claims that wait for a delivery engine."""
 
     def finished(self, reports: Sequence[Report]) -> None:
-        self._ended += len(reports)
+        self._held.difference_update([report.claim for report in reports])
         self._has_room.set()
         self._hints.finished(reports)
         for report in reports:
@@ -124,14 +122,13 @@ class TaskRunner:
         outage = Outage(log, "take tasks from OUTBOX_BROKER_URL")
         while not self._stopping.is_set():
             if not (names := self._queues()):
-                self._stopping.wait(_LOOK_AGAIN)
+                self._stopping.wait(_CHECK_SECONDS)
                 continue
             try:
                 with connect(self._settings) as connection:
                     self._take(connection, names, outage.ended)
             except Exception as error:  # kombu's transports share no root error
-                outage.failed(error)
-                self._stopping.wait(backoff(outage.failures, *_RETRY_WAIT))
+                self._stopping.wait(outage.failed(error))
 
     def _take(self, connection: Any, names: frozenset[str], works: Callable[[], None]) -> None:
         """A message is acknowledged only once there is room for the next, so none waits here."""
@@ -142,8 +139,8 @@ class TaskRunner:
             while self._queues() == names and not connection.is_outranked():
                 self._release_unwanted()
                 self._has_room.clear()
-                if (room := self.pool.window() - self._taken + self._ended) <= 0:
-                    self._has_room.wait(_LOOK_AGAIN)
+                if (room := self.pool.window() - len(self._held)) <= 0:
+                    self._has_room.wait(_CHECK_SECONDS)
                     continue
                 while messages:
                     messages.pop().ack()
@@ -151,20 +148,29 @@ class TaskRunner:
                     consumer.qos(prefetch_count=room)
                     consumer.channel.check_alive()
                 with suppress(TimeoutError):
-                    connection.drain_events(timeout=_LOOK_AGAIN)
+                    connection.drain_events(timeout=_CHECK_SECONDS)
                 works()
                 for message in messages:
-                    self._engine.submit(Claim(*from_json(message.body)[0]))
-                    self._taken += 1
+                    self._submit(message)
                 self._engine.wake()
+
+    def _submit(self, message: Any) -> None:
+        try:
+            claim = read_claim(message)
+        except InvalidTaskError as error:
+            log.error("dropping a malformed message: %s", error)
+            return
+        if claim not in self._held:  # The broker may bring a message twice.
+            self._held.add(claim)
+            self._engine.submit(claim)
 
     def _release_unwanted(self) -> None:
         """This release lacks those tasks. They come again at once, so it rests in between."""
         if time.monotonic() < self._next_release:
             return
         if claims := self._engine.take_back(all_waiting=False):
-            self._taken -= len(claims)
-            self._next_release = time.monotonic() + _LOOK_AGAIN
+            self._held.difference_update(claims)
+            self._next_release = time.monotonic() + _CHECK_SECONDS
             with suppress(PyMongoError):  # Then recovery does it.
                 self._store.deliveries.release_if_unstarted(claims)
                 self._hints.send(Hints(returned=True))
@@ -174,7 +180,7 @@ class TaskRunner:
         started_at, declared = None, False
         told: tuple[frozenset[str], int] = (frozenset(), 0)
         beat_at = 0.0
-        while not self._left.wait(_LOOK_AGAIN / 2):
+        while not self._left.wait(_CHECK_SECONDS / 2):
             queues, window = self._queues(), self.pool.window()
             is_news = queues != told[0] or not told[1] / 2 <= window <= 2 * told[1]
             if not (is_news or time.monotonic() > beat_at):
@@ -197,14 +203,13 @@ class TaskRunner:
                     queues=queues,
                     task_slots=window,
                 )
-                lasts = max(self._settings.lease_time, 2 * _HEARTBEAT)
+                lasts = max(self._settings.lease_time, 2 * _HEARTBEAT_SECONDS)
                 store.workers.heartbeat(row, now + timedelta(seconds=lasts))
                 store.stats.flush(now)
-                told, beat_at = (queues, window), time.monotonic() + _HEARTBEAT
+                told, beat_at = (queues, window), time.monotonic() + _HEARTBEAT_SECONDS
                 outage.ended()
             except (PyMongoError, OutboxError) as error:  # such as a migration that is under way
-                outage.failed(error)
-                self._left.wait(backoff(outage.failures, *_RETRY_WAIT))
+                self._left.wait(outage.failed(error))
         with suppress(PyMongoError):
             store.workers.leave(self._name)
             store.stats.flush(store.clock.now())

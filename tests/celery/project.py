@@ -54,7 +54,7 @@ def patient():
 
 def step(*args, name, dies=False, until=None):
     is_first = not database(os.getpid()).notes.find_one({"what": "began", "name": name})
-    note("began", name=name)
+    note("began", name=name, pid=os.getpid())
     if dies and is_first:
         os.kill(os.getpid(), signal.SIGKILL)
     if until:

@@ -1,11 +1,15 @@
 """Enqueued tasks on real workers of the application, through the faults that lose Celery's own."""
 
+import os
 import signal
 
 import pytest
 import redis
 from celery import chord
+from kombu import Producer
 
+from outbox.celery.transport.connection import connect, task_queue
+from outbox.model.tasks import digest
 from tests.celery.test_install import app, noted, project  # noqa: F401
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.support.dispatching import count
@@ -97,6 +101,42 @@ def test_a_prefork_worker_loses_no_task(db, outbox, app, project, redis_url):  #
     db.notes.insert_one({"what": "stopping"})
     assert worker.wait() == 0
     assert db.outbox_deliveries.find_one({"eventId": last})["status"] == "DONE"
+
+
+def test_odd_messages_take_no_room_and_a_lost_broker_repeats_no_task(
+    db,
+    outbox,
+    settings,
+    app,  # noqa: F811
+    project,  # noqa: F811
+    redis_url,
+):
+    def enqueue(name, **kwargs):
+        return outbox.enqueue(app.signature("step", kwargs={"name": name, **kwargs}))
+
+    stale = b'[["event", "delivery", "token"], {}, {}]'
+    with connect(settings) as connection:
+        queue = task_queue(settings, f"{digest('celery')}.deliver").name
+        for body in (stale, stale, b"[[1, 2, 3]]", b"no JSON"):
+            Producer(connection).publish(body, exchange="", routing_key=queue)
+    worker = project("-c", "2")
+    both = [enqueue(name, until="go on") for name in "ab"]
+    processes = [noted(db, "began", name=name)["pid"] for name in "ab"]
+    assert worker.log.count("dropping a malformed message") == 2
+    db.notes.insert_one({"what": "go on"})
+    assert {ended(db, one)["status"] for one in both} == {"DONE"}
+
+    # The task is written to a process that cannot accept it before the connection is lost.
+    for pid in processes:
+        os.kill(pid, signal.SIGSTOP)
+    late = enqueue("late")
+    worker.wait_for_log(f"[{late}] received")
+    with redis.Redis.from_url(redis_url) as client:
+        client.client_kill_filter(_type="normal")
+    worker.wait_for_log("Connection to broker lost")
+    for pid in processes:
+        os.kill(pid, signal.SIGCONT)
+    assert (ended(db, late).get("crashes"), len(runs(db, "late"))) == (None, 1)
 
 
 def test_a_hook_that_raises_does_not_keep_a_thread_pools_place(db, outbox, app, project):  # noqa: F811

@@ -75,10 +75,10 @@ class Execution:
             tracer = _tracer(task, request["hostname"])
         wait_out_outages(backend := task.backend)
         if self.run.attempt > 1 and request.get("chord") and isinstance(backend, RedisBackend):
-            persist(partial(_uncount, backend, request), backend)
+            persist(partial(_drop_earlier_chord_result, backend, request), backend)
         token = running.set(self)
         try:
-            with capture.capturing(self.follow_ups("raised")):
+            with capture.capturing(self.capture_follow_ups("raised")):
                 result, info, shown, runtime = tracer(request["id"], args, kwargs, request)
         finally:
             running.reset(token)
@@ -90,7 +90,7 @@ class Execution:
         """`retry(throw=False)` lets the function go on, and its retry must still run."""
         if self.retry_at is None:
             return Reply(Outcome.SUCCEEDED)
-        wait = max(0, (self.retry_at - datetime.now(UTC)).total_seconds())
+        wait = _seconds_until(self.retry_at)
         return Reply(Outcome.DECLINED, "Retry", "the task asked for it", retry_after=wait)
 
     def reply_to(self, failure: Any) -> Reply:
@@ -98,11 +98,11 @@ class Execution:
         error = unwrapped(failure)
         if isinstance(error, exceptions.Ignore):
             return self._unless_retrying()
-        reply = Reply(Outcome.REJECTED, excerpt=_valid(failure.traceback[-MAX_TRACEBACK:]))
+        reply = Reply(Outcome.REJECTED, excerpt=_as_valid_utf8(failure.traceback[-MAX_TRACEBACK:]))
         if isinstance(error, exceptions.Reject) and error.requeue:
             reply = replace(reply, outcome=Outcome.UNAVAILABLE)
         elif self.retry_at:
-            wait = max(0, (self.retry_at - datetime.now(UTC)).total_seconds())
+            wait = _seconds_until(self.retry_at)
             reply = replace(reply, outcome=Outcome.DECLINED, retry_after=wait)
         elif isinstance(error, exceptions.Retry) and error.sig is not None:
             return Reply(Outcome.SUCCEEDED)  # Its retry went to another queue, as a new task.
@@ -110,7 +110,7 @@ class Execution:
             error = error.exc
         return replace(reply, summary=type(error).__name__, detail=str(error) or "no message")
 
-    def follow_ups(self, cause: str) -> capture.Capture:
+    def capture_follow_ups(self, cause: str) -> capture.Capture:
         """Capture the canvas's own tasks. One that a hook or a signal sends is the user's."""
 
         def wants(name: str) -> bool:
@@ -126,7 +126,7 @@ class Execution:
         sending = capture.Capture(f"{self.run.delivery_id}/called", self._store_step)
         with capture.capturing(sending if task.name in _CANVAS_TASKS else None):
             result = run_once(self, task, function)
-        capture.current.set(self.follow_ups("returned"))
+        capture.current.set(self.capture_follow_ups("returned"))
         return result
 
     def begin(self, task: Any) -> None:
@@ -136,7 +136,7 @@ class Execution:
             raise exceptions.WorkerLostError("its worker died, and the task has rerun=False")
         self._rewrite(self.stored._replace(begun=self.run.id))
 
-    def passing_on(self, method: str) -> capture.Capture:
+    def capture_successor(self, method: str) -> capture.Capture:
         """Capture what `retry` or `replace` sends, which takes over the task's id."""
         if method == "replace" and self.session:  # It raises, so the writes would be rolled back.
             raise ConfigurationError(
@@ -183,7 +183,7 @@ def unwrapped(failure: Any) -> Any:
     return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error
 
 
-def _uncount(backend: Any, request: dict[str, Any]) -> None:
+def _drop_earlier_chord_result(backend: Any, request: dict[str, Any]) -> None:
     """Redis counts a chord's results, so a member's earlier run must not leave another there."""
     key, index = backend.get_key_for_group(request["group"], ".j"), request["group_index"]
     if index is not None and backend.client.type(key) == b"zset":
@@ -192,7 +192,11 @@ def _uncount(backend: Any, request: dict[str, Any]) -> None:
                 backend.client.zrem(key, entry)
 
 
-def _valid(text: str) -> str:
+def _seconds_until(moment: datetime) -> float:
+    return max(0, (moment - datetime.now(UTC)).total_seconds())
+
+
+def _as_valid_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -218,7 +222,7 @@ def _tracer(task: Any, hostname: str) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             if (execution := running.get()) is None or task.request.is_eager:
                 return method(*args, **kwargs)
-            with capture.capturing(execution.passing_on(name)):
+            with capture.capturing(execution.capture_successor(name)):
                 return method(*args, **kwargs)
 
         return call

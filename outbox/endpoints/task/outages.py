@@ -10,13 +10,11 @@ import redis.exceptions
 from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError, WriteConcernError
 
 from outbox.logs import Outage
-from outbox.model.backoff import backoff
 from outbox.publishing import capture
 
 log = logging.getLogger("outbox.worker")
 T = TypeVar("T")
 
-_RETRY_WAIT = (0.1, 2.0)
 _BACKEND_AWAY = (
     *(ConnectionFailure, WriteConcernError, ConnectionError),
     *(redis.exceptions.ConnectionError, redis.exceptions.TimeoutError),
@@ -33,8 +31,7 @@ def persist(call: Callable[[], T], backend: Any = None) -> T:
         except Exception as error:
             if not (_is_away(backend, error) if backend else isinstance(error, PyMongoError)):
                 raise
-            outage.failed(error)
-            time.sleep(backoff(outage.failures, *_RETRY_WAIT))
+            time.sleep(outage.failed(error))
 
 
 def wait_out_outages(backend: Any) -> None:
