@@ -1,6 +1,7 @@
 """Real servers and processes for every test. Under xdist each test process has its own."""
 
 import compileall
+import gc
 import itertools
 import os
 import signal
@@ -42,6 +43,18 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.upper().startswith(("OUTBOX_", "CELERY_", "FLOWER_")):
             del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Modules and tests stay until the end, so the garbage collector need never scan them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGTERM
-from typing import Self
+from typing import BinaryIO, Self
 
 from outbox.errors import OutboxError
 
@@ -86,15 +86,7 @@ class Process:
         with self.log_path.open("ab") as log:
             self._log_start = log.tell()
             try:
-                self._child = subprocess.Popen(
-                    self.argv,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=self.env,
-                    cwd=self.cwd,
-                    start_new_session=True,
-                )
+                self._child = self.launch(log)
             except OSError as error:
                 raise ProcessError(f"cannot start {self.name}: {error}") from error
         self._watchdog = subprocess.Popen(
@@ -102,6 +94,17 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def launch(self, log: BinaryIO) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            self.argv,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=self.env,
+            cwd=self.cwd,
             start_new_session=True,
         )
 

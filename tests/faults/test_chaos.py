@@ -9,10 +9,14 @@ from chaos.options import Options
 from chaos.report import table
 from chaos.run import run
 from chaos.waits import bystander_waits
+from tests.support.forks import ForkedProcess
 
 
 @pytest.fixture
-def trial(tmp_path):
+def trial(tmp_path, monkeypatch):
+    for module in ("cluster", "consumers", "source"):  # These start their processes many times.
+        monkeypatch.setattr(f"chaos.{module}.Process", ForkedProcess)
+
     def trial(**options):
         options = Options(**{"events": 100, "rate": 40, "members": 1} | options)
         result = run(options, tmp_path, print)

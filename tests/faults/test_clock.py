@@ -1,4 +1,3 @@
-import sys
 import time
 
 import pytest
@@ -11,9 +10,7 @@ from tests.support.waiting import wait_for
 def launch(stack, command, offset):
     clock = stack.folder / "clock"
     clock.write_text(str(offset))
-    return stack.run(
-        sys.executable, "-m", "chaos.launch", "-A", "tasks", command, CHAOS_CLOCK=clock
-    )
+    return stack.fork("chaos.launch", "-A", "tasks", command, CHAOS_CLOCK=clock)
 
 
 def set_clock(stack, offset):

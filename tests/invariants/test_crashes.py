@@ -56,7 +56,7 @@ def test_a_crash_after_the(boundary, make_rig, stack, receiver, redis_url):
     options = ["--exclude-queues", queue] if case.left[1] else []
 
     stack.beat()
-    victim = stack.run(
+    victim = stack.fork(
         *("celery", "-A", "tasks", "worker", *options),
         OUTBOX_HANDLERS="tests.invariants.crashing",
         CRASH_AT=boundary,

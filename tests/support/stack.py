@@ -6,15 +6,20 @@ from pathlib import Path
 
 from outbox.local.ports import free_port, is_listening
 from outbox.local.process import Process
+from tests.support.forks import ForkedProcess
 
 ROOT = Path(__file__).parents[2]
 READY = "ready to deliver"
+_SCRIPTS = Path(sys.executable).parent
+# The interpreter and OpenSSL read these as they start, which a fork is too late for.
+_READ_AT_START = ("PYTHON", "SSL_")
 
 
 class Stack:
     """`env` may be changed before a process starts. Keywords override it; None unsets a name.
 
     Processes run in `folder`, where there is no `.env`, with the checkout on their PYTHONPATH.
+    `outbox` and `celery -A outbox` start as forks. `python -m outbox` starts from nothing.
     """
 
     def __init__(self, folder, env):
@@ -50,6 +55,10 @@ class Stack:
         """Start any command, such as `outbox` or `python`. The process's `wait()` is its code."""
         return self._start(Path(argv[0]).name, argv, env)
 
+    def fork(self, module, *arguments, **env):
+        """Start `python -m MODULE` with the product imported already."""
+        return self._start(module, [sys.executable, "-m", module, *arguments], env, ForkedProcess)
+
     def wait_until_ready(self):
         """Wait for every worker that the test has not ended."""
         for worker in self.workers:
@@ -57,7 +66,7 @@ class Stack:
                 worker.wait_for_log(READY)
 
     def environment(self, **env):
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        path = f"{_SCRIPTS}{os.pathsep}{os.environ['PATH']}"
         merged = {**os.environ, "PATH": path, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": 1}
         merged |= self.env | env
         return {name: str(value) for name, value in merged.items() if value is not None}
@@ -69,11 +78,15 @@ class Stack:
     def _celery(self, command, env):
         return self._start(command, ["celery", "-A", "outbox", command], env)
 
-    def _start(self, kind, argv, env):
+    def _start(self, kind, argv, env, start=Process):
         name = f"{kind}-{len(self.processes) + 1}"
-        process = Process(
+        argv = [str(argument) for argument in argv]
+        is_ours = argv[0] == "outbox" or argv[:3] == ["celery", "-A", "outbox"]
+        if is_ours and not any(one.startswith(_READ_AT_START) for one in self.env | env):
+            argv, start = [sys.executable, str(_SCRIPTS / argv[0]), *argv[1:]], ForkedProcess
+        process = start(
             name,
-            [str(argument) for argument in argv],
+            argv,
             log_path=self.folder / f"{name}.log",
             env=self.environment(**env),
             cwd=self.folder,

@@ -100,7 +100,8 @@ def memory_cap(pid, limit):
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the peak from /proc")
 def test_the_largest_requests_fit_in_256_mib_and_hold_nobody_up(stack, db):
     port = free_port()
-    server = stack.run("outbox", "serve", "--port", port, OUTBOX_API_TOKEN=ADMIN_TOKEN)
+    command = ("python", "-m", "outbox", "serve", "--port", port)  # A fork would be larger.
+    server = stack.run(*command, OUTBOX_API_TOKEN=ADMIN_TOKEN)
     server.wait_until(lambda: is_listening(port), "listen")
 
     def post(body, path="event-batches"):
