@@ -4,7 +4,7 @@ from signal import SIGTERM
 
 from outbox import Outbox
 from outbox.local.ports import free_port, is_listening
-from tests.formats.released import source_of
+from tests.migration.released import source_of
 from tests.support.stack import READY
 from tests.support.waiting import wait_for
 

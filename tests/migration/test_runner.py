@@ -10,8 +10,8 @@ from outbox.migration import convert_history, migrate
 from outbox.model.format import FORMAT_VERSION
 from outbox.store import Store
 from outbox.store.indexes import INDEXES
-from tests.formats.killing import migrate_amid_kills
-from tests.formats.released import load
+from tests.migration.killing import migrate_amid_kills
+from tests.migration.released import load
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import os
 from celery import Celery
 
 from outbox.celery import install
-from tests.formats.shop_handlers import note
+from tests.migration.shop_handlers import note
 
 broker = os.environ["OUTBOX_BROKER_URL"]
 app = Celery("shop", broker=broker, backend=broker)

@@ -1,7 +1,7 @@
 """Makes a sample database with the real processes of a release. Run it inside that release:
 
     mkdir /tmp/old && git archive COMMIT outbox tasks recovery | tar -x -C /tmp/old
-    cd /tmp/old && PYTHONPATH=/path/to/checkout python -m tests.formats.record 0.2
+    cd /tmp/old && PYTHONPATH=/path/to/checkout python -m tests.migration.record 0.2
 
 An event's id names the state in which it is left, and its routing key is its endpoint's name.
 """
@@ -18,7 +18,7 @@ from pymongo import MongoClient
 
 from outbox import Admin, Outbox
 from outbox.local.servers import Mongod, Redis
-from tests.formats.released import KEY, SECRET, SLACK_PATH, sample_path
+from tests.migration.released import KEY, SECRET, SLACK_PATH, sample_path
 from tests.support.receiver import Receiver
 from tests.support.stack import ROOT, Stack
 from tests.support.waiting import wait_for
@@ -170,7 +170,7 @@ class Recording:
     def enqueue(self, state):
         from celery import chain, chord, group
 
-        from tests.formats.shop_app import run
+        from tests.migration.shop_app import run
 
         def task(name):
             return run.s(label=f"{state}-{name}")
@@ -233,7 +233,7 @@ def main(release, folder):
             "OUTBOX_BROKER_URL": f"{redis.url}/0",
             "OUTBOX_SECRET_KEY": KEY,
             "OUTBOX_ALLOW_NETWORKS": "127.0.0.0/8",
-            "OUTBOX_HANDLERS": "tests.formats.shop_handlers",
+            "OUTBOX_HANDLERS": "tests.migration.shop_handlers",
             "OUTBOX_POLL_INTERVAL": "0.2",
             "PYTHONPATH": f"{Path.cwd()}{os.pathsep}{ROOT}",
             "RECORDING": "1",

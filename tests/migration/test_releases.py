@@ -10,8 +10,8 @@ from standardwebhooks import Webhook
 from outbox import Admin, Outbox
 from outbox.migration import convert_history, migrate
 from outbox.store import Store
-from tests.formats.killing import migrate_amid_kills
-from tests.formats.released import RELEASES, SECRET, SLACK_PATH, load
+from tests.migration.killing import migrate_amid_kills
+from tests.migration.released import RELEASES, SECRET, SLACK_PATH, load
 from tests.support.stack import READY
 from tests.support.waiting import wait_for
 
@@ -108,10 +108,10 @@ def test_all_that_was_open_is_delivered(
     publish()
     if killed:
         assert migrate_amid_kills(settings, after_kill=publish) > 3
-    stack.env["OUTBOX_HANDLERS"] = "tests.formats.shop_handlers"
+    stack.env["OUTBOX_HANDLERS"] = "tests.migration.shop_handlers"
     with kombu.Connection(redis_url) as broker:
         bound = broker.SimpleQueue(kombu.Queue("bound", kombu.Exchange("other", "topic"), "#"))
-        worker = stack.run("celery", "-A", "tests.formats.shop_app", "worker", "--pool=solo")
+        worker = stack.run("celery", "-A", "tests.migration.shop_app", "worker", "--pool=solo")
         stack.beat()
         worker.wait_for_log(READY)
         admin = Admin.from_store(Store(db, settings), settings)

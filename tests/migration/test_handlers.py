@@ -3,7 +3,7 @@
 from outbox import Outbox, handler
 from outbox.migration import migrate
 from outbox.store import Store
-from tests.formats.released import load
+from tests.migration.released import load
 
 
 def test_a_handler_keeps_its_waiting_delivery_and_all_of_its_fanout_exchange(db, settings, drain):
