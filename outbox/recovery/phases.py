@@ -88,10 +88,15 @@ class _Pass:
         others = [claim for claim in listed if claim.id not in self._excluded]
         self._hopeless += [claim for claim in others if claim.hopeless]
         claims = [claim for claim in others if not claim.hopeless]
-        if not self._excluded:
-            for chunk in self._chunks(claims):
+        for chunk in self._chunks(claims):
+            try:
                 self.reset += self._store.reset(chunk)
-            return
+            except Exception:
+                if not self._excluded:
+                    raise
+                self._reset_one_by_one(chunk)
+
+    def _reset_one_by_one(self, claims: Sequence[StaleClaim]) -> None:
         for claim in claims:
             if self._should_stop():
                 return

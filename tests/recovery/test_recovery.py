@@ -132,15 +132,13 @@ def test_deliveries_that_phase_1_did_not_load_are_reset(db, stale, claims, outle
     assert (result.republished, result.reset, pending(db.outbox_deliveries)) == (1, 1, ["c"])
 
 
-@pytest.mark.parametrize(("deliveries", "sizes"), [("", [3]), ("a", [1, 1, 1])])
-def test_the_reset_is_in_bulk_only_with_an_empty_exclusion_set(
-    stale, claims, outlet, monkeypatch, deliveries, sizes
-):
+@pytest.mark.parametrize("deliveries", ["", "a"])
+def test_stale_events_share_one_write(stale, claims, outlet, monkeypatch, deliveries):
     stale(deliveries=deliveries, events="xyz")
     seen, reset = [], claims.reset
     monkeypatch.setattr(claims, "reset", lambda batch: seen.append(len(batch)) or reset(batch))
     assert recover(claims, outlet).reset == 3
-    assert seen == sizes
+    assert seen == [3]
 
 
 def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, claims, outlet):
