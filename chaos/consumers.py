@@ -13,7 +13,7 @@ from pathlib import Path
 
 from chaos.builds import CHECKOUT
 from chaos.cluster import Cluster
-from chaos.options import TIMING
+from chaos.options import TIMING, lifetimes
 from chaos.producers import Producers
 from chaos.stored import SECRET_KEY
 from chaos.workload import BATCHED, PULLED, SECRET, WEBHOOKS
@@ -24,7 +24,6 @@ from outbox.settings import Settings
 
 _PUBLISH_EVERY = 1.0
 _EVENTS = {BATCHED: 12, PULLED: 5}
-_LIFE_SECONDS = (2.0, 6.0)
 
 
 @contextmanager
@@ -56,7 +55,8 @@ def consuming(cluster: Cluster, folder: Path, seed: int) -> Iterator[None]:
     consumer = process("pull-consumer", "listen", PULLED, f"{receiver}/{PULLED}", *options)
 
     def crash_again_and_again() -> None:
-        while not stopped.wait(rng.uniform(*_LIFE_SECONDS)):
+        lives = lifetimes(rng)
+        while not stopped.wait(next(lives)):
             # It dies while the receiver has one of its events, and so before the ack.
             size = cluster.ledger.stat().st_size
             while consumer.running and PULLED.encode() not in _read_from(cluster.ledger, size):

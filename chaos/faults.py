@@ -108,6 +108,7 @@ def _restart(verb: Verb, cluster: Cluster, process: Process) -> None:
 def _wait_until_busy(scene: Scene, worker: Process) -> None:
     """Wait only for a while, since another fault may have stopped all delivery."""
     sending = {
+        "status": "CLAIMED",
         "claimExpiresAt": {"$gt": datetime.now(UTC)},
         "worker": {"$regex": f":{worker.pid}$"},
     }

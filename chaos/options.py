@@ -1,5 +1,7 @@
 """What a run is asked to do, the settings that its nodes have, and the bounds that follow."""
 
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from chaos.builds import CHECKOUT, Build
@@ -21,6 +23,19 @@ TIMING = {
 # The docs promise that polling resumes, and that a claim is sent again, within these times.
 TAKEOVER = TIMING["lease_time"] + 2 * TIMING["poll_interval"]
 RESEND = TIMING["claim_timeout"] + 2 * TIMING["recovery_interval"]
+_LIFE_SECONDS = (2.0, 30.0)
+
+
+def lifetimes(rng: random.Random) -> Iterator[float]:
+    """Yield the seconds until each next kill of a process that is outside the plan of faults.
+
+    The first kills come soon, for the sake of short runs. Later ones are rarer, because each
+    restart takes a second or two of the processor time that the nodes need.
+    """
+    seconds, longest = _LIFE_SECONDS
+    while True:
+        yield rng.uniform(0.75, 1.25) * seconds
+        seconds = min(2 * seconds, longest)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,11 @@ _LEAST_CALM = 1.0
 _BACKLOG_SECONDS = 10
 _SECONDS_PER_EPISODE = 11
 _RATES = (40, 800)
-_OPEN = {"status": {"$in": [None, "PENDING", "CLAIMED", "ROUTED"]}}
+# Each of these follows an index. One query for all would read every event, again and again.
+_OPEN = (
+    {"status": {"$in": [None, "PENDING", "CLAIMED"]}},
+    {"status": "ROUTED", "outbox.receivedAt": {"$exists": True}},
+)
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ def _play(
 
 def _open_events(cluster: Cluster) -> int:
     events = cluster.db.outbox_events
-    return wait_for(lambda: [events.count_documents(_OPEN)], "MongoDB")[0]
+    return sum(wait_for(lambda: [events.count_documents(query) for query in _OPEN], "MongoDB"))
 
 
 def _open_claims(cluster: Cluster) -> int:

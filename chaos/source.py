@@ -8,6 +8,7 @@ import hmac
 import itertools
 import random
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from chaos.builds import CHECKOUT
 from chaos.cluster import Cluster, wait_for
+from chaos.options import lifetimes
 from chaos.stored import SECRET_KEY
 from chaos.workload import SECRET, Sent, make_event
 from outbox.local.ports import LOOPBACK, free_port, is_listening
@@ -25,7 +27,6 @@ from outbox.settings import Settings
 
 _NAME = "payment"
 _SECONDS_BETWEEN_PAYMENTS = 0.1
-_PAYMENTS_BETWEEN_KILLS = 25
 _GIVE_UP_AFTER = 300
 
 
@@ -55,9 +56,9 @@ def sending_payments(
             return connection.getresponse().status == 200
         return False
 
-    def pay(number: int) -> None:
+    def pay(number: int, kill: bool) -> None:
         sent, body = make_event(rng, "provider", number, ["default"], _NAME)
-        if not is_acknowledged(body, kill=number % _PAYMENTS_BETWEEN_KILLS == 0):
+        if not is_acknowledged(body, kill):
             wait_for(lambda: is_acknowledged(body), "the source", _GIVE_UP_AFTER)
         event_id = f"outbox:{_NAME}:{sent.event_id}"
         committed[event_id] = Sent(event_id, _NAME, sent.digest, amount=sent.amount)
@@ -65,8 +66,12 @@ def sending_payments(
             is_acknowledged(body)
 
     def send() -> None:
+        lives = lifetimes(random.Random(f"{seed} source's kills"))
+        kill_at = time.monotonic() + next(lives)
         for number in itertools.count(1):
-            pay(number)
+            pay(number, kill := time.monotonic() > kill_at)
+            if kill:
+                kill_at = time.monotonic() + next(lives)
             if stopped.wait(_SECONDS_BETWEEN_PAYMENTS):
                 return
 

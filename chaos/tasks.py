@@ -24,14 +24,13 @@ from pymongo.errors import PyMongoError
 from chaos.builds import CHECKOUT
 from chaos.cluster import Cluster, wait_for
 from chaos.evidence import Strike
-from chaos.options import TIMING
+from chaos.options import TIMING, lifetimes
 from outbox import Outbox
 from outbox.local.nodes import WORKER_READY
 from outbox.local.process import Process
 
 _PREFIX = "tasks_"
 _SECONDS_BETWEEN_FLOWS = 0.5
-_SECONDS_BETWEEN_KILLS = 6
 _GIVE_UP_AFTER = 300
 
 
@@ -157,8 +156,9 @@ class TaskLoad:
 
     def _strike(self) -> None:
         rng = random.Random(f"{self._seed} kills")
-        for verb in itertools.cycle(("kill a child", "kill", "kill a child", "term")):
-            is_over = self._stopped.wait(_SECONDS_BETWEEN_KILLS)
+        verbs = itertools.cycle(("kill a child", "kill", "kill a child", "term"))
+        for verb, seconds in zip(verbs, lifetimes(rng), strict=False):
+            is_over = self._stopped.wait(seconds)
             for worker in self._workers:
                 if not worker.running:
                     self._exits.append(str(worker.failure(f"ended with {worker.returncode}")))
