@@ -42,6 +42,9 @@ Send = Callable[[Job, Endpoint, Event], Awaitable[Reply | None]]
 
 _MAX_BATCH = 500
 _GATHER_SECONDS = 0.025
+# Redis hands each idle worker one message of a crowd, and one worker the rest. So for this long
+# after a crowd, a few claims wait for the next one instead of taking writes of their own.
+_FEW, _CROWD, _NEXT_CROWD_SECONDS = 3, 16, 0.12
 _RETRY_WAIT = (0.1, 2.0)
 # After this long without a slot, or without an answer to a start, claims are better off elsewhere.
 _FULL_FOR = 0.25
@@ -83,12 +86,12 @@ class Engine:
         self._unwanted: deque[Claim] = deque()  # Another worker should take these.
         self._starting: list[Claim] = []
         self._starting_since: float | None = None
+        self._expects_crowd_until = 0.0
         self._room = Room(settings)
         self._needed_slots = 1  # Nothing is started until this many are free.
         self._full_since: float | None = None
-        self._active: dict[
-            str, Job
-        ] = {}  # These hold room until they are recorded, by delivery id.
+        # These hold room until they are recorded, by delivery id.
+        self._active: dict[str, Job] = {}
         self._repeats: dict[str, list[Claim]] = {}  # These messages are for active deliveries.
         self._renders: set[asyncio.Task[None]] = set()
         self._rendered: list[Job] = []
@@ -187,6 +190,8 @@ class Engine:
                 self._starting, self._starting_since = claims, time.monotonic()
                 await self._by_shard.run(self._hand_back if self._stopping else self._start, claims)
                 self._starting, self._starting_since = [], None
+                if len(claims) >= _CROWD:
+                    self._expects_crowd_until = time.monotonic() + _NEXT_CROWD_SECONDS
             if self._stopping and not self._active:
                 self._drained.set()
 
@@ -199,6 +204,10 @@ class Engine:
                 self._full_since = self._full_since or time.monotonic()
             return []
         self._needed_slots, self._full_since = 1, None
+        wait = self._expects_crowd_until - time.monotonic()
+        if wait > 0 and 0 < len(self._waiting) <= _FEW:
+            self._thread.loop.call_later(wait, self._can_start.set)
+            return []
         claims: list[Claim] = []
         for claim in _take_from(self._waiting, min(free, _MAX_BATCH)):
             if claim.delivery_id in self._active:
