@@ -58,6 +58,9 @@ def _numbers(context: click.Context, option: click.Parameter, text: str) -> tupl
     help="OUTBOX_POLLERS. With a list such as 3,2,3 the nodes change it one by one, mid-run.",
 )
 @click.option("--tasks/--no-tasks", default=True, help="Also run Celery tasks, on the checkout.")
+@click.option(
+    "--extras/--no-extras", default=True, help="Also run a source, batches and a pull consumer."
+)
 @click.option("--commit", help="Install this commit, and run it in place of the checkout.")
 @click.option("--upgrade-from", help="Begin on this commit, and migrate amid the faults.")
 @click.option("--keep", is_flag=True, help="Keep the logs of a run that passed.")

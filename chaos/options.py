@@ -54,6 +54,7 @@ class Options:
     # The nodes have each of these values of OUTBOX_POLLERS in turn.
     pollers: tuple[int, ...] = (1,)
     tasks: bool = False
+    extras: bool = True  # These are a source, a batched webhook and a pull consumer.
     build: Build = CHECKOUT
     upgrade_from: Build | None = None
     # The run stops waiting once no event has finished for this many seconds.

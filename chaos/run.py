@@ -20,6 +20,7 @@ from chaos.producers import Producers
 from chaos.source import sending_payments
 from chaos.stale import lose_messages, start_the_clock
 from chaos.tasks import TaskLoad
+from outbox.store.events.states import PENDING
 
 _LEAST_CALM = 1.0
 _BACKLOG_SECONDS = 10
@@ -27,7 +28,7 @@ _SECONDS_PER_EPISODE = 11
 _RATES = (40, 800)
 # Each of these follows an index. One query for all would read every event, again and again.
 _OPEN = (
-    {"status": {"$in": [None, "PENDING", "CLAIMED"]}},
+    {"status": {"$in": [*PENDING, "CLAIMED"]}},
     {"status": "ROUTED", "outbox.receivedAt": {"$exists": True}},
 )
 
@@ -83,7 +84,8 @@ def run(options: Options, folder: Path, say: Callable[[str], None]) -> Result:
             tasks.begin()
         provider = sending_payments(cluster, producers.committed, folder, options.seed)
         with producers, ExitStack() as extras:
-            if not options.upgrade_from:  # The release that is upgraded has none of these.
+            # The release that is upgraded has none of these.
+            if options.extras and not options.upgrade_from:
                 extras.enter_context(provider)
                 stack.enter_context(consuming(cluster, folder, options.seed))
                 extras.enter_context(publishing_to_consumers(producers))
