@@ -60,7 +60,7 @@ class _Turn:
         state, tenant, backfills = self._state, self._endpoint.tenant, self._backfills
         start = state["reached"]
         end = state.get("end") or backfills.window_end(tenant, start, state["until"], WINDOW)
-        rows = backfills.window(tenant, start, end)
+        rows = backfills.window(tenant, start, end, state["until"])
         if any(row.get("status") == Status.CLAIMED for row in rows):
             return False  # it is being routed, perhaps by the bindings as they were before
         names = [identity(row["outbox"]["origin"], row["_id"]) for row in rows]

@@ -6,7 +6,11 @@ import pytest
 
 from outbox import InvalidInput
 from outbox.dispatch import backfill as backfilling
+from outbox.model.delivery import new_token
+from outbox.model.names import Status
 from outbox.store.clock import ServerClock
+from outbox.store.events.states import EventClaim
+from outbox.store.shards import EventRef
 from tests.support.dispatching import ago
 from tests.support.waiting import wait_for
 
@@ -55,6 +59,25 @@ def test_a_new_endpoint_gets_what_it_matches_once_and_in_key_order(
     assert created == [(False, 21, len(wanted)), (False, 21, 0)]  # One is a failure's notice.
     assert sum(one.path == "/first" for one in receiver.requests) == 7
     assert {one.status for one in admin.events.list(routing_key="order.unrouted")} == {"DONE"}
+
+
+def test_an_event_that_was_first_claimed_out_of_turn_keeps_its_place_across_windows(
+    admin, add_endpoint, db, store, drain, receiver, advance, monkeypatch
+):
+    monkeypatch.setattr(backfilling, "WINDOW", 1)
+    for number in range(3):
+        event = {"_id": number, "routingKey": "a", "payload": {"n": number}, "seq": number}
+        db.outbox_events.insert_one(event | {"orderingKey": "one", "status": "PENDING"})
+    last, claim = [EventRef(2, "default")], EventClaim(new_token(ago(9)), ago(9), ago(0))
+    store.events.claim_if_pending(last, claim)
+    store.events.end_if_claimed(last, claim, Status.PENDING)
+    drain()
+    add_endpoint("late", keys=["a"])
+
+    admin.endpoints.backfill("late")
+    drain()
+
+    assert [request.json()["n"] for request in receiver.requests] == [0, 1, 2]
 
 
 def test_it_covers_the_latest_event_though_the_callers_reading_of_the_clock_lags(

@@ -11,11 +11,14 @@ from typing import Any
 from bson import ObjectId
 
 from outbox.model.endpoint import Endpoint
+from outbox.model.event import ordering_key_of
+from outbox.model.fields import key_spellings
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import DeliveryRow, of_endpoints
 
 _RECEIVED = "outbox.receivedAt"
+_PLACE = [{"$ifNull": ["$seq", None]}, "$_id"]
 
 
 class Backfills:
@@ -55,18 +58,41 @@ class Backfills:
             return min(until, last + timedelta(milliseconds=1))
         return until
 
-    def window(self, tenant: str, start: datetime, end: datetime) -> list[Document]:
-        """The events received in the period, without their bodies, in the order of routing."""
+    def window(
+        self, tenant: str, start: datetime, end: datetime, until: datetime
+    ) -> list[Document]:
+        """The events received in the period, without their bodies, in the order of routing.
+
+        One that was first claimed out of turn brings along the earlier events of its ordering key,
+        which were received between its two claims.
+        """
         query, index = _received(tenant, start, end)
-        stages: list[Document] = [
-            {"$match": query | {"outbox.origin": {"$type": "string"}}},
-            {"$project": dict.fromkeys(("seq", "status", "outbox.origin", "outbox.eventId"), 1)},
-            {"$sort": {"seq": 1, "_id": 1}},
+        rows = self._in_order([{"$match": query}], index)
+        overtaken = [
+            {
+                "outbox.tenant": row["outbox"]["tenant"],
+                "orderingKey": among(key_spellings(key)),
+                _RECEIVED: {"$gte": end, "$lte": row["outbox"]["reclaimedAt"], "$lt": until},
+                "$expr": {"$lt": [_PLACE, {"$literal": [row.get("seq"), row["_id"]]}]},
+            }
+            for row in rows
+            if row["outbox"].get("reclaimedAt", start) >= end and (key := ordering_key_of(row))
         ]
-        return list(self._events.aggregate(stages, hint=index))
+        if not overtaken:
+            return rows
+        union = {"coll": self._events.name, "pipeline": [{"$match": {"$or": overtaken}}]}
+        return self._in_order([{"$match": query}, {"$unionWith": union}], index)
 
     def events(self, ids: Sequence[Any]) -> Iterator[Document]:
         return self._events.find({"_id": among(ids)}, hint=BY_ID)
+
+    def _in_order(self, found_by: list[Document], index: str) -> list[Document]:
+        stages: list[Document] = [
+            {"$match": {"outbox.origin": {"$type": "string"}}},
+            {"$project": dict.fromkeys(("seq", "status", "orderingKey", "outbox"), 1)},
+            {"$sort": {"seq": 1, "_id": 1}},
+        ]
+        return list(self._events.aggregate(found_by + stages, hint=index))
 
 
 def _received(tenant: str, start: datetime, end: datetime) -> tuple[Document, str]:

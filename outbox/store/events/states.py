@@ -272,6 +272,7 @@ def _bookkeeping(claim: EventClaim, key: Document) -> Document:
     later = {
         "origin": "$outbox.origin",
         "receivedAt": "$outbox.receivedAt",
+        "reclaimedAt": claim.now,
         "revision": {"$add": ["$outbox.revision", 1]},
         # Only a user's own write sets an event that has ended back to PENDING with these fields.
         "reopenedAt": {"$cond": [has_ended, claim.now, "$outbox.reopenedAt"]},
