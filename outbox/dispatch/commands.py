@@ -72,6 +72,14 @@ class Route(NamedTuple):
     known: Endpoints
 
 
+class FindBusy(Find):
+    """Busy tenants have kinds of their own, so that quiet ones never wait for their long rounds."""
+
+
+class RouteBusy(Route):
+    """Route the events of busy tenants."""
+
+
 class Routed(NamedTuple):
     unstored: Sequence[Waiting]
     endpoints: Endpoints

@@ -1,17 +1,29 @@
 """Which pending events to look for, and which to route next. This module does no I/O.
 
-One search covers all tenants, and a tenant with many events gets a search of its own. A search
-steps over what is in memory already, so it reaches a quiet lane behind any backlog.
+One search covers all quiet tenants. A tenant with many events is busy, and has a cursor of its own.
+A search steps over what is in memory already, so it reaches a quiet lane behind any backlog.
+
+Quiet and busy tenants each have a track, which searches and routes in turn. A tenant changes
+tracks only while its own is at rest, so no two commands ever work on the same tenant.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import islice
 from math import ceil, inf
 from typing import Any
 
-from outbox.dispatch.commands import Endpoints, Filter, Find, Lane, Route, Routed
+from outbox.dispatch.commands import (
+    Endpoints,
+    Filter,
+    Find,
+    FindBusy,
+    Lane,
+    Route,
+    RouteBusy,
+    Routed,
+)
 from outbox.dispatch.turns import Turns
 from outbox.store.events.candidates import Candidate, Found, Search
 from outbox.store.shards import Partition
@@ -40,6 +52,14 @@ class _Cursor:
     is_wary: bool = False  # Its next search may well run into another poller's backlog.
 
 
+@dataclass(slots=True)
+class _Track:
+    find: type[Find]
+    route: type[Route]
+    turns: Turns = field(default_factory=Turns)
+    has_just_searched: bool = False
+
+
 class EventQueue:
     def __init__(self, batch: int, partition: Partition) -> None:
         self._batch, self._partition = batch, partition
@@ -49,8 +69,7 @@ class EventQueue:
         self._foreign: set[str] = set()  # A search steps over these tenants of other partitions.
         self._weights: dict[Lane, float] = {}
         self._filtering: dict[str, set[Lane]] = {}  # These lanes wait for their tenant's `Filter`.
-        self._turns = Turns()
-        self._has_just_searched = False
+        self._quiet, self._busy = _Track(Find, Route), _Track(FindBusy, RouteBusy)
         self.wake_at = inf
 
     def poll(self) -> None:
@@ -64,18 +83,25 @@ class EventQueue:
         else:
             self._add([event], is_backlog=False)
 
-    def next(
-        self, now: float, unstored: Mapping[str | Lane, int], known: Endpoints
-    ) -> Find | Route | None:
+    def plan(
+        self, now: float, under_way: Set[type], unstored: Mapping[str | Lane, int], known: Endpoints
+    ) -> list[Find | Route]:
         """`unstored` counts the deliveries in memory, for each tenant and each lane of events."""
         self.wake_at = inf
-        if self._has_just_searched and (events := self._next_round(unstored)):
-            self._has_just_searched = False
-            return Route(events, dict(known))
-        if searches := self._next_searches(now):
-            self._has_just_searched = True
-            return Find(searches)
-        return Route(events, dict(known)) if (events := self._next_round(unstored)) else None
+        commands: list[Find | Route] = []
+        for track in (self._quiet, self._busy):
+            if track.find in under_way or track.route in under_way:
+                continue
+            if track is self._quiet:
+                self._note_busy_tenants()
+            events = self._next_round(track, unstored) if track.has_just_searched else []
+            if not events and (searches := self._next_searches(track, now)):
+                track.has_just_searched = True
+                commands.append(track.find(searches))
+            elif events := events or self._next_round(track, unstored):
+                track.has_just_searched = False
+                commands.append(track.route(events, dict(known)))
+        return commands
 
     def found(self, search: Search, found: Found, now: float) -> None:
         own = [event for event in found.events if self._partition.owns(event.tenant)]
@@ -98,13 +124,14 @@ class EventQueue:
             elif not self._partition.owns(tenant):
                 self._foreign.add(tenant)
 
-    def routed(self, events: Iterable[Candidate], result: Routed) -> list[Filter]:
+    def routed(self, route: Route, result: Routed) -> list[Filter]:
         if len(self._weights) > _MAX_REMEMBERED:
             self._weights.clear()
-        for name, count in Counter(event.lane for event in events).items():
+        for name, count in Counter(event.lane for event in route.events).items():
             if (weight := result.weights.get(name)) is not None:
                 surprise = count * (weight - self._weights.pop(name, 1))
-                self._turns.charge(name, max(0, min(ceil(surprise), 10 * self._batch)))
+                turns = self._track_of(name[0]).turns
+                turns.charge(name, max(0, min(ceil(surprise), 10 * self._batch)))
                 self._weights |= {name: weight} if weight > 1 else {}
             if result.more:
                 self._search_again(name)
@@ -132,13 +159,27 @@ class EventQueue:
     def _search_again(self, lane: Lane) -> None:
         self._cursors.get(lane[0], self._cursors[None]).is_due = True
 
-    def _next_searches(self, now: float) -> list[Search]:
+    def _track_of(self, tenant: str | None) -> _Track:
+        return self._busy if tenant and tenant in self._cursors else self._quiet
+
+    def _note_busy_tenants(self) -> None:
+        """Announced events, or a wide fan-out, can make a tenant busy without any search."""
+        work: dict[str, float] = defaultdict(float)
+        for name, lane in self._lanes.items():
+            work[name[0]] += len(lane.events) * self._weights.get(name, 1)
+        for tenant, amount in work.items():
+            if tenant and tenant not in self._cursors and amount >= self._many:
+                self._cursors[tenant] = _Cursor()
+
+    def _next_searches(self, track: _Track, now: float) -> list[Search]:
         sizes: dict[str | None, Counter[str]] = defaultdict(Counter)
         for (tenant, key), lane in self._lanes.items():
             sizes[tenant][key] = len(lane.events)
             sizes[None][tenant] += len(lane.events)
         searches: list[Search] = []
         for scope, cursor in list(self._cursors.items()):
+            if self._track_of(scope) is not track:
+                continue
             if not (cursor.is_due or cursor.after):
                 if scope and not sizes[scope]:
                     del self._cursors[scope]
@@ -162,11 +203,13 @@ class EventQueue:
         cursor = self._cursors[scope]
         return Search(scope, sorted(skip), cursor.after, self._many if cursor.is_wary else limit)
 
-    def _next_round(self, unstored: Mapping[str | Lane, int]) -> list[Candidate]:
+    def _next_round(self, track: _Track, unstored: Mapping[str | Lane, int]) -> list[Candidate]:
         """A backlog is routed only just ahead of its endpoints. A quiet lane goes at once."""
         ahead = max(self._many // 2, self._batch // max(1, len(self._cursors) - 1))
         quiet, hungry = set(), []
         for name, lane in self._lanes.items():
+            if self._track_of(name[0]) is not track:
+                continue
             if not (lane.is_backlog or unstored.get(name)):
                 quiet.add(name)
             elif unstored.get(name[0], 0) >= ahead:
@@ -175,14 +218,16 @@ class EventQueue:
                 hungry.append(name)
         events: list[Candidate] = []
         spent: Counter[str | None] = Counter()
-        for name in self._turns.order(hungry):
+        for name in track.turns.order(hungry):
             if spent[None] >= self._batch:
                 break
             if name in self._lanes and (name in quiet or spent[name[0]] < ahead):
                 cost = self._take_turn(name, events, self._batch - spent[None])
+                track.turns.serve(name)
+                track.turns.charge(name, cost)
                 spent.update({None: cost, name[0]: cost})
         if events:
-            self._turns.forgive_half()
+            track.turns.forgive_half()
         return events
 
     def _take_turn(self, name: Lane, events: list[Candidate], budget: int) -> int:
@@ -195,6 +240,4 @@ class EventQueue:
             self._search_again(name)
         if not lane.events:
             del self._lanes[name]
-        self._turns.serve(name)
-        self._turns.charge(name, ceil(cost))
         return ceil(cost)

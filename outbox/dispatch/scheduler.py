@@ -100,10 +100,8 @@ class Scheduler:
                 if not may_send:
                     deliveries.wake_at = min(deliveries.wake_at, self._next_send)
             self.wake_at = min(self.wake_at, deliveries.wake_at)
-        if not self._under_way & {to.Find, to.Route}:
-            command = events.next(now, deliveries.unstored, deliveries.endpoints)
-            commands += [command] if command else []
-            self.wake_at = min(self.wake_at, events.wake_at)
+        commands += events.plan(now, self._under_way, deliveries.unstored, deliveries.endpoints)
+        self.wake_at = min(self.wake_at, events.wake_at)
         return commands
 
     def _follow_up(self, now: float) -> list[Command]:
@@ -145,8 +143,8 @@ class Scheduler:
             case to.Find(searches), list(results):
                 for search, found in zip(searches, results, strict=True):
                     self._events.found(search, found, now)
-            case to.Route(events), to.Routed() as routed:
-                self._filters += self._events.routed(events, routed)
+            case to.Route() as route, to.Routed() as routed:
+                self._filters += self._events.routed(route, routed)
                 deliveries.add(routed.unstored, routed.endpoints, now)
                 self._note_due(routed.due, now)
             case to.Filter(slow), _:

@@ -39,6 +39,8 @@ class Simulation:
         self.handed_back = []
         self.is_worker_stopping = False
         self.recovered = 0
+        self.seconds_to_route = 0  # A round of routing takes this much longer for each event.
+        self._routes = []
         self._answer_times = {}
         self._closed_since = {}
         self._rated = defaultdict(list)  # This leader's claims had these times, by endpoint.
@@ -121,15 +123,21 @@ class Simulation:
     def _elect(self):
         self._leader = Scheduler(self.settings, Partition())
         self._rated.clear()
+        self._routes = []
         self._tell(self._leader)
 
     def _tell(self, leader, *facts):
         if leader is None or leader is not self._leader:
             return
+        done = [fact.command for fact in facts if isinstance(fact, to.Done)]
+        self._routes = [one for one in self._routes if not any(one is other for other in done)]
         for command in leader.step(self.now, facts):
             if isinstance(command, to.Send):
                 self._check_rates(command)
             delay = 1.5 if isinstance(command, to.Filter) else self._delay()
+            if isinstance(command, to.Route):
+                self._check_tenants(command)
+                delay += len(command.events) * self.seconds_to_route
             self._after(delay, self._carry_out, leader, command)
         if leader.is_closing and leader.is_idle:
             self.crash_leader()
@@ -137,7 +145,7 @@ class Simulation:
     def _carry_out(self, leader, command):
         if leader is not self._leader:
             return
-        result, name = None, type(command).__name__.lower()
+        result, name = None, type(command).__name__.lower().removesuffix("busy")
         if not self._fails(0.2):
             result = (self._send if name == "send" else getattr(self.store, name))(
                 command, self.now
@@ -235,6 +243,11 @@ class Simulation:
         sizes = (one.event.size for one in claims)
         slots = sum(slots_for(size, settings.worker_bytes, settings.worker_slots) for size in sizes)
         assert slots <= store.capacity.slots, "the workers' slots were exceeded"
+
+    def _check_tenants(self, route):
+        in_hand = {event.tenant for other in self._routes for event in other.events}
+        assert in_hand.isdisjoint(one.tenant for one in route.events), "two rounds share a tenant"
+        self._routes.append(route)
 
     def _check_rates(self, command):
         for waiting in command.deliveries:

@@ -94,14 +94,14 @@ def test_a_full_batch_of_tenants_stored_as_javascript_stops_nothing(db, drain):
 
 def test_a_tenant_whose_search_is_slow_rests_alone():
     def search(queue, now):
-        command = queue.next(now, {}, {})
-        return [one.tenant for one in command.searches] if isinstance(command, Find) else []
+        finds = [one for one in queue.plan(now, set(), {}, {}) if isinstance(one, Find)]
+        return [one.tenant for find in finds for one in find.searches]
 
     queue = EventQueue(10, Partition())
-    [everyone] = queue.next(0, {}, {}).searches
+    [[[everyone]]] = queue.plan(0, set(), {}, {})
     events = [Candidate.of({"_id": n, "tenant": "slow", "size": 1}) for n in range(2)]
     queue.found(everyone, Found(events, False, (), seconds=0.5), now=0)
-    assert isinstance(queue.next(0, {}, {}), Route)
+    assert isinstance(*queue.plan(0, set(), {}, {}), Route)
     queue.poll()
     assert search(queue, 1) == [None]
     assert search(queue, 6) == ["slow"]

@@ -135,6 +135,27 @@ def a_quiet_lane_beside_backlogs(seed):
     assert world.run(0.5, is_sent), "a quiet event waited behind a backlog"
 
 
+def a_quiet_tenant_beside_slow_rounds(seed):
+    """MongoDB is so overloaded that a busy tenant's round of routing takes seconds."""
+    world = Simulation(seed, batch=100)
+    world.seconds_to_route, pick = 0.03, world.random
+    world.add_endpoint("a", [("a", "x")])
+    world.add_endpoint("b", [("b", "x"), ("b", "y")])
+    world.run(0.1)
+    for _ in range(300):
+        world.publish("b", pick.choice("xy"), announce=seed % 2)
+    world.poll()
+    world.run(pick.uniform(0.5, 4))
+
+    event = world.publish("a", "x", announce=pick.random() < 0.5)
+    world.poll()
+
+    def is_sent():
+        return any(one.event is event for one in world.claimed)
+
+    assert world.run(0.3, is_sent), "a quiet event waited for a busy tenant's round"
+
+
 def a_backlog_to_quick_endpoints(seed):
     """Hints keep the endpoints busy. With ticks alone, this would take ten seconds or more."""
     world = Simulation(seed, batch=(10, 500)[seed % 2])
@@ -151,6 +172,7 @@ HISTORIES = [
     calm,
     a_hand_back,
     a_quiet_lane_beside_backlogs,
+    a_quiet_tenant_beside_slow_rounds,
     a_backlog_to_quick_endpoints,
 ]
 

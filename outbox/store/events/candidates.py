@@ -65,6 +65,9 @@ class Search(NamedTuple):
     after: tuple[Any, ...]  # This is empty, or holds the stored value after which it begins.
     limit: int
 
+    def covers(self, tenant: str) -> bool:
+        return tenant not in self.skip if self.tenant is None else tenant == self.tenant
+
 
 class Skip(NamedTuple):
     """The events that cannot be routed for now."""
@@ -77,7 +80,7 @@ class Found(NamedTuple):
     events: list[Candidate]
     is_full: bool
     after: tuple[Any, ...]  # The next search goes on from here.
-    seconds: float = 0.0
+    seconds: float = 0.0  # It took this long, if it had to step over blocked ordering keys.
 
 
 def tenant_of(row: Document) -> str | None:

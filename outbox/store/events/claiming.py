@@ -21,7 +21,7 @@ _SET_ASIDE_SECONDS = 1.0
 
 
 class EventClaimer:
-    """Each poller has its own, which remembers the events that it has set aside."""
+    """Each poller has its own. Its threads may lose each other's notes, which costs one try."""
 
     def __init__(self, states: EventStates, queries: EventQueries, locks: EventLocks) -> None:
         self._states = states

@@ -55,8 +55,8 @@ class EventQueries:
         )
         if skip.document_ids:
             query["_id"] = {"$nin": skip.document_ids}
-        if skip.keys:
-            query["$nor"] = _of_keys(skip.keys)
+        if blocked := [key for key in skip.keys if search.covers(key[0])]:
+            query["$nor"] = _of_keys(blocked)
         began, limit = time.monotonic(), search.limit
         order = _QUEUE_ORDER if self._shards.is_cluster else None
         rows = self._in_queue(query, _CANDIDATE, order, limit, everywhere=search.tenant is None)
@@ -65,7 +65,7 @@ class EventQueries:
             [Candidate.of(row) for row in rows if can_address(row["_id"])],
             len(rows) == limit,
             (last,) if type(last) in _COMPARABLE and can_address(last) else (),
-            time.monotonic() - began,
+            time.monotonic() - began if blocked else 0.0,
         )
 
     def claimed(self, events: Sequence[EventRef], token: str) -> Iterator[Document]:
