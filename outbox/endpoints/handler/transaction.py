@@ -64,6 +64,7 @@ class Transaction:
         self._began = time.monotonic()
         self._tries = Tries()
         self._is_in_handler = False
+        self._extension = 0.0  # The claim must last this many seconds before the next try.
 
     def run(self, client: MongoClient[Any]) -> Reply:
         db = client[self._store.collections.db.name]
@@ -78,6 +79,8 @@ class Transaction:
                         with self._tries.again_if_unanswered():
                             session.commit_transaction()
                             return COMMITTED
+                if self._extension:
+                    self._extend_claim(self._extension)
                 time.sleep(self._tries.next_wait())
 
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
@@ -96,13 +99,15 @@ class Transaction:
                             with self._tries.again_if_unanswered():
                                 await session.commit_transaction()
                                 return COMMITTED
+                if self._extension:  # During an outage, this call would stall every other handler.
+                    await asyncio.to_thread(self._extend_claim, self._extension)
                 await asyncio.sleep(self._tries.next_wait())
 
     @contextmanager
     def _one_try(self) -> Iterator[None]:
         """Swallow an error after which the transaction is to be tried again."""
         began, claim_timeout = time.monotonic(), self._settings.claim_timeout
-        self._is_in_handler = True
+        self._is_in_handler, self._extension = True, 0.0
         try:
             yield
         except Exception as error:
@@ -115,7 +120,7 @@ class Transaction:
             # doubtful error, this write shows that our MongoDB answers.
             took = time.monotonic() - began
             if took > claim_timeout / 4 or self._tries.doubtful:
-                self._extend_claim(2 * took + claim_timeout)
+                self._extension = 2 * took + claim_timeout
 
     def _bound(self, session: Any) -> Any:
         return session.bind(end_session=False) if self._handler.binds_session else nullcontext()
