@@ -50,10 +50,10 @@ class _Turn:
 
     def take(self) -> bool:
         endpoint, backfills = self._endpoint, self._backfills
-        may_go_on = not backfills.has_backlog(endpoint.id, MAX_BACKLOG, self._now)
-        got_further = may_go_on and self._walk()
-        backfills.save_if_unchanged(endpoint, self._state)
-        return got_further
+        try:
+            return not backfills.has_backlog(endpoint.id, MAX_BACKLOG, self._now) and self._walk()
+        finally:  # One that fails also goes to the back of the queue.
+            backfills.save_if_unchanged(endpoint, self._state)
 
     def _walk(self) -> bool:
         """`end` and `last` mark the place inside a window that takes several turns."""

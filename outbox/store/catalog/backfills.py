@@ -68,15 +68,20 @@ class Backfills:
         """
         query, index = _received(tenant, start, end)
         rows = self._in_order([{"$match": query}], index)
+        # A key's last such row covers the others, since a key is routed in order.
+        last = {
+            (row["outbox"]["tenant"], key): row
+            for row in rows
+            if row["outbox"].get("reclaimedAt", start) >= end and (key := ordering_key_of(row))
+        }
         overtaken = [
             {
-                "outbox.tenant": row["outbox"]["tenant"],
+                "outbox.tenant": owner,
                 "orderingKey": among(key_spellings(key)),
                 _RECEIVED: {"$gte": end, "$lte": row["outbox"]["reclaimedAt"], "$lt": until},
                 "$expr": {"$lt": [_PLACE, {"$literal": [row.get("seq"), row["_id"]]}]},
             }
-            for row in rows
-            if row["outbox"].get("reclaimedAt", start) >= end and (key := ordering_key_of(row))
+            for (owner, key), row in last.items()
         ]
         if not overtaken:
             return rows

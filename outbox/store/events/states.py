@@ -195,7 +195,11 @@ class EventStates:
 
     def reroute_if_unrouted(self, ids: Sequence[Any]) -> int:
         """Send events through today's bindings, and return how many that were."""
-        update = {"$set": {"status": Status.PENDING}, "$unset": unset("finishedAt", "retainFrom")}
+        update = {
+            "$set": {"status": Status.PENDING},
+            "$unset": unset("finishedAt", "retainFrom"),
+            "$currentDate": {"outbox.reopenedAt": True},
+        }
         events, reopened = self._events, 0
         for own in self._shards.located(events, {"_id": among(ids), "status": Status.UNROUTED}):
             # Ordered events go in turn, since one that is still UNROUTED does not hold its key.
@@ -268,11 +272,12 @@ def _bookkeeping(claim: EventClaim, key: Document) -> Document:
     has_revision = {"$eq": [{"$type": "$outbox.revision"}, "int"]}
     claimed_before = {"$cond": [is_text, {"$and": [is_token, has_revision]}, False]}
     has_ended = {"$or": ["$finishedAt", "$retainFrom"]}
+    was_routed = {"$or": [has_ended, "$outbox.reopenedAt"]}
     first = {"origin": claim.token, "receivedAt": claim.now, "revision": 1}
     later = {
         "origin": "$outbox.origin",
         "receivedAt": "$outbox.receivedAt",
-        "reclaimedAt": claim.now,
+        "reclaimedAt": {"$cond": [was_routed, "$outbox.reclaimedAt", claim.now]},
         "revision": {"$add": ["$outbox.revision", 1]},
         # Only a user's own write sets an event that has ended back to PENDING with these fields.
         "reopenedAt": {"$cond": [has_ended, claim.now, "$outbox.reopenedAt"]},
