@@ -56,6 +56,7 @@ class _Cursor:
 class _Track:
     find: type[Find]
     route: type[Route]
+    lanes: dict[Lane, _Lane] = field(default_factory=dict)
     turns: Turns = field(default_factory=Turns)
     has_just_searched: bool = False
 
@@ -64,7 +65,6 @@ class EventQueue:
     def __init__(self, batch: int, partition: Partition) -> None:
         self._batch, self._partition = batch, partition
         self._many = max(2, batch // 10)
-        self._lanes: dict[Lane, _Lane] = {}
         self._cursors: dict[str | None, _Cursor] = {None: _Cursor()}
         self._foreign: set[str] = set()  # A search steps over these tenants of other partitions.
         self._weights: dict[Lane, float] = {}
@@ -77,8 +77,9 @@ class EventQueue:
             cursor.is_due = True
 
     def announced(self, event: Candidate) -> None:
-        lane = self._lanes.get(event.lane)
-        if (lane and lane.is_backlog) or len(self._lanes) > _BATCHES_IN_MEMORY * self._batch:
+        lanes = self._track_of(event.tenant).lanes
+        lane = lanes.get(event.lane)
+        if (lane and lane.is_backlog) or len(lanes) > _BATCHES_IN_MEMORY * self._batch:
             self._search_again(event.lane)
         else:
             self._add([event], is_backlog=False)
@@ -119,7 +120,7 @@ class EventQueue:
         cursor.is_wary = self._partition.of > 1 and max(counts.values(), default=0) >= self._many
         for tenant, count in counts.items():
             if tenant and count >= self._many and self._partition.owns(tenant):
-                self._cursors[tenant] = _Cursor(found.is_full, rests_until=cursor.rests_until)
+                self._make_busy(tenant, _Cursor(found.is_full, rests_until=cursor.rests_until))
                 cursor.rests_until = 0.0  # The busy tenant bears the rest, and no other.
             elif not self._partition.owns(tenant):
                 self._foreign.add(tenant)
@@ -139,7 +140,7 @@ class EventQueue:
         for event in result.left:
             left[event.lane][event.name] = event
         for name, first in left.items():
-            lane = self._lanes.setdefault(name, _Lane())
+            lane = self._track_of(name[0]).lanes.setdefault(name, _Lane())
             lane.events = first | lane.events
         filters = [Filter(event) for event in result.slow if event.tenant not in self._filtering]
         for slow in result.slow:
@@ -152,7 +153,8 @@ class EventQueue:
 
     def _add(self, events: Iterable[Candidate], *, is_backlog: bool) -> None:
         for event in events:
-            lane = self._lanes.get(event.lane) or self._lanes.setdefault(event.lane, _Lane())
+            lanes = self._track_of(event.tenant).lanes
+            lane = lanes.get(event.lane) or lanes.setdefault(event.lane, _Lane())
             lane.events[event.name] = event
             lane.is_backlog |= is_backlog or len(lane.events) >= self._many
 
@@ -165,15 +167,21 @@ class EventQueue:
     def _note_busy_tenants(self) -> None:
         """Announced events, or a wide fan-out, can make a tenant busy without any search."""
         work: dict[str, float] = defaultdict(float)
-        for name, lane in self._lanes.items():
+        for name, lane in self._quiet.lanes.items():
             work[name[0]] += len(lane.events) * self._weights.get(name, 1)
         for tenant, amount in work.items():
-            if tenant and tenant not in self._cursors and amount >= self._many:
-                self._cursors[tenant] = _Cursor()
+            if tenant and amount >= self._many:
+                everyone = self._cursors[None]
+                self._make_busy(tenant, _Cursor(everyone.is_due or bool(everyone.after)))
+
+    def _make_busy(self, tenant: str, cursor: _Cursor) -> None:
+        self._cursors[tenant] = cursor
+        for name in [name for name in self._quiet.lanes if name[0] == tenant]:
+            self._busy.lanes[name] = self._quiet.lanes.pop(name)
 
     def _next_searches(self, track: _Track, now: float) -> list[Search]:
         sizes: dict[str | None, Counter[str]] = defaultdict(Counter)
-        for (tenant, key), lane in self._lanes.items():
+        for (tenant, key), lane in track.lanes.items():
             sizes[tenant][key] = len(lane.events)
             sizes[None][tenant] += len(lane.events)
         searches: list[Search] = []
@@ -207,9 +215,7 @@ class EventQueue:
         """A backlog is routed only just ahead of its endpoints. A quiet lane goes at once."""
         ahead = max(self._many // 2, self._batch // max(1, len(self._cursors) - 1))
         quiet, hungry = set(), []
-        for name, lane in self._lanes.items():
-            if self._track_of(name[0]) is not track:
-                continue
+        for name, lane in track.lanes.items():
             if not (lane.is_backlog or unstored.get(name)):
                 quiet.add(name)
             elif unstored.get(name[0], 0) >= ahead:
@@ -221,7 +227,7 @@ class EventQueue:
         for name in track.turns.order(hungry):
             if spent[None] >= self._batch:
                 break
-            if name in self._lanes and (name in quiet or spent[name[0]] < ahead):
+            if name in track.lanes and (name in quiet or spent[name[0]] < ahead):
                 cost = self._take_turn(name, events, self._batch - spent[None])
                 track.turns.serve(name)
                 track.turns.charge(name, cost)
@@ -231,7 +237,8 @@ class EventQueue:
         return events
 
     def _take_turn(self, name: Lane, events: list[Candidate], budget: int) -> int:
-        lane, weight, cost = self._lanes[name], self._weights.get(name, 1), 0.0
+        lanes = self._track_of(name[0]).lanes
+        lane, weight, cost = lanes[name], self._weights.get(name, 1), 0.0
         for event in list(islice(lane.events.values(), _EVENTS_IN_A_TURN)):
             if cost < min(budget, _EVENTS_IN_A_TURN):
                 events.append(lane.events.pop(event.name))
@@ -239,5 +246,5 @@ class EventQueue:
         if lane.is_backlog and len(lane.events) < self._many:
             self._search_again(name)
         if not lane.events:
-            del self._lanes[name]
+            del lanes[name]
         return ceil(cost)

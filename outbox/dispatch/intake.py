@@ -56,7 +56,8 @@ class Intake:
         candidates = self._in_turn(claim, wanted)
         found: dict[bytes, Routable] = {}
         malformed: dict[str, list[EventRef]] = defaultdict(list)
-        for document in self._claimer.claim(claim, candidates):
+        claimed = self._claimer.claim(claim, candidates)
+        for document in claimed.documents:
             try:
                 found[id_bytes(document["_id"])] = self.read(document, claim)
             except InvalidEvent as error:
@@ -76,7 +77,7 @@ class Intake:
             else:
                 events.append(event)
                 by_identity[event.identity] = candidate
-        rejected = sum(map(len, malformed.values())) + self._claimer.take_rejected()
+        rejected = sum(map(len, malformed.values())) + claimed.rejected
         # A search is only worth repeating if it can give another answer.
         has_news = bool(refs or rejected) or self.to_skip() != skipped
         is_whole = {one.name for one in wanted} <= {one.name for one in by_identity.values()}

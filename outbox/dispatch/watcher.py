@@ -2,8 +2,9 @@
 
 import logging
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
+from datetime import datetime
 
 from pymongo.errors import OperationFailure, PyMongoError
 
@@ -57,7 +58,8 @@ def _watch_until_flood(
 ) -> None:
     with store.event_queries.watch_inserts(partition) as stream:
         tell(Signal.POLL)  # Events may have been inserted while no stream was open.
-        seen, counted_at = 0, time.monotonic()
+        # These are the server's times, since a busy poller reads even a flood slowly.
+        times: deque[datetime] = deque(maxlen=_FLOOD_EVENTS)
         while stream.alive and not ended.is_set():  # A dropped collection ends the stream.
             change = stream.try_next()
             outage.ended()
@@ -65,7 +67,7 @@ def _watch_until_flood(
                 continue
             if partition.owns((event := Candidate.of(change["event"])).tenant):
                 tell(event)
-            if (seen := seen + 1) == _FLOOD_EVENTS:
-                if time.monotonic() - counted_at < _FLOOD_SECONDS * partition.of:
-                    return
-                seen, counted_at = 0, time.monotonic()
+            times.append(change["wallTime"])
+            seconds = (times[-1] - times[0]).total_seconds()
+            if len(times) == _FLOOD_EVENTS and seconds < _FLOOD_SECONDS * partition.of:
+                return

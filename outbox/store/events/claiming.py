@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from pymongo.errors import DuplicateKeyError, OperationFailure, WriteError
 
@@ -20,6 +21,11 @@ log = logging.getLogger(__name__)
 _SET_ASIDE_SECONDS = 1.0
 
 
+class Claimed(NamedTuple):
+    documents: Iterable[Document]  # These are ours now, also if an earlier try claimed them.
+    rejected: int  # So many have failed as duplicates, or as too large.
+
+
 class EventClaimer:
     """Each poller has its own. Its threads may lose each other's notes, which costs one try."""
 
@@ -28,22 +34,16 @@ class EventClaimer:
         self._queries = queries
         self._locks = locks
         self._aside: list[tuple[float, Any]] = []
-        self._rejected = 0
 
-    def claim(self, claim: EventClaim, candidates: Sequence[Candidate]) -> Iterable[Document]:
-        """Return the documents that are now ours, also those that an earlier try claimed."""
-        events = self._claimable(claim, candidates)
+    def claim(self, claim: EventClaim, candidates: Sequence[Candidate]) -> Claimed:
+        rejected: list[EventRef] = []
+        events = self._claimable(claim, candidates, rejected)
         if not events:
-            return ()
-        read, held = self._locks.write_around(events, lambda free: self._write(claim, free))
+            return Claimed((), len(rejected))
+        read, held = self._locks.write_around(events, partial(self._write, claim, rejected))
         for event in held:
             self._postpone(event.document_id)
-        return read or self._queries.claimed(events, claim.token)
-
-    def take_rejected(self) -> int:
-        """How many events have failed as duplicates or as too large, since the last call."""
-        rejected, self._rejected = self._rejected, 0
-        return rejected
+        return Claimed(read or self._queries.claimed(events, claim.token), len(rejected))
 
     def _postpone(self, document_id: Any) -> None:
         self._aside.append((time.monotonic() + _SET_ASIDE_SECONDS, document_id))
@@ -57,7 +57,9 @@ class EventClaimer:
         """Whether the next claim will pass over this event though it is pending."""
         return document_id in self.set_aside()
 
-    def _claimable(self, claim: EventClaim, candidates: Sequence[Candidate]) -> list[EventRef]:
+    def _claimable(
+        self, claim: EventClaim, candidates: Sequence[Candidate], rejected: list[EventRef]
+    ) -> list[EventRef]:
         events, keys, names = [], set(), set()
         for candidate in candidates:
             # A bulk write has no order. Of two equal events the later waits, and then loses.
@@ -69,14 +71,16 @@ class EventClaimer:
             event = candidate.ref
             if error := candidate.too_large():
                 self._fail_too_large(event, error, claim)
-                self._rejected += 1
+                rejected.append(event)
                 continue
             events.append(event)
             if candidate.key:
                 keys.add(candidate.key)
         return events
 
-    def _write(self, claim: EventClaim, events: Sequence[EventRef]) -> list[Document]:
+    def _write(
+        self, claim: EventClaim, rejected: list[EventRef], events: Sequence[EventRef]
+    ) -> list[Document]:
         """Claim the events. A lone one is read in the same round trip, and returned."""
         if len(events) == 1:
             try:
@@ -85,20 +89,20 @@ class EventClaimer:
                 # findAndModify does not tell a document's fault from the server's. An update does.
                 if error.timeout:
                     raise
-        self._write_in_halves(claim, events)
+        rejected += self._write_in_halves(claim, events)
         return []
 
-    def _write_in_halves(self, claim: EventClaim, events: Sequence[EventRef]) -> None:
-        """A duplicate stops a write half way."""
+    def _write_in_halves(self, claim: EventClaim, events: Sequence[EventRef]) -> list[EventRef]:
+        """A duplicate stops a write half way. Returns the duplicates, which have failed."""
         try:
             self._states.claim_if_pending(events, claim)
         except DuplicateKeyError:
             if half := len(events) // 2:
-                self._write_in_halves(claim, events[:half])
-                self._write_in_halves(claim, events[half:])
-            else:
-                self._states.fail_if_pending(events, DUPLICATE, claim)
-                self._rejected += 1
+                halves = events[:half], events[half:]
+                return [one for some in halves for one in self._write_in_halves(claim, some)]
+            self._states.fail_if_pending(events, DUPLICATE, claim)
+            return list(events)
+        return []
 
     def _fail_too_large(self, event: EventRef, error: str, claim: EventClaim) -> None:
         def fail(events: Sequence[EventRef]) -> None:

@@ -127,12 +127,12 @@ class EventQueries:
         return self._events.find(sort=ORDER)
 
     def watch_inserts(self, partition: Partition) -> CollectionChangeStream[Document]:
-        """Each change has what `Candidate.of` needs in its field `event`."""
+        """Each change has its `wallTime`, and what `Candidate.of` needs in its field `event`."""
         event: Document = {name: f"$fullDocument.{name}" for name in ("_id", *_FIELDS)}
         event["size"] = {"$bsonSize": "$fullDocument"}
         stages: list[Document] = [
             {"$match": {"operationType": "insert"}},
-            {"$project": {"event": event}},
+            {"$project": {"event": event, "wallTime": 1}},
         ]
         if partition.of > 1:  # What the server cannot place goes to every poller, to be read there.
             bucket, own = {"$toHashedIndexKey": "$event.tenant"}, partition.buckets
