@@ -300,6 +300,7 @@ class Endpoints(EndpointSecrets):
         endpoint = Endpoint("", scope.tenant, "", Kind.WEBHOOK)
         if name is not None:
             endpoint = scope.own_endpoint(name, "preview")
+            token_rules.check_preview(scope, endpoint)
         given = {"transform": transform, "filter": filter}
         options = check_options(endpoint.kind, {k: v for k, v in given.items() if v is not None})
         if (payload is None) == (event_id is None and ref is None):

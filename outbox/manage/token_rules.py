@@ -14,10 +14,12 @@ from outbox.model.customer_errors import for_customer
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE
+from outbox.model.topology import Binding
 from outbox.routing import RoutingTable
 
 TEST_BURST = 5
 
+_NEW_SUBSCRIBER = "new"  # No endpoint has this id.
 # A customer may always change the description, and how requests log in at their own receiver.
 _OWN = ("description", "oauth2", "tls", "legacy_signature")
 _LOCKABLE = [one for one in ALL_OPTIONS if one.name not in _OWN]
@@ -99,12 +101,22 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     routes = scope.store.routes
     # The catalogue is left aside, since a type may join it later.
     bindings = [replace(binding, only=None) for binding in routes.bindings(scope.tenant)]
+    bindings += [Binding(DEFAULT_EXCHANGE, key, endpoint=_NEW_SUBSCRIBER) for key in new_keys]
     table = RoutingTable(routes.exchanges(scope.tenant), bindings)
+    # An event that is published on another exchange may come to the default one too.
+    sources = {DEFAULT_EXCHANGE, *(binding.source for binding in bindings if binding.exchange)}
     for key in new_keys:
         if {"*", "#"} & set(key.split(".")):
             raise Forbidden("some event types were set up for you: choose the others one by one")
-        if screened.intersection(table.route(DEFAULT_EXCHANGE, key)):
+        reached = (table.route(source, key) for source in sources)
+        if any(_NEW_SUBSCRIBER in ids and screened.intersection(ids) for ids in reached):
             raise Forbidden(f"{key} was set up for you on another endpoint: ask us to add it here")
+
+
+def check_preview(scope: Scope, endpoint: Endpoint) -> None:
+    """Samples would spell out the staff's filter or transform, and an error may quote it."""
+    if scope.rights.portal and _is_screened(endpoint):
+        raise Forbidden("this endpoint's filter or transform was set for you: send a test instead")
 
 
 def check_backfill(scope: Scope, endpoint: Endpoint) -> None:

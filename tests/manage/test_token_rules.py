@@ -124,6 +124,27 @@ def test_a_portal_cannot_get_around_the_staffs_transform_or_filter(admin, portal
     endpoints.delete("a")
 
 
+def test_a_portal_cannot_get_around_a_transform_on_another_exchange(admin, portal):
+    admin.exchanges.add("orders")
+    admin.endpoints.add("a", URL, source="orders", keys="#", transform="{}", portal=True)
+    portal.endpoints.add("b", URL, keys="refund.issued")
+    admin.bindings.add("orders", "order.*", exchange="events")
+    with pytest.raises(Forbidden, match="for you"):
+        portal.endpoints.add("c", URL, keys="order.paid")
+    portal.endpoints.add("c", URL, keys="invoice.paid")
+
+
+@pytest.mark.parametrize(
+    "option", [{"transform": "{{ 1 | divided_by: payload.hush }}"}, {"filter": {"hush": 0}}]
+)
+def test_a_portal_cannot_read_the_staffs_transform_or_filter_from_previews(admin, portal, option):
+    admin.endpoints.add("a", URL, portal=True, **option)
+    with pytest.raises(Forbidden, match="for you"):
+        portal.endpoints.preview("a", payload={"hush": 0})
+    portal.endpoints.add("b", URL, filter={"hush": 0})
+    assert portal.endpoints.preview("b", payload={"hush": 0}).matches
+
+
 def test_default_limits_bind_tokens_and_not_the_administrator(admin, portal):
     for caller in (portal, admin.restricted()):
         for option, limit in (({"max_concurrency": 10_000}, "100"), ({"timeout": 300}, "30s")):
