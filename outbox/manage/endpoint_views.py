@@ -1,7 +1,7 @@
 """An endpoint as management shows it."""
 
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import datetime
 from typing import Any
 
@@ -46,16 +46,20 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
         "destination": destination,
         "health": endpoint.health(now),
         "held": is_held(endpoint, now),
-        "backfill": endpoint.backfill and backfill_info(endpoint),
+        "backfill": endpoint.backfill and backfill_info(scope, endpoint),
     }
     if not in_control:
         values |= {"target": {}} | dict.fromkeys(("disabled_reason", "last_error", "problem"))
     return EndpointInfo(**values)
 
 
-def backfill_info(endpoint: Endpoint) -> BackfillInfo:
+def backfill_info(scope: Scope, endpoint: Endpoint) -> BackfillInfo:
+    """The progress would tell a portal how many internal events there are, and when they came."""
     state = endpoint.backfill or {}
-    return BackfillInfo.of_row(state, running="running" in state)
+    info = BackfillInfo.of_row(state, running="running" in state)
+    if not scope.rights.portal:
+        return info
+    return replace(info, examined=info.created, reached=info.since if info.running else info.until)
 
 
 def is_held(endpoint: Endpoint, now: datetime) -> bool:

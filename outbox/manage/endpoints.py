@@ -277,7 +277,7 @@ class Endpoints(EndpointSecrets):
         token_rules.check_backfill(scope, endpoint)
         with scope.audited("endpoint.backfilled", endpoint.name):
             lifecycle.start_backfill(scope, endpoint, since, until)
-        return backfill_info(scope.endpoint(name))
+        return backfill_info(scope, scope.endpoint(name))
 
     def preview(
         self,

@@ -95,6 +95,21 @@ def test_a_portal_sees_only_what_went_to_its_webhooks(admin, portal, drain, rece
     assert portal.events.replay("paid-0").as_json() == {"replayed": 2, "skipped": 0}
 
 
+def test_a_backfill_does_not_count_internal_events_for_a_portal(
+    admin, portal, store, settings, drain
+):
+    for key in ("order.paid", "fraud.suspected", "fraud.confirmed"):
+        admin.events.publish(key)
+    drain()
+    portal.endpoints.add_pull("app", keys="#")
+    portal.endpoints.backfill("app")
+    while advance_backfills(store, settings, store.clock.now()):
+        pass
+    assert admin.endpoints.get(staffs_name(admin, "app")).backfill.examined == 3
+    shown = portal.endpoints.get("app").backfill
+    assert (shown.examined, shown.created, shown.reached) == (1, 1, shown.until)
+
+
 def test_a_portal_knows_nothing_of_the_staffs_webhooks(admin, portal, drain, receiver):
     receiver.respond = lambda request: 500 if request.path == "/staff" else 200
     assert portal.endpoints.add("mine", receiver.url(), keys="order.paid", portal=False).portal
