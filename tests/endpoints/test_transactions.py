@@ -1,6 +1,7 @@
 """Who pays when MongoDB ends the transaction of a handler or of a task."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 import pytest
@@ -12,6 +13,7 @@ from outbox import handler
 from outbox.celery import install, transaction
 from outbox.endpoints import transactions
 from outbox.endpoints.handler import runner
+from outbox.store.deliveries.states import DeliveryStates
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.support.dispatching import attempts, delivery
 
@@ -149,3 +151,24 @@ def test_a_task_that_raises_ignore_commits_once(db, outbox, admin, drain, app):
     admin.deliveries.replay(delivery(db, id_)["_id"])
     assert drain().succeeded == (id_,)
     assert (db.entries.count_documents({}), db.outbox_events.count_documents({})) == (1, 1)
+
+
+def test_an_async_handler_extends_its_claim_off_the_loop(db, outbox, drain, fail, monkeypatch):
+    """On the loop, a call to a MongoDB that is away would make other handlers time out."""
+    threads, extend = {}, DeliveryStates.extend_if_running
+
+    def note_thread(*arguments):
+        threads["extension"] = threading.current_thread()
+        return extend(*arguments)
+
+    @handler("book", keys="#", transactional=True)
+    async def book(event, session):
+        threads["handler"] = threading.current_thread()
+        await session.client[db.name].entries.insert_one({})
+
+    monkeypatch.setattr(DeliveryStates, "extend_if_running", note_thread)
+    fail("insert", namespace=f"{db.name}.entries", **LIFETIME_EXCEEDED)
+    id_ = outbox.publish("pay")
+
+    assert drain().succeeded == (id_,)
+    assert threads["extension"] is not threads["handler"]
