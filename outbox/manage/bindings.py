@@ -36,8 +36,6 @@ class Bindings(Section):
         binding, target = self._resolve(source, key, endpoint, exchange, "bind to")
         if target:
             check_subscriptions(scope, target, [key])
-        elif scope.restricted:
-            Protected(scope).check_new_binding(binding)
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
@@ -53,7 +51,7 @@ class Bindings(Section):
         if target:
             check_subscriptions(scope, target)
         elif scope.restricted:
-            Protected(scope).check_removal(binding)
+            Protected(scope).check_binding(binding)
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.deleted", key, **ends):
             existed = scope.store.bindings.remove(scope.tenant, binding)

@@ -10,7 +10,7 @@ from outbox.endpoints.transforms.renderers import TransformFailed, with_renderer
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
 from outbox.manage.views import Preview
-from outbox.model.endpoint import Endpoint
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.event import Event, as_sent, parse_event
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.model.payload import to_json
@@ -52,7 +52,12 @@ def is_bound(
     bindings = routes.bindings(event.tenant)
     if keys is not None:
         bindings = [one for one in bindings if one.endpoint != endpoint.id]
-        bindings += [Binding(source, key, endpoint.id) for source in keys for key in keys[source]]
+        to_customer = endpoint.kind in CUSTOMER_KINDS and endpoint.tenant == event.tenant
+        bindings += [
+            Binding(source, key, endpoint.id, to_customer=to_customer)
+            for source in keys
+            for key in keys[source]
+        ]
     table = RoutingTable(routes.exchanges(event.tenant), bindings)
     return endpoint.id in table.route(event.exchange, event.routing_key)
 

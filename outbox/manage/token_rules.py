@@ -101,7 +101,9 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     routes = scope.store.routes
     # The catalogue is left aside, since a type may join it later.
     bindings = [replace(binding, only=None) for binding in routes.bindings(scope.tenant)]
-    bindings += [Binding(DEFAULT_EXCHANGE, key, endpoint=_NEW_SUBSCRIBER) for key in new_keys]
+    bindings += [
+        Binding(DEFAULT_EXCHANGE, key, _NEW_SUBSCRIBER, to_customer=True) for key in new_keys
+    ]
     table = RoutingTable(routes.exchanges(scope.tenant), bindings)
     # An event that is published on another exchange may come to the default one too.
     sources = {DEFAULT_EXCHANGE, *(binding.source for binding in bindings if binding.exchange)}

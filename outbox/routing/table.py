@@ -83,15 +83,18 @@ class RoutingTable:
 
     def _follow(self, start: str, routing_key: str) -> tuple[str, ...]:
         endpoints = set()
-        seen, waiting = {start}, [start]
+        waiting = [(start, False)]
+        seen = set(waiting)
         while waiting:
-            exchange = self._exchanges.get(waiting.pop())
+            name, via_customer = waiting.pop()
+            exchange = self._exchanges.get(name)
             for binding in exchange.match(routing_key) if exchange else ():
                 if binding.only is not None and routing_key not in binding.only:
                     continue
-                if binding.endpoint is not None:
+                if binding.endpoint is not None and (binding.to_customer or not via_customer):
                     endpoints.add(binding.endpoint)
-                elif binding.exchange is not None and binding.exchange not in seen:
-                    seen.add(binding.exchange)
-                    waiting.append(binding.exchange)
+                elif binding.exchange is not None:
+                    step = (binding.exchange, via_customer or binding.by_customer)
+                    waiting += {step} - seen
+                    seen.add(step)
         return tuple(sorted(endpoints))

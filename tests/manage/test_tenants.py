@@ -1,5 +1,3 @@
-from contextlib import suppress
-
 import bson
 import pytest
 
@@ -73,33 +71,39 @@ def test_a_tenant_sees_neither_their_targets_nor_their_errors(admin, tenant):
     assert "hunter2" not in "".join(seen_by(tenant))
 
 
-def test_a_customer_cannot_lead_the_applications_events_to_a_handler(admin, drain):
-    refunded = []
+@pytest.mark.parametrize("is_bound_first", [True, False])
+def test_a_customers_binding_leads_to_its_webhook_and_not_to_a_handler(
+    admin, drain, receiver, is_bound_first
+):
+    refunded, acme = [], admin.for_tenant("acme")
+    customer = acme.restricted()
+    customer.exchanges.add("refunds")
+    customer.endpoints.add("own", receiver.url("/own"))
+    customer.bindings.add("refunds", "#", endpoint="own")
+    if is_bound_first:
+        customer.bindings.add("events", "#", exchange="refunds")
     handler("refunds", keys="#", exchange="refunds")(lambda event: refunded.append(event.event_id))
-    acme = admin.for_tenant("acme")
-    acme.exchanges.add("refunds")
     drain()
-    with suppress(Forbidden):
-        acme.restricted().bindings.add("events", "#", exchange="refunds")
+    customer.bindings.add("events", "#", exchange="refunds")
+
     acme.events.publish("order.paid", event_id="payment")
     acme.events.publish("order.refunded", event_id="refund", exchange="refunds")
     drain()
-    assert refunded == ["refund"]
+    assert (refunded, len(receiver.requests)) == (["refund"], 2)
+
+    acme.bindings.add("events", "#", exchange="refunds")  # The administrator adopts the binding.
+    acme.events.publish("order.paid", event_id="adopted")
+    drain()
+    assert refunded == ["refund", "adopted"]
 
 
-def test_a_tenant_can_repeat_and_undo_its_own_routes_but_not_extend_them(admin, tenant):
-    for name in ("mine", "later"):
-        tenant.exchanges.add(name)
-    for key in ("a", "b"):
-        tenant.bindings.add("mine", key, exchange="later")
-    admin.bindings.add("later", "#", exchange="outer")
-    for name in ("mine", "later", "outer", "inner"):
-        with pytest.raises(Forbidden, match="leads to an endpoint of the deployment"):
-            tenant.bindings.add("events", "#", exchange=name)
-    tenant.bindings.add("mine", "a", exchange="later")
-    tenant.bindings.remove("mine", "a", exchange="later")
+def test_a_tenant_can_undo_its_own_routes(tenant):
+    tenant.exchanges.add("mine")
+    tenant.bindings.add("mine", "#", exchange="outer")
+    tenant.bindings.remove("mine", "#", exchange="outer")
+    tenant.bindings.add("mine", "#", exchange="outer")
     tenant.exchanges.delete("mine")
-    assert {binding.source for binding in tenant.bindings.list()} == {"inner", "outer", "later"}
+    assert {binding.source for binding in tenant.bindings.list()} == {"inner", "outer"}
 
 
 def test_a_tenant_cannot_reroute_old_events_to_them(admin, tenant, drain):

@@ -6,11 +6,12 @@ from functools import cache
 from bson import ObjectId
 from pymongo import DeleteMany, UpdateOne
 
-from outbox.model.endpoint import Endpoint
+from outbox.model.customers import is_customer
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.event_types import EventTypeCatalog
-from outbox.store.collections import Collections, among
+from outbox.store.collections import Collections, Document, among
 
 _VERSION = "routing:"
 
@@ -46,10 +47,13 @@ class Routes:
 
     def bindings(self, tenant: str) -> list[Binding]:
         """The tenant's own bindings, and those of the endpoints for every tenant."""
-        fields = ("source", "key", "endpoint", "exchange", "catalogued", "declared")
-        found = self._bindings.find(
-            {"tenant": among([tenant, EVERY_TENANT])}, {"_id": 0} | dict.fromkeys(fields, 1)
-        )
+        fields = ("source", "key", "endpoint", "exchange", "catalogued", "declared", "byTenant")
+        query: Document = {"tenant": among([tenant, EVERY_TENANT])}
+        found = list(self._bindings.find(query, {"_id": 0} | dict.fromkeys(fields, 1)))
+        theirs = set()
+        if any(row.get("exchange") and row.get("byTenant") for row in found):
+            query = {"tenant": tenant, "kind": among(CUSTOMER_KINDS)}
+            theirs = set(self._endpoints.distinct("_id", query))
         catalogue = cache(self._event_types.keys)
         guarded = self._endpoints.distinct(
             "_id", {"tenant": EVERY_TENANT, "target.ownEventsOnly": True}
@@ -58,6 +62,8 @@ class Routes:
             Binding(
                 only=catalogue() if row.pop("catalogued", False) else None,
                 own_events_only=row.get("endpoint") in guarded,
+                by_customer=is_customer(tenant, row.pop("byTenant", False)),
+                to_customer=row.get("endpoint") in theirs,
                 **row,
             )
             for row in found
