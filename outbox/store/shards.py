@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import pymongo
 from pymongo.collection import Collection as MongoCollection
 
 from outbox.model.delivery import can_address
@@ -75,7 +76,8 @@ class Shards:
     @cached_property
     def is_cluster(self) -> bool:
         client = self._collections.db.client
-        return bool(client.is_mongos or client.options.load_balanced)
+        with pymongo.timeout(client.options.timeout):  # `is_mongos` ignores the client's own limit.
+            return bool(client.is_mongos or client.options.load_balanced)
 
     def buckets(self, names: Iterable[str]) -> dict[str, int | None]:
         """The bucket of each name, or None if its endpoint is deleted."""
