@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from outbox.web.api import (
@@ -25,8 +25,10 @@ from outbox.web.batching import Batcher
 PREFIX = "/api/v1"
 
 
-def install(app: FastAPI) -> None:
-    app.state.writes = Batcher(publishing.store_together, app.state.slots)
+@cache
+def _router() -> APIRouter:
+    """FastAPI analyses a route anew wherever it is included, so all apps share one inclusion."""
+    api = APIRouter()
     modules = (
         events,
         deliveries,
@@ -40,7 +42,13 @@ def install(app: FastAPI) -> None:
         tenants,
     )
     for router in (publishing.one, publishing.many, *(module.router for module in modules)):
-        app.include_router(router, prefix=PREFIX)
+        api.include_router(router, prefix=PREFIX)
+    return api
+
+
+def install(app: FastAPI) -> None:
+    app.state.writes = Batcher(publishing.store_together, app.state.slots)
+    app.router.routes += _router().routes
     document = cache(lambda: describe(app, PREFIX))
 
     @app.get(f"{PREFIX}/openapi.json", include_in_schema=False)

@@ -8,7 +8,7 @@ OUTBOX_API_TOKEN ends all.
 import base64
 import hashlib
 import hmac
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken
@@ -77,9 +77,14 @@ class Sessions:
 
     @cached_property
     def _keys(self) -> bytes:
-        # A tenant holds a cookie and knows its content, so guesses at the key are made costly.
         material = "\0".join(one.get_secret_value() if one else "" for one in self._secrets)
-        return hashlib.scrypt(_as_bytes(material), salt=_SALT, n=2**14, r=8, p=1, dklen=64)
+        return _derive(material)
+
+
+@lru_cache(maxsize=8)
+def _derive(material: str) -> bytes:
+    # A tenant holds a cookie and knows its content, so guesses at the key are made costly.
+    return hashlib.scrypt(_as_bytes(material), salt=_SALT, n=2**14, r=8, p=1, dklen=64)
 
 
 def _as_bytes(text: str) -> bytes:
