@@ -48,11 +48,11 @@ class RabbitMQ(Process):
             "rabbitmq", [unwrapped], log_path=folder / "rabbitmq.log", env=env, cwd=folder
         )
 
-    def spawn(self):
+    def launch(self, log):
         # Left to itself, Erlang would start one as a daemon that nobody stops.
         self._mapper.start()
         self._mapper.wait_until(lambda: is_listening(self._mapper_port), "listen")
-        super().spawn()
+        return super().launch(log)
 
     def is_ready(self):
         return "Server startup complete" in self.log
