@@ -62,6 +62,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"stack", "rabbitmq_server"} & set(item.fixturenames):
             item.add_marker("processes")
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 @pytest.hookimpl(wrapper=True)

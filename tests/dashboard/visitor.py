@@ -1,5 +1,7 @@
 """Uses the dashboard as a browser without scripts does: by its links and its forms."""
 
+from functools import cached_property
+
 import requests
 from bs4 import BeautifulSoup
 
@@ -33,7 +35,10 @@ class Page:
         self.visitor = visitor
         self.response = response
         self.path = response.url.removeprefix(visitor.url)
-        self.html = BeautifulSoup(response.text, "html.parser")
+
+    @cached_property
+    def html(self):
+        return BeautifulSoup(self.response.text, "html.parser")
 
     @property
     def text(self):

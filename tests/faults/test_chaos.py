@@ -30,6 +30,7 @@ def trial(tmp_path, monkeypatch):
         shutil.rmtree(data)
 
 
+@pytest.mark.long
 def test_no_promise_breaks_under_faults_of_processes_and_the_broker(trial):
     kinds = ("kill-leader", "pause-worker", "flush-redis", "crash-handler", "clock-behind")
     evidence, problems = trial(
@@ -44,6 +45,7 @@ def test_no_promise_breaks_under_faults_of_processes_and_the_broker(trial):
     assert [d.reason for d in evidence.deliveries.values() if d.status != "DONE"] == ["crashed"]
 
 
+@pytest.mark.long
 def test_no_promise_breaks_when_a_replica_set_loses_its_primary(trial):
     kinds = ("step-down-primary", "isolate-primary", "kill-primary")
     evidence, problems = trial(kinds=kinds, faults=3, members=3, rate=25)

@@ -43,7 +43,7 @@ def mysql_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # It is quick to start, and busy even when it has no client.
 def etcd_server(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd")) as server:
         yield server

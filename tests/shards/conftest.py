@@ -1,4 +1,4 @@
-"""These tests share two shards behind one mongos."""
+"""The tests of a module share two shards behind one mongos."""
 
 import uuid
 
@@ -10,7 +10,7 @@ from outbox.cli import cli
 from tests.support.mongo import mongodb
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     with mongodb("sharded") as mongos:
         yield mongos

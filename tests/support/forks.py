@@ -1,7 +1,7 @@
 """Starts the product's processes without the second or two that each would spend on imports.
 
 They are forks of one server that has done the importing. Each has its own id, session, environment
-and exit code, and takes signals. A test of start-up itself, or of memory, needs a plain `Process`.
+and exit code, and takes signals. A test of start-up or of memory needs a plain `Process`.
 """
 
 import os

@@ -10,6 +10,7 @@ from tests.support.forks import ForkedProcess
 
 ROOT = Path(__file__).parents[2]
 READY = "ready to deliver"
+_PYTHONPATH = f"{ROOT}{os.pathsep}{ROOT / 'tests/support/startup'}"
 _SCRIPTS = Path(sys.executable).parent
 # The interpreter and OpenSSL read these as they start, which a fork is too late for.
 _READ_AT_START = ("PYTHON", "SSL_")
@@ -19,7 +20,7 @@ class Stack:
     """`env` may be changed before a process starts. Keywords override it; None unsets a name.
 
     Processes run in `folder`, where there is no `.env`, with the checkout on their PYTHONPATH.
-    `outbox` and `celery -A outbox` start as forks. `python -m outbox` starts from nothing.
+    `outbox` and `celery -A outbox` start as forks, unless the test sets a PYTHONPATH of its own.
     """
 
     def __init__(self, folder, env):
@@ -67,7 +68,7 @@ class Stack:
 
     def environment(self, **env):
         path = f"{_SCRIPTS}{os.pathsep}{os.environ['PATH']}"
-        merged = {**os.environ, "PATH": path, "PYTHONPATH": ROOT, "PYTHONUNBUFFERED": 1}
+        merged = {**os.environ, "PATH": path, "PYTHONPATH": _PYTHONPATH, "PYTHONUNBUFFERED": 1}
         merged |= self.env | env
         return {name: str(value) for name, value in merged.items() if value is not None}
 

@@ -12,6 +12,7 @@ from outbox.local.ports import free_port, is_listening
 from outbox.publishing.writer import Writer
 from outbox.web import batching
 from outbox.web.api.json_body import read_json
+from tests.support.stack import ROOT
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, Client, ok, problem
 
@@ -100,8 +101,8 @@ def memory_cap(pid, limit):
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the peak from /proc")
 def test_the_largest_requests_fit_in_256_mib_and_hold_nobody_up(stack, db):
     port = free_port()
-    command = ("python", "-m", "outbox", "serve", "--port", port)  # A fork would be larger.
-    server = stack.run(*command, OUTBOX_API_TOKEN=ADMIN_TOKEN)
+    stack.env["PYTHONPATH"] = ROOT  # It is no fork then, and collects garbage as in production.
+    server = stack.run("outbox", "serve", "--port", port, OUTBOX_API_TOKEN=ADMIN_TOKEN)
     server.wait_until(lambda: is_listening(port), "listen")
 
     def post(body, path="event-batches"):

@@ -1,8 +1,9 @@
 """No worker runs, and the server never looks up or calls an endpoint's URL."""
 
 import json
-import subprocess
 import sys
+
+import pytest
 
 from outbox import testing
 from tests.manage.helpers import only
@@ -37,9 +38,8 @@ checks.unsupported_method.enabled = false
 """
 
 
-def test_generated_requests_find_no_500_and_no_mismatch(
-    api, admin, db, settings, receiver, tmp_path
-):
+@pytest.mark.long
+def test_generated_requests_find_no_500_and_no_mismatch(api, admin, db, settings, receiver, stack):
     receiver.respond = lambda request: (500, {}, "no")
     admin.endpoints.add("shop", receiver.url(), keys="#")
     admin.exchanges.add("orders")
@@ -47,15 +47,15 @@ def test_generated_requests_find_no_500_and_no_mismatch(
     testing.drain(db, **settings.given | {"max_attempts": 1})
     ids = [only(admin.deliveries.list()).id, admin.tokens.create().id]
     config = CONFIG.format(ids=json.dumps(ids), ref=admin.events.get("e").ref)
-    (tmp_path / "schemathesis.toml").write_text(config)
+    (stack.folder / "schemathesis.toml").write_text(config)
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/api/v1/openapi.json"),
         *("--header", f"Authorization: Bearer {ADMIN_TOKEN}", "--seed=1", "--max-examples=10"),
         *("--phases=coverage,fuzzing", "--generation-database=none", "--no-color"),
         *("--suppress-health-check=all", "--request-timeout=60"),
     ]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    fuzzer = stack.run(*command)
+    assert fuzzer.wait(230) == 0, fuzzer.log
     operations = sum(map(len, ok(api.get("openapi.json"))["paths"].values()))
-    assert f"Tested: {operations}" in result.stdout
+    assert f"Tested: {operations}" in fuzzer.log
     assert len(receiver.requests) == 1
