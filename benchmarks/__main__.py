@@ -56,8 +56,6 @@ def main():
                 with record.open("a") as file:
                     print(json.dumps(runs[-1]._asdict()), file=file)
     print(f"\n{report.summary(runs)}")
-    if arguments.chart:
-        arguments.chart.write_text(report.chart(runs))
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}")
 
@@ -90,7 +88,6 @@ def _parser():
     add("scenarios", nargs="*", type=_scenario, help=names)
     add("--against", metavar="COMMIT", help="install this commit, and measure it in turn with ours")
     add("--quick", action="store_true", help="tiny sizes, to see that it runs")
-    add("--chart", type=Path, help="write the throughputs to this SVG file")
     add("--record", type=Path, help="add each run to this file, and report on all that it holds")
     for field in dataclasses.fields(Size):
         text = f"{field.metadata['help']} (default: {field.default:,})"

@@ -1,8 +1,7 @@
-"""Medians, ratios against the targets, and the chart."""
+"""Medians, and ratios against the targets."""
 
 import statistics
 from collections import defaultdict
-from html import escape
 from typing import NamedTuple
 
 from chaos.builds import CHECKOUT
@@ -24,7 +23,6 @@ RATIOS = (
     ("with a transform, to none", "per_second", "with a transform", "10 endpoints", None),
     ("with retention, to none", "per_second", "with retention running", "10 endpoints", None),
 )
-_BAR, _ROW, _LABELS = 440, 30, 240
 
 
 class Run(NamedTuple):
@@ -56,27 +54,6 @@ def summary(runs):
             verdict = target and f" (target {target}x, {'met' if ratio >= target else 'MISSED'})"
             lines.append(f"{title}: {ratio:.2f}x{verdict or ''}")
     return "\n".join(lines)
-
-
-def chart(runs):
-    """Return an SVG with a bar for each of the checkout's throughputs."""
-    rates = _our_medians(runs, "per_second")
-    width, height = _LABELS + _BAR + 70, _ROW * len(rates) + 50
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
-        ' font-family="sans-serif" font-size="13" fill="#1f2933">',
-        f'<rect width="{width}" height="{height}" fill="#fff"/>',
-        f'<text x="{_LABELS}" y="22" font-weight="bold">Deliveries a second</text>',
-    ]
-    for row, (name, rate) in enumerate(rates.items()):
-        top, length = 38 + row * _ROW, _BAR * rate / max(rates.values())
-        colour = "#9aa5b1" if name == "baseline" else "#2563eb"
-        parts += [
-            f'<text x="{_LABELS - 10}" y="{top + 15}" text-anchor="end">{escape(name)}</text>',
-            f'<rect x="{_LABELS}" y="{top}" width="{length:.0f}" height="20" fill="{colour}"/>',
-            f'<text x="{_LABELS + length + 6:.0f}" y="{top + 15}">{rate:,.0f}</text>',
-        ]
-    return "\n".join([*parts, "</svg>\n"])
 
 
 def _grouped(runs):
