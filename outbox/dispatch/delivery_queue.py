@@ -17,6 +17,8 @@ from outbox.store.deliveries.rows import endpoint_of
 from outbox.store.shards import Partition
 
 _IN_MEMORY_SECONDS = 2.0
+# A `Send` has a budget of one batch. A new delivery costs 1, and claiming a stored one this much.
+_COST_OF_AN_UPDATE = 4
 _LANES_IN_A_FETCH = 100
 _SHORTEST_FETCH = 5
 _REST_FOR_EACH_LANE = 20e-6  # Planning looks at every lane, so it rests when there are many.
@@ -116,22 +118,24 @@ class DeliveryQueue:
         self._rests_until = now + _REST_FOR_EACH_LANE * max(0, len(lanes) - _LANES_IN_A_FETCH)
         taken: list[Waiting] = []
         to_read: dict[str, _Lane] = {}
-        served = set()
+        served, budget = set(), self._batch
         self._room.awaited.clear()
         for turn in self._room.turns.order(lanes if may_send else ()):
             lane = lanes[turn]
             endpoint = self.endpoints.get(lane.endpoint_id)
-            if len(taken) == self._batch:
+            if budget <= 0:
                 break
             if endpoint and (opens_at := self._room.opens_at(endpoint, now)) > now:
                 self.wake_at = min(self.wake_at, opens_at)
-            elif endpoint and (rows := lane.stored or (lane.due > now and lane.unstored)):
+            elif endpoint and (rows := lane.stored or self._new_ones(lane, now)):
                 if self._room.take(endpoint, turn, rows[0], now):
+                    budget -= 1 if rows[0].row else _COST_OF_AN_UPDATE
                     taken.append(rows.popleft())
                     served.add(turn)
             # A lane is never read while its own claims are being written.
             elif may_fetch and lane.due <= now and turn not in served:
                 to_read[turn[1]] = lane
+        self._keep_those_left_waiting(now)
         commands: list[Send | Fetch] = [Send(taken)] if taken else []
         return commands + ([self._fetch(to_read, len(lanes))] if to_read else [])
 
@@ -140,10 +144,9 @@ class DeliveryQueue:
             self.to_keep += lane.unstored
             lane.unstored.clear()
 
-    def _with_work(self, now: float) -> dict[Lane, _Lane]:
-        """Also store the deliveries that have waited too long, or that cannot go for now."""
-        lanes = {}
-        for name, lane in self._lanes.items():
+    def _keep_those_left_waiting(self, now: float) -> None:
+        """This comes after the turns, or a slow `Send` would make a backlog of every quiet lane."""
+        for lane in self._lanes.values():
             if lane.unstored:
                 until = lane.unstored[0].due + self._patience
                 if until <= now or not self._takes_new(lane, now):
@@ -152,6 +155,10 @@ class DeliveryQueue:
                     lane.has_backlog = True
                 else:
                     self.wake_at = min(self.wake_at, until)
+
+    def _with_work(self, now: float) -> dict[Lane, _Lane]:
+        lanes = {}
+        for name, lane in self._lanes.items():
             if lane.due > now:
                 self.wake_at = min(self.wake_at, lane.due)
             if not lane.is_being_read and (lane.stored or lane.unstored or lane.due <= now):
@@ -177,6 +184,10 @@ class DeliveryQueue:
         if endpoint.probe_at is None:
             return max(2, usual)
         return 1 if endpoint.failures % 2 else -1
+
+    def _new_ones(self, lane: _Lane, now: float) -> deque[Waiting] | None:
+        """They may go once nothing that is stored is due before them."""
+        return lane.unstored if lane.due > now and self._takes_new(lane, now) else None
 
     def _takes_new(self, lane: _Lane, now: float) -> bool:
         endpoint = self.endpoints.get(lane.endpoint_id)

@@ -40,6 +40,7 @@ class Simulation:
         self.is_worker_stopping = False
         self.recovered = 0
         self.seconds_to_route = 0  # A round of routing takes this much longer for each event.
+        self.seconds_to_claim = 0  # A `Send` takes this much longer for each stored delivery.
         self._routes = []
         self._answer_times = {}
         self._closed_since = {}
@@ -135,6 +136,8 @@ class Simulation:
             if isinstance(command, to.Send):
                 self._check_rates(command)
             delay = 1.5 if isinstance(command, to.Filter) else self._delay()
+            if isinstance(command, to.Send):
+                delay += sum(one.row is None for one in command.deliveries) * self.seconds_to_claim
             if isinstance(command, to.Route):
                 self._check_tenants(command)
                 delay += len(command.events) * self.seconds_to_route

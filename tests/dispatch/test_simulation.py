@@ -156,6 +156,24 @@ def a_quiet_tenant_beside_slow_rounds(seed):
     assert world.run(0.3, is_sent), "a quiet event waited for a busy tenant's round"
 
 
+def a_quiet_tenant_beside_slow_claims(seed):
+    """The quiet event waits for the claims under way and for its own, and is never stored first."""
+    world = Simulation(seed, batch=100)
+    world.seconds_to_claim = 0.05
+    world.add_endpoint("a", [("a", "x")])
+    world.add_endpoint("b", [("b", "x")], max_concurrency=500)
+    for _ in range(400):
+        world.publish("b", "x", not_before=world.now + 1)
+    world.run(world.random.uniform(1.5, 4))
+
+    event = world.publish("a", "x")
+
+    def is_sent():
+        return any(one.event is event for one in world.claimed)
+
+    assert world.run(2.7, is_sent), "a quiet event waited for more than two rounds of claims"
+
+
 def a_backlog_to_quick_endpoints(seed):
     """Hints keep the endpoints busy. With ticks alone, this would take ten seconds or more."""
     world = Simulation(seed, batch=(10, 500)[seed % 2])
@@ -173,6 +191,7 @@ HISTORIES = [
     a_hand_back,
     a_quiet_lane_beside_backlogs,
     a_quiet_tenant_beside_slow_rounds,
+    a_quiet_tenant_beside_slow_claims,
     a_backlog_to_quick_endpoints,
 ]
 
