@@ -30,6 +30,10 @@ def open_the_circuit_with_bad_events(db, outbox, drain, receiver):
     assert "probeAt" in stored(db)
     outbox.publish("a", event_id="good")
     assert drain().succeeded == ()
+    # Probes take the oldest and the newest in turn, by the count of failures. That count depends on
+    # how many requests were on the wire when the circuit opened.
+    if stored(db)["failures"] % 2:
+        assert len(probe(db, drain).failed) == 1
 
 
 def test_a_good_event_passes_the_bad_ones_which_do_not_shut_it_out_again(
