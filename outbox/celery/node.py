@@ -37,8 +37,6 @@ log = logging.getLogger("outbox.worker")
 
 _HEARTBEAT = 2.0
 _OPEN_FILES = 65_536
-# At Python's defaults every batch sets off several collections, which find nothing to free.
-_GC_THRESHOLDS = (10_000, 1, 5)
 # A worker whose heartbeat is this late takes itself for cut off from MongoDB.
 _LATE_HEARTBEAT = 2.0
 
@@ -89,7 +87,6 @@ class Node:
         self._heart.start()
         threading.Thread(target=self._convert_history, name="outbox-migrate", daemon=True).start()
         gc.freeze()  # What is loaded by now stays, and need not be scanned again.
-        gc.set_threshold(*_GC_THRESHOLDS)
         log.info(
             "ready to deliver as %s, with %d slots and the handlers %s; the lease is %s",
             name,
