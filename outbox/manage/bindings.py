@@ -76,10 +76,12 @@ class Bindings(Section):
         after = read_cursor(cursor, limit)
         if source is not None:
             check_name("the exchange", source)
-        # The query leaves out what a portal does not see, since a cursor spells a binding's key.
+        # The query leaves out what the caller does not see, since a cursor spells a binding's key.
         visible = scope.visible_deliveries().only
         wanted = visible if endpoint is None else [scope.endpoint(endpoint).id]
-        found = scope.store.bindings.page(scope.tenant, source, wanted, after, limit)
+        found = scope.store.bindings.page(
+            scope.tenant, source, wanted, after, limit, with_shared=not scope.restricted
+        )
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: scope.name_of(one) for id_, one in loaded.items() if scope.sees(one)}

@@ -32,7 +32,7 @@ class Binding:
     declared: bool = field(default=False, compare=False, repr=False)  # `@handler` made it.
     # Its endpoint passes over the events that a customer's token published.
     own_events_only: bool = field(default=False, compare=False, repr=False)
-    # What passes a customer's binding between exchanges goes on only to that customer's endpoints.
+    # What passes a token's binding between exchanges goes on only to its tenant's own endpoints.
     by_customer: bool = field(default=False, compare=False, repr=False)
     to_customer: bool = field(default=False, compare=False, repr=False)
 

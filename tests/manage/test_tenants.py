@@ -71,11 +71,20 @@ def test_a_tenant_sees_neither_their_targets_nor_their_errors(admin, tenant):
     assert "hunter2" not in "".join(seen_by(tenant))
 
 
+def test_no_cursor_spells_a_binding_of_an_endpoint_for_every_tenant(admin, receiver):
+    everyone = admin.for_tenant("*")
+    everyone.endpoints.add("audit", receiver.url("/audit"), keys=["secret.a", "secret.b"])
+    token = admin.tokens.verify(everyone.tokens.create("support", scopes=["read"]).token)
+    page = admin.acting_for(token, "api").for_tenant("*").bindings.list(limit=1)
+    assert (list(page), page.next_cursor) == ([], None)
+
+
+@pytest.mark.parametrize("name", ["acme", "default"])
 @pytest.mark.parametrize("is_bound_first", [True, False])
 def test_a_customers_binding_leads_to_its_webhook_and_not_to_a_handler(
-    admin, drain, receiver, is_bound_first
+    admin, drain, receiver, is_bound_first, name
 ):
-    refunded, acme = [], admin.for_tenant("acme")
+    refunded, acme = [], admin.for_tenant(name)
     customer = acme.restricted()
     customer.exchanges.add("refunds")
     customer.endpoints.add("own", receiver.url("/own"))

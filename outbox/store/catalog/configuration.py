@@ -176,8 +176,11 @@ class BindingCatalog:
         endpoint_ids: Collection[str] | None,
         after: Position | None,
         limit: int,
+        *,
+        with_shared: bool = True,
     ) -> Found:
         wanted = {
+            "tenant": None if with_shared else {"$ne": EVERY_TENANT},
             "source": source,
             "endpoint": None if endpoint_ids is None else among(endpoint_ids),
         }

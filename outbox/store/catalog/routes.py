@@ -6,7 +6,6 @@ from functools import cache
 from bson import ObjectId
 from pymongo import DeleteMany, UpdateOne
 
-from outbox.model.customers import is_customer
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
@@ -62,7 +61,7 @@ class Routes:
             Binding(
                 only=catalogue() if row.pop("catalogued", False) else None,
                 own_events_only=row.get("endpoint") in guarded,
-                by_customer=is_customer(tenant, row.pop("byTenant", False)),
+                by_customer=row.pop("byTenant", False),
                 to_customer=row.get("endpoint") in theirs,
                 **row,
             )
