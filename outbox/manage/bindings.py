@@ -79,9 +79,8 @@ class Bindings(Section):
         # The query leaves out what the caller does not see, since a cursor spells a binding's key.
         visible = scope.visible_deliveries().only
         wanted = visible if endpoint is None else [scope.endpoint(endpoint).id]
-        found = scope.store.bindings.page(
-            scope.tenant, source, wanted, after, limit, with_shared=not scope.restricted
-        )
+        hidden = scope.store.endpoint_catalog.ids_for_every_tenant() if scope.restricted else ()
+        found = scope.store.bindings.page(scope.tenant, source, wanted, after, limit, hidden)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: scope.name_of(one) for id_, one in loaded.items() if scope.sees(one)}

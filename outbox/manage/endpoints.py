@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from outbox.endpoints import checks
 from outbox.endpoints.kinds import changeable_fields, spec_of
 from outbox.endpoints.options import KEYS, SOURCE, Options
-from outbox.errors import Conflict, InvalidInput, NotFound
+from outbox.errors import Conflict, InvalidInput, NotFound, Unauthorized
 from outbox.manage import lifecycle, previews, token_rules
 from outbox.manage.consumer import Consumer, endpoint_of_secret
 from outbox.manage.endpoint_options import check_options, configured, retargeted
@@ -230,7 +230,16 @@ class Endpoints(EndpointSecrets):
         connection = self._scope.connection
         if secret is not None:
             return Consumer(connection, partial(endpoint_of_secret, connection, name, secret))
-        return Consumer(connection, partial(self._scope.own_endpoint, name, "receive from"))
+        return Consumer(connection, partial(self._to_receive_from, name))
+
+    def _to_receive_from(self, name: str) -> Endpoint:
+        """A consumer may wait for a minute, in which its token can be revoked or expire."""
+        scope = self._scope
+        if token := scope.rights.token:
+            row = scope.store.tokens.find([token.id]).get(token.id)
+            if row is None or ("expiresAt" in row and row["expiresAt"] <= scope.now()):
+                raise Unauthorized("the token is revoked or expired: ask the administrator for one")
+        return scope.own_endpoint(name, "receive from")
 
     def send_test(self, name: str, event_type: str | None = None) -> Published:
         """Publish an event that reaches this endpoint alone, whatever its bindings and filter.

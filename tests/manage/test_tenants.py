@@ -2,6 +2,7 @@ import bson
 import pytest
 
 from outbox import Forbidden, NotFound, Reject, handler
+from outbox.errors import Unauthorized
 from outbox.manage.views import Replayed, ReplayPreview
 from tests.manage.helpers import BROKER, URL, only
 
@@ -71,7 +72,21 @@ def test_a_tenant_sees_neither_their_targets_nor_their_errors(admin, tenant):
     assert "hunter2" not in "".join(seen_by(tenant))
 
 
-def test_no_cursor_spells_a_binding_of_an_endpoint_for_every_tenant(admin, receiver):
+def test_a_consumer_gets_nothing_once_its_token_is_revoked(admin):
+    admin.endpoints.add_pull("app", keys=["#"])
+    token = admin.tokens.verify(admin.tokens.create().token)
+    consumer = admin.acting_for(token, "api").endpoints.consumer("app")
+    assert consumer.receive() == []
+    admin.tokens.revoke(token.id)
+    with pytest.raises(Unauthorized, match="revoked"):
+        consumer.receive()
+
+
+def test_no_cursor_spells_a_binding_of_an_endpoint_for_every_tenant(admin, receiver, drain):
+    handler("ledger", keys="a")(lambda event: None)
+    drain()
+    for key in ("secret.c", "secret.d"):
+        admin.bindings.add("events", key, endpoint="ledger")
     everyone = admin.for_tenant("*")
     everyone.endpoints.add("audit", receiver.url("/audit"), keys=["secret.a", "secret.b"])
     token = admin.tokens.verify(everyone.tokens.create("support", scopes=["read"]).token)

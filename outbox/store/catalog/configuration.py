@@ -74,6 +74,9 @@ class EndpointCatalog:
         """The ids of the endpoints that the tenant's events can reach."""
         return [row["_id"] for row in self._endpoints.find(_serving(tenant), {"_id": 1})]
 
+    def ids_for_every_tenant(self) -> list[str]:
+        return self._endpoints.distinct("_id", {"tenant": EVERY_TENANT})
+
     def ids_of_deployment(self, tenant: str) -> set[str]:
         query = _serving(tenant) | {"kind": {"$nin": CUSTOMER_KINDS}}
         return {row["_id"] for row in self._endpoints.find(query, {"_id": 1})}
@@ -176,11 +179,10 @@ class BindingCatalog:
         endpoint_ids: Collection[str] | None,
         after: Position | None,
         limit: int,
-        *,
-        with_shared: bool = True,
+        hidden_ids: Collection[str] = (),
     ) -> Found:
         wanted = {
-            "tenant": None if with_shared else {"$ne": EVERY_TENANT},
+            "$nor": [{"endpoint": among(hidden_ids)}] if hidden_ids else None,
             "source": source,
             "endpoint": None if endpoint_ids is None else among(endpoint_ids),
         }
