@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
+import pymongo
 from bson import CodecOptions, DatetimeConversion
 from pymongo import ReadPreference, UpdateMany, UpdateOne, WriteConcern
 from pymongo.collection import Collection
@@ -87,6 +88,18 @@ def ids_under(prefix: str) -> Document:
 
 def in_batches(rows: Iterator[Document], size: int) -> Iterator[list[Document]]:
     while batch := list(islice(rows, size)):
+        yield batch
+
+
+def in_timed_batches(
+    rows: Iterator[Document], size: int, seconds: float
+) -> Iterator[list[Document]]:
+    """Each batch is read under its own time limit, which does not bind the caller's work."""
+    while True:
+        with pymongo.timeout(seconds):
+            batch = list(islice(rows, size))
+        if not batch:
+            return
         yield batch
 
 

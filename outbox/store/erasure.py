@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from itertools import islice
 from typing import Any
 
 import pymongo
@@ -20,6 +19,7 @@ from outbox.store.collections import (
     among,
     ids_under,
     in_batches,
+    in_timed_batches,
     unset,
 )
 from outbox.store.deliveries.rows import of_events
@@ -140,9 +140,4 @@ class Erasure:
 
     def _scan(self, collection: Collection[Document], query: Document) -> Iterator[list[Document]]:
         rows = collection.find(query, _DELIVERY_FIELDS, batch_size=_BATCH)
-        while True:
-            with pymongo.timeout(_SCAN_TIMEOUT_SECONDS):
-                batch = list(islice(rows, _BATCH))
-            if not batch:
-                return
-            yield batch
+        return in_timed_batches(rows, _BATCH, _SCAN_TIMEOUT_SECONDS)

@@ -5,12 +5,10 @@ one of its key. Only `seq` tells the true order, so MongoDB has to sort.
 """
 
 from collections.abc import Iterator
-from itertools import islice
 
-import pymongo
 from pymongo.cursor import Cursor
 
-from outbox.store.collections import Document
+from outbox.store.collections import Document, in_timed_batches
 
 # The first batch comes only when every match has been read.
 _SORT_TIMEOUT = 3600
@@ -19,9 +17,4 @@ _SORT_TIMEOUT = 3600
 def in_key_order(found: Cursor[Document], event_field: str, size: int) -> Iterator[list[Document]]:
     """Yield batches by `seq`, and then by the event's `_id`, which is in `event_field`."""
     with found.sort(["seq", event_field]).allow_disk_use(True).batch_size(size) as rows:
-        while True:
-            with pymongo.timeout(_SORT_TIMEOUT):
-                batch = list(islice(rows, size))
-            if not batch:
-                return
-            yield batch
+        yield from in_timed_batches(rows, size, _SORT_TIMEOUT)
