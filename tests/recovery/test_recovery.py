@@ -15,6 +15,7 @@ from outbox.model.delivery import DONE, new_token
 from outbox.recovery.job import RecoveryJob
 from outbox.settings import Settings
 from outbox.store.events.states import EventClaim
+from outbox.store.shards import Partition
 from recovery import MongoRecoveryStore, recover
 from tests.support.dispatching import (
     Outlet,
@@ -303,6 +304,14 @@ def test_recovery_runs_under_its_own_lease(store, settings, stale):
         assert job.run(catch_up=False) == Skipped()
     with Election(store.leases, settings.lease_name("poll")).hold():
         assert job.run(catch_up=False).value[0].republished == 1
+
+
+def test_the_elections_of_every_partition_count_as_those_of_recovery(store, settings):
+    for slot in range(2):
+        job = RecoveryJob(store, KombuPublisher(settings), settings, partition=Partition(slot, 2))
+        job.run(catch_up=False)
+    store.stats.flush(store.clock.now())
+    assert store.stats.totals()["elections"] == {"recover": {"elected": 2}}
 
 
 def test_republishing_does_not_grow_the_queue_without_bound(

@@ -92,7 +92,7 @@ class Stats:
         """Count what happens to the leases of the poll and of recovery, as their observer."""
         if record.kind in ("attempt", "body_duration"):
             return
-        job = record.name.rpartition(":")[2]
+        job = record.name.rpartition(":")[2].partition("-")[0]  # "recover-2" is one partition's.
         with self._lock:
             self._amounts[f"elections.{job}.{record.kind}"] += 1
             if record.seconds is not None:
