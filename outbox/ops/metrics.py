@@ -3,10 +3,11 @@
 No label holds a tenant, an endpoint or a host: only the names of tasks add series.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import accumulate
-from typing import cast
+from functools import partial
+from itertools import accumulate, product
+from typing import Any, cast
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -35,10 +36,39 @@ _ROUTINGS = ("routed", "unrouted", "filtered", "malformed")
 _RECOVERIES = ("republished", "reset", "skipped", "failed", "abandoned")
 _LEASES = ("poll", "recover")
 _ELECTIONS = ("elected", "skipped", "failed")
-_LEASE_COUNTERS = {
-    "leases_lost": ("lost", "Leases that ended while their holder was working."),
-    "takeovers": ("takeover_latency", "Leases taken over from a holder that vanished."),
-    "takeover_seconds": ("takeover_seconds", "Time without a holder, summed over takeovers."),
+_TASK_STATES = ("scheduled", "waiting", "stranded", "running", "failed", "cancelled")
+
+_MEANINGS = {
+    "health": "1 if this check of /healthz passes.",
+    "deliveries": "Deliveries by what they wait for, those in flight, and stored failed ones.",
+    "stored_events": "Stored events that are not yet routed, matched no binding, or failed.",
+    "counts_capped": "1 if a count of deliveries or stored events is only a lower bound.",
+    "dead_letters": "Failed events that stay until they are replayed or discarded.",
+    "oldest_due_age_seconds": "How long the oldest due delivery has waited, unless it is held.",
+    "next_event_age_seconds": "Since the next event to be routed was written.",
+    "endpoints": "Endpoints by their health.",
+    "unsupported_endpoints": "Endpoints that a worker does not understand or lacks a library for.",
+    "workers": "Live worker processes.",
+    "worker_slots": "Deliveries that the live workers can hold at once.",
+    "workers_with_problem": "Live workers that cannot do all of their job.",
+    "silent_workers": "Workers whose heartbeat stopped within the last hour, without a goodbye.",
+    "worker_disagreements": "Settings in which the live workers differ.",
+    "leader": "1 if a worker holds the poll's lease.",
+    "partitions": "Partitions in use, each of which needs a poller.",
+    "partitions_without_poller": "Partitions whose slot of the poll's lease nobody holds.",
+    "last_run_age_seconds": "Since the last tick, poll or recovery. +Inf if there was none.",
+    "events": "Events by what routing made of them.",
+    "attempts": "Attempts to deliver.",
+    "attempt_duration_seconds": "How long attempts took.",
+    "delivery_latency_seconds": "From routing to success.",
+    "recovery": "Stale claims by what recovery did with them.",
+    "publish_failures": "Delivery tasks that the broker did not take.",
+    "elections": "Tries for a lease.",
+    "leases_lost": "Leases that ended while their holder was working.",
+    "takeovers": "Leases taken over from a holder that vanished.",
+    "takeover_seconds": "Time without a holder, summed over takeovers.",
+    "tasks": "Enqueued tasks by state. Those that are stranded wait, and no worker can run them.",
+    "task_runs": "Runs of tasks.",
 }
 
 
@@ -52,147 +82,90 @@ class _Scrape(Collector):
 
 def render_metrics(store: Store, settings: Settings, health: HealthChecks) -> bytes:
     """Without MongoDB there is only `outbox_health`, which says so."""
-    metrics = [_gauges("health", "1 if this check of /healthz passes.", "check", asdict(health))]
+    metrics = [_gauge("health", asdict(health), check=asdict(health))]
     if health.mongodb:
         found = Admin.from_store(store, settings, tenant=EVERY_TENANT).status.overview(minutes=1)
-        metrics += _state(found, cast(Cluster, found.cluster))
-        meaning = "Failed events that stay until they are replayed or discarded."
-        dead_letters = store.retention.count_dead_letters(_MAX_DEAD_LETTERS)
-        metrics.append(GaugeMetricFamily("outbox_dead_letters", meaning, dead_letters))
         totals = store.stats.totals()
-        metrics += [*_totals(totals), *_tasks(count_tasks(store), totals.get("tasks", {}))]
+        metrics += _work(found, store.retention.count_dead_letters(_MAX_DEAD_LETTERS))
+        metrics += _processes(cast(Cluster, found.cluster))
+        metrics += _totals(totals)
+        metrics += _tasks(count_tasks(store), totals.get("tasks", {}))
     return generate_latest(_Scrape(metrics))
 
 
-def _state(found: Overview, cluster: Cluster) -> Iterator[Metric]:
-    deliveries, events = named_counts(found.deliveries), asdict(found.events)
-    counts = [*deliveries.values(), *named_counts(found.events).values()]
-    pulses = {"tick": cluster.tick, "poll": cluster.poll, "recover": cluster.recovery}
-    yield _gauges(
-        "deliveries",
-        "Deliveries by what they wait for, those in flight, and stored failed ones.",
-        "state",
-        {state: count.value for state, count in deliveries.items()},
-    )
-    yield _gauges(
-        "stored_events",
-        "Stored events that are not yet routed, matched no binding, or failed.",
-        "state",
-        {state: count["value"] for state, count in events.items()},
-    )
-    yield _gauges("endpoints", "Endpoints by their health.", "health", found.endpoints)
-    yield _gauges(
-        "last_run_age_seconds",
-        "Since beat's last tick, the last poll and the last recovery. +Inf if there was none.",
-        "task",
-        {task: pulse.age if pulse else float("inf") for task, pulse in pulses.items()},
-    )
-    plain = {
-        "counts_capped": (
-            any(count.accuracy == "at_least" for count in counts),
-            "1 if a count of deliveries or stored events is only a lower bound.",
-        ),
-        "oldest_due_age_seconds": (
-            found.deliveries.oldest_due_age or 0,
-            "How long the oldest due delivery has waited. Held ones are left out.",
-        ),
-        "next_event_age_seconds": (
-            found.next_event_age or 0,
-            "Since the next event to be routed was written.",
-        ),
-        "workers": (len(cluster.workers), "Live worker processes."),
-        "worker_slots": (
-            sum(worker.slots for worker in cluster.workers),
-            "Deliveries that the live workers can hold at once.",
-        ),
-        "leader": (cluster.leader is not None, "1 if a worker holds the poll's lease."),
-        "partitions": (cluster.partitions, "Partitions in use, each of which needs a poller."),
-        "partitions_without_poller": (
-            len(cluster.vacant_partitions),
-            "Partitions whose slot of the poll's lease nobody holds.",
-        ),
-        "workers_with_problem": (
-            sum(worker.problem is not None for worker in cluster.workers),
-            "Live workers that cannot do all of their job.",
-        ),
-        "silent_workers": (
-            len(cluster.silent_workers),
-            "Workers whose heartbeat stopped within the last hour, without a goodbye.",
-        ),
-        "worker_disagreements": (
-            len(cluster.disagreements),
-            "Settings in which the live workers differ, counting their release as one.",
-        ),
-        "unsupported_endpoints": (
-            len(cluster.unsupported_endpoints),
-            "Endpoints that a live worker does not understand or lacks a library for.",
-        ),
-    }
-    for name, (value, meaning) in plain.items():
-        yield GaugeMetricFamily(f"outbox_{name}", meaning, value)
+def _work(found: Overview, dead_letters: int) -> Iterator[Metric]:
+    deliveries = {state: count.value for state, count in named_counts(found.deliveries).items()}
+    events = {state: count["value"] for state, count in asdict(found.events).items()}
+    counts = (named_counts(found.deliveries) | named_counts(found.events)).values()
+    yield _gauge("deliveries", deliveries, state=deliveries)
+    yield _gauge("stored_events", events, state=events)
+    yield _gauge("counts_capped", any(count.accuracy == "at_least" for count in counts))
+    yield _gauge("dead_letters", dead_letters)
+    yield _gauge("oldest_due_age_seconds", found.deliveries.oldest_due_age)
+    yield _gauge("next_event_age_seconds", found.next_event_age)
+    yield _gauge("endpoints", found.endpoints, health=found.endpoints)
+
+
+def _processes(cluster: Cluster) -> Iterator[Metric]:
+    runs = {"tick": cluster.tick, "poll": cluster.poll, "recover": cluster.recovery}
+    ages = {task: run.age if run else float("inf") for task, run in runs.items()}
+    yield _gauge("unsupported_endpoints", len(cluster.unsupported_endpoints))
+    yield _gauge("workers", len(cluster.workers))
+    yield _gauge("worker_slots", sum(worker.slots for worker in cluster.workers))
+    yield _gauge("workers_with_problem", sum(one.problem is not None for one in cluster.workers))
+    yield _gauge("silent_workers", len(cluster.silent_workers))
+    yield _gauge("worker_disagreements", len(cluster.disagreements))
+    yield _gauge("leader", cluster.leader is not None)
+    yield _gauge("partitions", cluster.partitions)
+    yield _gauge("partitions_without_poller", len(cluster.vacant_partitions))
+    yield _gauge("last_run_age_seconds", ages, task=ages)
 
 
 def _totals(totals: Document) -> Iterator[Metric]:
-    labelled = {
-        "events": ("Events by what routing made of them.", "outcome", _ROUTINGS),
-        "attempts": ("Attempts to deliver.", "outcome", tuple(map(str, Outcome))),
-        "recovery": ("Stale claims by what recovery did with them.", "result", _RECOVERIES),
-    }
-    for name, (meaning, label, values) in labelled.items():
-        counter = CounterMetricFamily(f"outbox_{name}", meaning, labels=[label])
-        for value in values:
-            counter.add_metric([value], totals.get(name, {}).get(value, 0))
-        yield counter
-    yield CounterMetricFamily(
-        "outbox_publish_failures",
-        "Delivery tasks that the broker did not take.",
-        totals.get("publish_failures", 0),
-    )
-    yield from _elections({lease: totals.get("elections", {}).get(lease, {}) for lease in _LEASES})
-    yield _histogram(
-        "attempt_duration", "How long attempts took.", DURATION_BUCKETS, totals.get("duration", {})
-    )
-    yield _histogram(
-        "delivery_latency", "From routing to success.", LATENCY_BUCKETS, totals.get("latency", {})
-    )
+    elections = totals.get("elections", {})
+
+    def by_lease(field: str) -> Document:
+        return {lease: counts.get(field) for lease, counts in elections.items()}
+
+    yield _counter("events", totals.get("events"), outcome=_ROUTINGS)
+    yield _counter("attempts", totals.get("attempts"), outcome=map(str, Outcome))
+    yield _histogram("attempt_duration_seconds", DURATION_BUCKETS, totals.get("duration", {}))
+    yield _histogram("delivery_latency_seconds", LATENCY_BUCKETS, totals.get("latency", {}))
+    yield _counter("recovery", totals.get("recovery"), result=_RECOVERIES)
+    yield _counter("publish_failures", totals.get("publish_failures"))
+    yield _counter("elections", elections, lease=_LEASES, result=_ELECTIONS)
+    yield _counter("leases_lost", by_lease("lost"), lease=_LEASES)
+    yield _counter("takeovers", by_lease("takeover_latency"), lease=_LEASES)
+    yield _counter("takeover_seconds", by_lease("takeover_seconds"), lease=_LEASES)
 
 
-def _tasks(counts: Iterable[TaskCounts], totals: Document) -> list[Metric]:
-    meaning = "Enqueued tasks by state. Those that are stranded wait, and no worker can run them."
-    states = GaugeMetricFamily("outbox_tasks", meaning, labels=["task", "state"])
-    runs = CounterMetricFamily("outbox_task_runs", "Runs of tasks.", labels=["task", "outcome"])
-    for one in counts:
-        for state in ("scheduled", "waiting", "stranded", "running", "failed", "cancelled"):
-            states.add_metric([one.name, state], getattr(one, state))
-        for outcome in ("succeeded", "failed"):
-            runs.add_metric([one.name, outcome], totals.get(digest(one.name), {}).get(outcome, 0))
-    return [states, runs]
+def _tasks(counts: Iterable[TaskCounts], totals: Document) -> Iterator[Metric]:
+    states = {one.name: asdict(one) for one in counts}
+    runs = {name: totals.get(digest(name)) for name in states}
+    yield _gauge("tasks", states, task=states, state=_TASK_STATES)
+    yield _counter("task_runs", runs, task=runs, outcome=("succeeded", "failed"))
 
 
-def _elections(by_lease: Mapping[str, Document]) -> Iterator[Metric]:
-    elections = CounterMetricFamily(
-        "outbox_elections", "Tries for a lease.", labels=["lease", "result"]
-    )
-    for lease, counts in by_lease.items():
-        for result in _ELECTIONS:
-            elections.add_metric([lease, result], counts.get(result, 0))
-    yield elections
-    for name, (stored, meaning) in _LEASE_COUNTERS.items():
-        counter = CounterMetricFamily(f"outbox_{name}", meaning, labels=["lease"])
-        for lease, counts in by_lease.items():
-            counter.add_metric([lease], counts.get(stored, 0))
-        yield counter
+def _metric(kind: type[Any], name: str, values: Any, **labels: Iterable[str]) -> Metric:
+    """Give a series for each combination of the labels' values.
+
+    `values` is a number, within one level of dictionaries for each label. What it lacks is 0.
+    """
+    metric = kind(f"outbox_{name}", _MEANINGS[name], labels=list(labels))
+    for keys in product(*labels.values()):
+        value = values
+        for key in keys:
+            value = (value or {}).get(key)
+        metric.add_metric(keys, value or 0)
+    return cast(Metric, metric)
 
 
-def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    gauge = GaugeMetricFamily(f"outbox_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        gauge.add_metric([key], value)
-    return gauge
+_gauge = partial(_metric, GaugeMetricFamily)
+_counter = partial(_metric, CounterMetricFamily)
 
 
-def _histogram(name: str, meaning: str, bounds: tuple[float, ...], stored: Document) -> Metric:
+def _histogram(name: str, bounds: tuple[float, ...], stored: Document) -> Metric:
     counts = accumulate(stored.get(bucket, 0) for bucket in bucket_names(bounds))
     limits = [*map(floatToGoString, bounds), "+Inf"]
     buckets = list(zip(limits, counts, strict=True))
-    return HistogramMetricFamily(f"outbox_{name}_seconds", meaning, buckets, stored.get("sum", 0))
+    return HistogramMetricFamily(f"outbox_{name}", _MEANINGS[name], buckets, stored.get("sum", 0))
