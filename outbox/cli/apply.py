@@ -24,18 +24,18 @@ def apply(path: str, dry_run: bool, prune: bool, tenant: str | None) -> None:
     """
     from outbox.manage.scope import check_tenant
     from outbox.ops.apply import apply_declaration
-    from outbox.ops.declaration import Source, read_declaration
+    from outbox.ops.declaration import TomlFile, read_declaration
     from outbox.settings import read_env_files
 
-    source = Source(files.source_name(path), files.read_text(path))
-    file = read_declaration(source, read_env_files() | {n: v for n, v in os.environ.items() if v})
-    named = {check_tenant(name) for name in (tenant, file.tenant) if name is not None}
+    file = TomlFile(files.source_name(path), files.read_text(path))
+    declared = read_declaration(file, read_env_files() | {n: v for n, v in os.environ.items() if v})
+    named = {check_tenant(name) for name in (tenant, declared.tenant) if name is not None}
     if len(named) > 1:
-        raise InvalidInput(f"{source.name} is for the tenant {file.tenant!r}: leave --tenant out")
+        raise InvalidInput(f"{file.name} is for the tenant {declared.tenant!r}: leave --tenant out")
     tenant = named.pop() if named else DEFAULT_TENANT
     with output.progress("Applying") as show:
         changes = apply_declaration(
-            *connection(), tenant, file, source, prune=prune, dry_run=dry_run, progress=show
+            *connection(), tenant, declared, file, prune=prune, dry_run=dry_run, progress=show
         )
     if output.printed_as_json({"dryRun": dry_run, "changes": changes}):
         return

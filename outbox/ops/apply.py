@@ -13,13 +13,13 @@ from outbox.manage import Admin
 from outbox.manage.paging import every_item
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.ops.declaration import (
+    Declaration,
     EndpointTable,
     EventTypeTable,
     ExchangeTable,
-    File,
     Place,
-    Source,
     SourceTable,
+    TomlFile,
 )
 from outbox.security import SecretBox
 from outbox.settings import Settings
@@ -44,8 +44,8 @@ def apply_declaration(
     store: Store,
     settings: Settings,
     tenant: str,
-    file: File,
-    source: Source,
+    declared: Declaration,
+    file: TomlFile,
     *,
     prune: bool,
     dry_run: bool,
@@ -61,7 +61,7 @@ def apply_declaration(
 
     def work() -> list[Change]:
         changes = []
-        for change in _Applier(admin, inner, settings, file, source).changes(prune):
+        for change in _Applier(admin, inner, settings, declared, file).changes(prune):
             changes.append(change)
             progress(len(changes))
         return changes
@@ -74,21 +74,21 @@ class _Applier:
     admin: Admin
     store: Store
     settings: Settings
-    file: File
-    source: Source
+    declared: Declaration
+    file: TomlFile
 
     def changes(self, prune: bool) -> Iterator[Change]:
-        for name, exchange in self.file.exchanges.items():
+        for name, exchange in self.declared.exchanges.items():
             with self._at("exchanges", name):
                 yield Change(self._exchange(name, exchange), "exchange", name)
-        for name, endpoint in self.file.endpoints.items():
+        for name, endpoint in self.declared.endpoints.items():
             with self._at("endpoints", name):
                 yield self._endpoint(name, endpoint)
         yield from self._bindings(prune)
-        for name, table in self.file.sources.items():
+        for name, table in self.declared.sources.items():
             with self._at("sources", name):
                 yield self._source(name, table)
-        for number, event_type in enumerate(self.file.event_types):
+        for number, event_type in enumerate(self.declared.event_types):
             with self._at("event_types", number):
                 yield Change(self._event_type(event_type), "event type", event_type.key)
 
@@ -100,7 +100,7 @@ class _Applier:
             kind = InvalidInput if isinstance(error, NotFound) else type(error)
             if isinstance(error, InvalidOption) and error.field != "name":
                 place = (*place, *error.field.split("."))
-            raise kind(f"{self.source.locate(place)}: {error}. Nothing was changed") from None
+            raise kind(f"{self.file.locate(place)}: {error}. Nothing was changed") from None
 
     def _exchange(self, name: str, wanted: ExchangeTable) -> Action:
         try:
@@ -186,13 +186,13 @@ class _Applier:
         return updates
 
     def _bindings(self, prune: bool) -> Iterator[Change]:
-        file, bindings = self.file, self.admin.bindings
+        declared, bindings = self.declared, self.admin.bindings
         wanted: dict[Route, Place] = {
             (endpoint.source, key, name, None): ("endpoints", name, "keys")
-            for name, endpoint in file.endpoints.items()
+            for name, endpoint in declared.endpoints.items()
             for key in endpoint.keys
         }
-        for number, one in enumerate(file.bindings):
+        for number, one in enumerate(declared.bindings):
             wanted[one.source, one.key, one.endpoint, one.exchange] = ("bindings", number)
         stored = dict.fromkeys(
             (one.source, one.key, one.endpoint, one.exchange)
@@ -201,7 +201,8 @@ class _Applier:
         )
         for route in stored:
             source, key, endpoint, exchange = route
-            if route not in wanted and (endpoint in file.endpoints or exchange in file.exchanges):
+            is_ours = endpoint in declared.endpoints or exchange in declared.exchanges
+            if is_ours and route not in wanted:
                 if prune:
                     bindings.remove(source, key, endpoint=endpoint, exchange=exchange)
                 yield _binding("delete" if prune else "undeclared", route)

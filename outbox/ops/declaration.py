@@ -99,7 +99,7 @@ def _type_of(option: Option) -> Any:
     return str if get_origin(option.type) is Literal else option.type
 
 
-_TABLES: list[type[_Table]] = [
+_ENDPOINT_TABLES: list[type[_Table]] = [
     model_of(
         kind,
         EndpointTable,
@@ -113,14 +113,14 @@ _TABLES: list[type[_Table]] = [
 if TYPE_CHECKING:
     AnyEndpoint = EndpointTable
 else:
-    AnyEndpoint = reduce(or_, _TABLES)
+    AnyEndpoint = reduce(or_, _ENDPOINT_TABLES)
 
 
 def _with_kind(table: object) -> object:
     return {"kind": "webhook"} | table if isinstance(table, dict) else table
 
 
-class File(_Table):
+class Declaration(_Table):
     tenant: str | None = None
     exchanges: dict[str, ExchangeTable] = {}
     endpoints: dict[
@@ -131,15 +131,16 @@ class File(_Table):
     event_types: list[EventTypeTable] = []
 
 
-_OTHER_TABLES: list[type[_Table]] = [File, ExchangeTable, BindingTable, EventTypeTable, SourceTable]
+_TABLES: list[type[_Table]] = [ExchangeTable, BindingTable, EventTypeTable, SourceTable]
+_TABLES += [Declaration, *_ENDPOINT_TABLES]
 _FIELDS = {part.name for one in ALL_OPTIONS for part in one.parts} | {
-    name.rstrip("_") for table in (*_OTHER_TABLES, *_TABLES) for name in table.model_fields
+    name.rstrip("_") for table in _TABLES for name in table.model_fields
 }
 
 
 @dataclass(frozen=True)
-class Source:
-    """Says where in the text an entry is, since neither tomllib nor tomlkit keeps positions."""
+class TomlFile:
+    """The file's text. It finds the line of an entry, since tomllib keeps no positions."""
 
     name: str
     text: str
@@ -156,31 +157,36 @@ class Source:
         return f"{self.name}{'' if found is None else f', line {found + 1}'}: {path[1:]}"
 
 
-def read_declaration(source: Source, environment: Mapping[str, str]) -> File:
+def read_declaration(file: TomlFile, environment: Mapping[str, str]) -> Declaration:
     try:
-        file = File.model_validate(tomllib.loads(source.text), context=environment)
+        found = Declaration.model_validate(tomllib.loads(file.text), context=environment)
     except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{source.name} is not valid TOML: {error}") from None
+        raise InvalidInput(f"{file.name} is not valid TOML: {error}") from None
     except RecursionError:
-        raise InvalidInput(f"{source.name} is nested too deeply: flatten it") from None
+        raise InvalidInput(f"{file.name} is nested too deeply: flatten it") from None
     except ValidationError as error:
         # A misspelt field is also reported as the missing one.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         place = first["loc"]
         if place[0] == "endpoints" and len(place) > 2:
             place = (*place[:2], *place[3:])  # without the kind
-        raise InvalidInput(f"{source.locate(place)}: {_explain(first, place)}") from None
-    keys = sum(len(endpoint.keys) for endpoint in file.endpoints.values())
-    entries = len(file.exchanges) + len(file.endpoints) + len(file.bindings) + keys
-    entries += len(file.event_types) + len(file.sources)
+        raise InvalidInput(f"{file.locate(place)}: {_explain(first, place)}") from None
+    entries = len(found.exchanges) + len(found.endpoints) + len(found.bindings)
+    entries += len(found.event_types) + len(found.sources)
+    entries += sum(len(endpoint.keys) for endpoint in found.endpoints.values())
     if not entries:
-        raise InvalidInput(f"{source.name} declares nothing: add [endpoints.NAME] with a url")
+        raise InvalidInput(f"{file.name} declares nothing: add [endpoints.NAME] with a url")
     if entries > MAX_ENTRIES:
         raise InvalidInput(
-            f"{source.name} has {entries:,} tables and keys, over the limit of "
+            f"{file.name} has {entries:,} tables and keys, over the limit of "
             f"{MAX_ENTRIES:,}: split it"
         )
-    return file
+    keys = [event_type.key for event_type in found.event_types]
+    for number, key in enumerate(keys):
+        if key in keys[:number]:
+            place = ("event_types", number, "key")
+            raise InvalidInput(f"{file.locate(place)}: {key!r} is declared twice: keep one")
+    return found
 
 
 def _explain(problem: Mapping[str, Any], place: Place) -> str:
@@ -192,9 +198,7 @@ def _explain(problem: Mapping[str, Any], place: Place) -> str:
         return f"write each as [{place[0]}.NAME]"
     if problem["type"] == "list_type" and len(place) == 1:
         return f"write each as [[{place[0]}]]"
-    return "this is missing" if problem["type"] == "missing" else _lower(problem["msg"])
-
-
-def _lower(message: str) -> str:
-    message = message.removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return "this is missing"
+    message: str = problem["msg"].removeprefix("Value error, ")
     return message[0].lower() + message[1:]

@@ -137,6 +137,11 @@ def test_a_mistake_is_named_by_its_line_and_nothing_is_applied(apply, stored):
     assert stored() == before
 
 
+def test_an_event_type_that_is_declared_twice_is_refused(apply):
+    table = '[[event_types]]\nkey = "order.paid"\n'
+    assert "line 4: event_types[2].key: 'order.paid' is declared twice" in apply(table * 2, code=2)
+
+
 def test_an_outage_half_way_leaves_nothing(apply, stored, monkeypatch):
     def gone(*_, **__):
         raise AutoReconnect("gone")
