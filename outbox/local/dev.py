@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from outbox.local.lifetime import check_broker, check_running, supervising
+from outbox.local.lifetime import check_running, require_broker, supervising
 from outbox.local.nodes import Nodes
 from outbox.local.process import Process
 from outbox.local.servers import Mongod, Redis
@@ -64,7 +64,7 @@ def run(*, api_port: int | None, flower_port: int | None) -> None:
         for server in servers.values():
             running.callback(server.stop)
             server.start()
-        check_broker(settings)
+        require_broker(settings)
         with closing(Store.connect(settings)) as store:
             migrate(store, settings)
 

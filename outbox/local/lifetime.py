@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from outbox.celery import configuration
-from outbox.celery.transport.connection import broker_label, connect
+from outbox.celery.transport.check import check_broker
 from outbox.errors import ConfigurationError
 from outbox.local.process import Process, ProcessError
 from outbox.settings import Settings
@@ -40,16 +40,11 @@ def supervising() -> Iterator[ExitStack]:
         raise ProcessError(f"{summary}: its log is above") from error
 
 
-def check_broker(settings: Settings) -> None:
+def require_broker(settings: Settings) -> None:
     """A worker would retry for ever; someone at a terminal wants to be told."""
-    with connect(settings) as broker:
-        try:
-            broker.connect()
-        except Exception as error:  # each transport has its own errors
-            raise ConfigurationError(
-                f"cannot reach the broker at {broker_label(settings)} ({error}): "
-                "start it, or unset OUTBOX_BROKER_URL to have one started"
-            ) from None
+    problems = [check.problem for check in check_broker(settings)]
+    if all(problems):
+        raise ConfigurationError(f"{problems[0]}. Without OUTBOX_BROKER_URL, a Redis is started")
 
 
 def check_running(processes: list[Process]) -> None:

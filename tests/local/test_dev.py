@@ -105,7 +105,7 @@ def test_dev_names_a_broker_that_is_away_without_its_password(stack, mongo_url):
     broker = f"redis://:hunter2@127.0.0.1:{port}/0"
     dev = run_dev(stack, OUTBOX_MONGO_URL=mongo_url, OUTBOX_BROKER_URL=broker)
     assert dev.wait() == 2
-    assert f"cannot reach the broker at redis://127.0.0.1:{port}" in dev.log
+    assert f"the broker redis://127.0.0.1:{port}/0 cannot be reached" in dev.log
     assert "hunter2" not in dev.log
 
 

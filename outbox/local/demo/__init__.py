@@ -14,7 +14,7 @@ from outbox.celery.transport.connection import connect
 from outbox.errors import ConfigurationError, OutboxError
 from outbox.local.demo.receiver import MAX_ATTEMPTS, Receiver
 from outbox.local.demo.story import Story
-from outbox.local.lifetime import check_broker, supervising
+from outbox.local.lifetime import require_broker, supervising
 from outbox.local.nodes import Nodes
 from outbox.local.servers import Mongod, Redis
 from outbox.manage import Admin
@@ -37,7 +37,7 @@ def run() -> None:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="outbox-demo-")))
         console.print("Starting MongoDB, Redis, three nodes and Flower ...")
         settings = _scratch_settings(running, folder)
-        check_broker(settings)
+        require_broker(settings)
         running.callback(_remove_queues, settings)
         store = running.enter_context(closing(Store.connect(settings)))
         if store.schema.is_standalone():
