@@ -1,4 +1,4 @@
-"""`outbox endpoint`: adding and changing. `endpoint_reports` has the commands that show."""
+"""`outbox endpoint`: adding and changing. `endpoint_reports` has the other commands."""
 
 from typing import TYPE_CHECKING, Any
 

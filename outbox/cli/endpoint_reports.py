@@ -1,4 +1,4 @@
-"""`outbox endpoint list`, `show`, `secret` and `test`."""
+"""`outbox endpoint list`, `show`, `secret`, `test`, `backfill` and `preview`."""
 
 import sys
 import time
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _COUNTED_TOGETHER = 10
 _POLL_SECONDS = 0.1
+_ADD_ONE = "There is no endpoint. Add one: outbox endpoint add NAME URL --key PATTERN"
 
 
 def _health(found: "EndpointInfo") -> output.Styled:
@@ -55,7 +56,7 @@ def list_(health: str | None, search: str | None) -> None:
             ">Failed": backlogs[one.id].failed,
             "Destination": one.destination,
         },
-        empty="There is no endpoint. Add one: outbox endpoint add NAME URL --key PATTERN",
+        empty="No endpoint matches." if health or search else _ADD_ONE,
     )
 
 
@@ -190,7 +191,7 @@ def _progress(state: "BackfillInfo") -> str:
 def preview(name: str, payload: str | None, **options: Any) -> None:
     """Show what it would get for an event. --filter and --transform stand in for its own."""
     if payload is not None:
-        text = files.read_text(payload[1:]) if payload.startswith("@") else payload
+        text, _ = files.text_or_file(payload, "--payload")
         options["payload"] = text.encode(errors="surrogateescape")
     shown = admin().endpoints.preview(name, **without_none(**options))
     if output.printed_as_json(shown):

@@ -93,6 +93,7 @@ def test_endpoints_of_every_kind(outbox, receiver, redis_url):
 
     listed = outbox.json("endpoint", "list")["items"]
     assert [one["kind"] for one in listed] == ["kombu", "celery", "webhook"]
+    assert outbox("endpoint", "list", "--search", "absent").stdout == "No endpoint matches.\n"
     assert "bus" not in outbox("endpoint", "list", "--tenant", "default").stdout
     assert "'a.*' from events, 'b' from events" in outbox("endpoint", "show", "shop").stdout
     for argv in (["list"], ["show", "shop"], ["list", "--json"], ["show", "shop", "--json"]):
