@@ -2,14 +2,16 @@
 
 import gc
 import logging
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
+from celery.worker.state import maybe_shutdown
 from pymongo.errors import PyMongoError
 
 from outbox.celery.task_events import TaskEvents
@@ -42,17 +44,12 @@ _LATE_HEARTBEAT = 2.0
 
 
 class Node:
-    def __init__(
-        self,
-        app: Any,
-        settings: Settings,
-        name: str,
-        hostname: str,
-        exit_if_asked: Callable[[], None],
-    ) -> None:
+    def __init__(self, app: Any, hostname: str) -> None:
         """Waits for MongoDB for as long as it takes."""
+        settings: Settings = app.settings
         self._settings = settings
-        self._name = name
+        self.hostname = hostname
+        self._name = name = f"{hostname}:{os.getpid()}"
         self._handlers = load_handlers(settings.handlers, settings.handler_path)
         self._store = store = Store.connect(settings)
         self._declarations = Declarations(store, self._handlers.values())
@@ -73,10 +70,9 @@ class Node:
         self._returner = KombuPublisher(settings)
         self._started_at: datetime | None = None
         self._ticked_at: datetime | None = None
-        self._reported_at = time.monotonic()
         self._interval = min(_HEARTBEAT, settings.lease_time / 3)
         self._is_cut_off = False
-        self._prepare(exit_if_asked)
+        self._prepare()
         _raise_file_limit()
         publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
         self._recovery = RecoveryJob(store, publisher, settings, name)
@@ -167,16 +163,16 @@ class Node:
         self._heart.join(self._settings.mongo_timeout)
         log.info("stopped")
 
-    def _prepare(self, exit_if_asked: Callable[[], None]) -> None:
+    def _prepare(self) -> None:
         outage = Outage(log, "prepare the database at OUTBOX_MONGO_URL")
         while True:
             try:
-                migrate(self._store, self._settings, exit_if_asked=exit_if_asked)
+                migrate(self._store, self._settings, exit_if_asked=maybe_shutdown)
                 self._declarations.declare()
                 self._report()
             except (PyMongoError, BackendError) as error:
                 time.sleep(outage.failed(error))
-                exit_if_asked()
+                maybe_shutdown()
             else:
                 outage.ended()
                 return

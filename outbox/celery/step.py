@@ -1,12 +1,10 @@
 """Starts the node with the worker, before any message is taken, and stops it after the last."""
 
 import logging
-import os
 from typing import TYPE_CHECKING, Any
 
 import click
 from celery import bootsteps
-from celery.worker.state import maybe_shutdown
 
 from outbox.celery.active import Row, as_rows, show_as_active
 from outbox.endpoints.handler import celery_app
@@ -23,11 +21,10 @@ _POOLS = ("celery.concurrency.thread", "celery.concurrency.solo")
 class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
     node: "Node | None" = None
-    _hostname = ""
 
     @classmethod
     def deliveries(cls) -> list[Row]:
-        return as_rows(cls.node.engine.active_claims(), cls._hostname) if cls.node else []
+        return as_rows(cls.node.engine.active_claims(), cls.node.hostname) if cls.node else []
 
     def create(self, worker: Any) -> None:
         """Refuse a pool that forks, before it has forked."""
@@ -42,15 +39,12 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, worker: Any) -> None:
         from outbox.celery.node import Node  # beat and Flower do without all that it imports
 
-        settings = worker.app.settings
         try:
-            celery_app.prepare_process(settings)
-            name = f"{worker.hostname}:{os.getpid()}"
-            NodeStep.node = Node(worker.app, settings, name, worker.hostname, maybe_shutdown)
+            celery_app.prepare_process(worker.app.settings)
+            NodeStep.node = Node(worker.app, worker.hostname)
         except ConfigurationError as error:
             log.critical("cannot start: %s", error)
             raise SystemExit(2) from None
-        NodeStep._hostname = worker.hostname
         show_as_active(NodeStep.deliveries)
 
     def close(self, worker: Any) -> None:

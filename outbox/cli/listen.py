@@ -7,10 +7,11 @@ import click
 
 from outbox.cli import flags, output
 from outbox.cli.session import admin
+from outbox.model.reply import Outcome, Reply
 
 if TYPE_CHECKING:
+    from outbox.manage.consumer import Consumer
     from outbox.model.message import Message
-    from outbox.model.reply import Reply
 
 
 @click.command()
@@ -27,16 +28,15 @@ def listen(
     name: str, url: str, server: str | None, token: str | None, secret: str | None, once: bool
 ) -> None:
     """Pass a pull endpoint's events to a local URL as signed webhooks, for development."""
-    from outbox.local.listener import Messages, RemoteConsumer, forward, signing_secret
-    from outbox.model.reply import Outcome
+    from outbox.local.listener import RemoteConsumer, forward, signing_secret
 
-    def report(message: "Message", reply: "Reply") -> None:
+    def report(message: "Message", reply: Reply) -> None:
         error = None if reply.outcome is Outcome.SUCCEEDED else reply.error
         result = {"eventId": message.event_id, "statusCode": reply.status_code, "error": error}
         line = f"{message.routing_key}  {message.event_id}  {error or reply.summary}"
         output.result(result, line)
 
-    consumer: Messages
+    consumer: Consumer | RemoteConsumer
     if server is None:
         consumer, token = admin().endpoints.consumer(name), admin().endpoints.secret(name)
     elif token:

@@ -18,9 +18,8 @@ from outbox.model.names import DEFAULT_TENANT, Status
 if TYPE_CHECKING:
     from outbox.manage.views import EventInfo
 
-MAX_PER_POLL = 3000
-MAX_REMEMBERED = 20_000
-
+_MAX_PER_POLL = 3000
+_MAX_REMEMBERED = 20_000
 _POLL_SECONDS = 0.5
 # An event is stamped when its claim starts, and can be read only once that has committed.
 _OVERLAP = timedelta(seconds=2)
@@ -37,8 +36,7 @@ class Follower:
         self._events = admin().events
         self._wanted = wanted
         self._since = now
-        self._seen: dict[str, Status] = {}
-        self._open: dict[str, None] = {}  # These unfinished events are checked in this order.
+        self._seen: dict[str, Status] = {}  # The event that was looked at longest ago is first.
 
     def start(self, count: int, status: str | None) -> Iterator["EventInfo"]:
         if count:
@@ -49,18 +47,19 @@ class Follower:
         listing, wanted = self._events.list, self._wanted
         # A period with an end leaves out what is not yet claimed, however much that is.
         received = all_items(listing, since=self._since, until=_FOR_EVER, **wanted)
-        recent = list(islice(received, MAX_PER_POLL))
-        if len(recent) == MAX_PER_POLL:
+        recent = list(islice(received, _MAX_PER_POLL))
+        if len(recent) == _MAX_PER_POLL:
             output.note("Events come faster than this can show them, so some are left out.")
         pending = listing(status=Status.PENDING, limit=_NEWEST_PENDING, **wanted).items
         found = [*reversed(recent), *reversed(pending)]
         listed = {event.ref for event in found}
-        others = (ref for ref in self._open if ref not in listed)
+        unfinished = (ref for ref, status in self._seen.items() if status not in _FINISHED)
+        others = (ref for ref in unfinished if ref not in listed)
         for ref in list(islice(others, _RECHECKS_PER_POLL)):
             try:
                 found.insert(0, self._events.get(ref=ref))
             except NotFound:
-                del self._open[ref]
+                del self._seen[ref]
         self._since = max(self._since, now - _OVERLAP)
         return self._changed(found)
 
@@ -68,14 +67,10 @@ class Follower:
         for event in events:
             before = self._seen.pop(event.ref, None)
             self._seen[event.ref] = event.status
-            self._open.pop(event.ref, None)
-            if event.status not in _FINISHED:
-                self._open[event.ref] = None
             if event.status not in (before, Status.CLAIMED):
                 yield event
-        for ref in list(islice(self._seen, max(0, len(self._seen) - MAX_REMEMBERED))):
+        for ref in list(islice(self._seen, max(0, len(self._seen) - _MAX_REMEMBERED))):
             del self._seen[ref]
-            self._open.pop(ref, None)
 
 
 @click.command()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import partial
 from http.client import HTTPException
-from typing import Any, Protocol
+from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
@@ -22,6 +22,7 @@ from outbox.endpoints.webhook.sender import WebhookSender
 from outbox.endpoints.webhook.spec import webhook_target
 from outbox.errors import InvalidInput, OutboxError
 from outbox.logs import describe
+from outbox.manage.consumer import Consumer
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.message import Message, ReceivedMessage
 from outbox.model.reply import MAX_ERROR, Outcome, Reply
@@ -35,19 +36,13 @@ _WAIT = 2  # A wait that was interrupted may still take messages, so it is short
 _ANSWER_SECONDS = 15
 
 
-class Messages(Protocol):
-    def receive(self, *, wait: float) -> list[ReceivedMessage]: ...
-
-    def ack(self, receipts: Iterable[str]) -> object: ...
-
-    def nack(self, receipts: Iterable[str], *, error: str) -> object: ...
-
-
 class ServerAway(OutboxError):
     """The server did not answer, or asked for patience."""
 
 
 class RemoteConsumer:
+    """The calls of `Consumer`, made through the HTTP API."""
+
     def __init__(self, server: str, name: str, secret: str) -> None:
         if not server.startswith(("http://", "https://")):
             raise InvalidInput("the server must be a URL, such as https://outbox.example.com")
@@ -88,7 +83,7 @@ def signing_secret(pull_secret: str) -> str:
 
 
 async def forward(
-    consumer: Messages,
+    consumer: Consumer | RemoteConsumer,
     url: str,
     secret: str,
     report: Callable[[Message, Reply], None],

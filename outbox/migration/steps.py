@@ -7,7 +7,7 @@ A step names no index, since the indexes change around it.
 
 from collections.abc import Callable
 
-from outbox.migration import customer_lines, deliveries, endpoints, events, portal
+from outbox.migration import deliveries, endpoints, events, portal
 from outbox.migration.deliveries import IN_USE, OPEN
 from outbox.store import Store
 
@@ -16,7 +16,7 @@ Step = Callable[[Store], None]
 # These run in order, once the old workers have stopped. Nothing is delivered meanwhile.
 STEPS: dict[str, Step] = {
     "putting the waiting deliveries in lanes": deliveries.add_lanes,
-    "giving customers' events their own ordering keys": customer_lines.split_shared_lines,
+    "giving customers' events their own ordering keys": deliveries.split_shared_lines,
     "marking the dead letters": events.mark_dead_letters,
     "binding the handlers of fanout exchanges": endpoints.bind_fanout_handlers,
     "marking the webhooks that customers made": portal.mark_customers_webhooks,

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from outbox import NewEvent, NotFound, Reject, handler
-from outbox.migration import customer_lines
+from outbox.migration.deliveries import split_shared_lines
 from tests.manage.helpers import URL, only
 
 
@@ -109,7 +109,7 @@ def test_a_line_that_format_1_shared_is_split_and_both_halves_keep_their_order(
     drain()
     db.outbox_events.update_many({"routingKey": "theirs"}, {"$set": {"byTenant": True}})
     for _ in range(2):
-        customer_lines.split_shared_lines(store)
+        split_shared_lines(store)
     customer.events.publish("theirs", 3, ordering_key="order")
     acme.events.publish("ours", 3, ordering_key="order")
     drain()

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from pymongo.errors import PyMongoError
 
 from outbox.manage.cluster import read_cluster
-from outbox.ops.doctor import configuration, database, shards
+from outbox.ops.doctor import configuration, database
 from outbox.ops.health.broker import ask_broker
 from outbox.ops.health.finding import Finding, skipped, warning
 from outbox.ops.health.processes import Processes
 from outbox.ops.wording import first_few
 from outbox.settings import Settings
 from outbox.store import Store
-
-__all__ = ["Finding", "diagnose"]
 
 _AFTER_THE_BROKER = ("lease", "workers", "beat", "poll", "recovery", "endpoints")
 _UNREADABLE = ("newer_format", "not_migrated", "missing_index", "index_conflict")
@@ -22,14 +20,14 @@ _UNREADABLE = ("newer_format", "not_migrated", "missing_index", "index_conflict"
 def diagnose(store: Store, settings: Settings) -> list[Finding]:
     """Run every check, each after those that it depends on."""
     broker, ticks = ask_broker(settings)
-    cluster: list[Finding] = []
+    shards: list[Finding] = []
     try:
-        cluster = shards.check_shards(store, settings)
+        shards = database.check_shards(store, settings)
         findings = list(_with_mongodb(store, settings, broker, ticks))
     except PyMongoError as error:
         findings = [database.unusable(error), skipped("schema", "MongoDB"), broker]
         findings += [skipped(check, "MongoDB") for check in _AFTER_THE_BROKER]
-    return [*cluster, *findings, *configuration.check_settings(settings)]
+    return [*shards, *findings, *configuration.check_settings(settings)]
 
 
 def _with_mongodb(

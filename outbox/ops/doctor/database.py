@@ -1,4 +1,6 @@
-"""MongoDB, its replica set, the stored format and the indexes."""
+"""MongoDB, its replica set or its shards, the stored format and the indexes."""
+
+from collections.abc import Iterator
 
 from pymongo.errors import OperationFailure, PyMongoError
 
@@ -11,6 +13,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.schema_faults import BLOCKING, find_schema_faults
+from outbox.store.sharding import Sharding
 
 _WIRE_VERSION_OF_6_0 = 17
 _UNAUTHORIZED_OR_BAD_LOGIN = (13, 18)
@@ -62,6 +65,34 @@ def check_server(hello: Document, settings: Settings) -> Finding:
             "Replace the arbiter with a member that holds data.",
         )
     return ok("mongodb", found + (": there is no failover." if members == 1 else "."))
+
+
+def check_shards(store: Store, settings: Settings) -> list[Finding]:
+    if not store.shards.is_cluster:
+        return []
+    sharding = Sharding(store)
+    if not (used := sharding.shards_in_use()):
+        return [ok("shards", "The outbox lies on one shard. `outbox init --shard` spreads it.")]
+    faults = list(_shard_faults(sharding, used, settings))
+    return faults or [ok("shards", f"The tenants are spread over {counted(len(used), 'shard')}.")]
+
+
+def _shard_faults(sharding: Sharding, used: list[str], settings: Settings) -> Iterator[Finding]:
+    if silent := sharding.silent_shards():
+        message = f"These shards do not answer, so their tenants wait: {first_few(silent)}."
+        yield problem("shards", "shard_unreachable", message, "Give each of them a primary.")
+    if (present := sharding.shards()) and present != used:
+        ours, all_shards = first_few(used), first_few(present)
+        message = f"The outbox is spread over {ours}, but the cluster has {all_shards}."
+        yield warning("shards", "shards_changed", message, "Run `outbox init --shard`.")
+    if settings.pollers % len(used):
+        yield warning(
+            "shards",
+            "pollers_span_shards",
+            f"With {counted(settings.pollers, 'poller')} for {len(used)} shards, a shard that is "
+            "down also stalls tenants of another.",
+            f"Set OUTBOX_POLLERS to a multiple of {len(used)} on every worker.",
+        )
 
 
 def check_schema(store: Store, settings: Settings) -> list[Finding]:
