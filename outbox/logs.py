@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from datetime import UTC, datetime
+from typing import Any
 
 from outbox.model.backoff import backoff
 
@@ -37,7 +38,15 @@ class TextFormatter(logging.Formatter):
         if not record.name.startswith("outbox"):
             return line
         # Users' text must not be able to forge a line.
-        return _CONTROL.sub(lambda match: repr(match[0])[1:-1], line)
+        return _escaped(line)
+
+    def formatException(self, ei: Any) -> str:
+        """An error may quote users' text, so no line of a traceback starts like a record."""
+        return "\n".join(f"  {_escaped(line)}" for line in super().formatException(ei).split("\n"))
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class JsonFormatter(logging.Formatter):

@@ -125,7 +125,8 @@ def _count(store: Store, job: Job, now: datetime) -> None:
         return
     done = decision.status is Status.DONE
     latency = (now - run.created_at).total_seconds() if done else None
-    store.stats.attempt(run.tenant, reply.outcome.value, job.duration, latency)
+    charted = job.endpoint.tenant if job.endpoint.is_hidden else run.tenant
+    store.stats.attempt(charted, reply.outcome.value, job.duration, latency)
     level = logging.DEBUG if done else logging.WARNING if decision.reason else logging.INFO
     if log.isEnabledFor(level):
         sequel = "" if done else "; giving up" if decision.reason else "; will try again"

@@ -42,11 +42,7 @@ class _Turn:
         self._store, self._settings, self._endpoint, self._now = store, settings, endpoint, now
         self._backfills = store.backfills
         self._state = dict(endpoint.backfill or {})
-        self._table = cache(
-            lambda tenant: RoutingTable(
-                store.routes.exchanges(tenant), store.routes.bindings(tenant)
-            )
-        )
+        self._table = cache(self._read_table)
 
     def take(self) -> bool:
         endpoint, backfills = self._endpoint, self._backfills
@@ -54,6 +50,14 @@ class _Turn:
             return not backfills.has_backlog(endpoint.id, MAX_BACKLOG, self._now) and self._walk()
         finally:  # One that fails also goes to the back of the queue.
             backfills.save_if_unchanged(endpoint, self._state)
+
+    def _read_table(self, tenant: str) -> RoutingTable:
+        """A binding that the staff add later must not open its history to a customer's backfill."""
+        routes = self._store.routes
+        bindings = routes.bindings(tenant)
+        if "byPortal" in self._state:
+            bindings = [one for one in bindings if one.exchange or one.only is not None]
+        return RoutingTable(routes.exchanges(tenant), bindings)
 
     def _walk(self) -> bool:
         """`end` and `last` mark the place inside a window that takes several turns."""

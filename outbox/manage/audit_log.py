@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor, read_period
+from outbox.manage.paging import DEFAULT_LIMIT, read_period
 from outbox.manage.scope import Section
 from outbox.manage.views import AuditEntry, Page
 from outbox.model.fields import read_text
@@ -26,7 +26,7 @@ class AuditLog(Section):
         """List entries, newest first. `actor` may also be the name or the id of a token."""
         scope = self._scope
         scope.require_administrator("read the audit log")
-        after, period = read_cursor(cursor, limit), read_period(since, until)
+        after, period = self._position(cursor, limit), read_period(since, until)
         given = {"the action": action, "the actor": actor, "the endpoint": endpoint}
         wanted = AuditFilter(
             *(None if text is None else read_text(what, text) for what, text in given.items())
@@ -36,4 +36,4 @@ class AuditLog(Section):
             AuditEntry.of_row(row, id=row["_id"], confirmed="unconfirmed" not in row)
             for row in found.rows
         )
-        return page_of(entries, found.next)
+        return self._page(entries, found.next)

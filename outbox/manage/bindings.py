@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from outbox.errors import InvalidInput, NotFound, OutboxError
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, Section, check_room
-from outbox.manage.token_rules import check_subscriptions
+from outbox.manage.token_rules import check_bindings, check_subscriptions
 from outbox.manage.views import BindingInfo, Page
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
@@ -73,10 +73,10 @@ class Bindings(Section):
         """List bindings by source and key."""
         scope = self._scope
         scope.require("read")
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         if source is not None:
             check_name("the exchange", source)
-        # The query leaves out what the caller does not see, since a cursor spells a binding's key.
+        # The query leaves out what the caller does not see, or a short page would tell of it.
         visible = scope.visible_deliveries().only
         wanted = visible if endpoint is None else [scope.endpoint(endpoint).id]
         hidden = scope.store.endpoint_catalog.ids_for_every_tenant() if scope.restricted else ()
@@ -89,13 +89,15 @@ class Bindings(Section):
             for row in found.rows
             if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
         )
-        return page_of(bindings, found.next)
+        return self._page(bindings, found.next)
 
     def _resolve(
         self, source: str, key: str, endpoint: str | None, exchange: str | None, action: str
     ) -> tuple[Binding, Endpoint | None]:
         check_name("the exchange", source)
         check_binding_key(key)
+        if source != DEFAULT_EXCHANGE:
+            self._scope.refuse_portal(f"use any exchange but {DEFAULT_EXCHANGE!r}")
         if endpoint is not None and exchange is None:
             target = self._scope.own_endpoint(endpoint, action)
             return Binding(source, key, endpoint=target.id), target
@@ -112,8 +114,10 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     if any(binding.key.isspace() for binding in bindings):
         raise InvalidInput("a binding key is only white space: give a pattern such as order.*")
     if scope.rights.portal:
-        bindings = _catalogued_only(scope, bindings)
+        catalogued = store.event_types.keys()
+        bindings = [replace(binding, only=catalogued) for binding in bindings]
     _check_ends(scope, bindings[0])
+    check_bindings(scope, [binding.key for binding in bindings])
     check_room("bindings", store.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
     new = store.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
     try:
@@ -125,13 +129,6 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
         raise
     finally:
         scope.routes_changed()
-
-
-def _catalogued_only(scope: Scope, bindings: Sequence[Binding]) -> list[Binding]:
-    if bindings[0].source != DEFAULT_EXCHANGE:
-        scope.refuse_portal(f"bind from any exchange but {DEFAULT_EXCHANGE!r}")
-    catalogued = scope.store.event_types.keys()
-    return [replace(binding, only=catalogued) for binding in bindings]
 
 
 def _check_ends(scope: Scope, binding: Binding) -> None:

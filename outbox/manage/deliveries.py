@@ -14,8 +14,6 @@ from outbox.manage.paging import (
     DEFAULT_LIMIT,
     Progress,
     add_up,
-    page_of,
-    read_cursor,
     read_period,
     read_status,
     to_ref,
@@ -63,24 +61,24 @@ class Deliveries(Section):
         The period bounds when they failed if `status` is FAILED, else when their event came.
         """
         scope = self._scope
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         wanted = self._filter(read_status(status, STATUSES), endpoint, since, until)
         if event_id is not None or event_ref is not None:
             if not (identity := identity_of(find_event(scope, event_id, event_ref))):
                 return Page((), None)
             wanted = replace(wanted, event_identity=identity)
         found = page_in_order(partial(page_by_id, scope), wanted, after, limit)
-        return page_of(self._views(found.rows), found.next)
+        return self._page(self._views(found.rows), found.next)
 
     def attempts(
         self, delivery_id: str, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT
     ) -> Page[AttemptInfo]:
         """List a delivery's attempts, newest first."""
         scope = self._scope
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         endpoint = self._find(delivery_id)[1]
         found = scope.store.delivery_browser.attempts(delivery_id, after, limit)
-        return page_of((attempt_view(scope, row, endpoint) for row in found.rows), found.next)
+        return self._page((attempt_view(scope, row, endpoint) for row in found.rows), found.next)
 
     def blocker(self, delivery_id: str) -> DeliveryInfo | None:
         """Return the earlier delivery of its ordering key that this one waits behind."""

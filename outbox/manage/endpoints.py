@@ -17,7 +17,7 @@ from outbox.manage.endpoint_views import backfill_info, info_of
 from outbox.manage.event_lookup import concealing_endpoint, find_event
 from outbox.manage.event_types import EventTypes
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.scope import Scope
 from outbox.manage.secrets import EndpointSecrets
 from outbox.manage.views import BackfillInfo, EndpointInfo, Page, Preview, Published
@@ -128,7 +128,7 @@ class Endpoints(EndpointSecrets):
 
         `health` is one of the values of `EndpointInfo.health`, or "unwell" for all but healthy.
         """
-        scope, after = self._scope, read_cursor(cursor, limit)
+        scope, after = self._scope, self._position(cursor, limit)
         scope.require("read")
         if health is not None and health not in _HEALTHS:
             raise InvalidInput(f"the health {health!r:.40} is not known: use {', '.join(_HEALTHS)}")
@@ -145,7 +145,7 @@ class Endpoints(EndpointSecrets):
         shown = (
             one for one in map(Endpoint.from_document, found.rows) if one.health(now) in wanted
         )
-        return page_of((info_of(scope, one, now) for one in shown), found.next)
+        return self._page((info_of(scope, one, now) for one in shown), found.next)
 
     def update(
         self,
@@ -185,9 +185,10 @@ class Endpoints(EndpointSecrets):
             raise InvalidInput("source says whose bindings keys replace: give keys too")
 
         def edit(scope: Scope, old: Endpoint) -> Endpoint:
+            token_rules.check_unlocked(scope, old, {o.name for o in options if not o.is_limit})
             is_resealed = fields or not all(one.is_limit for one in options)
             target = retargeted(scope, old, fields) if is_resealed else None
-            if target and url is not None:
+            if target and old.kind is Kind.WEBHOOK:
                 token_rules.check_credentials_stay(scope, old, target, headers, options)
             return configured(scope, old, target, options)
 
@@ -235,10 +236,9 @@ class Endpoints(EndpointSecrets):
     def _to_receive_from(self, name: str) -> Endpoint:
         """A consumer may wait for a minute, in which its token can be revoked or expire."""
         scope = self._scope
-        if token := scope.rights.token:
-            row = scope.store.tokens.find([token.id]).get(token.id)
-            if row is None or ("expiresAt" in row and row["expiresAt"] <= scope.now()):
-                raise Unauthorized("the token is revoked or expired: ask the administrator for one")
+        token = scope.rights.token
+        if token and not scope.store.tokens.find_live([token.id], scope.now()):
+            raise Unauthorized("the token is revoked or expired: ask the administrator for one")
         return scope.own_endpoint(name, "receive from")
 
     def send_test(self, name: str, event_type: str | None = None) -> Published:
@@ -249,8 +249,7 @@ class Endpoints(EndpointSecrets):
         scope = self._scope
         endpoint = scope.own_endpoint(name, "test")
         # The tenant `default` reads this event, and must not learn of an endpoint for every tenant.
-        is_hidden = endpoint.tenant == EVERY_TENANT and endpoint.kind is not Kind.HANDLER
-        payload: object = {"type": "outbox.test", "endpoint": None if is_hidden else name}
+        payload: object = {"type": "outbox.test", "endpoint": None if endpoint.is_hidden else name}
         if event_type is not None:
             if (example := EventTypes(scope).get(event_type).example) is None:
                 raise Conflict(f"the event type {event_type!r} has no example: give it one")

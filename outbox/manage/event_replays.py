@@ -121,7 +121,6 @@ class EventReplays(Section):
         store, barred = self._store, set()
         if self._scope.restricted:
             barred = store.endpoint_catalog.ids_of_deployment(self._scope.tenant)
-            barred |= store.tenants.shared_endpoint_ids()
 
         @cache
         def table(tenant: str) -> RoutingTable:

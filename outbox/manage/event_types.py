@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidEvent, InvalidInput, NotFound, TooLarge
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.scope import Scope, Section
 from outbox.manage.views import EventTypeInfo, Page
 from outbox.model.fields import read_text
@@ -64,8 +64,8 @@ class EventTypes(Section):
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[EventTypeInfo]:
         """List the types by routing key."""
         self._scope.require("read")
-        found = self._store.event_types.page(read_cursor(cursor, limit), limit)
-        return page_of(map(_view, found.rows), found.next)
+        found = self._store.event_types.page(self._position(cursor, limit), limit)
+        return self._page(map(_view, found.rows), found.next)
 
     def delete(self, routing_key: str) -> None:
         """Bindings that a portal made stop passing this type at once."""

@@ -19,7 +19,7 @@ from outbox.manage.event_lookup import (
 from outbox.manage.event_removal import EventRemoval
 from outbox.manage.event_replays import EventReplays
 from outbox.manage.event_views import EventViews, bookkeeping, status_of
-from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, page_of, read_cursor, read_status
+from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, read_status
 from outbox.manage.publishing import EventPublishing
 from outbox.manage.views import EventDetail, EventInfo, Page
 from outbox.model.customers import customers_id
@@ -79,7 +79,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
         """
         scope = self._scope
         scope.require("read")
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         wanted = event_filter(scope, read_status(status, tuple(Status)), routing_key, since, until)
         key = read_key("the ordering key", ordering_key)
         wanted = replace(wanted, ordering_key=key, notices=notices)
@@ -91,7 +91,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
             found = scope.store.event_browser.page(wanted, after, limit)
         views = EventViews(scope).summaries(found.rows)
         # An event that was claimed while the page was read is found twice.
-        return page_of({view.ref: view for view in views}.values(), found.next)
+        return self._page({view.ref: view for view in views}.values(), found.next)
 
     def partly_failed(
         self,

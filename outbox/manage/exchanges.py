@@ -1,7 +1,7 @@
 """Adding, deleting and listing exchanges: `admin.exchanges`."""
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Section, check_room
 from outbox.manage.views import ExchangeInfo, Page
@@ -50,14 +50,14 @@ class Exchanges(Section):
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[ExchangeInfo]:
         """List exchanges by name. The first page also has the built-in ones, on top of `limit`."""
         self._scope.require("read", not_for_portal="list exchanges")
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         found = self._store.exchanges.page(self._scope.tenant, after, limit)
         built_in = [] if after else [self.get(name) for name in BUILT_IN_EXCHANGES]
         stored = [
             ExchangeInfo(row["tenant"], row["name"], ExchangeType(row["type"]), built_in=False)
             for row in found.rows
         ]
-        return page_of(built_in + stored, found.next)
+        return self._page(built_in + stored, found.next)
 
     def delete(self, name: str) -> None:
         """Delete an exchange with the bindings from it and to it."""

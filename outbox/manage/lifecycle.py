@@ -81,9 +81,10 @@ def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
     name = scope.name_of(endpoint)
     for _ in range(_TRIES):
         yield endpoint
-        if not (latest := scope.store.endpoints.load([endpoint.id])):
+        latest = scope.store.endpoints.load([endpoint.id]).get(endpoint.id)
+        if latest is None or not scope.controls(latest):  # The winner may have hidden it.
             raise scope.missing("endpoint", name)
-        endpoint = latest[endpoint.id]
+        endpoint = latest
     raise Conflict(f"the endpoint {name!r} keeps being changed by others: try again")
 
 
@@ -119,6 +120,8 @@ def update(
         with suppress(_LostRace), audited:
             if not (stored := store.endpoint_catalog.reconfigure(new)):
                 raise _LostRace
+        if stored:
+            # Without a transaction, a refusal of the keys must not take the entry back.
             if keys is not None:
                 _replace_keys(scope, old, source, bound, keys)
             return stored
@@ -129,7 +132,10 @@ def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: dat
     """A backfill that is running is widened to cover both periods. The poller carries it out."""
     for latest in revisions(scope, endpoint):
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
+        state["byPortal"] = scope.rights.portal or None
         if (old := latest.backfill) and "running" in old:
+            if old.get("byPortal") != state["byPortal"]:  # They follow different bindings.
+                raise Conflict("somebody else's backfill of the endpoint is running: let it finish")
             state = dict(old if old["since"] <= since else state | {"created": old["created"]})
             state["until"] = max(until, old["until"])
         if scope.store.backfills.save_if_unchanged(latest, state):
@@ -179,6 +185,8 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     # Should we stop just after the delete, the leader still frees the blocked lines, and ends them.
     once_deleted = scope.now() + timedelta(seconds=3 * scope.settings.mongo_timeout)
     store.deliveries.settle_blocked_lines(endpoint.id, once_deleted)
+    if endpoint.is_hidden:
+        store.tenants.keep_hidden(endpoint.id)
     store.endpoint_catalog.delete(endpoint.id)
     if endpoint.kind is Kind.PULL:  # Its consumers can no longer answer.
         held = store.delivery_queries.claims_of(endpoint.id)

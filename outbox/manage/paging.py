@@ -12,11 +12,11 @@ import bson
 from bson import CodecOptions, DatetimeConversion, MaxKey, ObjectId
 from bson.errors import BSONError
 
-from outbox.errors import InvalidInput
+from outbox.errors import InvalidInput, OutboxError
 from outbox.manage.views import Discarded, Page, Replayed
 from outbox.model.fields import read_time
 from outbox.model.names import Status
-from outbox.model.numbers import whole_number
+from outbox.security import SecretBox
 from outbox.store.paging import Position, RowPage, bad_cursor
 
 T = TypeVar("T")
@@ -25,34 +25,26 @@ Progress = Callable[[T], object] | None
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1000
-MAX_CURSOR = 4096
 
+_CURSOR = "cursor"
 _CODEC: CodecOptions[dict[str, Any]] = CodecOptions(
     tz_aware=True, datetime_conversion=DatetimeConversion.DATETIME_AUTO
 )
 _NO_KEY = (list, bson.Regex, bson.Code, MaxKey)
 
 
-def read_cursor(cursor: str | None, limit: int) -> Position | None:
-    whole_number("limit", limit, 1, MAX_LIMIT)
-    if not cursor:
-        return None
-    position = _unpack(cursor)
-    if (
-        not isinstance(position, list)
-        or not position
-        or any(isinstance(key, _NO_KEY) for key in position)
-    ):
-        raise bad_cursor()
-    return position
-
-
-def page_of(items: Iterable[T], position: Position | None) -> Page[T]:
-    if position is None:
-        return Page(tuple(items), None)
+def to_cursor(position: Position, box: SecretBox) -> str:
+    """A cursor is encrypted, since a page may stop at a document that the caller must not see."""
     # Only a malformed event has such a value, and only until the leader has failed it.
     keys = [None if isinstance(key, _NO_KEY) or not _pack(key) else key for key in position]
-    return Page(tuple(items), _pack(keys))
+    return base64.urlsafe_b64encode(box.seal(_CURSOR, {"at": _pack(keys)})).decode().rstrip("=")
+
+
+def from_cursor(cursor: str, box: SecretBox) -> Position:
+    try:
+        return list(_unpack(box.open(_CURSOR, base64.urlsafe_b64decode(f"{cursor}=="))["at"]))
+    except (OutboxError, ValueError):
+        raise bad_cursor() from None
 
 
 def every_page(listing: Callable[..., Page[T]], **filters: Any) -> Iterator[Page[T]]:
@@ -125,8 +117,6 @@ def _pack(value: object) -> str:
 
 
 def _unpack(text: str) -> Any:
-    if not isinstance(text, str) or len(text) > MAX_CURSOR:
-        return _INVALID
     try:
         value = bson.decode(base64.urlsafe_b64decode(text + "=="), _CODEC)[""]
     except (BSONError, ValueError, KeyError):

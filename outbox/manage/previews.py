@@ -52,9 +52,9 @@ def is_bound(
     bindings = routes.bindings(event.tenant)
     if keys is not None:
         bindings = [one for one in bindings if one.endpoint != endpoint.id]
-        to_customer = endpoint.kind in CUSTOMER_KINDS and endpoint.tenant == event.tenant
+        to_tenant = endpoint.kind in CUSTOMER_KINDS and endpoint.tenant == event.tenant
         bindings += [
-            Binding(source, key, endpoint.id, to_customer=to_customer)
+            Binding(source, key, endpoint.id, to_tenant=to_tenant)
             for source in keys
             for key in keys[source]
         ]

@@ -1,4 +1,4 @@
-"""The routes to the deployment's handlers and brokers, which a tenant's token must leave alone."""
+"""The routes to the deployment's own endpoints, which a tenant's token must leave alone."""
 
 from outbox.errors import Forbidden
 from outbox.manage.scope import Scope

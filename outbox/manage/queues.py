@@ -73,7 +73,8 @@ class Queues(Section):
 
     def _remove_endpoints(self, name: str) -> None:
         for endpoint in self._store.endpoint_catalog.of_queue(self._scope.tenant, name):
-            lifecycle.remove(self._scope, endpoint)
+            with self._scope.audited("endpoint.deleted", endpoint.name):
+                lifecycle.remove(self._scope, endpoint)
 
     def _linked(self, name: str, url: str, method: str) -> Endpoint | None:
         store = self._store

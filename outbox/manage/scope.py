@@ -1,18 +1,22 @@
 """Who acts, for which tenant, on which database, and the checks that follow from that."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
+from typing import TypeVar
 
 from outbox.endpoints.kinds import Target, open_target
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, NotMigrated, OutboxError
+from outbox.manage.paging import MAX_LIMIT, from_cursor, to_cursor
 from outbox.manage.rights import Permission, Rights
+from outbox.manage.views import Page
 from outbox.model.customers import is_customer
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT, Status, check_name
+from outbox.model.numbers import whole_number
 from outbox.model.tasks import TASKS_TENANT
 from outbox.publishing.writer import Writer
 from outbox.security import SecretBox
@@ -20,7 +24,9 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.catalog.audit_log import AuditRow
 from outbox.store.deliveries.browse import DeliveryFilter, EndpointChoice
+from outbox.store.paging import Position
 
+T = TypeVar("T")
 Details = dict[str, object]
 
 # The administrator may do no more than this to the endpoint that hands over enqueued tasks.
@@ -44,6 +50,12 @@ class Connection:
     @cached_property
     def box(self) -> SecretBox:
         return SecretBox.from_settings(self.settings)
+
+    @cached_property
+    def cursor_box(self) -> SecretBox:
+        """A process that has neither secret serves nobody but the administrator."""
+        key = self.settings.secret_key or self.settings.api_token
+        return SecretBox(key.get_secret_value() if key else "no secret")
 
     @cached_property
     def writer(self) -> Writer:
@@ -248,7 +260,7 @@ class Scope:
         if self.rights.portal:
             return EndpointChoice(only=self.webhook_ids())
         if self.restricted:
-            return EndpointChoice(hidden=self.store.tenants.shared_endpoint_ids())
+            return EndpointChoice(hidden=self.store.tenants.hidden_endpoint_ids())
         return EndpointChoice()
 
     def delivery_filter(self, status: Status | None = None) -> DeliveryFilter:
@@ -268,6 +280,15 @@ class Section:
     @property
     def _store(self) -> Store:
         return self._scope.store
+
+    def _position(self, cursor: str | None, limit: int) -> Position | None:
+        """Check a listing's `cursor` and `limit`, and return where the last page stopped."""
+        whole_number("limit", limit, 1, MAX_LIMIT)
+        return from_cursor(cursor, self._scope.connection.cursor_box) if cursor else None
+
+    def _page(self, items: Iterable[T], position: Position | None) -> Page[T]:
+        cursor = to_cursor(position, self._scope.connection.cursor_box) if position else None
+        return Page(tuple(items), cursor)
 
 
 def check_tenant(tenant: str) -> str:

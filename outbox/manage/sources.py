@@ -16,7 +16,7 @@ from outbox.errors import (
     InvalidInput,
     TooLarge,
 )
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.publishing import EventPublishing, receipts_of
 from outbox.manage.scope import Section, check_room
 from outbox.manage.secrets import DEFAULT_OVERLAP
@@ -63,8 +63,8 @@ class Sources(Section):
     def list(self, *, cursor: str | None = None, limit: int = DEFAULT_LIMIT) -> Page[SourceInfo]:
         scope = self._scope
         scope.require_administrator("use sources")
-        found = scope.store.sources.page(scope.tenant, read_cursor(cursor, limit), limit)
-        return page_of(map(self._view, found.rows), found.next)
+        found = scope.store.sources.page(scope.tenant, self._position(cursor, limit), limit)
+        return self._page(map(self._view, found.rows), found.next)
 
     def update(self, name: str, **changes: str | None) -> SourceInfo:
         """Change the provider, the description or options. None or "" removes an option."""
@@ -95,7 +95,7 @@ class Sources(Section):
             return self._save(old, new, keys)
 
     def delete(self, name: str) -> None:
-        """Its URL answers 404 from now on. The events that it made stay."""
+        """Its URL refuses every request from now on. The events that it made stay."""
         row = self._find(name)
         with self._scope.audited("source.deleted", name):
             self._store.sources.delete(row["_id"])

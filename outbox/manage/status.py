@@ -64,7 +64,8 @@ class StatusReports:
             events = replace(events, **_from_sample(events, sampled))
             deliveries = replace(deliveries, **_from_sample(deliveries, sampled))
         else:
-            deliveries = stats.backlogs.of_tenant(tenant, now, LIVE_CAP)
+            visible = self._scope.visible_deliveries()
+            deliveries = stats.backlogs.of_tenant(tenant, now, LIVE_CAP, visible)
         return Overview(
             now=now,
             tenant=tenant,

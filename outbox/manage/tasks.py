@@ -16,7 +16,7 @@ from outbox.manage import replays
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
 from outbox.manage.event_views import EventViews, tenant_of
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.scope import Section
 from outbox.manage.task_views import TaskCounts, TaskDetail, TaskInfo
 from outbox.manage.views import Page
@@ -83,7 +83,7 @@ class Tasks(Section):
         if state not in (None, *STATES):
             raise InvalidInput(f"state {state!r:.40} is not one of {', '.join(STATES)}")
         parts, name = _PARTS[state], read_key("the task's name", name)
-        part, *after = read_cursor(cursor, limit) or [0]
+        part, *after = self._position(cursor, limit) or [0]
         if type(part) is not int or not 0 <= part < len(parts):
             raise bad_cursor()
         store, tenant = self._store, self._scope.tenant
@@ -104,7 +104,7 @@ class Tasks(Section):
             part, after = (part, rest) if rest else (part + 1, [])
             if rest or len(found) == limit:
                 break
-        return page_of(found.values(), [part, *after] if part < len(parts) else None)
+        return self._page(found.values(), [part, *after] if part < len(parts) else None)
 
     def counts(self) -> Sequence[TaskCounts]:
         self._require("read")

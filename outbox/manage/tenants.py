@@ -7,7 +7,7 @@ from outbox.endpoints.options import camel
 from outbox.errors import InvalidInput
 from outbox.manage import erasure, export
 from outbox.manage.lifecycle import MAX_ENDPOINTS
-from outbox.manage.paging import DEFAULT_LIMIT, Progress, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT, Progress
 from outbox.manage.scope import Scope, Section
 from outbox.manage.views import Erased, Page, TenantInfo, TenantLimits
 from outbox.model.endpoint import MAX_CONCURRENCY, MAX_RATE_LIMIT, MIN_RATE_LIMIT
@@ -34,12 +34,12 @@ class Tenants(Section):
         scope = self._scope
         if not scope.rights.may_choose_tenant:
             scope.require_administrator("list tenants")
-        after, *rest = read_cursor(cursor, limit) or [""]
+        after, *rest = self._position(cursor, limit) or [""]
         if rest or not isinstance(after, str):
             raise bad_cursor()
         names = scope.store.tenants.names(read_text("the prefix", prefix), after, limit + 1)
         more = [names[limit - 1]] if len(names) > limit else None
-        return page_of(map(TenantInfo, names[:limit]), more)
+        return self._page(map(TenantInfo, names[:limit]), more)
 
     def limits(self, name: str) -> TenantLimits:
         """Return the limits in force: the tenant's own, else the defaults, which "*" names."""

@@ -1,14 +1,14 @@
 """What a token may make of a webhook. The administrator is bound by none of this."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from outbox.endpoints.headers import is_credential
 from outbox.endpoints.kinds import Target
-from outbox.endpoints.options import ALL_OPTIONS, Option, errors_about
+from outbox.endpoints.options import ALL_OPTIONS, InvalidOption, Option
 from outbox.endpoints.urls import MASK, parse_webhook_url
-from outbox.errors import Forbidden, InvalidInput, RateLimited
+from outbox.errors import Forbidden, RateLimited
 from outbox.manage.scope import Scope
 from outbox.model.customer_errors import for_customer
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
@@ -18,6 +18,8 @@ from outbox.model.topology import Binding
 from outbox.routing import RoutingTable
 
 TEST_BURST = 5
+MAX_KEY_WORDS = 16
+BINDINGS_PER_ENDPOINT = 100
 
 _NEW_SUBSCRIBER = "new"  # No endpoint has this id.
 # A customer may always change the description, and how requests log in at their own receiver.
@@ -70,9 +72,26 @@ def authorized(scope: Scope, old: Endpoint | None, new: Endpoint) -> Endpoint:
         _check_limits(scope, old, new)
     if not scope.rights.portal:
         return replace(new, portal_options=new.portal_options - changed)
-    if old and (refused := changed & locked_options(old)):
-        raise Forbidden(f"the option {min(refused)} was set for you: ask us to change it")
+    if old:
+        check_unlocked(scope, old, changed)
     return replace(new, portal=True, portal_options=new.portal_options | changed - {"portal"})
+
+
+def check_unlocked(scope: Scope, endpoint: Endpoint, names: set[str]) -> None:
+    """Call it also for a hidden value that stays the same, or the answer confirms a guess."""
+    if scope.rights.portal and (refused := names & locked_options(endpoint)):
+        raise Forbidden(f"the option {min(refused)} was set for you: ask us to change it")
+
+
+def check_bindings(scope: Scope, keys: Collection[str]) -> None:
+    """The poller keeps every tenant's bindings in memory, with an entry for each word."""
+    if not scope.restricted:
+        return
+    if any(key.count(".") >= MAX_KEY_WORDS for key in keys):
+        raise Forbidden(f"a binding key may have at most {MAX_KEY_WORDS} words: end it with .#")
+    limit = BINDINGS_PER_ENDPOINT * scope.store.tenants.limits(scope.tenant).max_endpoints
+    if scope.store.bindings.count(scope.tenant, by_tenant=True) + len(keys) > limit:
+        raise Forbidden(f"you may have at most {limit:,} bindings: delete some, or use patterns")
 
 
 def check_test_rate(scope: Scope) -> None:
@@ -102,7 +121,7 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     # The catalogue is left aside, since a type may join it later.
     bindings = [replace(binding, only=None) for binding in routes.bindings(scope.tenant)]
     bindings += [
-        Binding(DEFAULT_EXCHANGE, key, _NEW_SUBSCRIBER, to_customer=True) for key in new_keys
+        Binding(DEFAULT_EXCHANGE, key, _NEW_SUBSCRIBER, to_tenant=True) for key in new_keys
     ]
     table = RoutingTable(routes.exchanges(scope.tenant), bindings)
     # An event that is published on another exchange may come to the default one too.
@@ -141,15 +160,27 @@ def check_credentials_stay(
     if not scope.restricted:
         return
     stored = scope.open(old)
-    if parse_webhook_url(new.secret["url"]).same_server(parse_webhook_url(stored.secret["url"])):
-        return
-    headers = stored.shown["headers"] if headers is None else headers
-    if kept := [*_kept_logins(stored, options), *_kept_headers(headers)]:
-        with errors_about("url"):
-            raise InvalidInput(
-                f"the URL names another server, and stored credentials do not follow it: "
-                f"give {' and '.join(kept)} again, or remove what is no longer needed"
-            )
+    given = {option.stored_name: parts or {} for option, parts in options.items() if option.parts}
+    known = [stored.secret["url"], stored.options.get("oauth2", {}).get("tokenUrl")]
+    if _is_elsewhere(new.secret["url"], known[:1]):
+        headers = stored.shown["headers"] if headers is None else headers
+        _refuse_to_move("url", [*_kept_logins(stored, given, *_LOGINS), *_kept_headers(headers)])
+    # The request for an OAuth2 token shows the client certificate too.
+    if (token_url := given.get("oauth2", {}).get("tokenUrl")) and _is_elsewhere(token_url, known):
+        _refuse_to_move("oauth2.token_url", [*_kept_logins(stored, given, "tls")])
+
+
+def _is_elsewhere(url: str, known: Iterable[str | None]) -> bool:
+    return not any(parse_webhook_url(url).same_server(parse_webhook_url(u)) for u in known if u)
+
+
+def _refuse_to_move(field: str, kept: list[str]) -> None:
+    if kept:
+        raise InvalidOption(
+            f"the URL names another server, and stored credentials do not follow it: "
+            f"give {' and '.join(kept)} again, or remove what is no longer needed",
+            field,
+        )
 
 
 def _is_screened(endpoint: Endpoint) -> bool:
@@ -172,9 +203,9 @@ def _check_limits(scope: Scope, old: Endpoint | None, new: Endpoint) -> None:
         )
 
 
-def _kept_logins(stored: Target, options: Mapping[Option, Any]) -> Iterator[str]:
-    given = {option.stored_name: parts or {} for option, parts in options.items() if option.parts}
-    for name, (part, label) in _LOGINS.items():
+def _kept_logins(stored: Target, given: Mapping[str, Any], *names: str) -> Iterator[str]:
+    for name in names:
+        part, label = _LOGINS[name]
         is_kept = name not in given or given[name].get(part) == MASK
         if is_kept and part in stored.options.get(name, {}):
             yield label

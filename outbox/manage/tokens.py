@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
 from outbox.errors import ConfigurationError, InvalidInput
-from outbox.manage.paging import DEFAULT_LIMIT, page_of, read_cursor
+from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.rights import PERMISSIONS
 from outbox.manage.scope import Section
 from outbox.manage.views import NewToken, Page, PortalLink, TokenInfo
@@ -79,16 +79,16 @@ class Tokens(Section):
     ) -> Page[TokenInfo]:
         """`portal` picks the tokens of portal links, or the others."""
         self._scope.require_administrator("list tokens")
-        after = read_cursor(cursor, limit)
+        after = self._position(cursor, limit)
         found = self._store.tokens.page(self._scope.tenant, after, limit, portal)
-        return page_of(map(_view, found.rows), found.next)
+        return self._page(map(_view, found.rows), found.next)
 
     def revoke(self, token_id: str) -> None:
         """The token stops working at once, on every server."""
         scope = self._scope
         scope.require_administrator("revoke tokens")
-        if whole := _TOKEN.fullmatch(read_text("the token's id", token_id)):
-            token_id = whole[1]
+        # A whole token names its id too. The rest is secret, and no error may repeat it.
+        token_id = read_text("the token's id", token_id).strip().removeprefix(TOKEN_PREFIX)[:16]
         row = scope.store.tokens.find([token_id]).get(token_id)
         if row is None or scope.tenant not in (row["tenant"], EVERY_TENANT):
             raise scope.missing("token", token_id)
@@ -105,13 +105,14 @@ class Tokens(Section):
         scope = self._scope
         scope.require_administrator("verify tokens")
         ids = {token: match[1] for token in set(tokens) if (match := _TOKEN.fullmatch(token))}
-        rows = scope.publishing_store.tokens.find(set(ids.values())) if ids else {}
+        if not ids:
+            return [None] * len(tokens)
+        rows = scope.publishing_store.tokens.find_live(set(ids.values()), scope.now())
         valid = {
             token: _view(row)
             for token, token_id in ids.items()
             if (row := rows.get(token_id))
             and _matches(token, row["hash"])
-            and ("expiresAt" not in row or row["expiresAt"] > scope.now())
             and row["tenant"] != TASKS_TENANT
         }
         return [valid.get(token) for token in tokens]

@@ -2,6 +2,7 @@
 
 from outbox.model import delivery
 
+NO_TOKEN = "no OAuth2 token: "
 OUR_FAULT = "we could not send it, and the fault is not your server's"
 
 # These speak only of the customer's own server or consumer, or of a transform.
@@ -27,6 +28,8 @@ _BY_START = {
 
 def for_customer(error: str) -> str:
     """An error that is not listed here is never shown, since it may tell of the deployment."""
+    if error.startswith(NO_TOKEN):
+        return NO_TOKEN + for_customer(error.removeprefix(NO_TOKEN))
     if error.startswith(_CLEAR_ALREADY):
         return error.removesuffix(" (see OUTBOX_CA_FILE)")
     return next((text for start, text in _BY_START.items() if error.startswith(start)), OUR_FAULT)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from outbox.errors import InvalidInput
 from outbox.model.durations import to_seconds
+from outbox.model.names import EVERY_TENANT
 from outbox.model.numbers import whole_number
 
 DEFAULT_MAX_CONCURRENCY = 50
@@ -155,6 +156,11 @@ class Endpoint:
         """The description and the metadata, where they are set."""
         notes = {name: self.options[name] for name in sorted(NOTES) if name in self.options}
         return notes | ({"metadata": json.loads(notes["metadata"])} if "metadata" in notes else {})
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether only the administrator may learn of its deliveries."""
+        return self.tenant == EVERY_TENANT and self.kind != Kind.HANDLER
 
     @property
     def is_active(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from outbox.model.delivery import identity
-from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.event import event_ref
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 
@@ -68,7 +68,7 @@ def circuit_changed(endpoint: Endpoint, change: Mapping[str, Any]) -> Notice:
 
 def _about(endpoint: Endpoint | None, tenant: str) -> dict[str, object]:
     """A customer's token reads its tenant's notices, so they tell no more than the API would."""
-    if endpoint is None or (endpoint.tenant == EVERY_TENANT and endpoint.kind != Kind.HANDLER):
+    if endpoint is None or endpoint.is_hidden:
         return {"endpoint": None}
     has_notes = endpoint.kind in CUSTOMER_KINDS or tenant == DEFAULT_TENANT
     return {"endpoint": endpoint.name} | (endpoint.notes if has_notes else {})

@@ -33,8 +33,8 @@ class Binding:
     # Its endpoint passes over the events that a customer's token published.
     own_events_only: bool = field(default=False, compare=False, repr=False)
     # What passes a token's binding between exchanges goes on only to its tenant's own endpoints.
-    by_customer: bool = field(default=False, compare=False, repr=False)
-    to_customer: bool = field(default=False, compare=False, repr=False)
+    by_token: bool = field(default=False, compare=False, repr=False)
+    to_tenant: bool = field(default=False, compare=False, repr=False)
 
 
 def check_binding_key(key: object) -> str:

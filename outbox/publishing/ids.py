@@ -23,9 +23,11 @@ class RisingIds:
         self._last = 0
 
     def take(self) -> ObjectId:
-        first_of_second = int(self._clock()) << 64 | self._process
+        # The end is the fraction of the second. A counter would tell of other tenants' traffic.
+        seconds, fraction = divmod(int(self._clock() * 2**24), 2**24)
+        earliest = seconds << 64 | self._process | fraction
         with self._lock:
-            self._last = number = max(self._last + 1, first_of_second)
+            self._last = number = max(self._last + 1, earliest)
         return ObjectId(number.to_bytes(12))
 
 

@@ -86,15 +86,15 @@ class RoutingTable:
         waiting = [(start, False)]
         seen = set(waiting)
         while waiting:
-            name, via_customer = waiting.pop()
+            name, via_token = waiting.pop()
             exchange = self._exchanges.get(name)
             for binding in exchange.match(routing_key) if exchange else ():
                 if binding.only is not None and routing_key not in binding.only:
                     continue
-                if binding.endpoint is not None and (binding.to_customer or not via_customer):
+                if binding.endpoint is not None and (binding.to_tenant or not via_token):
                     endpoints.add(binding.endpoint)
                 elif binding.exchange is not None:
-                    step = (binding.exchange, via_customer or binding.by_customer)
+                    step = (binding.exchange, via_token or binding.by_token)
                     waiting += {step} - seen
                     seen.add(step)
         return tuple(sorted(endpoints))

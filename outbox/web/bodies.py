@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import IO
+from weakref import WeakValueDictionary
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -29,15 +30,28 @@ class LargeBodies:
     def __init__(self) -> None:
         self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
         self._huge = RequestSlots(1, BODY_TIMEOUT)
+        self._shares = WeakValueDictionary[str, RequestSlots]()  # by the tenant of a token
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
         with SpooledTemporaryFile(SMALL_BODY) as file:
             size = await _receive(request, limit, advice, file.write)
             file.seek(0)
-            slots = self._huge if size > _HUGE_BODY else self._large
-            async with slots.take() if size > SMALL_BODY else nullcontext():
+            async with AsyncExitStack() as held:
+                for slots in self._slots_for(request, size):
+                    await held.enter_async_context(slots.take())
                 yield file
+
+    def _slots_for(self, request: Request, size: int) -> list[RequestSlots]:
+        """One tenant's tokens get half of the room, however long their requests take."""
+        if size <= SMALL_BODY:
+            return []
+        shared = self._huge if size > _HUGE_BODY else self._large
+        admin = getattr(request.state, "admin", None)
+        if admin is None or not admin.is_restricted:
+            return [shared]
+        half = RequestSlots(_LARGE_AT_ONCE // 2, BODY_TIMEOUT)
+        return [self._shares.setdefault(admin.tenant, half), shared]
 
 
 async def read_body(request: Request, limit: int, advice: str) -> bytes:

@@ -8,6 +8,7 @@ from outbox.web.middleware import MAX_HEADER_BYTES
 
 HEADER_TIMEOUT = 10.0
 STALL_TIMEOUT = 60.0
+MAX_PIPELINED = 100
 # This is well above the limit that `RequestChecks` applies, whose answer says what was wrong.
 MAX_HEAD_BYTES = 16 * MAX_HEADER_BYTES
 
@@ -50,6 +51,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_timer()
         self._head_bytes = 0
         super().on_headers_complete()
+        if len(self.pipeline) > MAX_PIPELINED:
+            self.transport.close()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -25,6 +25,7 @@ class AuthenticatedRoute(APIRoute):
         return await self.in_slot(request, handle)
 
     async def in_slot(self, request: Request, handle: Handler) -> Response:
+        await authenticate(request)  # The token may have been revoked while the body arrived.
         async with request.app.state.slots.take():
             return await handle(request)
 

@@ -6,11 +6,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
-from outbox.errors import TooLarge
+from outbox.errors import BadSignature, NotFound, TooLarge
 from outbox.manage import Admin
 from outbox.manage.views import SourceInfo
 from outbox.web.route import base_url
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
+
+# Anyone gets this answer, so it names no provider, and does not say whether the source exists.
+_REFUSED = "no source at this URL accepts the signature: `outbox source show` gives the reason"
 
 
 def install(app: FastAPI, admin: Admin) -> None:
@@ -29,6 +32,8 @@ def install(app: FastAPI, admin: Admin) -> None:
                     result = await run_in_threadpool(
                         lambda: sources.receive(name, file.read(), request.headers)
                     )
+        except (NotFound, BadSignature):
+            raise BadSignature(_REFUSED) from None
         except TooLarge as error:
             if not is_read:
                 async with slots.take(), state.slots.take():

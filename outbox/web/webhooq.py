@@ -1,5 +1,6 @@
 """The routes of Webhooq, an HTTP message broker: see docs/reference/webhooq.md."""
 
+import difflib
 import re
 import uuid
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ _LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
 
 class _Route(AuthenticatedRoute):
     async def serve(self, request: Request, handle: Handler) -> Response:
+        for name in request.query_params.keys() - {"tenant"}:
+            if difflib.get_close_matches(name.lower(), ["tenant"]):
+                raise InvalidInput(f"{name!r:.100} is not a parameter: did you mean tenant?")
         advice = "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
         limit = settings_of(request).max_payload
         async with request.app.state.bodies.receive(request, limit, advice) as request.state.body:
@@ -163,7 +167,7 @@ def _forwarded(request: Request) -> dict[str, str]:
         for name, value in values.items()
         if not is_reserved(name)
         and name not in (*per_hop, *_CREDENTIAL_HEADERS)
-        and not (token and token in value.split())
+        and not (token and token in value)
     }
 
 

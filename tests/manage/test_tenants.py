@@ -4,6 +4,7 @@ import pytest
 from outbox import Forbidden, NotFound, Reject, handler
 from outbox.errors import Unauthorized
 from outbox.manage.views import Replayed, ReplayPreview
+from outbox.store.monitoring.stats import Stats
 from tests.manage.helpers import BROKER, URL, only
 
 
@@ -169,7 +170,10 @@ def test_a_token_is_stored_hashed_and_can_be_revoked(admin, db):
     assert admin.tokens.verify(new.token) is None
 
 
-def test_only_the_administrator_sees_an_endpoint_for_every_tenant(admin, drain, receiver):
+def test_only_the_administrator_sees_an_endpoint_for_every_tenant(
+    admin, store, drain, receiver, monkeypatch
+):
+    monkeypatch.setattr(Stats, "attempt", store.stats.attempt)  # `drain` stores no counts.
     everyone = admin.for_tenant("*")
     receiver.respond = lambda request: 500
     everyone.endpoints.add("feed", receiver.url(), keys="#", filter={"n": 1})
@@ -194,4 +198,19 @@ def test_only_the_administrator_sees_an_endpoint_for_every_tenant(admin, drain, 
             viewer.endpoints.get("feed")
         with pytest.raises(NotFound):
             viewer.deliveries.attempts(to_feed.id)
-    assert admin.restricted().deliveries.replay_matching() == Replayed(0)
+    token = admin.restricted()
+    assert token.deliveries.replay_matching() == Replayed(0)
+    store.stats.flush(store.clock.now())
+    overview = token.status.overview()
+    assert (overview.deliveries.failed.value, sum(one.failed for one in overview.series)) == (0, 0)
+    assert admin.status.overview().deliveries.failed.value == 1
+    assert sum(one.failed for one in everyone.status.overview().series) == 1
+
+    admin.exchanges.add("orders")
+    admin.bindings.add("orders", "#", exchange="events")
+    with pytest.raises(Forbidden):
+        token.bindings.remove("orders", "#", exchange="events")
+
+    everyone.endpoints.delete("feed")
+    assert admin.deliveries.list().items
+    assert not token.deliveries.list().items

@@ -1,13 +1,16 @@
 """A token keeps within its limits, and gains nothing by changing what the staff set up."""
 
+import base64
 from concurrent.futures import ThreadPoolExecutor
 
+import bson
 import pytest
 
-from outbox import Forbidden, InvalidInput
+from outbox import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.errors import RateLimited
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
 from tests.manage.helpers import URL, staffs_name
+from tests.support.waiting import wait_for
 
 ELSEWHERE = "http://127.0.0.1:10/never-called"
 OAUTH2 = {"token_url": URL, "client_id": "shop", "client_secret": "hush"}
@@ -45,6 +48,99 @@ def test_no_token_can_take_a_stored_login_to_another_server(admin, portal, pki, 
     portal.endpoints.update("a", url=ELSEWHERE, **{name: None})
 
 
+def test_no_token_can_take_a_stored_client_key_to_a_token_server(admin, portal, pki):  # noqa: F811
+    admin.endpoints.add("a", URL, portal=True, tls=pki[1])
+    elsewhere = OAUTH2 | {"token_url": ELSEWHERE}
+    for caller in (portal, admin.restricted()):
+        with pytest.raises(InvalidInput, match=r"another server.*TLS client key again"):
+            caller.endpoints.update("a", oauth2=elsewhere)
+    portal.endpoints.update("a", oauth2=elsewhere, tls=pki[1])
+    portal.endpoints.update("a", oauth2=elsewhere | {"scope": "write"})
+
+
+def test_an_edit_that_races_with_hiding_does_not_bring_the_endpoint_back(
+    admin, portal, store, monkeypatch
+):
+    admin.endpoints.add("a", URL, portal=True)
+    reconfigure = store.endpoint_catalog.reconfigure
+
+    def hide_first(endpoint):
+        monkeypatch.setattr(store.endpoint_catalog, "reconfigure", reconfigure)
+        admin.endpoints.update("a", portal=False)
+        return reconfigure(endpoint)
+
+    monkeypatch.setattr(store.endpoint_catalog, "reconfigure", hide_first)
+    with pytest.raises(NotFound):
+        portal.endpoints.rotate_secret("a")
+    assert not admin.endpoints.get("a").portal
+
+
+def test_a_portal_cannot_confirm_a_guess_at_a_hidden_option(admin, portal):
+    admin.endpoints.add("a", URL, portal=True, metadata={"risk": "high"})
+    with pytest.raises(Forbidden, match="metadata was set for you"):
+        portal.endpoints.update("a", metadata={"risk": "high"})
+
+
+def test_a_portals_backfill_ignores_a_binding_that_the_staff_add_later(
+    admin, portal, drain, receiver
+):
+    for key in ("order.paid", "internal"):
+        admin.events.publish(key)
+    drain()
+    portal.endpoints.add("a", receiver.url(), keys="#")
+    portal.endpoints.backfill("a")
+    admin.bindings.add("events", "internal", endpoint=staffs_name(admin, "a"))
+    with pytest.raises(Conflict, match="let it finish"):
+        admin.endpoints.backfill(staffs_name(admin, "a"))
+    wait_for(lambda: drain() and not portal.endpoints.get("a").backfill.running)
+    assert [one.headers["outbox-routing-key"] for one in receiver.requests] == ["order.paid"]
+
+
+def test_a_portal_leaves_the_bindings_from_other_exchanges_alone(admin, portal):
+    admin.exchanges.add("internal")
+    admin.endpoints.add("a", URL, portal=True, keys="#", source="internal")
+    with pytest.raises(Forbidden, match="any exchange but"):
+        portal.bindings.remove("internal", "#", endpoint="a")
+
+
+def test_a_tokens_bindings_are_limited_in_number_and_in_words(admin, portal):
+    admin.tenants.set_limits("default", max_endpoints=1)
+    portal.endpoints.add("a", URL, keys=[f"k{number}" for number in range(99)])
+    with pytest.raises(Forbidden, match="16 words"):
+        portal.bindings.add("events", "." * 16, endpoint="a")
+    portal.bindings.add("events", "." * 15, endpoint="a")
+    with pytest.raises(Forbidden, match="100 bindings"):
+        portal.bindings.add("events", "more", endpoint="a")
+    admin.bindings.add("events", "." * 16, endpoint=staffs_name(admin, "a"))
+
+
+def test_a_change_keeps_its_audit_entry_when_its_keys_are_refused(admin, store, monkeypatch):
+    monkeypatch.setattr(store.schema, "is_standalone", lambda: True)
+    admin.endpoints.add("a", URL)
+    with pytest.raises(Forbidden):
+        admin.restricted().endpoints.update("a", url=ELSEWHERE, keys=["." * 16])
+    assert admin.endpoints.get("a").destination == ELSEWHERE
+    assert admin.audit_log.list(action="endpoint.updated").items
+
+
+def test_a_cursor_can_be_neither_read_nor_made(admin, portal):
+    for name in ("first", "second"):
+        admin.endpoints.add(name, URL, portal=True)
+    cursor = portal.endpoints.list(limit=1).next_cursor
+    assert b"second" not in base64.urlsafe_b64decode(cursor + "==")
+    assert [one.name for one in portal.endpoints.list(cursor=cursor)] == ["second"]
+    forged = base64.urlsafe_b64encode(bson.encode({"": ["f", "x"]})).decode().rstrip("=")
+    with pytest.raises(InvalidInput, match="cursor"):
+        portal.deliveries.list(cursor=forged)
+
+
+def test_no_error_repeats_a_mistyped_token(admin):
+    token = admin.tokens.create().token
+    with pytest.raises(NotFound) as refusal:
+        admin.tokens.revoke(token.replace("obx_", "obx_x"))
+    assert token[-20:] not in str(refusal.value)
+
+
 def test_a_token_in_the_path_cannot_be_moved_to_where_it_shows(admin, portal):
     added = admin.endpoints.add("a", f"{URL}/key/opensesame", portal=True)
     assert added.destination == f"{URL}/key/***"
@@ -53,13 +149,14 @@ def test_a_token_in_the_path_cannot_be_moved_to_where_it_shows(admin, portal):
     assert portal.endpoints.update("a", url=f"{URL}/v2/key/***").destination.endswith("/key/***")
 
 
-def test_a_portal_cannot_backfill_through_a_binding_of_the_staff(admin, portal):
+def test_a_portal_cannot_backfill_through_a_binding_of_the_staff(admin, portal, drain):
     portal.endpoints.add("a", URL, keys="order.paid")
     outside = staffs_name(admin, "a")
     admin.bindings.add("events", "internal", endpoint=outside)
     with pytest.raises(Forbidden, match="binding from outside"):
         portal.endpoints.backfill("a")
     admin.restricted().endpoints.backfill(outside)
+    wait_for(lambda: drain() and not portal.endpoints.get("a").backfill.running)
     admin.bindings.remove("events", "internal", endpoint=outside)
     portal.endpoints.backfill("a")
 

@@ -95,6 +95,12 @@ def test_ids_rise_when_the_clock_steps_back_and_the_counter_is_full():
     assert taken[-1].generation_time.timestamp() == 101
 
 
+def test_an_id_does_not_tell_how_many_were_taken_before_it():
+    ids = RisingIds(clock=iter([100.1, 100.2, 100.5, 101.5]).__next__)
+    *_, after_many, after_none = (ids.take() for _ in range(4))
+    assert after_many.binary[4:] == after_none.binary[4:]
+
+
 def test_a_forked_child_takes_other_ids():
     program = (
         "import os; from outbox.publishing.ids import next_id; next_id(); child = os.fork(); "

@@ -197,6 +197,8 @@ def test_the_manual_lists_every_setting_with_its_default():
 def test_users_text_cannot_forge_a_log_line():
     record = logging.makeLogRecord({"name": "outbox.x", "msg": "a\nb\x1b[2J", "eventId": 'c\n"d"'})
     assert logs.TextFormatter().format(record).endswith(r'a\nb\x1b[2J eventId="c\n\"d\""')
+    record.exc_info = (ValueError, ValueError("a\n[forged]\x1b"), None)
+    assert logs.TextFormatter().format(record).endswith("\n  [forged]\\x1b")
 
 
 def test_an_outage_is_one_line_without_credentials(caplog):

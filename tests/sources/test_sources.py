@@ -82,10 +82,13 @@ def test_refusals_store_no_event_and_show_on_the_page_with_their_reason(serve, d
         (from_stripe(type="line\nbreak"), 400),
     ]:
         problem(post(api, request), status)
-    problem(post(api, from_stripe(), "/sources/default/other"), 404)
+    unsigned = (b"{}", {})
+    assert len({post(api, unsigned, path).text for path in (PATH, "/sources/acme/other")}) == 1
+    problem(post(api, from_stripe(), "/sources/default/other"), 401)
     assert db.outbox_events.count_documents({}) == 0
     shown = operator.open(page.path).texts("#refusals li")
     words = ("control character", "no id", "OUTBOX_MAX_PAYLOAD", "timestamp", "2 requests")
+    words += ("is missing",)
     assert [sum(word in line for line in shown) for word in words] == [1] * len(shown)
 
     page.press("Rotate secret", secret="wrong", overlap="0")
@@ -94,7 +97,7 @@ def test_refusals_store_no_event_and_show_on_the_page_with_their_reason(serve, d
     page.press("Save", description="Billing")
     assert ok(api.get("sources/pay"))["description"] == "Billing"
     assert "no source yet" in page.press("Delete").text
-    problem(post(api, from_stripe(secret="wrong")), 404)
+    problem(post(api, from_stripe(secret="wrong")), 401)
 
 
 def test_a_write_that_no_majority_confirmed_is_not_acknowledged(api, admin, mongo_client):

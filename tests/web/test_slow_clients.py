@@ -2,10 +2,16 @@
 
 import http.client
 import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
+from starlette.requests import Request
 
-from outbox.manage.tokens import Tokens
+from outbox.manage.deliveries import Deliveries
+from outbox.manage.views import Replayed
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.protocol import BoundedProtocol
 from tests.support.waiting import wait_for
@@ -14,27 +20,63 @@ from tests.web.server import ADMIN_TOKEN, ok, problem
 EVENT = {"routingKey": "k"}
 
 
+@pytest.mark.parametrize("ending", ["revoked", "erased"])
 @pytest.mark.parametrize(
     ("path", "body"),
     [("events", EVENT), ("event-batches", {"events": [EVENT]}), ("exchanges", {"name": "late"})],
 )
-def test_a_request_that_outlasts_its_tenants_erasure_is_refused(
-    serve, admin, db, monkeypatch, path, body
+def test_a_request_that_outlasts_its_token_or_its_tenant_is_refused(
+    serve, admin, db, monkeypatch, path, body, ending
 ):
-    verified, verify = [], Tokens.verify_many
-    monkeypatch.setattr(Tokens, "verify_many", lambda *a: (verify(*a), verified.append(1))[0])
-    api, text = serve(), json.dumps(body).encode()
-    token = admin.for_tenant("acme").tokens.create().token
+    reading, stream = [], Request.stream
+    monkeypatch.setattr(Request, "stream", lambda self: reading.append(1) or stream(self))
+    api, text, acme = serve(), json.dumps(body).encode(), admin.for_tenant("acme")
+    token = acme.tokens.create().token if ending == "revoked" else ADMIN_TOKEN
     slow = http.client.HTTPConnection("127.0.0.1", api.port, timeout=60)
     headers = {"Authorization": f"Bearer {token}", "Content-Length": str(len(text))}
-    slow.request("POST", f"/api/v1/{path}", text[:1], headers)
-    wait_for(lambda: verified)
-    ok(api.delete("tenants/acme"), 204)
+    slow.request("POST", f"/api/v1/{path}?tenant=acme", text[:1], headers)
+    wait_for(lambda: reading)
+    ok(api.delete(f"tokens/{token}?tenant=acme" if ending == "revoked" else "tenants/acme"), 204)
     slow.send(text[1:])
-    assert slow.getresponse().status == 409
+    assert slow.getresponse().status == (401 if ending == "revoked" else 409)
     slow.close()
     assert db.outbox_events.count_documents({}) == db.outbox_exchanges.count_documents({}) == 0
     ok(api.post(f"{path}?tenant=acme", json=body), 201 if path == "exchanges" else 202)
+
+
+def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin, monkeypatch):
+    begun, may_end = [], threading.Event()
+
+    def long_replay(*_, **__):
+        begun.append(1)
+        may_end.wait()
+        return Replayed()
+
+    monkeypatch.setattr(Deliveries, "replay_matching", long_replay)
+    acme, padded = admin.for_tenant("acme"), " " * 100_000 + "{}"
+    token = acme.tokens.create().token
+    with ThreadPoolExecutor(4) as threads:
+        try:
+            for _ in range(4):
+                threads.submit(api.using(token).post, "delivery-replays", data=padded)
+            wait_for(lambda: len(begun) >= 2)
+            ok(api.post("events", json=EVENT | {"payload": "x" * 100_000}), 202)
+            assert len(begun) == 2
+        finally:
+            may_end.set()
+    acme.endpoints.add_pull("jobs")
+    consumer = api.using(acme.endpoints.secret("jobs"))
+    assert "65,536" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
+
+
+def test_a_connection_that_queues_requests_without_end_is_closed(api):
+    answers = b""
+    with socket.create_connection(("127.0.0.1", api.port), timeout=60) as link:
+        link.sendall(b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n" * 1000)
+        with suppress(ConnectionResetError):
+            while chunk := link.recv(65536):
+                answers += chunk
+    assert answers.count(b"HTTP/1.1 200") < 1000
 
 
 @pytest.fixture

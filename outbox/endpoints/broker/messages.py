@@ -60,6 +60,7 @@ def _task(
         "content_type": event.content_type,
         "headers": headers,
         "attempt": event.attempt,
+        "by_tenant": event.by_tenant,
         "body": body,
         "body_encoding": encoding,
     }

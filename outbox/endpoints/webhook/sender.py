@@ -22,6 +22,7 @@ from outbox.endpoints.webhook.replies import (
 )
 from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate, credentials_in
 from outbox.endpoints.webhook.tls import own_context
+from outbox.model.customer_errors import NO_TOKEN
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
 from outbox.model.reply import MAX_EXCERPT, Outcome, Reply
@@ -70,7 +71,7 @@ class WebhookSender:
             if not timeout.expired() and type(error) is not TimeoutError:
                 failure = unanswered(error, redact, self._connections.proxy)
             if template.tokens and token is None:
-                return replace(failure, summary=f"no OAuth2 token: {failure.summary}")
+                return replace(failure, summary=NO_TOKEN + failure.summary)
             if not (status := status_of_unreadable(error)):
                 is_untried = template.address.origin.scheme == "https" and not template.has_answered
                 return with_certificate_hint(failure) if is_untried else failure

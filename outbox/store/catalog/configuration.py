@@ -78,7 +78,10 @@ class EndpointCatalog:
         return self._endpoints.distinct("_id", {"tenant": EVERY_TENANT})
 
     def ids_of_deployment(self, tenant: str) -> set[str]:
-        query = _serving(tenant) | {"kind": {"$nin": CUSTOMER_KINDS}}
+        """The endpoints that the tenant's events reach, but its tokens do not control."""
+        query = _serving(tenant) | {
+            "$or": [{"tenant": EVERY_TENANT}, {"kind": {"$nin": CUSTOMER_KINDS}}]
+        }
         return {row["_id"] for row in self._endpoints.find(query, {"_id": 1})}
 
     def of_queue(self, tenant: str, queue: str) -> list[Endpoint]:
@@ -189,8 +192,10 @@ class BindingCatalog:
         query = {name: value for name, value in wanted.items() if value is not None}
         return page_ascending(self._bindings, "binding", _BINDING, tenant, query, after, limit)
 
-    def count(self, tenant: str) -> int:
-        return self._bindings.count_documents({"tenant": tenant})
+    def count(self, tenant: str, *, by_tenant: bool = False) -> int:
+        """With `by_tenant`, count only those that the tenant's tokens made."""
+        owner = {"byTenant": True} if by_tenant else {}
+        return self._bindings.count_documents({"tenant": tenant} | owner)
 
 
 class QueueCatalog:

@@ -61,8 +61,8 @@ class Routes:
             Binding(
                 only=catalogue() if row.pop("catalogued", False) else None,
                 own_events_only=row.get("endpoint") in guarded,
-                by_customer=row.pop("byTenant", False),
-                to_customer=row.get("endpoint") in theirs,
+                by_token=row.pop("byTenant", False),
+                to_tenant=row.get("endpoint") in theirs,
                 **row,
             )
             for row in found

@@ -99,10 +99,16 @@ class Tenants:
         )
         return frozenset(self._endpoints.distinct("_id", query))
 
-    def shared_endpoint_ids(self) -> frozenset[str]:
-        """Return the endpoints for every tenant, apart from handlers."""
+    def hidden_endpoint_ids(self) -> frozenset[str]:
+        """Return the endpoints for every tenant, apart from handlers, and also the deleted ones."""
         query = {"tenant": EVERY_TENANT, "kind": {"$ne": Kind.HANDLER}}
-        return frozenset(self._endpoints.distinct("_id", query))
+        ids = self._endpoints.distinct("_id", query)
+        return frozenset(ids + self._tenants.distinct("deletedHidden", {"_id": EVERY_TENANT}))
+
+    def keep_hidden(self, endpoint_id: str) -> None:
+        """Call it before deleting a hidden endpoint, since its deliveries outlive it."""
+        update = {"$addToSet": {"deletedHidden": endpoint_id}}
+        self._tenants.update_one({"_id": EVERY_TENANT}, update, upsert=True)
 
     def begin_erasure(self, tenant: str, now: datetime) -> None:
         self._tenants.update_one({"_id": tenant}, {"$min": {"erasingSince": now}}, upsert=True)

@@ -29,6 +29,10 @@ class Tokens:
     def find(self, ids: Collection[str]) -> dict[str, TokenRow]:
         return {row["_id"]: cast(TokenRow, row) for row in self._tokens.find({"_id": among(ids)})}
 
+    def find_live(self, ids: Collection[str], now: datetime) -> dict[str, TokenRow]:
+        rows = self.find(ids).items()
+        return {id_: row for id_, row in rows if "expiresAt" not in row or row["expiresAt"] > now}
+
     def page(
         self, tenant: str, after: Position | None, limit: int, portal: bool | None = None
     ) -> RowPage[TokenRow]:

@@ -59,6 +59,8 @@ def _rank(row: DeliveryRow) -> str:
 
 
 def _time_of(delivery_id: str) -> datetime:
+    if len(delivery_id) < TIME_DIGITS:  # With fewer digits, a "millisecond" would span all time.
+        raise bad_cursor()
     try:
         milliseconds = int(delivery_id[:TIME_DIGITS], 16)
         return datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=milliseconds)

@@ -12,6 +12,7 @@ from outbox.model.endpoint import Kind, State
 from outbox.model.fields import tenant_spellings
 from outbox.model.names import Status
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
+from outbox.store.deliveries.browse import EndpointChoice
 from outbox.store.deliveries.rows import endpoint_of, of_endpoints
 from outbox.store.events.queue import scan_queue
 from outbox.store.events.states import PENDING, TO_ROUTE, UNBOUND
@@ -81,12 +82,18 @@ class Backlogs:
     def of_all(self, now: datetime, cap: int) -> Backlog:
         return self._of(None, self._count("open", {"status": Status.FAILED}, cap), now, cap)
 
-    def of_tenant(self, tenant: str, now: datetime, cap: int) -> Backlog:
-        """Count what is open at the tenant's own endpoints, and all its failed deliveries."""
+    def of_tenant(self, tenant: str, now: datetime, cap: int, visible: EndpointChoice) -> Backlog:
+        """Count what is open at the tenant's own endpoints, and what failed at `visible` ones."""
         # `distinct` takes no hint before MongoDB 7.1.
         own = self._endpoints.find({"tenant": tenant}, {"_id": 1}, batch_size=_ONE_BATCH)
         ids = [row["_id"] for row in own.hint("tenant")]
-        failed = self._count("failed", {"tenant": tenant, "status": Status.FAILED}, cap)
+        query = {"tenant": tenant, "status": Status.FAILED}
+        failed = self._count("failed", query, cap)
+        if failed and visible.condition:
+            first: list[Document] = [{"$match": query}, {"$limit": cap}]
+            stages = [*first, {"$match": visible.condition}, {"$count": "n"}]
+            seen = sum(row["n"] for row in self._deliveries.aggregate(stages, hint="failed"))
+            failed = Count(seen, failed.accuracy)
         return self._of(self._busy(ids), failed, now, cap)
 
     def of_endpoints(self, ids: Collection[str], now: datetime, cap: int) -> dict[str, Backlog]:

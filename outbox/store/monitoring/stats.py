@@ -77,10 +77,14 @@ class Stats:
                 self._amounts[".".join((name, *labels.values()))] += amount
 
     def attempt(self, tenant: str, outcome: str, duration: float, latency: float | None) -> None:
-        """Count one attempt. `latency` runs from routing to success, in seconds."""
+        """Count one attempt. `latency` runs from routing to success, in seconds.
+
+        With the tenant "*" it shows only in the chart of all tenants.
+        """
         with self._lock:
             self._outcomes[outcome] += 1
-            self._tenants.setdefault(tenant, [0, 0])[outcome != "succeeded"] += 1
+            if tenant != EVERY_TENANT:
+                self._tenants.setdefault(tenant, [0, 0])[outcome != "succeeded"] += 1
             amounts = self._amounts
             amounts[_DURATION_PATHS[bisect_left(DURATION_BUCKETS, duration)]] += 1
             amounts["duration.sum"] += duration

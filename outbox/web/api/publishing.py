@@ -1,6 +1,7 @@
 """Publishing events. The usual request, one small event, takes a shorter way than the rest."""
 
 import base64
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -18,9 +19,10 @@ from outbox.settings import Settings
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
 from outbox.web.api.json_body import read_json
 from outbox.web.bodies import SMALL_BODY, announced_size, read_body
-from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
+from outbox.web.route import CallersAdmin, Handler, authenticate, callers_admin, idempotency_key
 
 _ENVELOPE = 64 * 1024
+_LATE_BODY_SECONDS = 0.001
 
 
 class Event(Body):
@@ -71,7 +73,10 @@ class _OneEvent(JsonRoute):
         if not 0 < (announced_size(request) or 0) <= SMALL_BODY:
             return await super().serve(request, handle)
         self.check_query(request)
+        began = time.monotonic()
         value = read_json(await read_body(request, SMALL_BODY, "announce its true size"))
+        if time.monotonic() - began > _LATE_BODY_SECONDS:
+            await authenticate(request)  # The token may have been revoked meanwhile.
         admin = await callers_admin(request, request.query_params.get("tenant"))
         try:
             event = Event.model_validate(value)

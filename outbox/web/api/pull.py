@@ -14,8 +14,10 @@ from outbox.manage.consumer import Consumer, check_wait
 from outbox.manage.views import Answered, View
 from outbox.model.message import ReceivedMessage
 from outbox.model.reply import MAX_ERROR
+from outbox.settings import Settings
 from outbox.web.access import bearer_token
 from outbox.web.api.common import Body, JsonRoute, Name, json_router
+from outbox.web.bodies import SMALL_BODY
 from outbox.web.route import Handler, Tenant, callers_admin
 
 
@@ -31,8 +33,12 @@ class ConsumerRoute(JsonRoute):
             request.state.consumer = await run_in_threadpool(state.access.consumer_for, token, name)
         return None
 
+    def body_limit(self, settings: Settings) -> int:
+        """A consumer that waits for messages must not hold the room for large bodies."""
+        return SMALL_BODY if self.endpoint is receive_messages else super().body_limit(settings)
+
     async def in_slot(self, request: Request, handle: Handler) -> Response:
-        """Each route takes a slot only while it uses MongoDB, and none while it waits."""
+        """Each route takes a slot only while it uses MongoDB, and checks its caller each time."""
         return await handle(request)
 
 

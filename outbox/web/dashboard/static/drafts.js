@@ -2,6 +2,8 @@
 // puts it back when that form is next opened. It stays in this tab's storage, and only until then.
 
 const form = document.querySelector(".keeps-draft");
+// Somebody else may be the next to sign in, so a draft leaves these fields out.
+const CREDENTIAL = /^(headers|csrf)$|(secret|client_key)$/;
 const keyOf = (url) => `draft ${url}`;
 
 function restore(draft) {
@@ -13,7 +15,7 @@ function restore(draft) {
   }
   form.insertAdjacentHTML(
     "afterbegin",
-    '<p class="notice warn" role="status">This is what you had typed. It is not saved yet.</p>',
+    '<p class="notice warn" role="status">This is what you had typed, apart from headers and secrets. It is not saved yet.</p>',
   );
 }
 
@@ -29,7 +31,8 @@ try {
   const draft = form && takeOut(keyOf(form.action));
   if (draft) restore(new URLSearchParams(draft));
   form?.addEventListener("submit", () => {
-    const typed = String(new URLSearchParams(new FormData(form)));
+    const kept = [...new FormData(form)].filter(([name]) => !CREDENTIAL.test(name));
+    const typed = String(new URLSearchParams(kept));
     sessionStorage.setItem("sent", JSON.stringify([keyOf(form.action), typed]));
   });
 } catch (error) {
