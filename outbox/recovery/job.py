@@ -3,14 +3,14 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import closing
 
 from outbox.dispatch.sending import ClosablePublisher
 from outbox.dispatch.settle import settle
 from outbox.leader import Elected, Election, Failed, Skipped, current_lease
 from outbox.logs import Outage
 from outbox.recovery.mongo import MongoRecoveryStore
-from outbox.recovery.phases import recover
-from outbox.recovery.result import RecoveryResult
+from outbox.recovery.phases import RecoveryResult, recover
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.shards import EVERYTHING, Partition
@@ -45,7 +45,12 @@ class RecoveryJob:
         self, *, catch_up: bool, stopping: Callable[[], bool] = lambda: False
     ) -> Elected[list[RecoveryResult]] | Skipped | Failed:
         """One pass. With `catch_up`, the next follows at once for as long as they are full."""
-        return self._election.run(lambda: self._passes(catch_up, stopping))
+        with closing(self._publisher):
+            outcome = self._election.run(lambda: self._passes(catch_up, stopping))
+        # A worker's heartbeat already reports a MongoDB that cannot be reached for the lease.
+        if isinstance(outcome, Failed) and outcome.started:
+            self._outage.failed(outcome.error)
+        return outcome
 
     def run_until(self, ended: threading.Event) -> None:
         while not ended.wait(self._settings.recovery_interval):
@@ -59,35 +64,33 @@ class RecoveryJob:
             return stopping() or lease.lost
 
         results: list[RecoveryResult] = []
-        try:
-            while True:
-                result = recover(
-                    MongoRecoveryStore(store, self._settings, self._partition),
-                    self._publisher,
-                    batch_limit=limit,
-                    refill=self._settings.recovery_refill,
-                    should_stop=should_stop,
-                )
-                results.append(result)
-                self._note(result)
-                if result.error:
-                    return results
-                if result.abandoned:
-                    settle(store, store.clock.now(), result.abandoned, self._partition)
-                store.workers.note_pulse("recover", self._node, store.clock.now())
-                full = 0 < limit <= result.recovered + result.abandoned
-                if not (catch_up and full) or should_stop():
-                    return results
-        finally:
-            self._publisher.close()
+        while True:
+            result = recover(
+                MongoRecoveryStore(store, self._settings, self._partition),
+                self._publisher,
+                batch_limit=limit,
+                refill=self._settings.recovery_refill,
+                should_stop=should_stop,
+            )
+            results.append(result)
+            self._count(result)
+            if result.error:
+                self._outage.failed(result.error)
+                return results
+            if result.abandoned:
+                settle(store, store.clock.now(), result.abandoned, self._partition)
+            store.workers.note_pulse("recover", self._node, store.clock.now())
+            if result.errors:
+                self._outage.failed(next(iter(result.errors.values())))
+            else:
+                self._outage.ended()
+            full = 0 < limit <= result.recovered + result.abandoned
+            if not (catch_up and full) or should_stop():
+                return results
 
-    def _note(self, result: RecoveryResult) -> None:
+    def _count(self, result: RecoveryResult) -> None:
         counts = result.counts()
         for name, count in counts.items():
             self._store.stats.count("recovery", count, result=name)
         if result.recovered or result.abandoned:
             log.info("stale claims: %s", ", ".join(f"{n} {name}" for name, n in counts.items()))
-        if error := result.error or next(iter(result.errors.values()), None):
-            self._outage.failed(error)
-        else:
-            self._outage.ended()

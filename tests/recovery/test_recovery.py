@@ -9,7 +9,7 @@ from pymongo.errors import AutoReconnect
 from outbox import NewEvent
 from outbox.celery.transport.publisher import KombuPublisher, QueueFull
 from outbox.dispatch.settle import settle
-from outbox.leader import Election, Skipped
+from outbox.leader import Election, Failed, Skipped
 from outbox.local.ports import free_port
 from outbox.model.delivery import DONE, new_token
 from outbox.recovery.job import RecoveryJob
@@ -312,6 +312,14 @@ def test_the_elections_of_every_partition_count_as_those_of_recovery(store, sett
         job.run(catch_up=False)
     store.stats.flush(store.clock.now())
     assert store.stats.totals()["elections"] == {"recover": {"elected": 2}}
+
+
+def test_an_error_after_the_pass_is_logged_once(store, settings, monkeypatch, caplog):
+    fail(monkeypatch, store.workers, "note_pulse")
+    job = RecoveryJob(store, KombuPublisher(settings), settings)
+    for _ in range(2):
+        assert isinstance(job.run(catch_up=False), Failed)
+    assert sum("note_pulse failed" in message for message in caplog.messages) == 1
 
 
 def test_republishing_does_not_grow_the_queue_without_bound(
