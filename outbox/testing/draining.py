@@ -12,7 +12,7 @@ from outbox.handlers import load_handlers
 from outbox.store.deliveries.retries import make_retries_due
 from outbox.store.events.unrouted import latest_unrouted
 from outbox.testing.database import AnyDatabase, opened, stored_events
-from outbox.testing.schemas import assert_schemas_hold
+from outbox.testing.events import assert_schemas_hold
 
 MAX_UNROUTED = 10_000
 

@@ -1,18 +1,19 @@
 """Assertions on published events."""
 
 import json
-from dataclasses import fields
+from collections.abc import Iterable
 from typing import Any
 
-from outbox.errors import InvalidInput
+from outbox.errors import InvalidEvent
+from outbox.manage import Admin
 from outbox.model.event import Event
 from outbox.model.payload import to_json
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.routing import topic_matches
+from outbox.settings import Settings
+from outbox.store import Store
 from outbox.testing.database import AnyDatabase, opened, stored_events
-from outbox.testing.schemas import assert_schemas_hold
-
-SHOWN = 20
+from outbox.testing.matching import read_expected, wrong_count
 
 
 def published(
@@ -23,9 +24,7 @@ def published(
     `expected` narrows them by any field of `Event`, by `payload`, which is compared as JSON, or by
     `payload_contains`, which names only some of its fields.
     """
-    known = {field.name for field in fields(Event)} | {"payload", "payload_contains"}
-    if unknown := expected.keys() - known:
-        raise InvalidInput(f"an event has no {sorted(unknown)}: use any of {sorted(known)}")
+    expected = read_expected(expected, Event, "payload", "payload_contains")
     with opened(db, collection_prefix=collection_prefix) as (store, settings):
         events = [
             event
@@ -49,17 +48,28 @@ def assert_published(
     found = published(db, pattern, collection_prefix=collection_prefix, **expected)
     if len(found) != count:
         events = published(db, collection_prefix=collection_prefix)
-        lines = [f"\n  {e.routing_key} {e.event_id} {e.body[:200]!r}" for e in events[-SHOWN:]]
-        raise AssertionError(
-            f"expected {count} of {pattern!r}{f' with {expected}' if expected else ''}, but found "
-            f"{len(found)}. The outbox holds {len(events)}:{''.join(lines)}"
-        )
+        held = [f"{e.routing_key} {e.event_id} {e.body[:200]!r}" for e in events]
+        raise AssertionError(wrong_count(f"{count} of {pattern!r}", expected, len(found), held))
     return found
 
 
 def assert_not_published(db: AnyDatabase, pattern: str = "#", **expected: Any) -> None:
     __tracebackhide__ = True
     assert_published(db, pattern, count=0, **expected)
+
+
+def assert_schemas_hold(store: Store, settings: Settings, events: Iterable[Event]) -> None:
+    """`events` is read only if the catalogue has a type."""
+    __tracebackhide__ = True
+    catalogue = Admin.from_store(store, settings).event_types
+    if not catalogue.list(limit=1).items:
+        return
+    for event in events:
+        if event.exchange != TASKS_EXCHANGE:
+            try:
+                catalogue.check(event.routing_key, event.body)
+            except InvalidEvent as error:
+                raise AssertionError(f"the event {event.event_id} is invalid: {error}") from None
 
 
 def _has(event: Event, name: str, value: Any) -> bool:

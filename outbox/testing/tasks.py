@@ -1,14 +1,13 @@
 """Assertions on the Celery tasks of `Outbox.enqueue`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from outbox.errors import InvalidInput
 from outbox.model.event import Event
 from outbox.model.tasks import TASKS_EXCHANGE, TaskMessage
 from outbox.testing.database import AnyDatabase, opened, stored_events
-from outbox.testing.events import SHOWN
+from outbox.testing.matching import read_expected, wrong_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +28,7 @@ def enqueued(
 
     `task` is a task or its name. `expected` narrows them by any field of `EnqueuedTask`.
     """
-    known = {field.name for field in fields(EnqueuedTask)}
-    if unknown := expected.keys() - known:
-        raise InvalidInput(f"a task has no {sorted(unknown)}: use any of {sorted(known)}")
+    expected = read_expected(expected, EnqueuedTask)
     if task is not None:
         expected["name"] = getattr(task, "name", task)
     if "args" in expected:
@@ -87,12 +84,9 @@ def assert_enqueued(
     found = enqueued(db, task, collection_prefix=collection_prefix, **expected)
     if len(found) != count:
         tasks = enqueued(db, collection_prefix=collection_prefix)
-        lines = [f"\n  {t.name} {t.args!r:.200} {t.kwargs!r:.200}" for t in tasks[-SHOWN:]]
+        held = [f"{t.name} {t.args!r:.200} {t.kwargs!r:.200}" for t in tasks]
         name = getattr(task, "name", task) or "any task"
-        raise AssertionError(
-            f"expected {count} of {name}{f' with {expected}' if expected else ''}, but found "
-            f"{len(found)}. The outbox holds {len(tasks)}:{''.join(lines)}"
-        )
+        raise AssertionError(wrong_count(f"{count} of {name}", expected, len(found), held))
     return found
 
 

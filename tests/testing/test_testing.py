@@ -2,11 +2,14 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
+from bson import ObjectId
+from celery import Celery
 
 from outbox import ConfigurationError, InvalidInput, Outbox, handler
-from outbox.testing import assert_not_published, assert_published, drain, published
+from outbox.testing import assert_enqueued, assert_not_published, assert_published, drain, published
 
 
 def test_published_events_are_found_by_pattern_and_fields(db, outbox):
@@ -21,6 +24,17 @@ def test_published_events_are_found_by_pattern_and_fields(db, outbox):
     assert_not_published(db, "user.#")
     with pytest.raises(InvalidInput, match="event_id"):
         published(db, eventId="a")
+
+
+@pytest.mark.parametrize("key", [42, ObjectId(), uuid4()], ids=lambda key: type(key).__name__)
+def test_a_key_is_found_as_the_producer_gave_it(db, outbox, key):
+    keys = {"event_id": key, "ordering_key": key}
+    outbox.publish("order.paid", tenant=key, **keys)
+    with pytest.raises(AssertionError, match="found 1"):
+        assert_not_published(db, tenant=key, **keys)
+    app = Celery(broker="memory://", set_as_current=False)
+    outbox.enqueue(app.signature("invoice"), **keys)
+    assert_enqueued(db, "invoice", **keys)
 
 
 def test_a_failed_assertion_shows_what_was_there(db, outbox):
