@@ -62,14 +62,14 @@ async def _cancelled_on_loss(lease: Lease) -> AsyncIterator[None]:
             timer = None
             scope.reschedule(loop.time())
 
-    def wake() -> None:
+    def wake(_: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(check_lease)
 
     try:
         async with scope:
             timer = loop.call_soon(check_lease)
-            lease._on_end(wake)
+            lease._ended.add_done_callback(wake)
             try:
                 yield
             finally:

@@ -24,7 +24,6 @@ class Candidacy:
         self._options = options
         self._policy = options.policy
         self._registry = cast(CandidateRegistry, options.backend)
-        self._candidate_time = options.candidate_time
 
     def is_chosen(self) -> bool:
         """Register, and say whether the policy puts this node among the leaders."""
@@ -35,7 +34,7 @@ class Candidacy:
         name, node = self._options.name, self._options.node
         with backend_call(f"register for {name!r}"):
             candidates = self._registry.register(
-                name, node=node, candidate_time=self._candidate_time, succeeded=succeeded
+                name, node=node, candidate_time=self._options.candidate_time, succeeded=succeeded
             )
         if len(candidates) >= MAX_CANDIDATES and all(each.node != node for each in candidates):
             raise BackendError(
@@ -55,7 +54,7 @@ class Candidacy:
 
     def keep_registered(self, stop: threading.Event) -> threading.Thread:
         def refresh() -> None:
-            while not stop.wait(self._candidate_time * RENEW_AFTER):
+            while not stop.wait(self._options.candidate_time * RENEW_AFTER):
                 self.try_register()
 
         thread = threading.Thread(target=refresh, name="outbox-candidacy", daemon=True)

@@ -100,7 +100,7 @@ class Election:
 
     def run(self, action: Callable[[], T]) -> Elected[T] | Skipped | Failed:
         """Run the action if elected, and say how it went. Only interruptions are raised."""
-        term, lease = Term(self._options), None
+        term = Term(self._options)
         try:
             with term.leading() as lease:
                 if lease is None:
@@ -109,7 +109,7 @@ class Election:
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=lease is not None)
+            return Failed(error, started=term.started)
         return term.result(value)
 
     def run_if_leader(self, action: Callable[[], T]) -> T | None:
@@ -134,7 +134,7 @@ class Election:
 
     async def run_async(self, action: Callable[[], Awaitable[T]]) -> Elected[T] | Skipped | Failed:
         """`run` for asyncio. A lost lease cancels the action, and gives `Failed(LeaseLost)`."""
-        term, lease = Term(self._options), None
+        term = Term(self._options)
         try:
             async with asynchronous.leading(term) as lease:
                 if lease is None:
@@ -143,7 +143,7 @@ class Election:
         except CancelledError:
             raise
         except Exception as error:
-            return Failed(error, started=lease is not None)
+            return Failed(error, started=term.started)
         return term.result(value)
 
     async def run_if_leader_async(self, action: Callable[[], Awaitable[T]]) -> T | None:

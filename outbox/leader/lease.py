@@ -16,7 +16,8 @@ does that, by refusing a fencing number below the highest that it has seen.
 import sys
 import threading
 import time
-from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 
 from outbox.errors import ConfigurationError
@@ -51,8 +52,8 @@ class Lease:
         self._lease_time = lease_time
         self._deadline = asked_at + lease_time * TRUSTED_SHARE
         self._reason: str | None = None
-        self._ended = threading.Event()
-        self._listeners: list[Callable[[], object]] = []
+        # A release or a refused renewal completes this, but the deadline does not.
+        self._ended: Future[None] = Future()
         # The lock is re-entrant, because a signal handler may read `lost`.
         self._lock = threading.RLock()
 
@@ -121,22 +122,16 @@ class Lease:
     def _sleep(self, length: float) -> bool:
         until = monotonic() + length
         while (left := min(self.remaining, until - monotonic())) > 0:
-            self._ended.wait(min(left, MAX_SLEEP_SECONDS))
+            with suppress(TimeoutError):
+                self._ended.result(min(left, MAX_SLEEP_SECONDS))
         return self.lost
 
     def _end(self, reason: str) -> None:
         with self._lock:
             if not self.lost:
                 self._reason = reason
-            listeners, self._listeners = self._listeners, []
-        self._ended.set()
-        for listener in listeners:
-            listener()
-
-    def _on_end(self, listener: Callable[[], object]) -> None:
-        """Call back, from any thread, if the lease ends before its deadline."""
-        with self._lock:
-            self._listeners.append(listener)
+            if not self._ended.done():
+                self._ended.set_result(None)
 
 
 def current_lease() -> Lease:
