@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 from celery import Celery
 from celery.exceptions import Ignore
+from pymongo import AsyncMongoClient
 from pymongo.errors import DuplicateKeyError, PyMongoError
 
 from outbox import handler
@@ -172,3 +173,26 @@ def test_an_async_handler_extends_its_claim_off_the_loop(db, outbox, drain, fail
 
     assert drain().succeeded == (id_,)
     assert threads["extension"] is not threads["handler"]
+
+
+def test_a_handler_on_its_own_client_learns_of_a_lost_claim_off_the_loop(
+    db, mongo_url, outbox, drain, monkeypatch
+):
+    threads, extend = {}, DeliveryStates.extend_if_running
+
+    def note_thread(*arguments):
+        threads["extension"] = threading.current_thread()
+        return extend(*arguments)
+
+    @handler("book", keys="#", transactional=True, client=lambda: AsyncMongoClient(mongo_url))
+    async def book(event, session):
+        threads["handler"] = threading.current_thread()
+        db.outbox_deliveries.update_one({}, {"$set": {"run": "another worker's"}})
+        await session.client[db.name].entries.insert_one({})
+
+    monkeypatch.setattr(DeliveryStates, "extend_if_running", note_thread)
+    outbox.publish("pay")
+
+    assert not drain().succeeded
+    assert threads["extension"] is not threads["handler"]
+    assert db.entries.count_documents({}) == 0

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from pymongo import AsyncMongoClient, MongoClient
@@ -28,6 +29,10 @@ COMMITTED = Reply(Outcome.SUCCEEDED, "committed", recorded=True)
 
 class ClaimLost(Exception):
     """The delivery is no longer ours, so the handler's writes must not commit."""
+
+
+class _DeliveryUnseen(Exception):
+    """The handler's own client did not find the delivery. Only our client can tell why."""
 
 
 class _Joining:
@@ -64,7 +69,8 @@ class Transaction:
         self._began = time.monotonic()
         self._tries = Tries()
         self._is_in_handler = False
-        self._extension = 0.0  # The claim must last this many seconds before the next try.
+        # A blocking call to make once the failed try has been rolled back.
+        self._after_try: Callable[[], None] | None = None
 
     def run(self, client: MongoClient[Any]) -> Reply:
         db = client[self._store.collections.db.name]
@@ -79,8 +85,8 @@ class Transaction:
                         with self._tries.again_if_unanswered():
                             session.commit_transaction()
                             return COMMITTED
-                if self._extension:
-                    self._extend_claim(self._extension)
+                if self._after_try:
+                    self._after_try()
                 time.sleep(self._tries.next_wait())
 
     async def run_async(self, client: AsyncMongoClient[Any]) -> Reply:
@@ -99,17 +105,19 @@ class Transaction:
                             with self._tries.again_if_unanswered():
                                 await session.commit_transaction()
                                 return COMMITTED
-                if self._extension:  # During an outage, this call would stall every other handler.
-                    await asyncio.to_thread(self._extend_claim, self._extension)
+                if self._after_try:  # During an outage, this call would stall every other handler.
+                    await asyncio.to_thread(self._after_try)
                 await asyncio.sleep(self._tries.next_wait())
 
     @contextmanager
     def _one_try(self) -> Iterator[None]:
         """Swallow an error after which the transaction is to be tried again."""
         began, claim_timeout = time.monotonic(), self._settings.claim_timeout
-        self._is_in_handler, self._extension = True, 0.0
+        self._is_in_handler, self._after_try = True, None
         try:
             yield
+        except _DeliveryUnseen:
+            self._after_try = self._raise_why_unseen
         except Exception as error:
             if lacks_sessions(error):  # The runner gives the next attempt a new client.
                 raise
@@ -120,7 +128,7 @@ class Transaction:
             # doubtful error, this write shows that our MongoDB answers.
             took = time.monotonic() - began
             if took > claim_timeout / 4 or self._tries.doubtful:
-                self._extension = 2 * took + claim_timeout
+                self._after_try = partial(self._extend_claim, 2 * took + claim_timeout)
 
     def _bound(self, session: Any) -> Any:
         return session.bind(end_session=False) if self._handler.binds_session else nullcontext()
@@ -138,15 +146,15 @@ class Transaction:
         job.safe_until = safe_until
 
     def _check(self, result: UpdateResult) -> None:
-        if result.matched_count or result.upserted_id is not None:
-            return
-        if self._handler.client:
-            self._extend_claim(0)
-            raise ConfigurationError(
-                "the handler's client does not see its delivery, so it reaches another cluster "
-                "than OUTBOX_MONGO_URL: one transaction cannot span two"
-            )
-        raise ClaimLost
+        if not result.matched_count and result.upserted_id is None:
+            raise _DeliveryUnseen if self._handler.client else ClaimLost
+
+    def _raise_why_unseen(self) -> None:
+        self._extend_claim(0)  # This raises if the claim is lost.
+        raise ConfigurationError(
+            "the handler's client does not see its delivery, so it reaches another cluster "
+            "than OUTBOX_MONGO_URL: one transaction cannot span two"
+        )
 
     def _done(self, in_transaction: bool) -> list[Write]:
         self._is_in_handler = False
