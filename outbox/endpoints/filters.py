@@ -69,7 +69,10 @@ def compile_filter(text: str) -> Test:
 
 
 def check_filter(query: dict[str, Any]) -> None:
-    """Also refuses a condition that no event can meet. A stored filter may have one."""
+    """Also refuses too many conditions, and one that no event can meet.
+
+    A stored filter may have either: a handler's joins the filters of all its live releases.
+    """
     _Compiler(is_new=True).query(query)
 
 
@@ -173,7 +176,7 @@ class _Compiler:
 
     def _count(self) -> None:
         self._conditions += 1
-        if self._conditions > MAX_CONDITIONS:
+        if self._is_new and self._conditions > MAX_CONDITIONS:
             raise InvalidInput(
                 f"the filter has over {MAX_CONDITIONS} conditions, the limit: join some with $in"
             )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NotRequired, TypedDict
 
-from outbox.endpoints.filters import compile_filter, passed_over
+from outbox.endpoints.filters import passed_over
 from outbox.endpoints.options import OPTIONS
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.handlers import Handler
@@ -91,7 +91,7 @@ def endpoint_fields(declarations: Sequence[Declaration]) -> dict[str, Any]:
     if None in filters:
         options.pop("filter", None)
     elif len(filters) > 1:
-        options["filter"] = _any_of(filters) or options["filter"]
+        options["filter"] = json.dumps({"$or": list(map(json.loads, filters))})
     return newest | {"target": target, "options": options}
 
 
@@ -122,16 +122,6 @@ def _fit(declaration: Declaration, event: Event) -> int:
     ):
         return 0
     return 2 if declaration["exchange"] == event.exchange else 1
-
-
-def _any_of(filters: Sequence[str]) -> str | None:
-    """Return None if the filters are too large to be joined."""
-    joined = f'{{"$or": [{", ".join(filters)}]}}'
-    try:
-        compile_filter(joined)
-    except InvalidInput:
-        return None
-    return joined
 
 
 def _stored_options(handler: Handler) -> dict[str, Any]:

@@ -24,6 +24,10 @@ def book(event, session):
 """
 
 
+# Each has 40 conditions, so together they are over the limit for one filter.
+LONG_FILTERS = [{"$or": [{"n": n}] * 39} for n in (1, 2)]
+
+
 def bound(db):
     return sorted(row["key"] for row in db.outbox_bindings.find())
 
@@ -78,6 +82,7 @@ def run_elsewhere(store):
         ({}, {"keys": ["a", "b.*"]}, {"routing_key": "b.c"}),
         ({}, {"exchange": "billing"}, {"routing_key": "a", "exchange": "billing"}),
         ({"filter": {"n": 1}}, {"filter": {"n": 2}}, {"routing_key": "a", "payload": {"n": 2}}),
+        (*({"filter": one} for one in LONG_FILTERS), {"routing_key": "a", "payload": {"n": 2}}),
         ({"filter": {"n": 1}}, {}, {"routing_key": "a", "payload": {"n": 2}}),
     ],
 )
