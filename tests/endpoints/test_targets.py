@@ -150,6 +150,8 @@ def test_the_shown_broker_has_no_credential(url, shown):
     [
         ({"broker_url": "memory://"}, "transport"),
         ({"broker_url": "http://cache"}, "transport"),
+        ({"broker_url": "redis://cache;memory://"}, "failover"),
+        ({"broker_url": "amqp://a;amqps://b"}, "failover"),
         ({"exchange": ""}, "exchange"),
         ({"routing_key": "é" * 128}, "255"),
         ({"exchange_type": "round"}, "topic"),

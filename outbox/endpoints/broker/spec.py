@@ -81,6 +81,9 @@ def _check_url(url: str) -> str:
             "the broker URL must start with a kombu transport, such as redis:// or amqp://, "
             "but not memory:// or librabbitmq://"
         )
+    # The first URL decides how a certificate is verified, and how a publish is confirmed.
+    if any(other != scheme for other in re.findall(r";\s*([\w+]+)://", url)):
+        raise InvalidInput(f"every URL of a failover list must start alike, here with {scheme}://")
     if re.search(r"[/?]\*\*\*([@;]|$)", url):
         raise InvalidInput(f"the broker URL has the mask {MASK} in it: give the whole URL")
     return url
