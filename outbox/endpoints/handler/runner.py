@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,7 +36,6 @@ from outbox.threads import DaemonThreads, LoopThread
 log = logging.getLogger(__name__)
 
 _RETURNED = Reply(Outcome.SUCCEEDED, "returned")
-_TIMED_OUT = "the handler did not return within"
 _ANSWER_SECONDS = 1.0
 
 
@@ -72,30 +72,22 @@ class HandlerRunner:
         seconds = own or self._settings.handler_timeout
         limit = f"{seconds:g}s ({'its timeout' if own else 'OUTBOX_HANDLER_TIMEOUT'})"
         deadline = time.monotonic() + seconds
-        if not handler.is_async:
-            work = self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
-        elif handler.loop:
-            work = asyncio.run_coroutine_threadsafe(
-                self._await_within(seconds, limit, handler, job), handler.loop
-            )
-        else:
-            self._loop = self._loop or LoopThread("outbox-async-handlers")
-            work = self._loop.submit(self._await_within(seconds, limit, handler, job))
-        ended = asyncio.wrap_future(work)
+        ended = asyncio.wrap_future(self._start(handler, job, seconds))
         try:
             await asyncio.wait([ended], timeout=seconds)
-            if ended.done() and not ended.result().summary.startswith(_TIMED_OUT):
-                return ended.result()
             if not ended.done():
                 _warn_overdue(handler, job, limit)
+            elif reply := ended.result():
+                return reply
             was_held_up = handler.transactional and await self._is_outage(deadline)
-            reply = await ended
+            if reply := await ended:
+                return reply
         finally:
             ended.cancel()
-        if was_held_up and reply.summary.startswith(_TIMED_OUT):
-            summary = f"{reply.summary}, while MongoDB or the worker stood still"
-            return Reply(Outcome.UNAVAILABLE, summary)
-        return reply
+        summary = f"the handler did not return within {limit}"
+        if was_held_up:
+            return Reply(Outcome.UNAVAILABLE, f"{summary}, while MongoDB or the worker stood still")
+        return Reply(Outcome.FAILED, summary)
 
     async def close(self) -> None:
         if self._client is not None:
@@ -105,6 +97,16 @@ class HandlerRunner:
             await asyncio.wrap_future(closing)
         if self._loop is not None:
             self._loop.stop()
+
+    def _start(self, handler: Handler, job: Job, seconds: float) -> Future[Reply | None]:
+        """The result is None if an async handler was cancelled after `seconds`."""
+        if not handler.is_async:
+            return self._threads.submit(contextvars.copy_context().run, self._call, handler, job)
+        work = self._await_within(seconds, handler, job)
+        if handler.loop:
+            return asyncio.run_coroutine_threadsafe(work, handler.loop)
+        self._loop = self._loop or LoopThread("outbox-async-handlers")
+        return self._loop.submit(work)
 
     async def _is_outage(self, deadline: float) -> bool:
         """Whether MongoDB's answer fails to come right after a handler's deadline."""
@@ -136,12 +138,12 @@ class HandlerRunner:
                 self._client = None
             return _reply_to(error, handler, job)
 
-    async def _await_within(self, seconds: float, limit: str, handler: Handler, job: Job) -> Reply:
+    async def _await_within(self, seconds: float, handler: Handler, job: Job) -> Reply | None:
         try:
             async with asyncio.timeout(seconds):
                 return await self._await(handler, job)
         except TimeoutError:
-            return Reply(Outcome.FAILED, f"{_TIMED_OUT} {limit}")
+            return None
 
     async def _await(self, handler: Handler, job: Job) -> Reply:
         try:
