@@ -7,7 +7,7 @@ from typing import Any
 
 from outbox.dispatch.local import deliver_due
 from outbox.endpoints.handler import celery_app
-from outbox.endpoints.handler.declaring import declare_handlers
+from outbox.endpoints.handler.declaring import Declarations
 from outbox.handlers import load_handlers
 from outbox.store.deliveries.retries import make_retries_due
 from outbox.store.events.unrouted import latest_unrouted
@@ -50,7 +50,7 @@ def _drain(db: AnyDatabase, retry_now: bool, overrides: dict[str, Any], loop: An
         if settings.handlers and loop is None:  # one of those modules may have made the app
             _share_celery_app()
         handlers = {key: replace(handler, loop=loop) for key, handler in declared.items()}
-        declare_handlers(store, handlers.values())
+        Declarations(store, handlers.values()).declare()
         if retry_now:
             make_retries_due(store.collections, store.clock.now())
         earlier = set(latest_unrouted(store.collections, MAX_UNROUTED))

@@ -5,7 +5,7 @@ from celery import Celery
 
 from outbox import Forbidden
 from outbox.endpoints.handler.celery_app import TASK_HANDLER
-from outbox.endpoints.handler.declaring import declare_handlers
+from outbox.endpoints.handler.declaring import Declarations
 from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
 from tests.manage.helpers import URL
 from tests.web.server import ok, problem
@@ -20,7 +20,7 @@ def test_not_even_the_administrator_can_forge_read_or_bind_to_a_task(
     ours = {"tenant": TASKS_TENANT}
     with Celery(set_as_current=False) as app:
         task_id = outbox.enqueue(app.signature("shop.charge", [ARGUMENT]))
-    declare_handlers(store, [TASK_HANDLER])
+    Declarations(store, [TASK_HANDLER]).declare()
     event, key = {"routingKey": "k"}, {"x-wq-rkey": "k"}
     for path, options in {
         "events": {"json": event},

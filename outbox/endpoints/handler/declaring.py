@@ -35,10 +35,6 @@ def _hand_over_endpoint(store: Store) -> str:
     return store.endpoints.ensure_handler(TASK_HANDLER, store.clock.now())
 
 
-def declare_handlers(store: Store, handlers: Iterable[Handler]) -> None:
-    Declarations(store, handlers).declare()
-
-
 class Declarations:
     """A worker calls `declare` at its start. Each heartbeat carries `ids`, and calls `follow`."""
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from ipaddress import ip_address
 from ssl import SSLContext
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -138,7 +138,7 @@ class _TolerantHandler(ResponseHandler):
 
 
 class Response(NamedTuple):
-    """An answer whose body may still be on its way. Close it, or use it in `async with`."""
+    """An answer whose body may still be on its way. The caller must close it."""
 
     status: int
     headers: Mapping[str, str]
@@ -149,12 +149,6 @@ class Response(NamedTuple):
         """The connection returns to the pool only if both bodies have passed in full."""
         _abort_if_still_writing(self.connection)
         self.connection.release()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
 
 class Connections:

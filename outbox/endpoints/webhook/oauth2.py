@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote_plus, urlencode
 
@@ -89,10 +89,8 @@ class AccessTokens:
         lifetime, self._has_lifetime = DEFAULT_LIFETIME_SECONDS, False
         with suppress(TypeError, ValueError, OverflowError):
             lifetime, self._has_lifetime = float(expires_in), True
-        self._token, self._good_until = (
-            token,
-            began + lifetime - min(_RENEW_EARLY_SECONDS, lifetime / 10),
-        )
+        self._token = token
+        self._good_until = began + lifetime - min(_RENEW_EARLY_SECONDS, lifetime / 10)
 
     async def _ask(self, post: Post, basic: str, form: str) -> tuple[int, dict[str, Any]]:
         headers = {
@@ -103,7 +101,7 @@ class AccessTokens:
         if basic:
             headers["Authorization"] = f"Basic {basic}"
         body = b""
-        async with await post(form.encode(), headers) as response:
+        with closing(await post(form.encode(), headers)) as response:
             while len(body) <= MAX_ANSWER and (chunk := await response.content.readany()):
                 body += chunk
         with suppress(ValueError, RecursionError):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache, partial
 
 import aiohttp
@@ -50,8 +50,6 @@ class WebhookSender:
             template = self._templates(endpoint.id, endpoint.sealed or b"")
         except Exception as error:
             return unopened(error)
-        if now.tzinfo is None:
-            now = now.replace(tzinfo=UTC)
         seconds = endpoint.timeout or self._timeout
         deadline = self._loop.time() + seconds
         timeout = asyncio.timeout_at(deadline)

@@ -93,7 +93,7 @@ def test_both_keys_sign_until_the_overlap_ends_by_the_given_clock(rig, receiver,
     after = replace(before, revision=2, sealed=rig.box.seal(before.id, new.secret))
     rig.send(before, now)
     rig.send(after, now)
-    rig.send(after, (now + timedelta(seconds=61)).replace(tzinfo=None))
+    rig.send(after, now + timedelta(seconds=61))
     _, during, later = receiver.requests
     for target, request in ((old, during), (new, during), (new, later)):
         verify(after, verification_key(target), request)
