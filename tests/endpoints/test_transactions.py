@@ -15,6 +15,7 @@ from outbox.celery import install, transaction
 from outbox.endpoints import transactions
 from outbox.endpoints.handler import runner
 from outbox.store.deliveries.states import DeliveryStates
+from outbox.testing import drain_async
 from tests.support.celery_state import celery_state  # noqa: F401
 from tests.support.dispatching import attempts, delivery
 
@@ -176,7 +177,7 @@ def test_an_async_handler_extends_its_claim_off_the_loop(db, outbox, drain, fail
 
 
 def test_a_handler_on_its_own_client_learns_of_a_lost_claim_off_the_loop(
-    db, mongo_url, outbox, drain, monkeypatch
+    db, mongo_url, outbox, monkeypatch
 ):
     threads, extend = {}, DeliveryStates.extend_if_running
 
@@ -184,15 +185,19 @@ def test_a_handler_on_its_own_client_learns_of_a_lost_claim_off_the_loop(
         threads["extension"] = threading.current_thread()
         return extend(*arguments)
 
-    @handler("book", keys="#", transactional=True, client=lambda: AsyncMongoClient(mongo_url))
     async def book(event, session):
         threads["handler"] = threading.current_thread()
         db.outbox_deliveries.update_one({}, {"$set": {"run": "another worker's"}})
         await session.client[db.name].entries.insert_one({})
 
+    async def drain_on_own_client():
+        async with AsyncMongoClient(mongo_url) as client:
+            handler("book", keys="#", transactional=True, client=lambda: client)(book)
+            return await drain_async(client[db.name])
+
     monkeypatch.setattr(DeliveryStates, "extend_if_running", note_thread)
     outbox.publish("pay")
 
-    assert not drain().succeeded
+    assert not asyncio.run(drain_on_own_client()).succeeded
     assert threads["extension"] is not threads["handler"]
     assert db.entries.count_documents({}) == 0
