@@ -1,14 +1,13 @@
 """From a token to an `Admin` with its rights."""
 
 import hmac
-from typing import TypeGuard
+
+from starlette.requests import Request
 
 from outbox.errors import ConfigurationError, Unauthorized
 from outbox.manage import Admin
-from outbox.manage.consumer import Consumer
 from outbox.manage.rights import Interface
 from outbox.manage.tokens import TOKEN_PREFIX
-from outbox.manage.views import TokenInfo
 from outbox.settings import Settings
 from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
@@ -25,42 +24,34 @@ class Access:
             )
         self._lookups = Batcher(admin.tokens.verify_many, slots)
 
-    def admin_for(self, token: str | None, interface: Interface = "dashboard") -> Admin:
+    def admin_for(self, token: str, interface: Interface) -> Admin | None:
         """The administrator starts in the default tenant, and any other token in its own."""
-        stored = self._admin.tokens.verify(token) if self._is_stored(token) else None
-        return self._admit(token, stored, interface)
+        if self._is_administrators(token):
+            return self._admin.acting_for(None, interface)
+        stored = self._admin.tokens.verify(token)
+        return self._admin.acting_for(stored, interface) if stored else None
 
-    async def admin_for_api(self, token: str | None) -> Admin:
-        stored = await self._lookups.submit(token) if self._is_stored(token) else None
-        return self._admit(token, stored, "api")
-
-    def consumer_for(self, secret: str, name: str) -> Consumer:
-        return self._admin.endpoints.consumer(name, secret=secret)
-
-    def _admit(self, token: str | None, stored: TokenInfo | None, interface: Interface) -> Admin:
-        if stored or self._is_administrators(token):
-            return self._admin.acting_for(stored, interface)
-        if token:
-            raise Unauthorized(
-                "the token is unknown, revoked or expired: ask the administrator for one"
-            )
-        raise Unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
-
-    def _is_administrators(self, token: str | None) -> bool:
-        return hmac.compare_digest(_bytes(token or ""), _bytes(self._token))
-
-    def _is_stored(self, token: str | None) -> TypeGuard[str]:
-        return (
-            token is not None
-            and token.startswith(TOKEN_PREFIX)
-            and not self._is_administrators(token)
+    async def authenticate(self, request: Request) -> Admin:
+        """Do the same for a request to the API, in one query with the other requests."""
+        if not (token := bearer_token(request)):
+            raise Unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
+        if self._is_administrators(token):
+            return self._admin.acting_for(None, "api")
+        if token.startswith(TOKEN_PREFIX) and (stored := await self._lookups.submit(token)):
+            return self._admin.acting_for(stored, "api")
+        raise Unauthorized(
+            "the token is unknown, revoked or expired: ask the administrator for one"
         )
 
-
-def bearer_token(authorization: str | None) -> str | None:
-    scheme, _, token = (authorization or "").strip().partition(" ")
-    return token.strip() or None if scheme.lower() == "bearer" else None
+    def _is_administrators(self, token: str) -> bool:
+        return hmac.compare_digest(as_bytes(token), as_bytes(self._token))
 
 
-def _bytes(text: str) -> bytes:
+def bearer_token(request: Request) -> str:
+    """It is empty if the request has none."""
+    scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def as_bytes(text: str) -> bytes:
     return text.encode(errors="backslashreplace")

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
-from starlette.concurrency import run_in_threadpool
-
 from outbox.web.slots import RequestSlots
 
 Item = TypeVar("Item")
@@ -46,8 +44,7 @@ class Batcher(Generic[Item, Result]):
 
     async def _call(self, group: list[tuple[Item, asyncio.Future[Result]]]) -> None:
         try:
-            async with self._slots.take():
-                results = await run_in_threadpool(self._work, [item for item, _ in group])
+            results = await self._slots.run(self._work, [item for item, _ in group])
         except Exception as error:
             for _, future in group:
                 if not future.done():

@@ -1,9 +1,8 @@
 """Reading a request's body within limits on its size, its time and the server's memory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import IO
 from weakref import WeakValueDictionary
@@ -35,7 +34,7 @@ class LargeBodies:
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
         with SpooledTemporaryFile(SMALL_BODY) as file:
-            size = await _receive(request, limit, advice, file.write)
+            size = await _receive(request, limit, advice, file)
             file.seek(0)
             async with AsyncExitStack() as held:
                 for slots in self._slots_for(request, size):
@@ -54,23 +53,14 @@ class LargeBodies:
         return [self._shares.setdefault(admin.tenant, half), shared]
 
 
-async def read_body(request: Request, limit: int, advice: str) -> bytes:
-    """Read into memory, which suits a small `limit` or a body that is known to be small."""
-    body = BytesIO()
-    await _receive(request, limit, advice, body.write)
-    return body.getvalue()
-
-
-def announced_size(request: Request) -> int | None:
+def announced_size(request: Request) -> int:
     length = request.headers.get("content-length", "")
-    return int(length[:20]) if length.isdecimal() else None
+    return int(length[:20]) if length.isdecimal() else 0
 
 
-async def _receive(
-    request: Request, limit: int, advice: str, write: Callable[[bytes], object]
-) -> int:
+async def _receive(request: Request, limit: int, advice: str, file: IO[bytes]) -> int:
     """Stop at the limit, whether or not the size was announced."""
-    size = announced_size(request) or 0
+    size = announced_size(request)
     if size <= limit:
         size = 0
         try:
@@ -78,7 +68,7 @@ async def _receive(
                 async for chunk in request.stream():
                     if (size := size + len(chunk)) > limit:
                         break
-                    write(chunk)
+                    file.write(chunk)
         except TimeoutError:
             detail = f"the body took over the limit of {BODY_TIMEOUT:g} s to arrive"
             raise HTTPException(408, detail, {"connection": "close"}) from None

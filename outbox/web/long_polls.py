@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from outbox.errors import RateLimited
@@ -86,8 +85,8 @@ class LongPolls:
     async def _take(self, consumer: Consumer, take: Take) -> list[ReceivedMessage]:
         """An endpoint's consumers take turns, since they would reach for the same deliveries."""
         taker = self._takers.setdefault(consumer.endpoint_id, RequestSlots(1, self._patience))
-        async with taker.take(), self._taking.take(), self._slots.take():
-            return await run_in_threadpool(take)
+        async with taker.take(), self._taking.take():
+            return await self._slots.run(take)
 
     def _which_have_due(self, ids: list[str]) -> list[bool]:
         lanes = self._store.delivery_queries.due_lanes(self._store.clock.now(), set(ids))

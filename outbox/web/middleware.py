@@ -1,6 +1,5 @@
 """What every request must pass, whatever its route."""
 
-import re
 from urllib.parse import unquote, urlsplit
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,7 +12,6 @@ MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 128
 MAX_TARGET = 8 * 1024
 
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 _RESPONSE_HEADERS = (
     (b"cache-control", b"no-store"),
     (b"x-content-type-options", b"nosniff"),
@@ -54,12 +52,6 @@ def _under_prefix(scope: Scope, prefix: str) -> Scope:
     path, root = scope["path"], scope.get("root_path") or prefix
     inner = path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
     return {**scope, "root_path": prefix, "path": prefix + (inner or "/")}
-
-
-def host_name(host: str) -> str:
-    """A Host header without its port, in lower case. Empty if it is malformed."""
-    match = _HOST.fullmatch(host.lower())
-    return match[1] or match[2] if match else ""
 
 
 def _check_size(scope: Scope) -> None:

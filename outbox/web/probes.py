@@ -13,32 +13,23 @@ from outbox.ops.health import HealthChecks, check_health
 from outbox.ops.metrics import CONTENT_TYPE, render_metrics
 from outbox.settings import Settings
 from outbox.store import Store
-from outbox.web.route import authenticate
 
 _REUSE_SECONDS = 1.0
 
 
-class _LatestHealth:
-    """Anyone may ask, so one check at a time serves all, and at most one starts a second."""
-
-    def __init__(self, store: Store, settings: Settings) -> None:
-        self._store = store
-        self._settings = settings
-        self._lock = asyncio.Lock()
-        self._health: HealthChecks | None = None
-        self._checked_at = 0.0
-
-    async def get(self) -> HealthChecks:
-        async with self._lock:
-            if self._health is None or time.monotonic() - self._checked_at > _REUSE_SECONDS:
-                self._health = await run_in_threadpool(check_health, self._store, self._settings)
-                self._checked_at = time.monotonic()
-            return self._health
-
-
 def router(store: Store, settings: Settings) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-    latest = _LatestHealth(store, settings)
+    routes, lock = APIRouter(include_in_schema=False), asyncio.Lock()
+    health: HealthChecks | None = None
+    checked_at = 0.0
+
+    async def latest_health() -> HealthChecks:
+        """Anyone may ask, so one check at a time serves all, and at most one starts a second."""
+        nonlocal health, checked_at
+        async with lock:
+            if health is None or time.monotonic() - checked_at > _REUSE_SECONDS:
+                health = await run_in_threadpool(check_health, store, settings)
+                checked_at = time.monotonic()
+            return health
 
     @routes.api_route("/livez", methods=["GET", "HEAD"])
     async def livez() -> Response:
@@ -46,16 +37,15 @@ def router(store: Store, settings: Settings) -> APIRouter:
 
     @routes.api_route("/healthz", methods=["GET", "HEAD"])
     async def healthz() -> Response:
-        health = await latest.get()
-        return JSONResponse({"ok": health.ok, "checks": asdict(health)}, 200 if health.ok else 503)
+        checks = await latest_health()
+        return JSONResponse({"ok": checks.ok, "checks": asdict(checks)}, 200 if checks.ok else 503)
 
     @routes.get("/metrics")
     async def metrics(request: Request) -> Response:
-        if (await authenticate(request)).is_restricted:
+        state = request.app.state
+        if (await state.access.authenticate(request)).is_restricted:
             raise Forbidden("only the administrator may read the metrics: use OUTBOX_API_TOKEN")
-        health = await latest.get()
-        async with request.app.state.slots.take():
-            text = await run_in_threadpool(render_metrics, store, settings, health)
+        text = await state.slots.run(render_metrics, store, settings, await latest_health())
         return Response(text, media_type=CONTENT_TYPE)
 
     return routes

@@ -1,5 +1,7 @@
 """What comes before every route of the API: who the caller is, and for which tenant."""
 
+import re
+import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
@@ -9,12 +11,11 @@ from fastapi.routing import APIRoute
 from outbox.errors import InvalidInput
 from outbox.manage import Admin
 from outbox.settings import Settings
-from outbox.web.access import Access, bearer_token
-from outbox.web.middleware import host_name
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 _KEY = "Idempotency-Key"
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 
 
 class AuthenticatedRoute(APIRoute):
@@ -25,12 +26,14 @@ class AuthenticatedRoute(APIRoute):
         return await self.in_slot(request, handle)
 
     async def in_slot(self, request: Request, handle: Handler) -> Response:
-        await authenticate(request)  # The token may have been revoked while the body arrived.
+        # The token may have been revoked while the body arrived.
+        await request.app.state.access.authenticate(request)
         async with request.app.state.slots.take():
             return await handle(request)
 
     async def authenticate(self, request: Request) -> None:
-        request.state.admin = await authenticate(request)
+        request.state.admin = await request.app.state.access.authenticate(request)
+        request.state.authenticated_at = time.monotonic()
 
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
@@ -42,11 +45,6 @@ class AuthenticatedRoute(APIRoute):
             return response
 
         return authenticated
-
-
-async def authenticate(request: Request) -> Admin:
-    access: Access = request.app.state.access
-    return await access.admin_for_api(bearer_token(request.headers.get("authorization")))
 
 
 def idempotency_key(request: Request) -> str | None:
@@ -76,7 +74,8 @@ Tenant = Annotated[
 async def callers_admin(request: Request, tenant: Tenant = None) -> Admin:
     admin: Admin = request.state.admin
     if tenant is None and settings_of(request).tenant_from_host:
-        tenant = host_name(request.headers.get("host", ""))
+        host = _HOST.fullmatch(request.headers.get("host", "").lower())
+        tenant = host[1] or host[2] if host else ""  # No tenant has the empty name.
     return admin if tenant in (None, admin.tenant) else admin.for_tenant(str(tenant))
 
 

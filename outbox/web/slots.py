@@ -1,10 +1,14 @@
 """A bound on how many requests are worked on at once, and on how long the others wait."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+
+T = TypeVar("T")
 
 # This is below the size of the thread pool, which leaves threads for the probes.
 MAX_AT_ONCE = 32
@@ -29,3 +33,8 @@ class RequestSlots:
             yield
         finally:
             self._free.release()
+
+    async def run(self, work: Callable[..., T], *arguments: object) -> T:
+        """Take a slot, and call `work` on a thread."""
+        async with self.take():
+            return await run_in_threadpool(work, *arguments)

@@ -4,10 +4,8 @@ from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from starlette.concurrency import run_in_threadpool
 
 from outbox.errors import BadSignature, NotFound, TooLarge
-from outbox.manage import Admin
 from outbox.manage.views import SourceInfo
 from outbox.web.route import base_url
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
@@ -16,28 +14,28 @@ from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 _REFUSED = "no source at this URL accepts the signature: `outbox source show` gives the reason"
 
 
-def install(app: FastAPI, admin: Admin) -> None:
+def install(app: FastAPI) -> None:
     state = app.state
     # Anyone can send these requests, so they leave half of the server's slots to the rest.
     slots = RequestSlots(MAX_AT_ONCE // 2, state.settings.mongo_timeout)
 
     @app.post("/sources/{tenant}/{name}", include_in_schema=False)
     async def receive(tenant: str, name: str, request: Request) -> Response:
-        sources, limit = admin.for_tenant(tenant).sources, state.settings.max_payload
+        sources, limit = state.admin.for_tenant(tenant).sources, state.settings.max_payload
         is_read = False
         try:
             async with state.bodies.receive(request, limit, "raise OUTBOX_MAX_PAYLOAD") as file:
                 is_read = True
-                async with slots.take(), state.slots.take():
-                    result = await run_in_threadpool(
+                async with slots.take():
+                    result = await state.slots.run(
                         lambda: sources.receive(name, file.read(), request.headers)
                     )
         except (NotFound, BadSignature):
             raise BadSignature(_REFUSED) from None
         except TooLarge as error:
             if not is_read:
-                async with slots.take(), state.slots.take():
-                    await run_in_threadpool(sources.note_refusal, name, error)
+                async with slots.take():
+                    await state.slots.run(sources.note_refusal, name, error)
             raise
         state.outage.ended()
         return JSONResponse(result.as_json())

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -34,11 +33,6 @@ class _Route(AuthenticatedRoute):
         limit = settings_of(request).max_payload
         async with request.app.state.bodies.receive(request, limit, advice) as request.state.body:
             return await super().serve(request, handle)
-
-
-class _Link(NamedTuple):
-    url: str
-    method: str
 
 
 router = APIRouter(route_class=_Route, include_in_schema=False)
@@ -125,7 +119,8 @@ def _change_binding(source: str, request: Request, admin: Admin, *, add: bool) -
         change(queue, url, source=source, key=key, method=method)
 
 
-def _read_link(text: str) -> _Link:
+def _read_link(text: str) -> tuple[str, str]:
+    """Return the URL and the method."""
     links, at = [], 0
     while at < len(text):
         if not (match := _LINK.match(text, at)):
@@ -133,7 +128,7 @@ def _read_link(text: str) -> _Link:
         found = re.findall(_PARAMETER, match[2])
         parameters = {name.lower(): quoted or bare for name, quoted, bare in found}
         if "wq" in parameters.get("rel", "").lower().split():
-            links.append(_Link(match[1], parameters.get("wq-method", "POST")))
+            links.append((match[1], parameters.get("wq-method", "POST")))
         at = match.end()
     if len(links) != 1:
         raise InvalidInput(f'x-wq-link must have exactly one link with rel="wq": {_LINK_FORM}')
@@ -160,7 +155,7 @@ def _header(request: Request, name: str) -> str | None:
 def _forwarded(request: Request) -> dict[str, str]:
     headers = request.headers
     per_hop = ",".join(headers.getlist("connection")).lower().replace(" ", "").split(",")
-    token = bearer_token(headers.get("authorization"))
+    token = bearer_token(request)
     values = {name: ", ".join(headers.getlist(name)) for name in headers}
     return {
         name: _as_text(name, value)

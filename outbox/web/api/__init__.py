@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from outbox.web.api import (
@@ -18,37 +18,31 @@ from outbox.web.api import (
     tenants,
     tokens,
 )
+from outbox.web.api.common import PREFIX
 from outbox.web.api.openapi import describe
 from outbox.web.api.reference import reference_page
 from outbox.web.batching import Batcher
 
-PREFIX = "/api/v1"
-
-
-@cache
-def _router() -> APIRouter:
-    """FastAPI analyses a route anew wherever it is included, so all apps share one inclusion."""
-    api = APIRouter()
-    modules = (
-        events,
-        deliveries,
-        tasks,
-        endpoints,
-        pull,
-        sources,
-        routing,
-        event_types,
-        tokens,
-        tenants,
-    )
-    for router in (publishing.one, publishing.many, *(module.router for module in modules)):
-        api.include_router(router, prefix=PREFIX)
-    return api
+_ROUTERS = (
+    publishing.one,
+    publishing.many,
+    events.router,
+    deliveries.router,
+    tasks.router,
+    endpoints.router,
+    pull.router,
+    sources.router,
+    routing.router,
+    event_types.router,
+    tokens.router,
+    tenants.router,
+)
 
 
 def install(app: FastAPI) -> None:
     app.state.writes = Batcher(publishing.store_together, app.state.slots)
-    app.router.routes += _router().routes
+    # `include_router` would analyse each route anew for every app.
+    app.router.routes += [route for router in _ROUTERS for route in router.routes]
     document = cache(lambda: describe(app, PREFIX))
 
     @app.get(f"{PREFIX}/openapi.json", include_in_schema=False)

@@ -21,6 +21,8 @@ from outbox.web.api.json_body import MAX_BODY, read_json
 from outbox.web.bodies import SMALL_BODY
 from outbox.web.route import AuthenticatedRoute, Handler, settings_of
 
+PREFIX = "/api/v1"
+
 _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
 
 
@@ -46,7 +48,7 @@ class JsonRoute(AuthenticatedRoute):
         return MAX_BODY
 
     async def serve(self, request: Request, handle: Handler) -> Response:
-        self.check_query(request)
+        self._check_query(request)
         settings, bodies = settings_of(request), request.app.state.bodies
         async with bodies.receive(request, self.body_limit(settings), "send less at once") as file:
             if len(start := file.read(SMALL_BODY + 1)) <= SMALL_BODY:
@@ -63,7 +65,7 @@ class JsonRoute(AuthenticatedRoute):
     async def serve_parsed(self, request: Request, handle: Handler, value: Any) -> Response:
         return await super().serve(_ParsedRequest(request, value), handle)
 
-    def check_query(self, request: Request) -> None:
+    def _check_query(self, request: Request) -> None:
         """A misspelt `tenant` or filter must not be taken for none."""
         for name in request.query_params:
             known = sorted(set(_query_names(self.dependant)))
@@ -77,6 +79,7 @@ class JsonRoute(AuthenticatedRoute):
 
 def json_router(tag: str, route_class: type[JsonRoute] = JsonRoute) -> APIRouter:
     return APIRouter(
+        prefix=PREFIX,
         route_class=route_class,
         tags=[tag],
         generate_unique_id_function=lambda route: to_camel(route.name),

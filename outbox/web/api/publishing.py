@@ -17,9 +17,8 @@ from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
 from outbox.settings import Settings
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
-from outbox.web.api.json_body import read_json
-from outbox.web.bodies import SMALL_BODY, announced_size, read_body
-from outbox.web.route import CallersAdmin, Handler, authenticate, callers_admin, idempotency_key
+from outbox.web.bodies import SMALL_BODY, announced_size
+from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
 
 _ENVELOPE = 64 * 1024
 _LATE_BODY_SECONDS = 0.001
@@ -68,27 +67,21 @@ class _OneEvent(JsonRoute):
         """This leaves room for base64 or escapes. The payload's own limit is checked later."""
         return 2 * settings.max_payload + _ENVELOPE
 
-    async def serve(self, request: Request, handle: Handler) -> Response:
+    async def serve_parsed(self, request: Request, handle: Handler, value: Any) -> Response:
         """Do what `publish` does, but in one write with the tenant's other requests."""
-        if not 0 < (announced_size(request) or 0) <= SMALL_BODY:
-            return await super().serve(request, handle)
-        self.check_query(request)
-        began = time.monotonic()
-        value = read_json(await read_body(request, SMALL_BODY, "announce its true size"))
-        if time.monotonic() - began > _LATE_BODY_SECONDS:
-            await authenticate(request)  # The token may have been revoked meanwhile.
+        if not 0 < announced_size(request) <= SMALL_BODY:
+            return await super().serve_parsed(request, handle, value)
+        if time.monotonic() - request.state.authenticated_at > _LATE_BODY_SECONDS:
+            # The token may have been revoked meanwhile.
+            await request.app.state.access.authenticate(request)
         admin = await callers_admin(request, request.query_params.get("tenant"))
         try:
             event = Event.model_validate(value)
         except ValidationError:
-            return await self.serve_parsed(request, handle, value)  # FastAPI words the problem.
-        checked = (
-            admin,
-            admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request)))),
-        )
-        outcome = await request.app.state.writes.submit(
-            checked, (admin.tenant, admin.is_restricted)
-        )
+            return await super().serve_parsed(request, handle, value)  # FastAPI words the problem.
+        drafts = admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request))))
+        writes = request.app.state.writes
+        outcome = await writes.submit((admin, drafts), (admin.tenant, admin.is_restricted))
         (receipt,) = receipts_of(outcome)
         return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
 

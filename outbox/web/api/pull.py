@@ -6,7 +6,6 @@ from typing import Annotated
 
 from fastapi import Depends, Request, Response
 from pydantic import Field
-from starlette.concurrency import run_in_threadpool
 
 from outbox.endpoints.pull.spec import SECRET_PREFIX
 from outbox.manage import consumer as limits
@@ -19,19 +18,19 @@ from outbox.web.access import bearer_token
 from outbox.web.api.common import Body, JsonRoute, Name, json_router
 from outbox.web.bodies import SMALL_BODY
 from outbox.web.route import Handler, Tenant, callers_admin
+from outbox.web.slots import RequestSlots
 
 
 class ConsumerRoute(JsonRoute):
     """It takes the endpoint's secret, as well as a token that may manage the endpoint."""
 
     async def authenticate(self, request: Request) -> None:
-        token, state = bearer_token(request.headers.get("authorization")), request.app.state
-        if not (token and token.startswith(SECRET_PREFIX)):
-            return await super().authenticate(request)
-        async with state.slots.take():
-            name = request.path_params["name"]
-            request.state.consumer = await run_in_threadpool(state.access.consumer_for, token, name)
-        return None
+        if (token := bearer_token(request)).startswith(SECRET_PREFIX):
+            endpoints = request.app.state.admin.endpoints
+            find = partial(endpoints.consumer, request.path_params["name"], secret=token)
+            request.state.consumer = await _slots(request).run(find)
+        else:
+            await super().authenticate(request)
 
     def body_limit(self, settings: Settings) -> int:
         """A consumer that waits for messages must not hold the room for large bodies."""
@@ -45,12 +44,16 @@ class ConsumerRoute(JsonRoute):
 router = json_router("pull", ConsumerRoute)
 
 
+def _slots(request: Request) -> RequestSlots:
+    slots: RequestSlots = request.app.state.slots
+    return slots
+
+
 async def callers_consumer(request: Request, name: Name, tenant: Tenant = None) -> Consumer:
     if consumer := getattr(request.state, "consumer", None):
         return consumer  # type: ignore[no-any-return]
     admin = await callers_admin(request, tenant)
-    async with request.app.state.slots.take():
-        return await run_in_threadpool(admin.endpoints.consumer, name)
+    return await _slots(request).run(admin.endpoints.consumer, name)
 
 
 CallersConsumer = Annotated[Consumer, Depends(callers_consumer)]
@@ -100,12 +103,10 @@ async def receive_messages(
 @router.post("/endpoints/{name}/ack")
 async def ack_messages(request: Request, consumer: CallersConsumer, ack: Ack) -> Answered:
     """End the messages as done."""
-    async with request.app.state.slots.take():
-        return await run_in_threadpool(consumer.ack, ack.receipts)
+    return await _slots(request).run(consumer.ack, ack.receipts)
 
 
 @router.post("/endpoints/{name}/nack")
 async def nack_messages(request: Request, consumer: CallersConsumer, nack: Nack) -> Answered:
     """Return the messages as a failed attempt."""
-    async with request.app.state.slots.take():
-        return await run_in_threadpool(consumer.nack, **dict(nack))
+    return await _slots(request).run(partial(consumer.nack, **dict(nack)))

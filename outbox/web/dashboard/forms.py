@@ -9,7 +9,6 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from outbox.errors import Forbidden, InvalidInput, NotFound
-from outbox.web.bodies import read_body
 
 MAX_FORM_BYTES = 256 * 1024
 MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event types.
@@ -18,7 +17,9 @@ MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event typ
 async def read_form(request: Request) -> QueryParams:
     if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
         raise Forbidden("this form was sent from another site, so nothing was changed")
-    body = await read_body(request, MAX_FORM_BYTES, "shorten the form's fields")
+    bodies = request.app.state.bodies
+    async with bodies.receive(request, MAX_FORM_BYTES, "shorten the form's fields") as file:
+        body = file.read()
     try:
         fields = parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=MAX_FIELDS)
     except ValueError:
