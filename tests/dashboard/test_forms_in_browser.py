@@ -30,7 +30,7 @@ def test_reload_and_back_repeat_nothing_and_show_no_error_page(page, site, acme,
     expect(page.get_by_role("heading", name="Add an endpoint")).to_be_visible()
     assert len(acme.endpoints.list().items) == 1
 
-    page.context.clear_cookies(name="outbox_portal_carried")
+    page.context.clear_cookies(name="outbox_portal_reveal")
     page.goto(address)
     expect(page.get_by_role("button", name="Reveal")).to_be_visible()
     assert secret not in page.content()

@@ -28,8 +28,5 @@ async def serve(request: Request) -> Response:
         return Response("There is no such file.", 404, media_type="text/plain")
     # During an upgrade, an old server may be asked for a new server's version.
     current = request.query_params.get("v") == version(name)
-    headers = {
-        "Cache-Control": "public, max-age=31536000, immutable" if current else "no-store",
-        "X-Content-Type-Options": "nosniff",
-    }
+    headers = {"Cache-Control": "public, max-age=31536000, immutable" if current else "no-store"}
     return Response(_files()[name], headers=headers, media_type=_TYPES[Path(name).suffix])

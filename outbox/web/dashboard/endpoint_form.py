@@ -24,6 +24,7 @@ from outbox.model.endpoint import Kind
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
 from outbox.security.guard import refusal
 from outbox.web.dashboard.forms import read_keys
+from outbox.web.dashboard.notes import SAVED, UNCHANGED, Note
 from outbox.web.dashboard.page_request import PageRequest
 
 _SHOWN = "shown."
@@ -47,7 +48,7 @@ class EndpointForm:
             raise Forbidden("you may look at endpoints, but not change them")
         self.request, self.admin, self.endpoint = request, admin, endpoint
         self.options = {one.name: one for one in options}
-        self.errors: dict[str, str] = {}
+        self.errors = request.errors
         self.stored = self._texts_of(endpoint) if endpoint else {}
         self.edited: dict[str, str] = {}
         self._shown = {name: _digest(name, text) for name, text in self.stored.items()}
@@ -63,9 +64,9 @@ class EndpointForm:
         return {name: name.partition(".")[2] or DEFAULT_EXCHANGE for name in names}
 
     @property
-    def note(self) -> str:
+    def note(self) -> Note:
         """What the next page says once the form is saved."""
-        return "saved" if self.edited.keys() & self._shown.keys() else "unchanged"
+        return SAVED if self.edited.keys() & self._shown.keys() else UNCHANGED
 
     @contextmanager
     def field(self, name: str) -> Iterator[str]:
@@ -131,16 +132,17 @@ class EndpointForm:
         return not self.errors
 
     def page(self, **context: Any) -> Response:
-        return self.request.page(
+        response = self.request.page(
             "endpoint_form",
-            http_status=(409 if self._clashes else 400) if self.errors else 200,
             endpoint=self.endpoint,
             is_pull="url" not in self.options,
             values=self.texts,
-            errors=self.errors,
             shown={_SHOWN + name: digest for name, digest in self._shown.items()},
             **context,
         )
+        if self._clashes and self.errors:
+            response.status_code = 409
+        return response
 
     def _find_edits(self) -> None:
         form = self.request.form

@@ -32,6 +32,10 @@ def relative(time: datetime, now: datetime) -> str:
     return f"in {text}" if seconds > 0 else f"{text} ago"
 
 
+def number(count: float) -> str:
+    return f"{count:,}"
+
+
 def size(count: int) -> str:
     if count < 1024:
         return f"{count:,} B"

@@ -1,14 +1,13 @@
 """Reading a posted form, and refusing one that another site sent."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
-from outbox.errors import Forbidden, InvalidInput, NotFound
+from outbox.errors import Forbidden, InvalidInput
 
 MAX_FORM_BYTES = 256 * 1024
 MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event types.
@@ -31,15 +30,6 @@ def read_revision(form: Mapping[str, str]) -> int:
     """Return the revision of the endpoint that the form's page showed. No endpoint has -1."""
     text = form.get("revision", "")
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else -1
-
-
-@contextmanager
-def noting(errors: dict[str, str], field: str = "") -> Iterator[None]:
-    """Note a mistake beside its field. The empty name stands for the whole form."""
-    try:
-        yield
-    except (InvalidInput, NotFound) as error:
-        errors[field] = str(error)
 
 
 def read_keys(text: str) -> list[str]:

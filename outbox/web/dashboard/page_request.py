@@ -2,7 +2,10 @@
 
 import difflib
 import hmac
+import json
 import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -14,7 +17,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from outbox.errors import Forbidden
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.fields import read_time
@@ -22,11 +25,10 @@ from outbox.model.names import EVERY_TENANT
 from outbox.settings import Settings
 from outbox.store import Store
 from outbox.web.dashboard.links import Links
-from outbox.web.dashboard.notes import read_note, write_note
+from outbox.web.dashboard.notes import Note
 from outbox.web.dashboard.rendering import dashboard_templates
 from outbox.web.dashboard.sessions import Sessions
 
-_NOTE_SECONDS = 60
 _CARRIED_SECONDS = 300
 _NONCE_SECONDS = 30 * 86400
 _TENANTS_OFFERED = 12
@@ -47,11 +49,22 @@ class PageRequest:
     form: QueryParams = field(default_factory=QueryParams)
     rights: Admin | None = None  # The session's rights, narrowed to the chosen tenant.
     identity: str = ""
+    errors: dict[str, str] = field(default_factory=dict)  # By field. "" is the whole form.
 
     @property
     def admin(self) -> Admin:
         assert self.rights is not None, "a public page has no rights"
         return self.rights
+
+    @property
+    def owner(self) -> Admin:
+        """The same rights in the tenant of the endpoint or source that the path names."""
+        return self.admin.for_tenant(self.http.path_params.get("owner", self.admin.tenant))
+
+    @property
+    def name(self) -> str:
+        """The name of that endpoint or source."""
+        return self.path("name")
 
     @property
     def is_administrator(self) -> bool:
@@ -73,6 +86,11 @@ class PageRequest:
     def root(self) -> str:
         """The server's path prefix, without a closing slash."""
         return quote(self.http.scope.get("root_path", "").rstrip("/"))
+
+    @property
+    def base_url(self) -> str:
+        here = f"{'https' if self.is_https else 'http'}://{self.http.url.netloc}{self.root}"
+        return self.settings.public_url or here
 
     @property
     def links(self) -> Links:
@@ -107,6 +125,25 @@ class PageRequest:
     def period(self) -> dict[str, Any]:
         return {name: read_time(name, self.query(name)) for name in ("since", "until")}
 
+    def list_query(self) -> dict[str, Any]:
+        """What the lists of events and of deliveries both take."""
+        return {"status": self.query("status"), "cursor": self.query("cursor"), **self.period()}
+
+    def filters(self, *names: str) -> dict[str, str]:
+        """What a list's form shows of the query."""
+        return {name: self.query(name) or "" for name in names}
+
+    def typed(self, name: str) -> str:
+        return self.form.get(name, "").strip()
+
+    @contextmanager
+    def noting(self, field: str = "") -> Iterator[None]:
+        """Keep a mistake for the page, which shows it beside the field and answers 400."""
+        try:
+            yield
+        except (InvalidInput, NotFound, Conflict) as error:
+            self.errors[field] = str(error)
+
     def resume_session(self) -> bool:
         if (session := self.sessions.resume(self.cookie("session"))) is None:
             return False
@@ -124,72 +161,65 @@ class PageRequest:
     def check_csrf_token(self) -> None:
         if not (nonce := self.cookie("form")):
             raise Forbidden("the browser sent no cookie, so nothing was changed: allow cookies")
-        expected = self.sessions.csrf_token(nonce, self.identity)
+        expected = self.sessions.sign(nonce, self.identity)
         if not hmac.compare_digest(self.form.get("csrf", "").encode(), expected.encode()):
             raise Forbidden(
                 "this form is from another sign-in or another site, so nothing was changed: "
                 "go back to its page and send it again"
             )
 
-    def page(self, template: str, *, http_status: int = 200, **context: Any) -> Response:
+    def page(self, template: str, stored: Mapping[str, Any] = {}, **context: Any) -> Response:
+        """A form's fields show what was posted, or else `stored`."""
         if self.may_choose_tenant:
             context["offered_tenants"] = self.admin.tenants.list(limit=_TENANTS_OFFERED)
         if (tenant := self.links.tenant) and not self.admin.tenants.is_known(tenant):
             names = [one.name for one in self.admin.tenants.list(limit=MAX_LIMIT)]
             context["tenants_meant"] = difflib.get_close_matches(tenant, names, 1)
-        return self.offline_page(template, http_status, now=self.now, **context)
-
-    def form_page(
-        self, template: str, errors: dict[str, str], stored: dict[str, Any], **context: Any
-    ) -> Response:
-        """The fields show what was posted, or else `stored`."""
-        context |= {"values": self.form or stored, "errors": errors}
-        return self.page(template, http_status=400 if errors else 200, **context)
+        form = {"values": {**stored, **self.form}, "errors": self.errors}
+        status = 400 if self.errors else 200
+        return self.offline_page(template, status, now=self.now, **(form | context))
 
     def offline_page(self, template: str, http_status: int = 200, **context: Any) -> Response:
         """Render a page without a query, so that it works while MongoDB is unavailable."""
         nonce = self.cookie("form") or secrets.token_urlsafe(24)
         # A page that refreshes itself in another tab must not take the note.
         refreshing = "x-outbox-refresh" in self.http.headers
-        cookie = "" if refreshing else self.cookie("note")
-        note = read_note(cookie, getattr(context.get("endpoint"), "state", None))
-        csrf = self.sessions.csrf_token(nonce, self.identity)
+        carried = None if refreshing else self.carried("note")
+        csrf = self.sessions.sign(nonce, self.identity)
         html = self.templates.get_template(f"{template}.html").render(
             request=self,
             url=self.links.to,
             csrf=csrf,
-            note=note,
+            note=carried and Note(*json.loads(carried)),
             http_status=http_status,
             **context,
         )
         response = HTMLResponse(html.encode(errors="backslashreplace"), http_status)
         if nonce != self.cookie("form"):
             self.set_cookie(response, "form", nonce, _NONCE_SECONDS)
-        if cookie:
+        if carried:
             self.set_cookie(response, "note", "", 0)
         return response
 
-    def redirect(self, url: str, note: str = "", count: int = 0, skipped: int = 0) -> Response:
-        response = RedirectResponse(url, 303)
-        if note:
-            self.set_cookie(response, "note", write_note(note, count, skipped), _NOTE_SECONDS)
+    def redirect(self, url: str) -> Response:
+        return RedirectResponse(url, 303)
+
+    def done(self, note: Note | str, url: str) -> Response:
+        """End an action. The note is shown at `url`, unless the form asks for another page."""
+        note = Note(note) if isinstance(note, str) else note
+        response = self.redirect(self.links.own(self.form.get("back")) or url)
+        return self.carry(response, "note", json.dumps(note))
+
+    def carry(self, response: Response, name: str, text: str, about: str = "") -> Response:
+        """For a few minutes, `carried` gives the text to this browser and this sign-in."""
+        cookie = self.sessions.cookie_for(f"{self.sessions.sign(about, self.identity)} {text}")
+        self.set_cookie(response, name, cookie, _CARRIED_SECONDS)
         return response
 
-    def redirect_carrying(self, url: str, purpose: str, text: str) -> Response:
-        """For a few minutes, `carried(purpose)` gives the text to this browser and this sign-in."""
-        response, label = self.redirect(url), self.sessions.csrf_token(purpose, self.identity)
-        cookie = self.sessions.cookie_for(f"{label} {text}")
-        self.set_cookie(response, "carried", cookie, _CARRIED_SECONDS)
-        return response
-
-    def carried(self, purpose: str) -> str | None:
-        content = self.sessions.read_cookie(self.cookie("carried"), _CARRIED_SECONDS)
+    def carried(self, name: str, about: str = "") -> str | None:
+        content = self.sessions.read_cookie(self.cookie(name), _CARRIED_SECONDS)
         label, _, text = content.partition(" ")
-        return text if label == self.sessions.csrf_token(purpose, self.identity) else None
-
-    def back(self, otherwise: str) -> str:
-        """Return the URL that the form asks to be sent back to."""
-        return self.links.own(self.form.get("back")) or otherwise
+        return text if label == self.sessions.sign(about, self.identity) else None
 
     def cookie(self, name: str) -> str:
         return self.http.cookies.get(self.cookie_prefix + name, "")

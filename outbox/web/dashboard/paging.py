@@ -8,6 +8,8 @@ from urllib.parse import parse_qsl, urlencode
 
 from outbox.manage.views import Page
 
+NOTHING: Page[Any] = Page((), None)  # What a list shows beside a mistake in its filters.
+
 _FIRST_PAGE = "-"
 _LONGEST_TRAIL = 2000  # It counts characters. A longer trail loses its oldest cursors.
 
@@ -18,7 +20,7 @@ class Pager(NamedTuple):
     next: str | None
 
 
-def pager(here: str, found: Page[Any]) -> Pager:
+def page_links(found: Page[Any], here: str) -> Pager:
     path, _, rest = here.partition("?")
     query = dict(parse_qsl(rest))
     cursor, trail = query.get("cursor"), [one for one in query.get("trail", "").split(".") if one]

@@ -59,6 +59,14 @@ def file_name(event: EventDetail) -> str:
     return f"{stem}.json" if "json" in (event.content_type or "") and text else f"{stem}.txt"
 
 
+def show_payload(event: EventDetail, raw: bool) -> RenderedBody:
+    return show(text_of(event), raw=raw)
+
+
+def show_example(example: object) -> RenderedBody:
+    return show(json.dumps(example, ensure_ascii=False))
+
+
 def show(body: bytes | str, *, raw: bool = False) -> RenderedBody:
     if isinstance(body, bytes):
         limit = f"{MAX_BINARY:,} bytes" if len(body) > MAX_BINARY else None

@@ -1,12 +1,12 @@
 """The template environments. Everything that goes into a page is escaped."""
 
-import json
-from functools import partial
+import inspect
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from outbox.ops.wording import counted, duration_text
+from outbox.endpoints.text import to_text
+from outbox.ops import wording
 from outbox.web.dashboard import badges, formats, paging, payloads
 
 _FOLDER = Path(__file__).parent
@@ -14,26 +14,12 @@ _ADMIN_SECTIONS = {
     name: name.replace("-", " ").capitalize()
     for name in ("tokens", "portal-links", "limits", "event-types", "audit-log")
 }
+# Each function of these modules is a filter of the same name.
 _FILTERS = {
-    "time_field": formats.time_field,
-    "counted": counted,
-    "span": duration_text,
-    "utc": formats.utc,
-    "relative": formats.relative,
-    "size": formats.size,
-    "milliseconds": formats.milliseconds,
-    "sentence": formats.sentence,
-    "number": "{:,}".format,
-    "visible": payloads.visible,
-    "tenant_name": formats.tenant_name,
-    "json_text": partial(json.dumps, ensure_ascii=False),
-    "percent_done": formats.percent_done,
-    "detail": formats.detail,
-    "says_more": formats.says_more,
-    "event_badge": badges.event_badge,
-    "delivery_badge": badges.delivery_badge,
-    "endpoint_badge": badges.endpoint_badge,
-    "attempt_badge": badges.attempt_badge,
+    name: function
+    for module in (badges, formats, paging, payloads, wording)
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if function.__module__ == module.__name__
 }
 
 
@@ -46,8 +32,8 @@ def _environment(*folders: str) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= _FILTERS
-    environment.globals |= {"page_links": paging.pager, "admin_sections": _ADMIN_SECTIONS}
+    environment.filters |= _FILTERS | {"to_text": to_text}
+    environment.globals["admin_sections"] = _ADMIN_SECTIONS
     return environment
 
 

@@ -98,10 +98,9 @@ def install(app: FastAPI) -> None:
     site = Site(PageRequest, Sessions(access, settings, "dashboard"))
     app.router.routes += [
         Route("/ui/static/{name}", assets.serve),
-        Route("/ui/sign-in", site.public(sign_in.show)),
-        Route("/ui/sign-in", site.public(sign_in.sign_in), methods=["POST"]),
-        *(Route(path, site.private(view)) for path, view in PAGES.items()),
-        *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),
-        Route("/ui/{rest:path}", site.private(no_such_page)),
+        *site.routes("GET", {"/ui/sign-in": sign_in.show}, public=True),
+        *site.routes("POST", {"/ui/sign-in": sign_in.sign_in}, public=True),
+        *site.routes("GET", PAGES | {"/ui/{rest:path}": no_such_page}),
+        *site.routes("POST", ACTIONS),
         *portal.routes(Sessions(access, settings, "portal")),
     ]

@@ -38,7 +38,7 @@ class Sessions:
         self._interface = interface
         secrets = (settings.api_token, settings.secret_key)
         keys = _derive("\0".join(one.get_secret_value() if one else "" for one in secrets))
-        self._cipher, self._csrf_key = Fernet(base64.urlsafe_b64encode(keys[:32])), keys[32:]
+        self._cipher, self._signing_key = Fernet(base64.urlsafe_b64encode(keys[:32])), keys[32:]
 
     def verify(self, token: str) -> Session | None:
         admin = self._access.admin_for(token, self._interface)
@@ -65,9 +65,9 @@ class Sessions:
         token = self.read_cookie(cookie, SESSION_SECONDS)
         return self.verify(token) if token else None
 
-    def csrf_token(self, nonce: str, identity: str) -> str:
-        """The token depends on who is signed in, as a sibling host can plant the nonce's cookie."""
-        return hmac.new(self._csrf_key, as_bytes(f"{nonce}\n{identity}"), "sha256").hexdigest()
+    def sign(self, text: str, identity: str) -> str:
+        """The signature depends on who is signed in, as a sibling host can plant a cookie."""
+        return hmac.new(self._signing_key, as_bytes(f"{text}\n{identity}"), "sha256").hexdigest()
 
 
 @lru_cache(maxsize=8)

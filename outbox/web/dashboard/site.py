@@ -1,13 +1,15 @@
 """What surrounds every view: the session, the form's checks, errors and security headers."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from pymongo.errors import PyMongoError
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from outbox.errors import ConfigurationError, NotFound, OutboxError
 from outbox.web.dashboard.forms import read_form
@@ -16,7 +18,7 @@ from outbox.web.dashboard.sessions import Sessions
 from outbox.web.problems import status_of
 
 R = TypeVar("R", bound=PageRequest)
-Handler = Callable[[Request], Awaitable[Response]]
+View = Callable[[R], Response]
 
 _POLICY = {
     "default-src": "'none'",
@@ -26,12 +28,7 @@ _POLICY = {
     "form-action": "'self'",
     "base-uri": "'none'",
 }
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Cross-Origin-Opener-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
+_HEADERS = {"Cross-Origin-Opener-Policy": "same-origin", "Referrer-Policy": "same-origin"}
 _TITLES = {
     400: "That cannot be used",
     403: "That is not allowed",
@@ -43,53 +40,52 @@ _TITLES = {
 _RETRY_AFTER = "5"
 
 
+@dataclass(frozen=True)
 class Site(Generic[R]):
-    """Turns the views of the dashboard, or of the portal, into Starlette's handlers."""
+    """Turns the views of the dashboard, or of the portal, into Starlette's routes."""
 
-    def __init__(self, request_type: type[R], sessions: Sessions) -> None:
-        self._request_type = request_type
-        self._sessions = sessions
+    request_type: type[R]
+    sessions: Sessions
 
-    def public(self, view: Callable[[R], Response]) -> Handler:
-        return self._handler(view, needs_session=False)
+    def routes(
+        self, method: str, views: Mapping[str, View[R]], *, public: bool = False
+    ) -> list[Route]:
+        return [
+            Route(path, partial(self._handle, view, public), methods=[method])
+            for path, view in views.items()
+        ]
 
-    def private(self, view: Callable[[R], Response]) -> Handler:
-        return self._handler(view, needs_session=True)
+    async def _handle(self, view: View[R], public: bool, http: Request) -> Response:
+        state = http.app.state
+        request = self.request_type(http, state.store, state.settings, self.sessions)
+        try:
+            if http.method == "POST":
+                request.form = await read_form(http)
+            response: Response = await state.slots.run(_answer, view, public, request)
+        except OutboxError as error:
+            response = _refused(request, error)
+        except PyMongoError as error:
+            state.outage.failed(error)
+            response = _unavailable(request)
+        except HTTPException as error:
+            if error.status_code != 503:
+                raise
+            response = _unavailable(request)
+        policy = "; ".join(map(" ".join, (_POLICY | request.content_sources).items()))
+        response.headers.update(_HEADERS | {"Content-Security-Policy": policy})
+        return response
 
-    def _handler(self, view: Callable[[R], Response], *, needs_session: bool) -> Handler:
-        def answer(request: R) -> Response:
-            # The session comes first, so that a form which outlived it leads to the sign-in.
-            if needs_session and not request.resume_session():
-                return request.signed_out()
-            if request.http.method == "POST":
-                request.check_csrf_token()
-            response = view(request)
-            if needs_session:
-                request.http.app.state.outage.ended()
-            return response
 
-        async def handle(http: Request) -> Response:
-            state = http.app.state
-            request = self._request_type(http, state.store, state.settings, self._sessions)
-            try:
-                if http.method == "POST":
-                    request.form = await read_form(http)
-                async with state.slots.take():
-                    response = await run_in_threadpool(answer, request)
-            except OutboxError as error:
-                response = _refused(request, error)
-            except PyMongoError as error:
-                state.outage.failed(error)
-                response = _unavailable(request)
-            except HTTPException as error:
-                if error.status_code != 503:
-                    raise
-                response = _unavailable(request)
-            policy = "; ".join(map(" ".join, (_POLICY | request.content_sources).items()))
-            response.headers.update(_HEADERS | {"Content-Security-Policy": policy})
-            return response
-
-        return handle
+def _answer(view: View[R], public: bool, request: R) -> Response:
+    # The session comes first, so that a form which outlived it leads to the sign-in.
+    if not (public or request.resume_session()):
+        return request.signed_out()
+    if request.http.method == "POST":
+        request.check_csrf_token()
+    response = view(request)
+    if not public:
+        request.http.app.state.outage.ended()
+    return response
 
 
 def no_such_page(request: PageRequest) -> Response:
@@ -103,7 +99,7 @@ def _refused(request: PageRequest, error: OutboxError) -> Response:
         if not request.is_administrator:
             message = "ask the people who run this service to look at its log"
     title = _TITLES.get(status, "That did not work")
-    return request.offline_page("refused", status, title=title, message=message, code=status)
+    return request.offline_page("refused", status, title=title, message=message)
 
 
 def _unavailable(request: PageRequest) -> Response:

@@ -11,9 +11,9 @@ from outbox.manage.tenants import RANGES, read_limit
 from outbox.manage.tokens import DEFAULT_LINK_LIFE
 from outbox.model.names import EVERY_TENANT
 from outbox.store.catalog.tenants import Limits
-from outbox.web.dashboard.forms import noting
+from outbox.web.dashboard.notes import SAVED, UNCHANGED
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.pages.listing import listing
+from outbox.web.dashboard.paging import NOTHING
 
 
 def show_tenants(request: PageRequest) -> Response:
@@ -24,27 +24,26 @@ def show_tenants(request: PageRequest) -> Response:
 
 def show_audit_log(request: PageRequest) -> Response:
     own: dict[str, Any] = {name: request.trimmed(name) for name in ("action", "actor", "endpoint")}
-
-    def find(status: None, **filters: Any) -> Any:
-        return request.admin.audit_log.list(**own, **filters)
-
-    return listing(request, "audit_log", {}, [*own], find)
+    found = NOTHING
+    with request.noting():
+        found = request.admin.audit_log.list(
+            cursor=request.query("cursor"), **own, **request.period()
+        )
+    return request.page("audit_log", found=found, filters=request.filters(*own, "since", "until"))
 
 
 def tokens(request: PageRequest, section: str = "tokens") -> Response:
     """List the tokens or the portal links. A post creates one, which the next page shows."""
-    admin, form, errors = request.admin, request.form, dict[str, str]()
-    purpose, is_link = f"{section} of {admin.tenant}", section == "portal-links"
-    if form:
-        with noting(errors):
+    admin, is_link = request.admin, section == "portal-links"
+    about = f"{section} of {admin.tenant}"
+    if request.form:
+        with request.noting():
             text = _new_link(request) if is_link else _new_token(request)
-            return request.redirect_carrying(request.links.to(section), purpose, text)
+            return request.carry(request.redirect(request.links.to(section)), "reveal", text, about)
     found = admin.tokens.list(portal=is_link, cursor=request.query("cursor"))
-    new = request.carried(purpose) or ""
+    new = request.carried("reveal", about) or ""
     is_valid = admin.tokens.verify(new.rpartition("=")[2])
-    return request.form_page(
-        "tokens", errors, {}, section=section, found=found, new=new if is_valid else None
-    )
+    return request.page("tokens", section=section, found=found, new=new if is_valid else None)
 
 
 def portal_links(request: PageRequest) -> Response:
@@ -53,38 +52,34 @@ def portal_links(request: PageRequest) -> Response:
 
 def revoke(request: PageRequest) -> Response:
     request.admin.tokens.revoke(request.path("id"))
-    return request.redirect(request.back(request.links.to("tokens")), "revoked")
+    return request.done("It is revoked, and has stopped working.", request.links.to("tokens"))
 
 
 def limits(request: PageRequest) -> Response:
-    tenants, name, errors = request.admin.tenants, request.admin.tenant, dict[str, str]()
+    tenants, name = request.admin.tenants, request.admin.tenant
     own, typed = tenants.own_limits(name), dict[str, Any]()
     for limit in RANGES:
-        with noting(errors, limit):
-            if text := request.form.get(limit, "").strip():
+        with request.noting(limit):
+            if text := request.typed(limit):
                 typed[limit] = read_limit(limit, text)
-    if request.form and not errors:
+    if request.form and not request.errors:
         if typed != own:
             tenants.set_limits(name, **typed)
-        return request.redirect(
-            request.links.to("limits"), "saved" if typed != own else "unchanged"
-        )
+        return request.done(SAVED if typed != own else UNCHANGED, request.links.to("limits"))
     defaults = Limits()._asdict() | (
         {} if request.spans_tenants else tenants.own_limits(EVERY_TENANT)
     )
-    return request.form_page("limits", errors, own, defaults=defaults)
+    return request.page("limits", own, defaults=defaults)
 
 
 def _new_token(request: PageRequest) -> str:
-    name, life = (request.form.get(field, "").strip() for field in ("name", "expires_in"))
-    scopes = request.form.getlist("scopes")
-    return request.admin.tokens.create(name, scopes=scopes, expires_in=life or None).token
+    scopes, life = request.form.getlist("scopes"), request.typed("expires_in") or None
+    return request.admin.tokens.create(request.typed("name"), scopes=scopes, expires_in=life).token
 
 
 def _new_link(request: PageRequest) -> str:
-    here = f"{'https' if request.is_https else 'http'}://{request.http.url.netloc}{request.root}"
     return request.admin.tokens.create_portal_link(
-        expires_in=request.form.get("expires_in", "").strip() or DEFAULT_LINK_LIFE,
+        expires_in=request.typed("expires_in") or DEFAULT_LINK_LIFE,
         read_only="read_only" in request.form,
-        base_url=request.settings.public_url or here,
+        base_url=request.base_url,
     ).url

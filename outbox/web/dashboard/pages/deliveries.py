@@ -1,36 +1,37 @@
 """The list of deliveries, and one delivery with all its attempts."""
 
-from typing import Any
-
 from starlette.responses import Response
 
 from outbox.errors import InvalidInput, NotFound
 from outbox.manage import Admin
-from outbox.manage.views import DeliveryInfo, Page
 from outbox.model.names import EVERY_TENANT
 from outbox.ops.wording import first_few
 from outbox.web.dashboard.badges import DELIVERY_BADGES
 from outbox.web.dashboard.histories import Histories
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.endpoints import with_name
-from outbox.web.dashboard.pages.listing import listing
+from outbox.web.dashboard.paging import NOTHING
 
 _ATTEMPTS = 50
 
 
 def show(request: PageRequest) -> Response:
-    def find(**filters: Any) -> Page[DeliveryInfo]:
+    found = NOTHING
+    with request.noting():
         admin, endpoint = chosen_endpoint(request)
-        return admin.deliveries.list(endpoint=endpoint, **filters)
-
-    return listing(request, "deliveries", DELIVERY_BADGES, ["endpoint"], find)
+        found = admin.deliveries.list(endpoint=endpoint, **request.list_query())
+    filters = request.filters("status", "endpoint", "since", "until")
+    return request.page("deliveries", found=found, statuses=DELIVERY_BADGES, filters=filters)
 
 
 def show_one(request: PageRequest) -> Response:
-    delivery = request.admin.deliveries.get(request.path("id"))
-    event, cursor = request.admin.events.get(ref=delivery.event_ref), request.query("cursor")
+    """A customer sees the payload as it was sent to their endpoint."""
+    admin, cursor = request.admin, request.query("cursor")
+    delivery = admin.deliveries.get(request.path("id"))
+    sent_to = delivery.endpoint if request.is_portal else None
+    event = admin.events.get(ref=delivery.event_ref, sent_to=sent_to)
     history = Histories(request).load(delivery, event, attempts=_ATTEMPTS, cursor=cursor)
-    return request.page("delivery", history=history)
+    return request.page("delivery", history=history, event=event)
 
 
 def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:

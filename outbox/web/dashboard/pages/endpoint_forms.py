@@ -17,7 +17,7 @@ from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT
 from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import secret
-from outbox.web.dashboard.pages.endpoints import admin_and_name, back_to_endpoint
+from outbox.web.dashboard.pages.endpoints import back_to_endpoint
 
 _PART_DEFAULTS = {
     (f"{one.name}.{part.name}", to_text(part.default))
@@ -76,7 +76,7 @@ def _new_form(request: PageRequest) -> EndpointForm:
 
 
 def _edit_form(request: PageRequest) -> EndpointForm:
-    admin, name = admin_and_name(request)
+    admin, name = request.owner, request.name
     endpoint = admin.endpoints.get(name)
     if endpoint.kind not in CUSTOMER_KINDS:
         raise Conflict(f"{name!r} is of kind {endpoint.kind}, which is not changed here")

@@ -1,6 +1,7 @@
 """The list of endpoints, one endpoint's page, and the buttons on it."""
 
 from contextlib import suppress
+from typing import Any
 
 from starlette.responses import Response
 
@@ -13,117 +14,121 @@ from outbox.model.fields import read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.model.topology import check_binding_key
 from outbox.web.dashboard.explain import explain_endpoint
-from outbox.web.dashboard.failures import awaiting_replay, awaiting_replay_at
-from outbox.web.dashboard.forms import noting, read_keys, read_revision
+from outbox.web.dashboard.forms import read_keys, read_revision
 from outbox.web.dashboard.histories import may_control
+from outbox.web.dashboard.notes import Note
 from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.workloads import MOST_EXAMINED_IN_A_LIST, Workload
 
 _ENDPOINTS = 25
-_DELIVERIES = 10
+LATEST_DELIVERIES = 8
 _TABS = {"": "All", "unwell": "Unwell", "paused": "Paused", "disabled": "Disabled"}
 
 
 def show(request: PageRequest) -> Response:
-    admin = request.admin
-    filters = {name: request.trimmed(name) or "" for name in ("health", "name")}
-    found = admin.endpoints.list(
-        health=filters["health"] or None,
-        search=filters["name"] or None,
-        cursor=request.query("cursor"),
-        limit=_ENDPOINTS,
-    )
-    backlogs = admin.status.backlogs([endpoint.id for endpoint in found])
+    health, name = request.trimmed("health"), request.trimmed("name")
     return request.page(
         "endpoints",
-        found=found,
-        filters=filters,
+        filters=request.filters("health", "name"),
         tabs=_TABS,
-        backlogs=backlogs,
-        failed=awaiting_replay_at(admin, found, backlogs),
+        **listed(request, health, name),
     )
 
 
-def show_one(request: PageRequest, errors: dict[str, str] | None = None) -> Response:
-    """`errors` are those of the bind form, by field."""
-    admin, name = admin_and_name(request)
-    endpoint = admin.endpoints.get(name)
-    backlog = admin.status.backlogs([endpoint.id])[endpoint.id]
-    return request.form_page(
+def listed(
+    request: PageRequest, health: str | None = None, name: str | None = None
+) -> dict[str, Any]:
+    """What the dashboard and the portal both show in a list of endpoints."""
+    admin, cursor = request.admin, request.query("cursor")
+    found = admin.endpoints.list(health=health, search=name, cursor=cursor, limit=_ENDPOINTS)
+    backlogs = admin.status.backlogs([endpoint.id for endpoint in found])
+    workloads = {
+        one.id: Workload(
+            admin.for_tenant(one.tenant), backlogs[one.id], one.name, MOST_EXAMINED_IN_A_LIST
+        )
+        for one in found
+    }
+    return {"found": found, "workloads": workloads}
+
+
+def show_one(request: PageRequest) -> Response:
+    admin = request.owner
+    endpoint = admin.endpoints.get(request.name)
+    return request.page(
         "endpoint",
-        errors or {},
         {"source": DEFAULT_EXCHANGE},
-        endpoint=endpoint,
-        explanation=explain_endpoint(endpoint, request.now),
         facts=facts(endpoint),
         may_control=may_control(request, endpoint),
-        backlog=backlog,
-        failed=awaiting_replay(admin, backlog.failed, name),
-        bindings=admin.bindings.list(endpoint=name, cursor=request.query("cursor")),
-        deliveries=admin.deliveries.list(endpoint=name, limit=_DELIVERIES).items,
+        bindings=admin.bindings.list(endpoint=endpoint.name, cursor=request.query("cursor")),
+        **activity(request, endpoint),
     )
+
+
+def activity(request: PageRequest, endpoint: EndpointInfo) -> dict[str, Any]:
+    """What the dashboard and the portal both show on an endpoint's page."""
+    admin = request.owner
+    return {
+        "endpoint": endpoint,
+        "explanation": explain_endpoint(endpoint, request.now),
+        "workload": Workload(
+            admin, admin.status.backlogs([endpoint.id])[endpoint.id], endpoint.name
+        ),
+        "deliveries": admin.deliveries.list(endpoint=endpoint.name, limit=LATEST_DELIVERIES).items,
+    }
 
 
 def pause(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    admin.endpoints.pause(name)
-    return back_to_endpoint(request, "paused")
+    request.owner.endpoints.pause(request.name)
+    text = "The endpoint is paused. Its deliveries are held until you resume it."
+    return back_to_endpoint(request, Note(text, only_while="paused"))
 
 
 def resume(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    admin.endpoints.resume(name)
-    return back_to_endpoint(request, "resumed")
+    request.owner.endpoints.resume(request.name)
+    text = "The endpoint is resumed. Its held deliveries follow at its own pace."
+    return back_to_endpoint(request, Note(text, only_while="active"))
 
 
 def send_test(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    event_id = admin.endpoints.send_test(name).event_id
+    admin = request.owner
+    event_id = admin.endpoints.send_test(request.name).event_id
     tenant = DEFAULT_TENANT if admin.tenant == EVERY_TENANT else admin.tenant
     event = admin.for_tenant(tenant).events.get(event_id)
-    chosen = tenant if request.links.tenant else None
-    return request.redirect(request.links.to("events", event.ref, tenant=chosen), "tested")
+    url = request.links.to("events", event.ref, tenant=tenant if request.links.tenant else None)
+    return request.done("The test event is published. This is its page.", url)
 
 
 def backfill(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
     since, until = (read_time(one, request.form.get(one)) for one in ("since", "until"))
-    admin.endpoints.backfill(name, since=since, until=until)
-    return back_to_endpoint(request, "backfilling")
+    request.owner.endpoints.backfill(request.name, since=since, until=until)
+    return back_to_endpoint(request, "The backfill has begun. This page shows its progress.")
 
 
 def bind(request: PageRequest) -> Response:
-    (admin, name), errors = admin_and_name(request), dict[str, str]()
-    source = request.form.get("source", "").strip() or DEFAULT_EXCHANGE
-    with noting(errors, "source"):
+    admin, source = request.owner, request.typed("source") or DEFAULT_EXCHANGE
+    with request.noting("source"):
         admin.exchanges.get(check_name("the exchange", source))
-    with noting(errors, "key"):
-        keys = [check_binding_key(key) for key in read_keys(request.form.get("key", ""))]
-        for key in () if errors else keys:
-            admin.bindings.add(source, key, endpoint=name)
-    return show_one(request, errors) if errors else back_to_endpoint(request, "bound")
+    with request.noting("key"):
+        keys = [check_binding_key(key) for key in read_keys(request.typed("key"))]
+        for key in () if request.errors else keys:
+            admin.bindings.add(source, key, endpoint=request.name)
+    note = "The binding is added. It routes the events that are published from now on."
+    return show_one(request) if request.errors else back_to_endpoint(request, note)
 
 
 def unbind(request: PageRequest) -> Response:
-    (admin, name), form = admin_and_name(request), request.form
-    admin.bindings.remove(form.get("source", ""), form.get("key", ""), endpoint=name)
-    return back_to_endpoint(request, "unbound")
+    source, key = request.form.get("source", ""), request.form.get("key", "")
+    request.owner.bindings.remove(source, key, endpoint=request.name)
+    return back_to_endpoint(request, "The binding is removed.")
 
 
 def delete(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    admin.endpoints.delete(name, revision=read_revision(request.form))
-    return request.redirect(request.links.to("endpoints"), "deleted")
+    request.owner.endpoints.delete(request.name, revision=read_revision(request.form))
+    return request.done("The endpoint is deleted.", request.links.to("endpoints"))
 
 
-def admin_and_name(request: PageRequest) -> tuple[Admin, str]:
-    """Return the visitor's rights in the tenant of the path, and the endpoint's name."""
-    owner = request.http.path_params.get("owner", request.admin.tenant)
-    return request.admin.for_tenant(owner), request.path("name")
-
-
-def back_to_endpoint(request: PageRequest, note: str) -> Response:
-    admin, name = admin_and_name(request)
-    return request.redirect(request.back(request.endpoint_url(admin.tenant, name)), note)
+def back_to_endpoint(request: PageRequest, note: Note | str) -> Response:
+    return request.done(note, request.endpoint_url(request.owner.tenant, request.name))
 
 
 def with_name(admin: Admin, name: str) -> list[EndpointInfo]:

@@ -11,8 +11,9 @@ from outbox.web.dashboard import payloads
 from outbox.web.dashboard.badges import EVENT_BADGES
 from outbox.web.dashboard.explain import explain_event
 from outbox.web.dashboard.histories import Histories, find_endpoint
+from outbox.web.dashboard.notes import tally
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.pages.listing import listing
+from outbox.web.dashboard.paging import NOTHING
 
 DELIVERIES_SHOWN = 20
 ATTEMPTS_SHOWN = 5
@@ -22,22 +23,26 @@ _TROUBLE_FIRST = (Status.FAILED, Status.PENDING, Status.CLAIMED, Status.DONE)
 
 
 def show(request: PageRequest) -> Response:
-    typed: dict[str, Any] = {name: request.query(name) for name in _KEYS}
+    found = NOTHING
+    with request.noting():
+        found = _find(request)
+    filters = request.filters("status", *_KEYS, "notices", "since", "until")
+    return request.page("events", found=found, statuses=EVENT_BADGES, filters=filters)
+
+
+def _find(request: PageRequest) -> Page[EventInfo]:
+    events, query = request.admin.events, request.list_query()
+    keys: dict[str, Any] = {name: request.query(name) for name in _KEYS}
     trimmed: dict[str, Any] = {name: request.trimmed(name) for name in _KEYS}
     notices = bool(request.query("notices") or any(trimmed.values()))
-
-    def find(**filters: Any) -> Page[EventInfo]:
-        # A key may really end in a space, but more often the space came along with a paste.
-        events, keys = request.admin.events, typed
-        found = events.list(notices=notices, **keys, **filters)
-        if not found.items and typed != trimmed:
-            found = events.list(notices=notices, **(keys := trimmed), **filters)
-        if (filters["status"] or "").upper() != Status.FAILED or filters["cursor"]:
-            return found
-        partly = events.partly_failed(**keys, **request.period())
-        return Page((*partly, *found), found.next_cursor)
-
-    return listing(request, "events", EVENT_BADGES, (*_KEYS, "notices"), find)
+    found = events.list(notices=notices, **keys, **query)
+    # A key may really end in a space, but more often the space came along with a paste.
+    if not found.items and keys != trimmed:
+        keys = trimmed
+        found = events.list(notices=notices, **keys, **query)
+    if (query["status"] or "").upper() != Status.FAILED or query["cursor"]:
+        return found
+    return Page((*events.partly_failed(**keys, **request.period()), *found), found.next_cursor)
 
 
 def show_one(request: PageRequest) -> Response:
@@ -67,18 +72,17 @@ def show_one(request: PageRequest) -> Response:
         filtered_by=filtered_by,
         is_from_customer=is_customer(event.tenant, event.by_tenant),
         histories=[histories.load(one, event, attempts=ATTEMPTS_SHOWN) for one in deliveries],
-        payload=payloads.show(payloads.text_of(event), raw=bool(request.query("raw"))),
     )
 
 
 def erase(request: PageRequest) -> Response:
     request.admin.events.erase_payload(ref=request.path("ref"))
-    return request.redirect(request.links.to("events", request.path("ref")), "erased")
+    return request.done("The payload is erased.", request.links.to("events", request.path("ref")))
 
 
 def discard(request: PageRequest) -> Response:
     request.admin.events.discard(ref=request.path("ref"))
-    return request.redirect(request.links.to("events", status=Status.FAILED), "discarded", 1)
+    return request.done(tally("discarded", 1), request.links.to("events", status=Status.FAILED))
 
 
 def download(request: PageRequest) -> Response:

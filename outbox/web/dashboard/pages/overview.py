@@ -11,8 +11,8 @@ from outbox.model.names import Status
 from outbox.ops.health import troubles
 from outbox.ops.health.endpoints import stuck
 from outbox.web.dashboard.charts import charts
-from outbox.web.dashboard.failures import awaiting_replay
 from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.workloads import Workload
 
 PERIODS = {"1h": 60, "6h": 360, "24h": 1440, "48h": 2880}
 
@@ -26,6 +26,7 @@ def show(request: PageRequest) -> Response:
         raise InvalidInput(f"the period must be one of {', '.join(PERIODS)}")
     # This listing comes first, since it also creates the indexes that the counts rely on.
     failures = admin.deliveries.list(status=Status.FAILED, limit=_FAILURES_SORTED).items
+    latest = sorted(failures, key=lambda one: one.finished_at or one.created_at, reverse=True)
     found = admin.status.overview(minutes=PERIODS[period])
     cluster, stuck_keys = found.cluster, admin.status.stuck_keys()
     findings = troubles(request.store, request.settings, cluster) if cluster else []
@@ -37,13 +38,11 @@ def show(request: PageRequest) -> Response:
         failed_attempts=sum(point.failed for point in found.series),
         events=found.events,
         backlog=found.deliveries,
-        awaiting_replay=awaiting_replay(admin, found.deliveries.failed),
+        awaiting_replay=Workload(admin, found.deliveries).awaiting_replay,
         health=found.endpoints,
         charts=charts(found.series),
         unwell=list(_unwell(request)),
-        failures=sorted(failures, key=lambda one: one.finished_at or one.created_at, reverse=True)[
-            :_ROWS
-        ],
+        failures=latest[:_ROWS],
         cluster=cluster,
         findings=[*findings, *stuck(stuck_keys)],
         stuck_keys=stuck_keys[:_ROWS],

@@ -19,6 +19,7 @@ from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.views import DeliveryInfo, Discarded, Replayed
 from outbox.model.fields import read_time
 from outbox.model.names import Status
+from outbox.web.dashboard.notes import BulkAction, Note, tally
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages.deliveries import chosen_endpoint
 
@@ -30,8 +31,8 @@ _FILTERS = ("status", "endpoint", "routing_key", "notices", "since", "until")
 
 def replay_event(request: PageRequest) -> Response:
     ref = request.path("ref")
-    note, result = _replay_event(request, ref)
-    return request.redirect(request.links.to("events", ref), note, *astuple(result))
+    action, result = _replay_event(request, ref)
+    return request.done(tally(action, *astuple(result)), request.links.to("events", ref))
 
 
 def replay_events(request: PageRequest) -> Response:
@@ -44,12 +45,13 @@ def replay_delivery(request: PageRequest) -> Response:
     if seen.finished_at and request.form.get("attempts") != str(seen.attempts):
         raise Conflict("it has been sent again since that page was shown: look at it again")
     request.admin.deliveries.replay(seen.id, force=bool(request.form.get("force")))
-    note = "hastened" if seen.status is Status.PENDING else "replayed"
-    return request.redirect(request.back(request.links.to("deliveries", seen.id)), note, 1)
+    is_early = seen.status is Status.PENDING
+    note = "The retry was brought forward." if is_early else tally("replayed", 1)
+    return request.done(note, request.links.to("deliveries", seen.id))
 
 
 def replay_deliveries(request: PageRequest) -> Response:
-    def replay(delivery_id: str) -> tuple[str, Replayed]:
+    def replay(delivery_id: str) -> tuple[BulkAction, Replayed]:
         _require(request.admin.deliveries.get(delivery_id).status, Status.FAILED)
         request.admin.deliveries.replay(delivery_id)
         return "replayed", Replayed(1)
@@ -60,8 +62,9 @@ def replay_deliveries(request: PageRequest) -> Response:
 def cancel_delivery(request: PageRequest) -> Response:
     seen = _as_seen(request)
     request.admin.deliveries.cancel(seen.id)
-    note = "released" if seen.blocks_key else "cancelled"
-    return request.redirect(request.back(request.links.to("deliveries", seen.id)), note)
+    skipped = "The delivery is skipped, so later events with its ordering key go ahead."
+    note = skipped if seen.blocks_key else "The delivery is cancelled."
+    return request.done(note, request.links.to("deliveries", seen.id))
 
 
 def confirm_matching(request: PageRequest) -> Response:
@@ -100,26 +103,27 @@ def discard_matching(request: PageRequest) -> Response:
 
 
 def _question(request: PageRequest, template: str, tenant: str, **context: Any) -> Response:
-    filters = {name: request.query(name) for name in _FILTERS}
     asked_at = request.now + timedelta(milliseconds=1)
     context |= {"period": request.period(), "asked_at": asked_at.isoformat()}
-    return request.page(template, filters=filters, tenant=tenant, **context)
+    return request.page(template, filters=request.filters(*_FILTERS), tenant=tenant, **context)
 
 
 def time_of_question(request: PageRequest) -> datetime | None:
     return read_time("the time of the question", request.form.get("asked_at"))
 
 
-def _in_bulk(request: PageRequest, listing: str, note: str, act: Callable[..., Any]) -> Response:
+def _in_bulk(
+    request: PageRequest, listing: str, action: BulkAction, act: Callable[..., Any]
+) -> Response:
     period = request.period()
     period["until"] = min(filter(None, (period["until"], time_of_question(request))), default=None)
-    url = request.links.to(listing, **{name: request.query(name) for name in _FILTERS})
-    return request.redirect(url, *in_time(note, partial(act, **period)))
+    url = request.links.to(listing, **request.filters(*_FILTERS))
+    return request.done(in_time(action, partial(act, **period)), url)
 
 
-def in_time(note: str, *acts: Callable[..., Any]) -> tuple[str, int, int]:
-    """Run bulk actions until time is up. Return the note, and how many were done and skipped."""
-    deadline, results = time.monotonic() + BULK_SECONDS, []
+def in_time(action: BulkAction, *acts: Callable[..., Any]) -> Note:
+    """Run bulk actions until time is up, and say how many were done and skipped."""
+    deadline, results, out_of_time = time.monotonic() + BULK_SECONDS, [], False
 
     def progress(so_far: Replayed | Discarded) -> None:
         if time.monotonic() >= deadline:
@@ -130,9 +134,9 @@ def in_time(note: str, *acts: Callable[..., Any]) -> tuple[str, int, int]:
             results.append(act(progress=progress))
     except _OutOfTime as stop:
         results.append(stop.args[0])
-        note += "_part"
+        out_of_time = True
     done, skipped = map(sum, zip(*map(astuple, results), strict=True))
-    return note, done, skipped
+    return tally(action, done, skipped, out_of_time=out_of_time)
 
 
 class _OutOfTime(Exception):
@@ -161,10 +165,12 @@ def _is_unrouted(request: PageRequest) -> bool:
     return status == Status.UNROUTED
 
 
-def _replay_event(request: PageRequest, ref: str) -> tuple[str, Replayed]:
+def _replay_event(request: PageRequest, ref: str) -> tuple[BulkAction, Replayed]:
     events = request.admin.events
-    note = "rerouted" if events.get(ref=ref).status is Status.UNROUTED else "replayed"
-    return note, events.replay(ref=ref, only_bound=True, repeat=False)
+    is_unrouted = events.get(ref=ref).status is Status.UNROUTED
+    return "rerouted" if is_unrouted else "replayed", events.replay(
+        ref=ref, only_bound=True, repeat=False
+    )
 
 
 def _as_seen(request: PageRequest) -> DeliveryInfo:
@@ -179,7 +185,7 @@ def _require(status: Status, expected: str) -> None:
 
 
 def _each_selected(
-    request: PageRequest, listing: str, replay: Callable[[str], tuple[str, Replayed]]
+    request: PageRequest, listing: str, replay: Callable[[str], tuple[BulkAction, Replayed]]
 ) -> Response:
     selected, results = dict.fromkeys(request.form.getlist("selected")), []
     if not selected:
@@ -188,6 +194,6 @@ def _each_selected(
         with suppress(Conflict, Forbidden, InvalidInput, NotFound):
             results.append(replay(name))
     count = sum(result.replayed > 0 for _, result in results)
-    note = "rerouted" if {note for note, _ in results} == {"rerouted"} else "replayed"
-    url = request.back(request.links.to(listing))
-    return request.redirect(url, note, count, len(selected) - count)
+    all_rerouted = {action for action, _ in results} == {"rerouted"}
+    note = tally("rerouted" if all_rerouted else "replayed", count, len(selected) - count)
+    return request.done(note, request.links.to(listing))

@@ -11,7 +11,6 @@ from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
 from outbox.web.dashboard.forms import read_revision
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.pages.endpoints import admin_and_name
 
 ADDED, _REVEALED = "added", "revealed"
 
@@ -19,32 +18,30 @@ ADDED, _REVEALED = "added", "revealed"
 def redirect(request: PageRequest, endpoint: EndpointInfo, occasion: str) -> Response:
     """After a rotation, `occasion` is the time for which the old secret still signs."""
     url = request.endpoint_url(endpoint.tenant, endpoint.name, "secret")
-    return request.redirect_carrying(url, f"secret of {endpoint.id}", occasion)
+    return request.carry(request.redirect(url), "reveal", occasion, f"secret of {endpoint.id}")
 
 
 def show(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    endpoint = admin.endpoints.get(name)
-    if not (occasion := request.carried(f"secret of {endpoint.id}")):
-        return request.redirect(request.endpoint_url(endpoint.tenant, name))
-    secret = admin.endpoints.secret(name)
+    endpoint = request.owner.endpoints.get(request.name)
+    if not (occasion := request.carried("reveal", f"secret of {endpoint.id}")):
+        return request.redirect(request.endpoint_url(endpoint.tenant, endpoint.name))
+    secret = request.owner.endpoints.secret(endpoint.name)
     return request.page("secret", endpoint=endpoint, secret=secret, occasion=occasion)
 
 
 def reveal(request: PageRequest) -> Response:
     if not request.may_manage:
         raise Forbidden("you may look at endpoints, but not read their secrets")
-    return redirect(request, request.admin.endpoints.get(request.path("name")), _REVEALED)
+    return redirect(request, request.admin.endpoints.get(request.name), _REVEALED)
 
 
 def rotate(request: PageRequest) -> Response:
-    admin, name = admin_and_name(request)
-    endpoint = admin.endpoints.get(name)
+    endpoint = request.owner.endpoints.get(request.name)
     if read_revision(request.form) != endpoint.revision:
         raise Conflict(
             "the endpoint has changed since that page was shown, perhaps by this very rotation: "
             "to get a new secret, open the endpoint and rotate again"
         )
-    overlap = request.form.get("overlap", "").strip() or DEFAULT_OVERLAP
-    admin.endpoints.rotate_secret(name, overlap=overlap)
+    overlap = request.typed("overlap") or DEFAULT_OVERLAP
+    request.owner.endpoints.rotate_secret(endpoint.name, overlap=overlap)
     return redirect(request, endpoint, overlap[:32])

@@ -11,10 +11,10 @@ def show(request: PageRequest) -> Response:
 
 
 def sign_in(request: PageRequest) -> Response:
-    back, token = request.back(request.links.to()), request.form.get("token", "").strip()
+    back, token = request.links.own(request.form.get("back")), request.typed("token")
     if request.sessions.verify(token) is None:
         return request.offline_page("sign_in", 403, back=back, refused=True)
-    response = request.redirect(back)
+    response = request.redirect(back or request.links.to())
     request.set_cookie(response, "session", request.sessions.cookie_for(token), SESSION_SECONDS)
     return response
 

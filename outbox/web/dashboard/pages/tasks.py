@@ -13,7 +13,7 @@ def show(request: PageRequest) -> Response:
     return request.page(
         "tasks",
         found=tasks.list(state=state, name=name, cursor=request.query("cursor")),
-        filters={"status": state or "", "name": name or ""},
+        filters=request.filters("status", "name"),
         states=TASK_BADGES,
         counts=counts,
         findings=list(stranded(counts)),
@@ -27,19 +27,21 @@ def show_one(request: PageRequest) -> Response:
 
 def cancel(request: PageRequest) -> Response:
     task = request.admin.tasks.cancel(request.path("id"))
-    return request.redirect(request.links.to("tasks", task.id), "task_cancelled")
+    return request.done("The task is cancelled.", request.links.to("tasks", task.id))
 
 
 def retry(request: PageRequest) -> Response:
     task = request.admin.tasks.retry(request.path("id"))
-    return request.redirect(request.links.to("tasks", task.id), "task_retried")
+    return request.done("The task will run again.", request.links.to("tasks", task.id))
 
 
 def pause(request: PageRequest) -> Response:
     request.admin.tasks.pause(request.form.get("name", ""))
-    return request.redirect(request.back(request.links.to("tasks")), "tasks_paused")
+    return request.done(
+        "Tasks of that name are held until you resume them.", request.links.to("tasks")
+    )
 
 
 def resume(request: PageRequest) -> Response:
     request.admin.tasks.resume(request.form.get("name", ""))
-    return request.redirect(request.back(request.links.to("tasks")), "tasks_resumed")
+    return request.done("Tasks of that name run again.", request.links.to("tasks"))

@@ -41,11 +41,11 @@ class _CustomersForm(EndpointForm):
         cause, _, advice = self.errors.get("url", "").partition(": ")
         if "OUTBOX_" in advice:
             self.errors["url"] = f"{cause}: give a URL that can be reached from the internet"
-        event_types = catalogue(self.admin)
-        offered = {EVERY_TYPE, *(one.name for one in event_types)}
+        groups = catalogue(self.admin)
+        offered = {EVERY_TYPE, *(one.routing_key for group in groups.values() for one in group)}
         bound = subscriptions(self.admin, self.endpoint.name) if self.endpoint else []
         return self.page(
-            event_types=event_types,
+            catalogue=groups,
             ticked=self.texts.get("keys", "").split("\n"),
             # Saving the form must not drop a pattern that was bound through the API.
             others=[one for one in bound if one.key not in offered and one.is_changeable],
@@ -67,11 +67,11 @@ def add(request: PortalRequest) -> Response:
 
 
 def show_edit(request: PortalRequest) -> Response:
-    return _CustomersForm(request, request.path("name")).show()
+    return _CustomersForm(request, request.name).show()
 
 
 def edit(request: PortalRequest) -> Response:
-    form = _CustomersForm(request, request.path("name"))
+    form = _CustomersForm(request, request.name)
     return back_to_endpoint(request, form.note) if form.save() else form.show()
 
 

@@ -1,28 +1,18 @@
 """The catalogue of event types, and those of them that an endpoint receives."""
 
-import json
+from collections import defaultdict
 from typing import NamedTuple
 
 from starlette.responses import Response
 
 from outbox.manage import Admin
 from outbox.manage.paging import every_item
+from outbox.manage.views import EventTypeInfo
 from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.routing import topic_matches
-from outbox.web.dashboard import payloads
 from outbox.web.dashboard.portal.request import PortalRequest
 
 EVERY_TYPE = "#"
-
-
-class EventType(NamedTuple):
-    name: str
-    description: str
-    example: payloads.RenderedBody | None
-
-    @property
-    def group(self) -> str:
-        return self.name.partition(".")[0]
 
 
 class Subscription(NamedTuple):
@@ -33,14 +23,15 @@ class Subscription(NamedTuple):
 
 
 def show(request: PortalRequest) -> Response:
-    return request.page("event_types", event_types=catalogue(request.admin))
+    return request.page("event_types", catalogue=catalogue(request.admin))
 
 
-def catalogue(admin: Admin) -> list[EventType]:
-    return [
-        EventType(one.routing_key, one.description, _render(one.example))
-        for one in every_item(admin.event_types.list)
-    ]
+def catalogue(admin: Admin) -> dict[str, list[EventTypeInfo]]:
+    """Group the event types by their first word."""
+    groups = defaultdict(list)
+    for one in every_item(admin.event_types.list):
+        groups[one.routing_key.partition(".")[0]].append(one)
+    return groups
 
 
 def subscriptions(admin: Admin, endpoint: str) -> list[Subscription]:
@@ -58,7 +49,3 @@ def subscriptions(admin: Admin, endpoint: str) -> list[Subscription]:
         )
         for one in every_item(admin.bindings.list, endpoint=endpoint)
     ]
-
-
-def _render(example: object) -> payloads.RenderedBody | None:
-    return None if example is None else payloads.show(json.dumps(example, ensure_ascii=False))

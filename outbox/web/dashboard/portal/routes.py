@@ -3,6 +3,7 @@
 from starlette.routing import Route
 
 from outbox.web.dashboard import assets
+from outbox.web.dashboard.pages import deliveries as shared_deliveries
 from outbox.web.dashboard.pages import endpoints as shared
 from outbox.web.dashboard.pages import events, replays, secret
 from outbox.web.dashboard.portal import (
@@ -20,6 +21,11 @@ from outbox.web.dashboard.site import Site, no_such_page
 _HOME = "/portal/{tenant}"
 _ENDPOINT = f"{_HOME}/endpoints/{{name}}"
 
+_ENTRANCES = {
+    "/portal": entry.follow_link,
+    "/portal/": entry.follow_link,
+    f"{_HOME}/enter": entry.enter,
+}
 PAGES = {
     _HOME: endpoints.show,
     f"{_HOME}/": endpoints.show,
@@ -31,7 +37,7 @@ PAGES = {
     f"{_HOME}/event-types": event_types.show,
     f"{_HOME}/guide": lambda request: request.page("guide"),
     f"{_HOME}/deliveries": deliveries.show,
-    f"{_HOME}/deliveries/{{id}}": deliveries.show_one,
+    f"{_HOME}/deliveries/{{id}}": shared_deliveries.show_one,
     f"{_HOME}/events/{{ref}}/payload": events.download,
     f"{_HOME}/replay": replays.confirm_matching,
 }
@@ -59,10 +65,7 @@ def routes(sessions: Sessions) -> list[Route]:
         # proxy lets through.
         Route("/portal/-/theme.css", theme.serve),
         Route("/portal/-/{name}", assets.serve),
-        Route("/portal", site.public(entry.follow_link)),
-        Route("/portal/", site.public(entry.follow_link)),
-        Route(f"{_HOME}/enter", site.public(entry.enter)),
-        *(Route(path, site.private(view)) for path, view in PAGES.items()),
-        *(Route(path, site.private(view), methods=["POST"]) for path, view in ACTIONS.items()),
-        Route(f"{_HOME}/{{rest:path}}", site.private(no_such_page)),
+        *site.routes("GET", _ENTRANCES, public=True),
+        *site.routes("GET", PAGES | {f"{_HOME}/{{rest:path}}": no_such_page}),
+        *site.routes("POST", ACTIONS),
     ]
