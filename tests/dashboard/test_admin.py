@@ -120,3 +120,11 @@ def test_a_mistyped_tenant_is_questioned(operator, acme, admin, receiver):
     assert "Did you mean acme?" in operator.open("/ui/events", tenant="acmee").text
     assert "check its name" in operator.open("/ui/events", tenant="zzz").text
     assert operator.open("/ui/events", tenant="producer").texts(".notice.warn:not([hidden])") == []
+
+
+def test_a_refused_source_keeps_what_was_typed_but_not_its_secret(operator):
+    typed = {"name": "not a name", "provider": "stripe", "secret": "whsec_typed"}
+    page = operator.open("/ui/sources").press("Add the source", 400, **typed)
+    assert "not a name" in page.texts("[role=alert]")[0]
+    assert page.form("Add the source")[1]["name"] == "not a name"
+    assert "whsec_typed" not in page.response.text
