@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from outbox.delivery.engine import Engine
 from outbox.dispatch.dispatcher import Dispatcher
 from outbox.dispatch.settle import settle
-from outbox.dispatch.upkeep import chores_of
+from outbox.dispatch.upkeep import chores_of, sample_backlog
 from outbox.errors import OutboxError
 from outbox.handlers import Handler
 from outbox.model.delivery import Claim
@@ -24,7 +24,7 @@ def deliver_due(store: Store, settings: Settings, handlers: Mapping[str, Handler
     """Work until nothing is due, and return the reports in the order in which they ended."""
     capacity = Capacity(settings.worker_slots, handlers=frozenset(handlers))
     worker = _Worker(store, settings, handlers)
-    chores = chores_of(Partition())
+    chores = [chore for chore in chores_of(Partition()) if chore is not sample_backlog]
     try:
         for _ in range(MAX_ROUNDS):
             more = [chore(store, settings, store.clock.now()) for chore in chores]

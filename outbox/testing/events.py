@@ -61,9 +61,9 @@ def assert_not_published(db: AnyDatabase, pattern: str = "#", **expected: Any) -
 def assert_schemas_hold(store: Store, settings: Settings, events: Iterable[Event]) -> None:
     """`events` is read only if the catalogue has a type."""
     __tracebackhide__ = True
-    catalogue = Admin.from_store(store, settings).event_types
-    if not catalogue.list(limit=1).items:
+    if not store.event_types.keys():
         return
+    catalogue = Admin.from_store(store, settings).event_types
     for event in events:
         if event.exchange != TASKS_EXCHANGE:
             try:

@@ -16,7 +16,13 @@ MAX_CONTEXTS = 128
 _PEM = serialization.Encoding.PEM
 
 
+@lru_cache(MAX_CONTEXTS)
 def default_context(ca_file: Path | None) -> ssl.SSLContext:
+    """Senders share it, because reading the system's authorities takes longer than a request."""
+    return _new_context(ca_file)
+
+
+def _new_context(ca_file: Path | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.set_alpn_protocols(["http/1.1"])
     if ca_file:
@@ -32,7 +38,7 @@ def default_context(ca_file: Path | None) -> ssl.SSLContext:
 @lru_cache(MAX_CONTEXTS)
 def own_context(ca_file: Path | None, ca: str, certificate: str, key: str) -> ssl.SSLContext:
     """The context for an endpoint's `tls` option. Making one is slow, so call it in a thread."""
-    context = default_context(ca_file)
+    context = _new_context(ca_file)
     if ca:
         context.load_verify_locations(cadata=_certificates(ca).decode())
         # The receiver's owner may have given an intermediate authority, and not its root.
