@@ -131,7 +131,7 @@ def databases(mongo_server):
 
 @pytest.fixture
 def mongo_url(request, mongo_server, databases):
-    """An empty database. For a test that uses `store`, it may have its indexes already."""
+    """An empty database. For a test that uses `store`, it may be prepared already."""
     with databases.lend(with_indexes="_indexes_wanted" in request.fixturenames) as name:
         yield f"{mongo_server.url}/{name}"
 

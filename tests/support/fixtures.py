@@ -17,13 +17,14 @@ def _own_handlers(monkeypatch):
 
 @pytest.fixture
 def _indexes_wanted():
-    """`mongo_url` lends a test that uses this a database whose indexes may be there already."""
+    """`mongo_url` lends a test that uses this a database that may be prepared already."""
 
 
 @pytest.fixture
 def store(db, settings, _indexes_wanted):
     store = Store(db, settings)
-    store.prepare()
+    if not store.schema.is_initialised():
+        store.prepare()
     return store
 
 

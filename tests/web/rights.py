@@ -7,6 +7,7 @@ from celery import Celery
 
 from outbox import Outbox
 from tests.manage.helpers import URL, only
+from tests.support.databases import from_each
 from tests.web.server import ADMIN_TOKEN
 
 INVALID = ("none", "guessed", "expired", "revoked", "expired portal", "revoked portal")
@@ -90,8 +91,7 @@ class Tenant:
         return changes
 
     def _stored(self):
-        names = self._db.list_collection_names()
-        return {name: list(self._db[name].find(sort=[("_id", 1)])) for name in names}
+        return from_each(self._db, self._db.list_collection_names(), {"$sort": {"_id": 1}})
 
 
 def _tokens(admin, owner):
