@@ -13,6 +13,10 @@ ON_EACH_MONGODB := $(addprefix tests/,dispatch manage recovery ops/test_status.p
 ON_EACH_CELERY := $(addprefix tests/celery/,test_install.py test_private_names.py test_worker.py)
 # `make lowest CELERY=5.6` takes that series of Celery and kombu in place of the lowest.
 LOWEST := $(VENV)/lowest$(CELERY)
+# `make lowest` runs this one, which starts the oldest MongoDB.
+OLD_MONGODB := tests/compat/test_mongodb.py
+# Without bytecode on disk, each process of a test run would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-quick coverage compat lowest docs lint chaos bench constraints
 
@@ -23,7 +27,7 @@ demo: $(VENV)/.local ## Watch three nodes deliver ten events and survive the lea
 	$(BIN)/outbox demo
 
 test: $(VENV)/.dev ## Run the tests on real servers; ARGS go to pytest
-	$(BIN)/pytest -n 3 -m 'not compat' $(ARGS)
+	$(BIN)/pytest -n 4 -m 'not compat' --ignore $(OLD_MONGODB) $(ARGS)
 
 test-quick: $(VENV)/.dev ## Run the tests that start no worker or browser, for the core alone
 	$(BIN)/pytest -n 2 -m 'not compat and not processes' $(QUICK) $(ARGS)
@@ -39,7 +43,7 @@ compat: $(VENV)/.dev ## Run the slow tests, and check the whole range of support
 		$(BIN)/pytest -n 3 -m 'not compat' --mongo $$version $(ON_EACH_MONGODB) || exit; done
 
 lowest: $(LOWEST)/.test ## Run some tests on the lowest versions that pyproject.toml allows
-	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/pytest -n 2 -m 'not compat' $(or $(ARGS),$(ON_LOWEST))
+	$(LOWEST)/bin/pytest -n 2 -m 'not compat' $(or $(ARGS),$(ON_LOWEST))
 
 docs: $(VENV)/.dev ## Build the manual in site/, and fail on a broken link
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict

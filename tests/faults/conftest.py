@@ -1,13 +1,12 @@
 """Servers that a test may break, and a deployment with one webhook endpoint."""
 
-import shutil
-
 import pytest
 import redis
 
 from outbox import Admin
 from outbox.leader import MongoLeases
-from outbox.local.servers import Mongod, Redis
+from outbox.local.servers import Redis
+from tests.support.mongo import mongodb
 from tests.support.waiting import wait_for
 
 
@@ -77,7 +76,6 @@ def own_redis(tmp_path, stack):
 
 
 @pytest.fixture
-def own_mongo(tmp_path):
-    with Mongod(tmp_path / "mongo", args=["--setParameter=enableTestCommands=1"]) as server:
+def own_mongo():
+    with mongodb() as server:
         yield server
-    shutil.rmtree(tmp_path / "mongo")

@@ -1,7 +1,5 @@
 """The fault runner in short, and with a safeguard switched off to show that its checker bites."""
 
-import shutil
-
 import pytest
 
 from chaos.checker import check, duplicates
@@ -10,6 +8,7 @@ from chaos.report import table
 from chaos.run import run
 from chaos.waits import bystander_waits
 from tests.support.forks import ForkedProcess
+from tests.support.mongo import scratch_folder
 
 
 @pytest.fixture
@@ -19,15 +18,18 @@ def trial(tmp_path, monkeypatch):
 
     def trial(**options):
         options = Options(**{"events": 100, "rate": 40, "members": 1} | options)
-        result = run(options, tmp_path, print)
+        with scratch_folder() as data:  # The logs stay in tmp_path.
+            for member in map(str, range(options.members)):
+                (data / member).mkdir()
+                (tmp_path / member).mkdir()
+                (tmp_path / member / "mongodb").symlink_to(data / member)
+            result = run(options, tmp_path, print)
         problems = check(result.evidence)
         print(table(options, result, problems), *result.evidence.strikes, sep="\n")
         del problems["bystanders that waited too long"]  # Its bounds need CPU to spare.
         return result.evidence, {name: found for name, found in problems.items() if found}
 
-    yield trial
-    for data in tmp_path.glob("*/mongodb"):
-        shutil.rmtree(data)
+    return trial
 
 
 @pytest.mark.long
@@ -45,7 +47,7 @@ def test_no_promise_breaks_under_faults_of_processes_and_the_broker(trial):
     assert [d.reason for d in evidence.deliveries.values() if d.status != "DONE"] == ["crashed"]
 
 
-@pytest.mark.long
+@pytest.mark.compat
 def test_no_promise_breaks_when_a_replica_set_loses_its_primary(trial):
     kinds = ("step-down-primary", "isolate-primary", "kill-primary")
     evidence, problems = trial(kinds=kinds, faults=3, members=3, rate=25)

@@ -5,6 +5,7 @@ import pytest
 from benchmarks import neighbours
 from benchmarks.neighbours import HANDLERS, KEY, Bystander
 from chaos.stored import WRONG_KEY
+from tests.support.forks import ForkedProcess
 from tests.support.waiting import wait_for
 
 # No claim expires and no retry falls due during a test, so neither can make up for a sick worker.
@@ -13,7 +14,8 @@ UNFIT = "WARNING/outbox.delivery.readiness"
 
 
 @pytest.fixture
-def site(rig):
+def site(rig, monkeypatch):
+    monkeypatch.setattr("benchmarks.rig.Process", ForkedProcess)
     with rig.site(**SETTINGS) as site:
         yield site
 

@@ -24,7 +24,7 @@ _OPTIONS = [_TEST_COMMANDS, "--setParameter=minSnapshotHistoryWindowInSeconds=5"
 @contextmanager
 def mongodb(deployment=None, **options):
     """Run one of DEPLOYMENTS, or by default the mongod that `outbox dev` would."""
-    with _scratch_folder() as folder, ExitStack() as running:
+    with scratch_folder() as folder, ExitStack() as running:
         if deployment == "sharded":
             yield _sharded(folder, running)
         else:
@@ -64,7 +64,7 @@ def _sharded(folder, running):
 
 
 @contextmanager
-def _scratch_folder():
+def scratch_folder():
     """A folder in memory if there is room: each new index costs MongoDB several disk flushes."""
     roomy = os.path.isdir(_MEMORY) and shutil.disk_usage(_MEMORY).free > 8 * 1024**3
     with tempfile.TemporaryDirectory(prefix="outbox-", dir=_MEMORY if roomy else None) as folder:

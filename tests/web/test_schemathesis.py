@@ -39,7 +39,10 @@ checks.unsupported_method.enabled = false
 
 
 @pytest.mark.long
-def test_generated_requests_find_no_500_and_no_mismatch(api, admin, db, settings, receiver, stack):
+@pytest.mark.parametrize("phase", ["fuzzing", pytest.param("coverage", marks=pytest.mark.compat)])
+def test_generated_requests_find_no_500_and_no_mismatch(
+    api, admin, db, settings, receiver, stack, phase
+):
     receiver.respond = lambda request: (500, {}, "no")
     admin.endpoints.add("shop", receiver.url(), keys="#")
     admin.exchanges.add("orders")
@@ -51,7 +54,7 @@ def test_generated_requests_find_no_500_and_no_mismatch(api, admin, db, settings
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/api/v1/openapi.json"),
         *("--header", f"Authorization: Bearer {ADMIN_TOKEN}", "--seed=1", "--max-examples=10"),
-        *("--phases=coverage,fuzzing", "--generation-database=none", "--no-color"),
+        *(f"--phases={phase}", "--generation-database=none", "--no-color"),
         *("--suppress-health-check=all", "--request-timeout=60"),
     ]
     fuzzer = stack.run(*command)
