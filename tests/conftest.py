@@ -15,10 +15,11 @@ from pymongo import MongoClient
 from outbox.local.servers import Redis
 from outbox.settings import Settings
 from tests.support.databases import Databases
+from tests.support.dispatching import SECRET_KEY
 from tests.support.mongo import DEPLOYMENTS, mongodb
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.receiver import Receiver
-from tests.support.stack import ROOT, Stack
+from tests.support.stack import ROOT, STARTUP, Stack
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.queues"]
 
@@ -38,6 +39,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, every child process would compile the sources again.
         compileall.compile_dir(ROOT / "outbox", quiet=2)
+        paths = filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     # A shell's background job ignores SIGINT, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
@@ -161,7 +164,7 @@ def outbox_env(mongo_url, redis_url):
     return {
         "OUTBOX_MONGO_URL": mongo_url,
         "OUTBOX_BROKER_URL": redis_url,
-        "OUTBOX_SECRET_KEY": "a key for the tests and for nothing else",
+        "OUTBOX_SECRET_KEY": SECRET_KEY,
         "OUTBOX_ALLOW_NETWORKS": "127.0.0.0/8",
         "OUTBOX_MONGO_TIMEOUT": "20",
         "OUTBOX_POLL_INTERVAL": "0.2",

@@ -11,7 +11,7 @@ from pymongo import MongoClient
 
 from outbox.local.ports import free_port
 from tests.support.processes import descendants, wait_until_gone
-from tests.support.stack import Stack
+from tests.support.stack import STARTUP, Stack
 from tests.support.waiting import wait_for
 
 RUNNING = "The worker's log follows"
@@ -28,7 +28,7 @@ def book(event):
 @pytest.fixture
 def stack(application):
     """A shell in the user's folder."""
-    with Stack(application, {"PYTHONPATH": "."}) as stack:
+    with Stack(application, {"PYTHONPATH": f".:{STARTUP}"}) as stack:
         yield stack
 
 

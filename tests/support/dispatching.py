@@ -10,6 +10,7 @@ from outbox.store.events.candidates import Search, Skip
 from outbox.store.events.claiming import EventClaimer
 from outbox.store.monitoring.workers import Capacity
 
+SECRET_KEY = "a key for the tests and for nothing else"
 SECRET = "whsec_" + base64.b64encode(b"thirty-two bytes of test secret!").decode()
 
 

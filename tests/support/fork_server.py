@@ -30,9 +30,21 @@ def preload():
     gc.disable()
     for name in PRELOADED:
         import_module(name)
-    import_module("outbox.web.dashboard.rendering").compile_templates()
+    fill_caches()
     gc.freeze()
     gc.enable()
+
+
+def fill_caches():
+    from outbox.endpoints.webhook.tls import default_context
+    from outbox.security import SecretBox
+    from outbox.settings import Settings
+    from outbox.web.dashboard.rendering import compile_templates
+    from tests.support.dispatching import SECRET_KEY
+
+    compile_templates()
+    default_context(None)
+    SecretBox.from_settings(Settings(secret_key=SECRET_KEY))
 
 
 def serve(requests):

@@ -46,7 +46,7 @@ class Guide:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(self._local(text))
         script = self._local(self._commands.pop(place))
-        process = self.stack.run("bash", "-eo", "pipefail", "-c", script, **env)
+        process = self.stack.run(*_command(script), **env)
         if until:
             process.wait_for_log(until)
         return process
@@ -73,6 +73,15 @@ class Guide:
     def _local(self, text):
         pattern = "|".join(map(re.escape, sorted(self.replace, key=len, reverse=True)))
         return re.sub(pattern, lambda found: str(self.replace[found[0]]), text)
+
+
+def _command(script):
+    """One plain command of ours needs no shell, and so it can start as a fork."""
+    if script.startswith(("outbox ", "celery -A outbox ")):
+        words = shlex.split(script, comments=True)
+        if shlex.join(words) == script.strip():
+            return words
+    return ["bash", "-eo", "pipefail", "-c", script]
 
 
 def _check_install(line):

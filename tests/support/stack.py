@@ -10,7 +10,8 @@ from tests.support.forks import ForkedProcess
 
 ROOT = Path(__file__).parents[2]
 READY = "ready to deliver"
-_PYTHONPATH = f"{ROOT}{os.pathsep}{ROOT / 'tests/support/startup'}"
+STARTUP = ROOT / "tests/support/startup"
+_PYTHONPATH = f"{ROOT}{os.pathsep}{STARTUP}"
 _SCRIPTS = Path(sys.executable).parent
 # The interpreter and OpenSSL read these as they start, which a fork is too late for.
 _READ_AT_START = ("PYTHON", "SSL_")
@@ -20,7 +21,7 @@ class Stack:
     """`env` may be changed before a process starts. Keywords override it; None unsets a name.
 
     Processes run in `folder`, where there is no `.env`, with the checkout on their PYTHONPATH.
-    `outbox` and `celery -A outbox` start as forks, unless the test sets a PYTHONPATH of its own.
+    `outbox` and `celery` start as forks, unless the test sets a PYTHONPATH of its own.
     """
 
     def __init__(self, folder, env):
@@ -82,8 +83,8 @@ class Stack:
     def _start(self, kind, argv, env, start=Process):
         name = f"{kind}-{len(self.processes) + 1}"
         argv = [str(argument) for argument in argv]
-        is_ours = argv[0] == "outbox" or argv[:3] == ["celery", "-A", "outbox"]
-        if is_ours and not any(one.startswith(_READ_AT_START) for one in self.env | env):
+        needs_own_start = any(one.startswith(_READ_AT_START) for one in self.env | env)
+        if argv[0] in ("outbox", "celery") and not needs_own_start:
             argv, start = [sys.executable, str(_SCRIPTS / argv[0]), *argv[1:]], ForkedProcess
         process = start(
             name,

@@ -1,4 +1,4 @@
-"""Python runs this first in each process that a `Stack` starts from nothing.
+"""Python runs this first in each process that the tests start from nothing.
 
 Looking for garbage among the modules, as they load and again at the exit, would take over a third
 of such a process's CPU.
