@@ -3,20 +3,36 @@
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from outbox.cli import files, flags, output
 from outbox.cli.session import admin, all_items, confirm, without_none
+from outbox.errors import InvalidInput
 from outbox.security.providers import OPTIONS, PROVIDERS
 
 if TYPE_CHECKING:
     from outbox.manage.views import SourceInfo
+
+
+def _read_secret(context: click.Context, _: click.Parameter, text: str) -> str:
+    """What is typed at the prompt is the secret itself, even if it starts with "@"."""
+    if context.get_parameter_source("secret") is ParameterSource.PROMPT:
+        return text
+    try:
+        return files.text_or_file(text, "--secret")[0]
+    except InvalidInput:  # Its message would quote what may be the secret.
+        raise InvalidInput(
+            "--secret starts with @, but names no text file that can be read: check the path, "
+            "or leave the flag out and type the secret"
+        ) from None
+
 
 _secret = click.option(
     "--secret",
     prompt="The provider's secret",
     hide_input=True,
     metavar="TEXT|@FILE",
-    callback=lambda _, __, text: files.text_or_file(text, "--secret")[0],
+    callback=_read_secret,
     help="The provider's signing secret. Without it, you are asked.",
 )
 _options = flags.together(

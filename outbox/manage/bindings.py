@@ -8,7 +8,7 @@ from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, Section, check_room
-from outbox.manage.token_rules import check_bindings, check_subscriptions
+from outbox.manage.token_rules import check_binding_count, check_subscriptions, check_words
 from outbox.manage.views import BindingInfo, Page
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
@@ -39,7 +39,8 @@ class Bindings(Section):
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
-        return BindingInfo(scope.tenant, source, key, endpoint, exchange, scope.rights.portal)
+        made_by = (scope.rights.portal, scope.restricted)
+        return BindingInfo(scope.tenant, source, key, endpoint, exchange, *made_by)
 
     def remove(
         self, source: str, key: str, *, endpoint: str | None = None, exchange: str | None = None
@@ -85,7 +86,9 @@ class Bindings(Section):
         loaded = scope.store.endpoints.load(ids, with_target=False)
         names = {id_: scope.name_of(one) for id_, one in loaded.items() if scope.sees(one)}
         bindings = (
-            BindingInfo.of_row(row, endpoint=name, catalogued_only="catalogued" in row)
+            BindingInfo.of_row(
+                row, endpoint=name, catalogued_only="catalogued" in row, by_tenant="byTenant" in row
+            )
             for row in found.rows
             if (name := names.get(row.get("endpoint", ""))) or row.get("exchange")
         )
@@ -117,12 +120,14 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
         catalogued = store.event_types.keys()
         bindings = [replace(binding, only=catalogued) for binding in bindings]
     _check_ends(scope, bindings[0])
-    check_bindings(scope, [binding.key for binding in bindings])
+    check_words(scope, [binding.key for binding in bindings])
     check_room("bindings", store.bindings.count(scope.tenant) + len(bindings), MAX_BINDINGS)
     new = store.bindings.add(scope.tenant, bindings, by_tenant=scope.restricted)
     try:
         # A deletion or another binding may have raced with the write.
         _check_ends(scope, bindings[0])
+        if new and scope.restricted:
+            check_binding_count(scope)
     except OutboxError:
         for binding in new:
             store.bindings.remove(scope.tenant, binding)

@@ -162,7 +162,8 @@ class Deliveries(Section):
         row, endpoint = self._find(delivery_id)
         scope.require_control(endpoint, "cancel a delivery to")
         with self._audited("delivery.cancelled", row, endpoint):
-            if not scope.store.deliveries.cancel_unless_running([delivery_id], scope.now()):
+            cancel = scope.store.deliveries.cancel_unless_running
+            if not cancel([delivery_id], scope.now(), in_portal=scope.rights.portal):
                 raise Conflict(
                     f"the delivery is {self._state(delivery_id)}: one that is being sent or has "
                     "finished cannot be cancelled"

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage.event_views import is_withheld, tenant_of
+from outbox.manage.event_views import UNSENT, is_withheld, tenant_of
 from outbox.manage.paging import MAX_LIMIT, from_ref, read_period
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options
@@ -15,7 +16,7 @@ from outbox.model.fields import read_key, read_text
 from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import DeliveryRow, is_cancelled_by_staff
 from outbox.store.events.browse import EventFilter
 from outbox.store.events.retention import identity_of
 
@@ -66,6 +67,8 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
         return event
     if not (deliveries := deliveries_of(scope, event)):
         return None
+    if all(_is_held_back(row, scope.now()) for row in deliveries):
+        event = event | {UNSENT: True}
     statuses = {row["status"] for row in deliveries}
     if statuses - {Status.DONE, Status.FAILED}:
         return event | {"status": Status.ROUTED, "lastError": None, "finishedAt": None}
@@ -74,6 +77,11 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
         "lastError": None,
         "finishedAt": max(row["finishedAt"] for row in deliveries),
     }
+
+
+def _is_held_back(row: DeliveryRow, now: datetime) -> bool:
+    """Whether it was never tried, because it waits for `notBefore` or the staff cancelled it."""
+    return not row["attempts"] and (row.get("dueAt", now) > now or is_cancelled_by_staff(row))
 
 
 def concealing_endpoint(scope: Scope, event: Document) -> Endpoint | None:

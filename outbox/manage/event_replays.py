@@ -14,6 +14,7 @@ from outbox.manage.event_views import audited, exchange_of, status_of, tenant_of
 from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches
 from outbox.manage.scope import Section
 from outbox.manage.views import Replayed, ReplayPreview
+from outbox.model.event import Event
 from outbox.model.names import Status
 from outbox.model.numbers import whole_number
 from outbox.publishing.documents import Key
@@ -131,7 +132,14 @@ class EventReplays(Section):
                 return "erased"
             if not (only_bound or barred):
                 return None
-            reached = table(tenant_of(row)).route(exchange_of(row), str(row.get("routingKey", "")))
+            event = Event(
+                event_id="",
+                tenant=tenant_of(row),
+                exchange=exchange_of(row),
+                routing_key=str(row.get("routingKey", "")),
+                by_tenant=row.get("byTenant") is True,
+            )
+            reached = table(event.tenant).reach(event).endpoint_ids
             if only_bound and not reached:
                 return "unbound"
             return None if barred.isdisjoint(reached) else "forbidden"

@@ -24,6 +24,9 @@ from outbox.store.events.browse import ERASED_AT
 
 T = TypeVar("T")
 
+# `as_seen` adds this field if the customer must not read the event yet, or ever.
+UNSENT = "outbox.unsent"
+
 _LONGEST = 1000
 _SEE_DELIVERIES = "it could not be delivered: see its deliveries"
 
@@ -103,7 +106,9 @@ def audited(scope: Scope, action: str, row: Document) -> AbstractContextManager[
 
 def is_withheld(scope: Scope, row: Document) -> bool:
     """An enqueued task's arguments are the application's own, and never leave it over HTTP."""
-    return scope.rights.over_http and exchange_of(row) == TASKS_EXCHANGE
+    if exchange_of(row) == TASKS_EXCHANGE:
+        return scope.rights.over_http or scope.restricted
+    return scope.rights.portal and UNSENT in row
 
 
 def tenant_of(row: Document) -> str:

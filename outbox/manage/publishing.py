@@ -9,6 +9,7 @@ from outbox.manage.scope import Section
 from outbox.manage.views import Published
 from outbox.model.customers import customers_id
 from outbox.model.fields import read_tenant
+from outbox.model.headers import MESSAGE_ID
 from outbox.model.names import RESERVED_ID, SYSTEM_EXCHANGE
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.model.topology import BUILT_IN_EXCHANGES
@@ -109,6 +110,9 @@ class EventPublishing(Section):
         for document in (draft.document for draft in drafts):
             if document["eventId"] not in stored:
                 document["eventId"] = customers_id(document["eventId"])
+            for name in document.get("headers", ()):
+                if name.lower() == MESSAGE_ID:
+                    document["headers"][name] = document["eventId"]
 
 
 def receipts_of(outcome: Outcome) -> Sequence[Published]:

@@ -11,7 +11,7 @@ from outbox.manage.bindings import Bindings
 from outbox.manage.endpoint_options import check_options, configured
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Section, check_room
-from outbox.manage.token_rules import default_options
+from outbox.manage.token_rules import check_words, default_options
 from outbox.manage.views import BindingInfo
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
@@ -47,7 +47,7 @@ class Queues(Section):
         self._check_rights()
         networks = scope.settings.allow_networks
         target = webhook_target(url, method=method, allow_networks=networks)
-        check_binding_key(key)
+        check_words(scope, [check_binding_key(key)])
         Exchanges(scope).get(source)
         self._require(name)
         endpoint = self._endpoint_for(name, target)

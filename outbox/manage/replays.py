@@ -16,7 +16,7 @@ from outbox.model.delivery import IDENTITY_LENGTH, Reason, id_bytes
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import Status
 from outbox.store.deliveries.browse import DeliveryFilter, ReplayRow
-from outbox.store.deliveries.rows import DeliveryRow
+from outbox.store.deliveries.rows import DeliveryRow, is_cancelled_by_staff
 
 Rows = Sequence[ReplayRow | DeliveryRow]
 # Why something is not sent again. `ReplayPreview` counts them under these names.
@@ -27,7 +27,8 @@ PREVIEW_CAP = 10_000
 _SETTLE_LIMIT = 200
 _REFUSALS = {
     "endpoint_deleted": "the delivery's endpoint was deleted: publish the event again instead",
-    "forbidden": "only the administrator may replay to an endpoint of the deployment",
+    "forbidden": "only the administrator may replay to an endpoint of the deployment, or send "
+    "what was cancelled for you",
     "needs_force": "the transactional handler has committed its writes for this already: "
     "use force to have them made a second time",
     "erased": "the event's payload was erased, so it cannot be sent: publish a new event",
@@ -52,6 +53,8 @@ def obstacles(
     def obstacle(row: ReplayRow | DeliveryRow) -> Obstacle | None:
         if found := _obstacle_at(scope, endpoints.get(row["endpoint"]), status, force):
             return found
+        if scope.rights.portal and is_cancelled_by_staff(row):
+            return "forbidden"
         if id_bytes(row["event"]) in erased:
             return "erased"
         return "cancelled" if _is_cancelled(row) and not include_cancelled else None

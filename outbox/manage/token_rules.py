@@ -83,14 +83,16 @@ def check_unlocked(scope: Scope, endpoint: Endpoint, names: set[str]) -> None:
         raise Forbidden(f"the option {min(refused)} was set for you: ask us to change it")
 
 
-def check_bindings(scope: Scope, keys: Collection[str]) -> None:
+def check_words(scope: Scope, keys: Collection[str]) -> None:
     """The poller keeps every tenant's bindings in memory, with an entry for each word."""
-    if not scope.restricted:
-        return
-    if any(key.count(".") >= MAX_KEY_WORDS for key in keys):
+    if scope.restricted and any(key.count(".") >= MAX_KEY_WORDS for key in keys):
         raise Forbidden(f"a binding key may have at most {MAX_KEY_WORDS} words: end it with .#")
+
+
+def check_binding_count(scope: Scope) -> None:
+    """Call it after the write, so that requests which race cannot pass the limit together."""
     limit = BINDINGS_PER_ENDPOINT * scope.store.tenants.limits(scope.tenant).max_endpoints
-    if scope.store.bindings.count(scope.tenant, by_tenant=True) + len(keys) > limit:
+    if scope.store.bindings.count(scope.tenant, by_tenant=True) > limit:
         raise Forbidden(f"you may have at most {limit:,} bindings: delete some, or use patterns")
 
 

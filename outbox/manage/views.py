@@ -134,6 +134,7 @@ class BindingInfo(View):
     endpoint: str | None
     exchange: str | None
     catalogued_only: bool = False  # A portal made it, so it passes only catalogued event types.
+    by_tenant: bool = False  # A tenant's token or a portal made it.
 
 
 @dataclass(frozen=True)

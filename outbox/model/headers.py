@@ -8,6 +8,7 @@ from bson import Decimal128, ObjectId
 from outbox.errors import InvalidEvent, TooLarge
 from outbox.model.payload import as_uuid
 
+MESSAGE_ID = "x-wq-msg-id"  # Webhooq's receivers dedupe on this header.
 MAX_HEADERS = 64
 MAX_HEADER_BYTES = 16 * 1024  # all names and values together
 

@@ -194,11 +194,11 @@ class _Applier:
         }
         for number, one in enumerate(declared.bindings):
             wanted[one.source, one.key, one.endpoint, one.exchange] = ("bindings", number)
-        stored = dict.fromkeys(
-            (one.source, one.key, one.endpoint, one.exchange)
+        stored = {
+            (one.source, one.key, one.endpoint, one.exchange): one
             for one in every_item(bindings.list)
             if one.tenant == self.admin.tenant  # The tenant "*" lists those of all.
-        )
+        }
         for route in stored:
             source, key, endpoint, exchange = route
             is_ours = endpoint in declared.endpoints or exchange in declared.exchanges
@@ -208,10 +208,12 @@ class _Applier:
                 yield _binding("delete" if prune else "undeclared", route)
         for route, place in wanted.items():
             source, key, endpoint, exchange = route
-            if route not in stored:
+            # A token's binding between exchanges does not feed the deployment's own endpoints.
+            is_there = route in stored and not (exchange and stored[route].by_tenant)
+            if not is_there:
                 with self._at(*place):
                     bindings.add(source, key, endpoint=endpoint, exchange=exchange)
-            yield _binding("unchanged" if route in stored else "create", route)
+            yield _binding("unchanged" if is_there else "create", route)
 
 
 def _binding(action: Action, route: Route) -> Change:

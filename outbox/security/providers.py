@@ -168,6 +168,9 @@ class Verifier:
         raise BadSignature(_NO_MATCH)
 
     def _check_standard(self, body: bytes, headers: dict[str, str]) -> None:
+        # `ID.TIME.BODY` is signed, so such an id could be the start of another request's body.
+        if re.search(r"\.[0-9]{10}(\.|$)", headers.get("webhook-id", "")):
+            raise BadSignature("the header webhook-id has a time between dots: send another id")
         for verifier in self._standard:
             try:
                 verifier.verify(body, headers, json_parse=False)

@@ -8,6 +8,7 @@ from outbox.errors import ConfigurationError, Unauthorized
 from outbox.manage import Admin
 from outbox.manage.rights import Interface
 from outbox.manage.tokens import TOKEN_PREFIX
+from outbox.ops.doctor.configuration import check_api_token
 from outbox.settings import Settings
 from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
@@ -21,6 +22,12 @@ class Access:
             raise ConfigurationError(
                 "the server needs the administrator's token: set OUTBOX_API_TOKEN to the output "
                 "of `openssl rand -hex 32`"
+            )
+        if settings.secret_key is None and check_api_token(settings):
+            # Tenants hold cookies and cursors, against which they could try guesses offline.
+            raise ConfigurationError(
+                "OUTBOX_API_TOKEN is short enough to guess: set it to the output of "
+                "`openssl rand -hex 32`"
             )
         self._lookups = Batcher(admin.tokens.verify_many, slots)
 

@@ -1,7 +1,8 @@
 """Reading a request's body within limits on its size, its time and the server's memory."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO
@@ -15,6 +16,7 @@ from outbox.web.slots import RequestSlots
 
 BODY_TIMEOUT = 60.0
 SMALL_BODY = 64 * 1024
+MAX_SPOOLED = 512 * 1024 * 1024
 
 _HUGE_BODY = 2 * 1024 * 1024
 _LARGE_AT_ONCE = 4
@@ -24,33 +26,61 @@ class LargeBodies:
     """A body that is not small waits in a temporary file until there is memory for it.
 
     So a slow upload holds no memory that others need, and small requests never wait for large.
+    Nobody but the administrator gets more than half of the room, however long their requests take.
     """
 
     def __init__(self) -> None:
         self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
         self._huge = RequestSlots(1, BODY_TIMEOUT)
-        self._shares = WeakValueDictionary[str, RequestSlots]()  # by the tenant of a token
+        # By `_sender_of`: the turns that each may hold, and the bytes that it has in files.
+        self._shares = WeakValueDictionary[str, RequestSlots]()
+        self._spooled: Counter[str | None] = Counter()
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
-        with SpooledTemporaryFile(SMALL_BODY) as file:
-            size = await _receive(request, limit, advice, file)
-            file.seek(0)
-            async with AsyncExitStack() as held:
-                for slots in self._slots_for(request, size):
-                    await held.enter_async_context(slots.take())
-                yield file
+        sender, spooled = _sender_of(request), 0
 
-    def _slots_for(self, request: Request, size: int) -> list[RequestSlots]:
-        """One tenant's tokens get half of the room, however long their requests take."""
+        def write(chunk: bytes) -> None:
+            nonlocal spooled
+            if (size := file.tell() + len(chunk)) > SMALL_BODY:
+                self._reserve(sender, size - spooled)
+                spooled = size
+            file.write(chunk)
+
+        try:
+            with SpooledTemporaryFile(SMALL_BODY) as file:
+                size = await _receive(request, limit, advice, write)
+                file.seek(0)
+                async with AsyncExitStack() as held:
+                    for slots in self._slots_for(sender, size):
+                        await held.enter_async_context(slots.take())
+                    yield file
+        finally:
+            if spooled:
+                self._spooled -= Counter({sender: spooled})
+
+    def _reserve(self, sender: str | None, size: int) -> None:
+        own = 0 if sender is None else self._spooled[sender]
+        if self._spooled.total() + size > MAX_SPOOLED or own + size > MAX_SPOOLED // 2:
+            raise HTTPException(503, "too many large bodies are arriving: try again")
+        self._spooled[sender] += size
+
+    def _slots_for(self, sender: str | None, size: int) -> list[RequestSlots]:
         if size <= SMALL_BODY:
             return []
         shared = self._huge if size > _HUGE_BODY else self._large
-        admin = getattr(request.state, "admin", None)
-        if admin is None or not admin.is_restricted:
+        if sender is None:
             return [shared]
         half = RequestSlots(_LARGE_AT_ONCE // 2, BODY_TIMEOUT)
-        return [self._shares.setdefault(admin.tenant, half), shared]
+        return [self._shares.setdefault(sender, half), shared]
+
+
+def _sender_of(request: Request) -> str | None:
+    """Return the tenant of a token, "" for a stranger, or None for the administrator."""
+    if admin := getattr(request.state, "admin", None):
+        return admin.tenant if admin.is_restricted else None
+    consumer = getattr(request.state, "consumer", None)
+    return consumer.tenant if consumer else ""
 
 
 def announced_size(request: Request) -> int:
@@ -58,7 +88,9 @@ def announced_size(request: Request) -> int:
     return int(length[:20]) if length.isdecimal() else 0
 
 
-async def _receive(request: Request, limit: int, advice: str, file: IO[bytes]) -> int:
+async def _receive(
+    request: Request, limit: int, advice: str, write: Callable[[bytes], None]
+) -> int:
     """Stop at the limit, whether or not the size was announced."""
     size = announced_size(request)
     if size <= limit:
@@ -68,7 +100,7 @@ async def _receive(request: Request, limit: int, advice: str, file: IO[bytes]) -
                 async for chunk in request.stream():
                     if (size := size + len(chunk)) > limit:
                         break
-                    file.write(chunk)
+                    write(chunk)
         except TimeoutError:
             detail = f"the body took over the limit of {BODY_TIMEOUT:g} s to arrive"
             raise HTTPException(408, detail, {"connection": "close"}) from None

@@ -11,16 +11,15 @@ from fastapi import APIRouter, Request, Response
 
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
-from outbox.model.headers import is_reserved
+from outbox.model.headers import MESSAGE_ID, is_reserved
 from outbox.model.names import check_name
 from outbox.web.access import bearer_token
 from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, idempotency_key, settings_of
 
-MESSAGE_ID = "x-wq-msg-id"
-
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
-_PARAMETER = r'\s*;\s*([\w*.-]+)\s*(?:=\s*(?:"([^"]*)"|([^\s;,"]*)))?'
-_LINK = re.compile(rf"\s*<([^<>]*)>((?:{_PARAMETER})*+)\s*;?\s*(?:,|$)")
+# Every repeat is possessive, so that no header makes the match backtrack.
+_PARAMETER = r'\s*+;\s*+([\w*.-]++)\s*+(?:=\s*+(?:"([^"]*+)"|([^\s;,"]*+)))?'
+_LINK = re.compile(rf"\s*+<([^<>]*+)>((?:{_PARAMETER})*+)\s*+;?\s*+(?:,|$)")
 _LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
 
 
@@ -56,7 +55,7 @@ def declare_or_publish(name: str, request: Request, admin: CallersAdmin) -> Resp
 def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
     event_id = _header(request, MESSAGE_ID) or idempotency_key(request) or str(uuid.uuid4())
     with _as_bad_request():
-        admin.events.publish(
+        receipt = admin.events.publish(
             _routing_key(request),
             request.state.body.read(),
             exchange=name,
@@ -64,7 +63,8 @@ def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
             headers=_forwarded(request) | {MESSAGE_ID: event_id},
             expires_at=timedelta(seconds=settings_of(request).webhooq_expiry),
         )
-    return Response(status_code=202, headers={MESSAGE_ID: event_id.encode().decode("latin-1")})
+    stored_id = receipt.event_id.encode().decode("latin-1")
+    return Response(status_code=202, headers={MESSAGE_ID: stored_id})
 
 
 @router.delete("/exchange/{name}")

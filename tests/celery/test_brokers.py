@@ -236,6 +236,7 @@ def test_the_check_names_what_is_wrong_with_redis(new_redis, monkeypatch):
     [
         ("redis://a;amqp://b", "brokers of one kind"),
         ("redis://:hu;sh@a", "%3B"),
+        ("redis://:/hush@a", "percent-encode"),
         ("redis://a;redis://:hush@b:port", "cannot be read"),
         ("sentinel://:hush@a", "no master"),
     ],

@@ -3,6 +3,7 @@ import os
 import subprocess
 
 from tests.dashboard.test_portal import OPERATORS_WORDS, enter
+from tests.dashboard.visitor import Visitor
 from tests.manage.helpers import only
 
 
@@ -21,6 +22,16 @@ def test_a_customer_makes_a_pull_endpoint_and_runs_the_code_that_is_shown(site, 
     assert acme.events.get("one").status == "DONE"
     page.follow("Edit").press("Save", description="Behind our firewall")
     assert only(acme.endpoints.list()).description == "Behind our firewall"
+
+
+def test_a_token_controls_a_pull_endpoint_that_another_exchange_feeds(site, acme):
+    acme.exchanges.add("internal")
+    acme.endpoints.add_pull("app", keys="#", source="internal", portal=True)
+    enter(site, acme).follow("app").follow("Edit").press("Save", description="Ours")
+    tenant = Visitor(site).sign_in(acme.tokens.create().token)
+    tenant.open("/ui/endpoints/acme/app").press("Pause")
+    shown = acme.endpoints.get("app")
+    assert (shown.description, shown.state) == ("Ours", "paused")
 
 
 def test_staff_add_edit_and_rotate_a_pull_endpoint(operator, admin):

@@ -6,7 +6,9 @@ from datetime import timedelta
 import pytest
 
 from outbox import NewEvent, NotFound, Reject, handler
+from outbox.endpoints.sqs.messages import build_message
 from outbox.migration.deliveries import split_shared_lines
+from outbox.model.event import Event
 from tests.manage.helpers import URL, only
 
 
@@ -143,3 +145,12 @@ def test_a_notice_tells_a_customer_no_more_of_an_endpoint_than_the_api_does(
     assert notices(admin)["ledger"]["metadata"] == {"pager": "hush"}
     assert notices(customer)["books"]["description"] == "Theirs"
     assert "hush" not in str(notices(customer)["ledger"])
+
+
+def test_a_customers_ordering_key_is_its_own_in_a_brokers_queue_too():
+    def group(**fields):
+        event = Event(event_id="1", routing_key="k", body=b"1", ordering_key="order-7", **fields)
+        return build_message("queue.fifo", event)["MessageGroupId"]
+
+    assert group(tenant="acme") == group(by_tenant=True) == "order-7"
+    assert group(tenant="acme", by_tenant=True) == "outbox:~acme:order-7"

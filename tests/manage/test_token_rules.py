@@ -2,14 +2,16 @@
 
 import base64
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import bson
 import pytest
 
-from outbox import Conflict, Forbidden, InvalidInput, NotFound
+from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
 from outbox.errors import RateLimited
+from outbox.manage.views import Replayed
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
-from tests.manage.helpers import URL, staffs_name
+from tests.manage.helpers import URL, only, staffs_name
 from tests.support.waiting import wait_for
 
 ELSEWHERE = "http://127.0.0.1:10/never-called"
@@ -121,6 +123,33 @@ def test_a_change_keeps_its_audit_entry_when_its_keys_are_refused(admin, store, 
         admin.restricted().endpoints.update("a", url=ELSEWHERE, keys=["." * 16])
     assert admin.endpoints.get("a").destination == ELSEWHERE
     assert admin.audit_log.list(action="endpoint.updated").items
+
+
+def test_a_portal_gets_nothing_that_is_not_due_or_that_the_staff_stopped(admin, portal, drain):
+    portal.endpoints.add_pull("a", keys="#")
+    admin.events.publish("order.paid", "hush", event_id="early", not_before=timedelta(days=1))
+    for name in ("stopped", "own"):
+        admin.events.publish("order.paid", "hush", event_id=name)
+    drain()
+    stopped, own = (only(portal.deliveries.list(event_id=name)).id for name in ("stopped", "own"))
+    admin.deliveries.cancel(stopped)
+    portal.deliveries.cancel(own)
+    for name in ("early", "stopped"):
+        assert portal.events.get(name).payload is None
+        assert "hush" not in repr(portal.endpoints.preview("a", event_id=name))
+    with pytest.raises(Forbidden, match="cancelled for you"):
+        portal.deliveries.replay(stopped)
+    assert portal.events.get("own").payload == "hush"
+    assert portal.deliveries.replay_matching(include_cancelled=True) == Replayed(1, 1)
+
+
+def test_a_customer_replays_an_event_that_a_handler_passes_over(admin, drain, receiver):
+    handler("ledger", keys="#")(lambda event: None)
+    customer = admin.for_tenant("acme").restricted()
+    customer.events.publish("k", event_id="one")
+    drain()
+    customer.endpoints.add("a", receiver.url(), keys="#")
+    assert customer.events.replay("one") == Replayed(1)
 
 
 def test_a_cursor_can_be_neither_read_nor_made(admin, portal):

@@ -137,6 +137,14 @@ def test_a_mistake_is_named_by_its_line_and_nothing_is_applied(apply, stored):
     assert stored() == before
 
 
+def test_it_takes_over_a_binding_between_exchanges_that_a_token_made(apply, admin):
+    admin.exchanges.add("orders", "fanout")
+    admin.restricted().bindings.add("events", "order.#", exchange="orders")
+    apply(FILE)
+    assert not any(one.by_tenant for one in admin.bindings.list())
+    assert apply(FILE) == []
+
+
 def test_an_event_type_that_is_declared_twice_is_refused(apply):
     table = '[[event_types]]\nkey = "order.paid"\n'
     assert "line 4: event_types[2].key: 'order.paid' is declared twice" in apply(table * 2, code=2)

@@ -91,6 +91,14 @@ def test_the_timestamp_is_signed_and_must_be_recent(sign):
             verifier.verify(BODY, renewed)
 
 
+def test_the_start_of_a_signed_body_cannot_be_moved_into_the_id():
+    now = int(time.time())
+    signature = Webhook(SECRET).sign("m1", datetime.fromtimestamp(now, UTC), f"a.{now}.forged")
+    moved = standard(now) | {"webhook-id": f"m1.{now}.a", "webhook-signature": signature}
+    with pytest.raises(BadSignature, match="between dots"):
+        Verifier("standard", [SECRET], {}).verify(b"forged", moved)
+
+
 def test_any_v1_signature_of_stripe_may_match_but_no_other_scheme():
     verifier, header = Verifier("stripe", [SECRET], {}), stripe(None)["Stripe-Signature"]
     assert verifier.verify(BODY, {"stripe-signature": header.replace(",", ",v1=00,v0=00,")}).id

@@ -246,6 +246,10 @@ def test_the_commands_and_a_file_manage_a_source(outbox, admin, tmp_path):
     assert [one["name"] for one in outbox.json("source", "list")["items"]] == ["code"]
 
 
+def test_no_error_repeats_a_secret_that_looks_like_a_file(outbox):
+    assert "hush" not in outbox("source", "add", "a", "github", "--secret", "@hush", code=2).stderr
+
+
 def test_an_inbox_takes_any_provider(db):
     inbox, ids = Inbox(db, "pay", keys=SECRET, provider="stripe"), []
     for _ in range(2):

@@ -24,6 +24,11 @@ def test_no_app_is_made_without_the_administrators_token(settings, token):
         create_app(settings, api_token=token)
 
 
+def test_a_short_token_is_refused_where_it_alone_would_protect_cookies(settings):
+    with pytest.raises(ConfigurationError, match="short enough to guess"):
+        create_app(type(settings)(**settings.given | {"api_token": "hush", "secret_key": None}))
+
+
 def test_the_command_serves_and_stops_and_explains_a_taken_port_or_a_missing_token(stack):
     port = free_port()
     server = stack.run("outbox", "serve", "--port", port, OUTBOX_API_TOKEN=ADMIN_TOKEN)

@@ -172,10 +172,11 @@ def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_applicati
         ]
         assert answers == [{"eventId": f"outbox:~{name}", "duplicate": again} for name in ids[:3]]
         webhooq = customer.post("/exchange/events", headers={"x-wq-rkey": "k", "x-wq-msg-id": "wq"})
-        assert (webhooq.status_code, webhooq.headers["x-wq-msg-id"]) == (202, "wq")
+        assert (webhooq.status_code, webhooq.headers["x-wq-msg-id"]) == (202, "outbox:~wq")
     assert db.outbox_events.count_documents({}) == 2 * len(ids)
     for name in ("wq", "outbox:~wq"):
-        assert ok(customer.get(f"events/{name}"))["byTenant"]
+        shown = ok(customer.get(f"events/{name}"))
+        assert (shown["byTenant"], shown["headers"]["x-wq-msg-id"]) == (True, "outbox:~wq")
 
 
 def test_no_field_has_a_default_which_would_make_it_required_in_typescript(api):

@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.views import Replayed
+from outbox.web import bodies
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.protocol import BoundedProtocol
 from tests.support.waiting import wait_for
@@ -67,6 +68,14 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
     acme.endpoints.add_pull("jobs")
     consumer = api.using(acme.endpoints.secret("jobs"))
     assert "65,536" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
+
+
+def test_strangers_get_half_of_the_room_for_bodies_and_give_it_back(api, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_SPOOLED", 400_000)
+    problem(api.post("/sources/acme/pay", data="x" * 210_000), 503)
+    for _ in range(3):
+        problem(api.post("/sources/acme/pay", data="x" * 190_000), 401)
+    ok(api.post("events", json=EVENT | {"payload": "x" * 190_000}), 202)
 
 
 def test_a_connection_that_queues_requests_without_end_is_closed(api):

@@ -44,6 +44,7 @@ def test_a_bad_binding_says_what_is_missing_or_malformed(wq):
         ({"x-wq-queue": "absent"}, "no queue 'absent'"),
         ({"x-wq-link": URL}, "malformed"),
         ({"x-wq-link": f"<{URL}>" + ";a " * 3000 + '"'}, "malformed"),
+        ({"x-wq-link": "<a>" + " " * 30_000 + "x"}, "malformed"),
         ({"x-wq-link": f'<{URL}>; rel="next"'}, 'rel="wq"'),
         ({"x-wq-link": '<file:///x>; rel="wq"'}, "http://"),
         ({"x-wq-link": f'<{URL}>; rel="wq"; wq-method="BREW"'}, "BREW"),

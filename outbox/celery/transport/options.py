@@ -1,8 +1,9 @@
 """Turns OUTBOX_BROKER_URL and the deployment's Celery settings into kombu's arguments."""
 
 import ssl
+from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from kombu.utils.url import parse_url
 
@@ -130,10 +131,11 @@ def _split(urls: str) -> list[str]:
 
 
 def _parts(url: str) -> dict[str, Any]:
-    try:
-        return dict(parse_url(url))
-    except ValueError:
-        raise ConfigurationError(
-            "OUTBOX_BROKER_URL cannot be read: check its host and port, and percent-encode the "
-            "user name and password"
-        ) from None
+    with suppress(ValueError):
+        # With a bare "/" in it, a password would pass for the virtual host, which is shown.
+        if "@" not in urlsplit(url).path:
+            return dict(parse_url(url))
+    raise ConfigurationError(
+        "OUTBOX_BROKER_URL cannot be read: check its host and port, and percent-encode the "
+        "user name, the password and the virtual host"
+    )

@@ -11,6 +11,7 @@ from typing import Any
 from confluent_kafka import KafkaException, Producer
 
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
+from outbox.model.customers import key_for_brokers
 from outbox.model.event import Event
 
 DEFAULT_MAX_MESSAGE_BYTES = 1_048_588  # A broker has the same default.
@@ -82,7 +83,7 @@ class TopicProducer:
         client.produce(
             self._topic,
             value=event.body,
-            key=event.ordering_key,
+            key=key_for_brokers(event),
             headers=headers | ours,
             on_delivery=lambda error, _: self._resolve(report, error),
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
 from outbox.errors import InvalidEvent, TooLarge
+from outbox.model.customers import key_for_brokers
 from outbox.model.event import Event
 
 MAX_MESSAGE_BYTES = 1024 * 1024
@@ -35,7 +36,7 @@ def build_message(queue_url: str, event: Event) -> dict[str, Any]:
         },
     }
     if queue_url.endswith(".fifo"):
-        message["MessageGroupId"] = _fifo_id(event.ordering_key or event.webhook_id)
+        message["MessageGroupId"] = _fifo_id(key_for_brokers(event) or event.webhook_id)
         message["MessageDeduplicationId"] = _fifo_id(event.webhook_id)
     return message
 

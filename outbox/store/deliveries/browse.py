@@ -20,7 +20,7 @@ TIME_DIGITS = 12
 _ORDER = ("_id",)
 AFTER_ANY_ID = "g"
 _IDS_IN_A_QUERY = 2000
-_REPLAY_FIELDS = {"event": 1, "endpoint": 1, "reason": 1, "finishedAt": 1}
+_REPLAY_FIELDS = {"event": 1, "endpoint": 1, "reason": 1, "finishedAt": 1, "cancelledInPortal": 1}
 
 
 @dataclass(frozen=True, slots=True)

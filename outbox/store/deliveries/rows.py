@@ -1,6 +1,6 @@
 """The shape of a stored delivery, and how a new one is made."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
@@ -33,6 +33,7 @@ class DeliveryRow(TypedDict, total=False):
     ownFaults: int
     size: int
     reason: Reason
+    cancelledInPortal: bool
     lastError: str
     finishedAt: datetime
     lane: str
@@ -132,6 +133,10 @@ def cancelled(row: DeliveryRow, now: datetime) -> DeliveryRow:
     row.update({"status": Status.FAILED, "reason": Reason.CANCELLED, "lastError": CANCELLED})
     row.update({"finishedAt": now, "settleAt": now, "revision": 1})
     return row
+
+
+def is_cancelled_by_staff(row: Mapping[str, Any]) -> bool:
+    return row.get("reason") == Reason.CANCELLED and not row.get("cancelledInPortal")
 
 
 def to_run(row: DeliveryRow, run_id: str, token: str, attempt: int, now: datetime) -> Run:

@@ -337,11 +337,14 @@ class DeliveryStates:
         query = {"lane": PRESENT, "attempts": {"$gt": 0}, "dueAt": {"$gt": now}}
         return self._update(ids, query, {"$set": {"dueAt": now}})
 
-    def cancel_unless_running(self, ids: Sequence[str], now: datetime) -> int:
+    def cancel_unless_running(
+        self, ids: Sequence[str], now: datetime, *, in_portal: bool = False
+    ) -> int:
         """Cancelling a FAILED head releases its line."""
         is_open = {"status": among([Status.PENDING, Status.CLAIMED]), "run": ABSENT}
         blocks = {"status": Status.FAILED, "headOf": PRESENT, "reason": {"$ne": Reason.CANCELLED}}
         update = _to_failed(now, Reason.CANCELLED, delivery.CANCELLED)
+        update["$set" if in_portal else "$unset"]["cancelledInPortal"] = True
         return self._update(ids, {"$or": [is_open, blocks]}, update)
 
     # Settling. A delivery that changed since it was read has a new `settleAt` that covers it.

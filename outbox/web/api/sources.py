@@ -73,5 +73,5 @@ def rotate_source_secret(
 
 @router.delete("/sources/{name}", status_code=204)
 def delete_source(name: Name, admin: CallersAdmin) -> None:
-    """Its URL answers 404 from now on. The events that it made stay."""
+    """Its URL refuses every request from now on. The events that it made stay."""
     admin.sources.delete(name)

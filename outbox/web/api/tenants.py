@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 from starlette.types import Send
 
+from outbox.errors import Forbidden
 from outbox.manage import tenants
 from outbox.manage.views import AuditEntry, Page, TenantInfo, TenantLimits
 from outbox.web.api.common import Body, Key, Name, Paging, Time, json_router
@@ -49,6 +50,8 @@ class JsonLines(StreamingResponse):
 
 async def _export_slot(request: Request) -> AsyncIterator[None]:
     """FastAPI leaves a dependency once the whole response has been sent."""
+    if request.state.admin.is_restricted:  # It would be refused later, but must not take a slot.
+        raise Forbidden("only the administrator may export a tenant")
     async with request.app.state.exports.take(f"{MAX_EXPORTS} exports are under way already"):
         yield
 

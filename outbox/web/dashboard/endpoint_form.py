@@ -195,7 +195,8 @@ class EndpointForm:
         keys = defaultdict(list)
         for binding in every_item(self.admin.bindings.list, endpoint=endpoint.name):
             is_default = binding.source == DEFAULT_EXCHANGE
-            keys["keys" if is_default else f"keys.{binding.source}"].append(binding.key)
+            if is_default or not self.admin.is_portal:  # A customer cannot change the others.
+                keys["keys" if is_default else f"keys.{binding.source}"].append(binding.key)
         return texts | ({field: "\n".join(bound) for field, bound in keys.items()} or {"keys": ""})
 
 

@@ -74,7 +74,7 @@ def explain_delivery(
     if delivery.waiting == "not_before":
         text = f"It is scheduled, and is sent {_at(delivery.due_at, now)}."
         return Explanation(text, ("cancel",))
-    return Explanation(stall or _due(endpoint), ("cancel",))
+    return Explanation(stall or _due(delivery, endpoint), ("cancel",))
 
 
 def explain_blocked(
@@ -163,9 +163,11 @@ def _failed(delivery: DeliveryInfo) -> Explanation:
     return Explanation(text + _ONLY_A_REPLAY, ("replay",))
 
 
-def _due(endpoint: EndpointInfo | None) -> str:
-    if endpoint is None:
+def _due(delivery: DeliveryInfo, endpoint: EndpointInfo | None) -> str:
+    if delivery.endpoint is None:
         return "Its endpoint is deleted, so it is about to end."
+    if endpoint is None:
+        return "It is due, and waits for its turn."
     rate = f" and {endpoint.rate_limit:g} a second" if endpoint.rate_limit else ""
     return (
         "It is due, and waits for its turn: "

@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from outbox.errors import NotFound
+from outbox.errors import Forbidden, NotFound
 from outbox.manage.cluster import Cluster
 from outbox.manage.views import AttemptInfo, DeliveryInfo, EndpointInfo, EventInfo, Page
-from outbox.model.endpoint import Kind
+from outbox.model.endpoint import CUSTOMER_KINDS, Kind
 from outbox.model.names import EVERY_TENANT, Status
 from outbox.ops.health import troubles
 from outbox.store.monitoring.backlog import Count
@@ -91,11 +91,11 @@ def find_endpoint(
 ) -> EndpointInfo | None:
     """Return None if the endpoint is deleted, or if the visitor may not see it."""
     if name and tenant and (request.is_administrator or tenant != EVERY_TENANT):
-        with suppress(NotFound):
+        with suppress(NotFound, Forbidden):
             return request.admin.for_tenant(tenant).endpoints.get(name)
     return None
 
 
 def may_control(request: PageRequest, endpoint: EndpointInfo) -> bool:
-    """Decide which buttons a page offers. `Admin` hides the target from those who may not act."""
-    return request.is_administrator or (request.may_manage and bool(endpoint.target))
+    """Decide which buttons a page offers. `Admin` checks each action again."""
+    return request.is_administrator or (request.may_manage and endpoint.kind in CUSTOMER_KINDS)

@@ -9,7 +9,7 @@ from outbox.manage import Admin
 from outbox.manage.paging import every_item
 from outbox.manage.views import EventTypeInfo
 from outbox.model.names import DEFAULT_EXCHANGE
-from outbox.routing import topic_matches
+from outbox.model.topic import TopicTrie
 from outbox.web.dashboard.portal.request import PortalRequest
 
 EVERY_TYPE = "#"
@@ -36,16 +36,16 @@ def catalogue(admin: Admin) -> dict[str, list[EventTypeInfo]]:
 
 def subscriptions(admin: Admin, endpoint: str) -> list[Subscription]:
     types = {one.routing_key: one.description for one in every_item(admin.event_types.list)}
-
-    def is_in_catalogue(key: str) -> bool:
-        return key == EVERY_TYPE or key in types or any(topic_matches(key, one) for one in types)
-
+    bindings, patterns = list(every_item(admin.bindings.list, endpoint=endpoint)), TopicTrie[str]()
+    for one in bindings:
+        patterns.add(one.key, one.key)
+    in_use = {EVERY_TYPE, *(key for name in types for key in patterns.match(name))}
     return [
         Subscription(
             one.key,
             types.get(one.key, ""),
-            is_retired=one.catalogued_only and not is_in_catalogue(one.key),
+            is_retired=one.catalogued_only and one.key not in in_use,
             is_changeable=one.source == DEFAULT_EXCHANGE,
         )
-        for one in every_item(admin.bindings.list, endpoint=endpoint)
+        for one in bindings
     ]
