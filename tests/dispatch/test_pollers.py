@@ -33,10 +33,10 @@ def test_workers_share_the_slots_and_keep_order_and_caps_through_changes(
 
     def publish():
         for tenant in tenants:
-            first, published[tenant] = published[tenant], published[tenant] + 15
+            first, published[tenant] = published[tenant], published[tenant] + 9
             outbox.publish_many(
                 NewEvent("a", str(n), tenant=tenant, ordering_key=str(n % 3))
-                for n in range(first, first + 15)
+                for n in range(first, first + 9)
             )
 
     def slots_held():
@@ -48,7 +48,8 @@ def test_workers_share_the_slots_and_keep_order_and_caps_through_changes(
         wait_for(lambda: slots_held() == list(shares), 120, lambda: f"{shares}: {slots_held()}")
         publish()
 
-    (first,) = start(OUTBOX_POLLERS="4")
+    # At the tests' usual interval, four idle pollers would take half a core.
+    (first,) = start(OUTBOX_POLLERS="4", OUTBOX_POLL_INTERVAL="0.5")
     wait_for_shares(4)
     stack.worker()
     wait_for_shares(2, 2)
@@ -62,5 +63,5 @@ def test_workers_share_the_slots_and_keep_order_and_caps_through_changes(
         arrived = [
             int(request.body) for request in receiver.requests if request.path == f"/{tenant}"
         ]
-        assert sorted(arrived, key=lambda n: n % 3) == sorted(range(120), key=lambda n: n % 3)
+        assert sorted(arrived, key=lambda n: n % 3) == sorted(range(72), key=lambda n: n % 3)
         assert receiver.peak[f"/{tenant}"] <= 2

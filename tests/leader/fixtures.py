@@ -11,7 +11,8 @@ def slow(value):
     return pytest.param(value, marks=pytest.mark.compat)
 
 
-SLOW_SERVERS = [slow(name) for name in ("postgres", "pgbouncer", "mariadb", "mysql", "kubernetes")]
+SLOW_NAMES = ("postgres", "pgbouncer", "mariadb", "mysql", "kubernetes")
+SLOW_SERVERS = [slow(name) for name in SLOW_NAMES]
 
 
 @pytest.fixture

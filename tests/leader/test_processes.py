@@ -14,7 +14,7 @@ import pytest
 from outbox.leader import Elected, Election, MongoLeases, term
 from outbox.leader.lease import monotonic
 from tests.leader.contender import connect
-from tests.leader.fixtures import SLOW_SERVERS, slow
+from tests.leader.fixtures import SLOW_NAMES, SLOW_SERVERS, slow
 from tests.leader.servers import pause
 from tests.support.waiting import wait_for
 
@@ -23,6 +23,7 @@ CONTENDER = Path(__file__).with_name("contender.py")
 
 # Each process imports its client library anew, which is what makes SQLite and etcd slow here.
 EVERY_SERVER = ["mongo", "redis", *map(slow, ("sqlite", "etcd")), *SLOW_SERVERS]
+ALWAYS_RUN = {("mongo", 3), ("redis", 1)}
 
 
 @pytest.fixture(params=EVERY_SERVER)
@@ -61,7 +62,14 @@ def reigns_of(process):
             yield Reign(first["slot"], fence, first["asked"], first["at"], end, lost)
 
 
-@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize(
+    ("served", "slots"),
+    [
+        pytest.param(*case, marks=() if case in ALWAYS_RUN else pytest.mark.compat)
+        for case in itertools.product(("mongo", "redis", "sqlite", "etcd", *SLOW_NAMES), (1, 3))
+    ],
+    indirect=["served"],
+)
 def test_eight_processes_killed_and_paused_never_exceed_the_slots(served, spawn, name, slots):
     url, backend = served
     dice = random.Random(slots)

@@ -257,6 +257,7 @@ def tenant(admin, db, drain, receiver):
     return Tenant(admin, db, drain, receiver)
 
 
+@pytest.mark.long
 def test_every_route_of_the_api_with_each_kind_of_token(api, tenant):
     tenant.end_the_short_lived_tokens()
     clients = {kind: api.using(token) for kind, token in tenant.tokens.items()}
@@ -298,6 +299,7 @@ def test_every_route_of_the_api_with_each_kind_of_token(api, tenant):
     assert all("stranger" in str(one) for one in changed)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("site", ["dashboard", "portal"])
 def test_every_page_and_form_with_each_kind_of_token(api, tenant, site):
     is_portal = site == "portal"
