@@ -68,5 +68,5 @@ def list_() -> None:
 @flags.any_tenant
 def revoke(token_id: str) -> None:
     """Revoke a token or a portal link by its id."""
-    admin().tokens.revoke(token_id)
+    token_id = admin().tokens.revoke(token_id)
     output.result({"id": token_id}, f"Revoked the token {token_id}.")

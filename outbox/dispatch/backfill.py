@@ -92,6 +92,8 @@ class _Turn:
             if time.monotonic() > deadline:
                 break
         new = self._backfills.not_yet_stored(new)
+        if "byPortal" in self._state:
+            new = self._backfills.not_cancelled_by_staff(new)
         kept = self._store.retention.keep([row["event"] for row in new], self._now)
         new = [row for row in new if row["_id"][:IDENTITY_LENGTH] in kept]
         # Inserted as unsettled, so that each event is reopened even if this process dies now.

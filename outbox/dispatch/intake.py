@@ -61,7 +61,10 @@ class Intake:
             try:
                 found[id_bytes(document["_id"])] = self.read(document, claim)
             except InvalidEvent as error:
-                malformed[storable(str(error))].append(Candidate.of(document | {"size": 0}).ref)
+                ref = Candidate.of(document | {"size": 0}).ref
+                malformed[storable(str(error))].append(ref)
+                if ref.tenant and not document["outbox"]["tenant"]:
+                    store.events.correct_key_if_claimed(ref._replace(event_id=""), claim.token)
         refs = {event.identity: event.ref for event in found.values()}
         for name in store.event_queries.later_duplicates(refs):
             malformed[DUPLICATE].append(found.pop(id_bytes(refs[name].document_id)).ref)

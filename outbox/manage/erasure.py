@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from outbox.delivery import pull
 from outbox.errors import Conflict
 from outbox.manage import lifecycle, replays
 from outbox.manage.paging import Progress
@@ -21,10 +22,15 @@ def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
     identities = erasure.identities(event_ids)
 
     def nothing_is_being_sent() -> bool:
+        # A pull consumer may hold a message for hours. It loses the right to answer.
+        held = [row for row in erasure.being_sent(identities) if row.get("worker") == pull.WORKER]
+        endpoints = scope.store.endpoints.load({row["endpoint"] for row in held})
+        held = [row for row in held if row["endpoint"] in endpoints]
+        pull.time_out(scope.store, scope.settings, held, endpoints)
         scope.store.deliveries.cancel_unless_running(
             erasure.open_deliveries(identities), scope.now()
         )
-        return not erasure.is_being_sent(identities)
+        return not erasure.being_sent(identities)
 
     # The response to a request under way has yet to be stored, and must be erased as well.
     is_quiet = _wait_for_requests(scope, nothing_is_being_sent)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage.event_views import UNSENT, is_withheld, tenant_of
+from outbox.manage.event_views import UNSENT, is_withheld, tenant_of, time_in
 from outbox.manage.paging import MAX_LIMIT, from_ref, read_period
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options
@@ -67,7 +66,8 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
         return event
     if not (deliveries := deliveries_of(scope, event)):
         return None
-    if all(_is_held_back(row, scope.now()) for row in deliveries):
+    not_before = time_in(event, "notBefore")
+    if (not_before and not_before > scope.now()) or any(map(is_cancelled_by_staff, deliveries)):
         event = event | {UNSENT: True}
     statuses = {row["status"] for row in deliveries}
     if statuses - {Status.DONE, Status.FAILED}:
@@ -77,11 +77,6 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
         "lastError": None,
         "finishedAt": max(row["finishedAt"] for row in deliveries),
     }
-
-
-def _is_held_back(row: DeliveryRow, now: datetime) -> bool:
-    """Whether it was never tried, because it waits for `notBefore` or the staff cancelled it."""
-    return not row["attempts"] and (row.get("dueAt", now) > now or is_cancelled_by_staff(row))
 
 
 def concealing_endpoint(scope: Scope, event: Document) -> Endpoint | None:

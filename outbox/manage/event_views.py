@@ -24,11 +24,11 @@ from outbox.store.events.browse import ERASED_AT
 
 T = TypeVar("T")
 
-# `as_seen` adds this field if the customer must not read the event yet, or ever.
+# `as_seen` adds this field if the event is not due yet, or the staff have cancelled it.
 UNSENT = "outbox.unsent"
 
 _LONGEST = 1000
-_SEE_DELIVERIES = "it could not be delivered: see its deliveries"
+SEE_DELIVERIES = "it could not be delivered: see its deliveries"
 
 
 def bookkeeping(row: Document) -> Document:
@@ -73,7 +73,7 @@ class EventViews(Section):
         error = _text(get("lastError"))
         # Each outcome of a delivery raises the revision, and may quote a handler's error.
         if error and self._scope.restricted and own.get("revision") != 1:
-            error = _SEE_DELIVERIES
+            error = SEE_DELIVERIES
         return EventInfo(
             ref=to_ref(row["_id"]),
             event_id=_event_id(row),

@@ -69,7 +69,9 @@ def reopen(scope: Scope, rows: Rows, status: Status, include_cancelled: bool) ->
         return deliveries.hasten_if_retrying([row["_id"] for row in rows], now)
     kept = scope.store.retention.keep([row["event"] for row in rows], now)
     ids = [row["_id"] for row in rows if row["_id"][:IDENTITY_LENGTH] in kept]
-    return deliveries.replay_if_finished(ids, status, now, include_cancelled=include_cancelled)
+    return deliveries.replay_if_finished(
+        ids, status, now, include_cancelled=include_cancelled, in_portal=scope.rights.portal
+    )
 
 
 def settle_now(scope: Scope) -> None:

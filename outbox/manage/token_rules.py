@@ -29,6 +29,7 @@ _LOCKABLE = [one for one in ALL_OPTIONS if one.name not in _OWN]
 _LOGINS = {
     "oauth2": ("clientSecret", "the OAuth2 client secret"),
     "tls": ("clientKey", "the TLS client key"),
+    "legacySignature": ("secret", "the legacy signature's secret"),
 }
 
 
@@ -167,8 +168,14 @@ def check_credentials_stay(
     if _is_elsewhere(new.secret["url"], known[:1]):
         headers = stored.shown["headers"] if headers is None else headers
         _refuse_to_move("url", [*_kept_logins(stored, given, *_LOGINS), *_kept_headers(headers)])
+    oauth2 = given.get("oauth2", {})
+    if oauth2.get("clientSecret") == MASK and oauth2 != old.options.get("oauth2"):
+        raise InvalidOption(
+            "the stored client secret gets no other kind of token: give it again",
+            "oauth2.client_secret",
+        )
     # The request for an OAuth2 token shows the client certificate too.
-    if (token_url := given.get("oauth2", {}).get("tokenUrl")) and _is_elsewhere(token_url, known):
+    if (token_url := oauth2.get("tokenUrl")) and _is_elsewhere(token_url, known):
         _refuse_to_move("oauth2.token_url", [*_kept_logins(stored, given, "tls")])
 
 

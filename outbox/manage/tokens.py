@@ -83,8 +83,8 @@ class Tokens(Section):
         found = self._store.tokens.page(self._scope.tenant, after, limit, portal)
         return self._page(map(_view, found.rows), found.next)
 
-    def revoke(self, token_id: str) -> None:
-        """The token stops working at once, on every server."""
+    def revoke(self, token_id: str) -> str:
+        """The token stops working at once, on every server. Returns its id."""
         scope = self._scope
         scope.require_administrator("revoke tokens")
         # A whole token names its id too. The rest is secret, and no error may repeat it.
@@ -95,6 +95,7 @@ class Tokens(Section):
         owner = scope.for_tenant(row["tenant"])
         with owner.audited("token.revoked", token_id, name=row["name"] or None):
             scope.store.tokens.delete(token_id)
+        return token_id
 
     def verify(self, token: str) -> TokenInfo | None:
         """Look a token up by its text. Returns None if it is unknown, revoked or expired."""

@@ -3,10 +3,11 @@
 from pymongo import UpdateOne
 
 from outbox.model.delivery import NOT_DEAD, id_bytes
-from outbox.model.names import Status
+from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.store import Store
 from outbox.store.collections import ABSENT, PRESENT, in_batches, unset
 from outbox.store.deliveries.rows import of_events
+from outbox.store.events.candidates import tenant_of
 from outbox.store.events.retention import identity_of
 from outbox.store.events.states import ANNOUNCED, DEAD_LETTER
 
@@ -33,6 +34,17 @@ def mark_dead_letters(store: Store) -> None:
         ]
         if marks:
             events.bulk_write(marks, ordered=False)
+
+
+def correct_tenants(store: Store) -> None:
+    """Format 1 gave the tenant `default` a malformed event whose own tenant was not text."""
+    events = store.collections.events
+    query = {"status": Status.FAILED, "outbox.tenant": DEFAULT_TENANT, "outbox.receivedAt": PRESENT}
+    named = {"tenant": {"$exists": True, "$not": {"$type": ["string", "null"]}}}
+    is_array = {"tenant": {"$type": "array"}}
+    for event in events.find(query | {"$or": [named, is_array]}, ["tenant"]):
+        update = {"$set": {"outbox.tenant": tenant_of(event) or ""}}
+        events.update_many(query | {"_id": {"$eq": event["_id"]}}, update)
 
 
 def remove_erased_headers(store: Store) -> None:

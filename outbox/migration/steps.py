@@ -30,4 +30,5 @@ HISTORY_STEPS: dict[str, Step] = {
     "giving the finished deliveries their buckets": lambda store: deliveries.add_buckets(store, {}),
     "measuring the bodies of finished deliveries": lambda store: deliveries.add_sizes(store, {}),
     "removing the headers of erased events": events.remove_erased_headers,
+    "giving malformed events to their own tenants": events.correct_tenants,
 }

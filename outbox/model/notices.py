@@ -52,7 +52,7 @@ def endpoint_disabled(endpoint: Endpoint, announcement: str) -> Notice:
         tenant,
         f"disabled-{endpoint.id}-{announcement}",
         **_about(endpoint, tenant),
-        reason=endpoint.disabled_reason,
+        reason=None if endpoint.is_hidden else endpoint.disabled_reason,
     )
 
 

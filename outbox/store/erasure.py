@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import pymongo
 from pymongo.collection import Collection
@@ -22,7 +22,7 @@ from outbox.store.collections import (
     in_timed_batches,
     unset,
 )
-from outbox.store.deliveries.rows import of_events
+from outbox.store.deliveries.rows import DeliveryRow, of_events
 from outbox.store.events.browse import ERASED_AT, owned_by
 from outbox.store.events.retention import identity_of
 from outbox.store.shards import Shards
@@ -61,9 +61,9 @@ class Erasure:
         query = of_events(identities) | {"$or": [is_open, {"headOf": PRESENT}]}
         return [row["_id"] for row in self._deliveries.find(query, ["_id"], hint=BY_ID)]
 
-    def is_being_sent(self, identities: Sequence[str]) -> bool:
+    def being_sent(self, identities: Sequence[str]) -> list[DeliveryRow]:
         query = of_events(identities) | {"status": Status.CLAIMED}
-        return self._deliveries.find_one(query, ["_id"], hint=BY_ID) is not None
+        return cast(list[DeliveryRow], list(self._deliveries.find(query, hint=BY_ID)))
 
     def erase_responses(self, event_ids: Sequence[Any], identities: Sequence[str]) -> None:
         """Remove what receivers and handlers said, since they may quote the payload."""

@@ -16,10 +16,12 @@ from outbox.web.slots import RequestSlots
 
 BODY_TIMEOUT = 60.0
 SMALL_BODY = 64 * 1024
-MAX_SPOOLED = 512 * 1024 * 1024
+MAX_BODY_BYTES = 512 * 1024 * 1024
 
 _HUGE_BODY = 2 * 1024 * 1024
 _LARGE_AT_ONCE = 4
+# A small body is parsed before its request has a slot, and JSON can grow by this factor.
+_PARSED_FACTOR = 24
 
 
 class LargeBodies:
@@ -32,19 +34,20 @@ class LargeBodies:
     def __init__(self) -> None:
         self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
         self._huge = RequestSlots(1, BODY_TIMEOUT)
-        # By `_sender_of`: the turns that each may hold, and the bytes that it has in files.
+        # By `_sender_of`: the turns that each may hold, and the bytes that its bodies take.
         self._shares = WeakValueDictionary[str, RequestSlots]()
-        self._spooled: Counter[str | None] = Counter()
+        self._taken: Counter[str | None] = Counter()
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
-        sender, spooled = _sender_of(request), 0
+        sender, taken = _sender_of(request), 0
 
         def write(chunk: bytes) -> None:
-            nonlocal spooled
-            if (size := file.tell() + len(chunk)) > SMALL_BODY:
-                self._reserve(sender, size - spooled)
-                spooled = size
+            nonlocal taken
+            size = file.tell() + len(chunk)
+            cost = max(size, min(size, SMALL_BODY) * _PARSED_FACTOR)
+            self._reserve(sender, cost - taken)
+            taken = cost
             file.write(chunk)
 
         try:
@@ -56,14 +59,14 @@ class LargeBodies:
                         await held.enter_async_context(slots.take())
                     yield file
         finally:
-            if spooled:
-                self._spooled -= Counter({sender: spooled})
+            if taken:
+                self._taken -= Counter({sender: taken})
 
     def _reserve(self, sender: str | None, size: int) -> None:
-        own = 0 if sender is None else self._spooled[sender]
-        if self._spooled.total() + size > MAX_SPOOLED or own + size > MAX_SPOOLED // 2:
-            raise HTTPException(503, "too many large bodies are arriving: try again")
-        self._spooled[sender] += size
+        is_over_share = sender is not None and self._taken[sender] + size > MAX_BODY_BYTES // 2
+        if is_over_share or self._taken.total() + size > MAX_BODY_BYTES:
+            raise HTTPException(503, "too many bodies are arriving: try again")
+        self._taken[sender] += size
 
     def _slots_for(self, sender: str | None, size: int) -> list[RequestSlots]:
         if size <= SMALL_BODY:

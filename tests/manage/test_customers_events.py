@@ -1,11 +1,14 @@
 """What a customer's token publishes cannot displace or hold up the application's events."""
 
 import json
+from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from outbox import NewEvent, NotFound, Reject, handler
+from outbox.endpoints.broker.messages import build_message as kombu_message
 from outbox.endpoints.sqs.messages import build_message
 from outbox.migration.deliveries import split_shared_lines
 from outbox.model.event import Event
@@ -154,3 +157,11 @@ def test_a_customers_ordering_key_is_its_own_in_a_brokers_queue_too():
 
     assert group(tenant="acme") == group(by_tenant=True) == "order-7"
     assert group(tenant="acme", by_tenant=True) == "outbox:~acme:order-7"
+
+
+def test_a_customers_event_names_no_task_that_a_celery_worker_could_run():
+    broker = SimpleNamespace(task=None, routing_key=None, is_amqp=False)
+    event = Event(event_id="1", routing_key="k", headers={"task": "refund"}, by_tenant=True)
+    for tenant, task in {"default": "refund", "acme": "outbox:~"}.items():
+        message = kombu_message("id", broker, replace(event, tenant=tenant))
+        assert message["headers"]["task"] == task

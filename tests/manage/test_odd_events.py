@@ -9,6 +9,7 @@ from bson.raw_bson import RawBSONDocument
 from pymongo.collection import Collection
 
 from outbox import Conflict, InvalidInput, NotFound
+from outbox.migration.events import correct_tenants
 from tests.manage.helpers import everything, only
 
 AN_ID = ObjectId("0123456789abcdef01234567")
@@ -102,3 +103,18 @@ def test_an_event_that_is_claimed_during_a_search_is_found_once(admin, drain, mo
         admin.events.publish(key, event_id=key)
         left[0] = reads
         assert only(admin.events.list(**wanted)).event_id == key
+
+
+@pytest.mark.parametrize("stored_by", ["this release", "format 1"])
+def test_a_malformed_event_stays_with_a_tenant_that_is_not_text(admin, store, db, drain, stored_by):
+    tenants = [Binary.from_uuid(A_UUID), ["acme"]]
+    db.outbox_events.insert_many([{"tenant": one, "payload": "hush"} for one in tenants])
+    drain()
+    if stored_by == "format 1":
+        db.outbox_events.update_many({"payload": "hush"}, {"$set": {"outbox.tenant": "default"}})
+        correct_tenants(store)
+    assert not everything(admin.events.list, status="FAILED")
+    assert len(everything(admin.for_tenant("*").events.list, status="FAILED")) == 2
+    assert only(admin.for_tenant(str(A_UUID)).events.list(status="FAILED"))
+    admin.tenants.erase(str(A_UUID))
+    assert db.outbox_events.count_documents({"payload": "hush"}) == 1

@@ -15,6 +15,7 @@ from tests.manage.helpers import URL, only, staffs_name
 from tests.support.waiting import wait_for
 
 ELSEWHERE = "http://127.0.0.1:10/never-called"
+LEGACY = {"header": "X-Signature", "secret": "hush"}
 OAUTH2 = {"token_url": URL, "client_id": "shop", "client_secret": "hush"}
 
 
@@ -37,9 +38,9 @@ def test_no_token_can_send_a_stored_header_to_another_server(admin, portal, head
     admin.endpoints.update("a", url=URL, headers=headers)
 
 
-@pytest.mark.parametrize("name", ["oauth2", "tls"])
+@pytest.mark.parametrize("name", ["oauth2", "tls", "legacy_signature"])
 def test_no_token_can_take_a_stored_login_to_another_server(admin, portal, pki, name):  # noqa: F811
-    option = {name: {"oauth2": OAUTH2, "tls": pki[1]}[name]}
+    option = {name: {"oauth2": OAUTH2, "tls": pki[1], "legacy_signature": LEGACY}[name]}
     shown = {name: getattr(admin.endpoints.add("a", URL, portal=True, **option), name)}
     for caller in (portal, admin.restricted()):
         for kept in ({}, shown):
@@ -58,6 +59,13 @@ def test_no_token_can_take_a_stored_client_key_to_a_token_server(admin, portal, 
             caller.endpoints.update("a", oauth2=elsewhere)
     portal.endpoints.update("a", oauth2=elsewhere, tls=pki[1])
     portal.endpoints.update("a", oauth2=elsewhere | {"scope": "write"})
+
+
+def test_no_token_can_ask_for_another_scope_with_the_stored_secret(admin, portal):
+    shown = admin.endpoints.add("a", URL, portal=True, oauth2=OAUTH2).oauth2
+    portal.endpoints.update("a", oauth2=shown)
+    with pytest.raises(InvalidInput, match="give it again"):
+        portal.endpoints.update("a", oauth2=shown | {"scope": "admin"})
 
 
 def test_an_edit_that_races_with_hiding_does_not_bring_the_endpoint_back(
@@ -141,6 +149,14 @@ def test_a_portal_gets_nothing_that_is_not_due_or_that_the_staff_stopped(admin, 
         portal.deliveries.replay(stopped)
     assert portal.events.get("own").payload == "hush"
     assert portal.deliveries.replay_matching(include_cancelled=True) == Replayed(1, 1)
+
+    portal.deliveries.cancel(own)
+    admin.deliveries.cancel(own)
+    assert portal.deliveries.replay_matching(include_cancelled=True) == Replayed(0, 2)
+    portal.endpoints.add_pull("b", keys="#")
+    portal.endpoints.backfill("b")
+    wait_for(lambda: drain() and not portal.endpoints.get("b").backfill.running)
+    assert [one.event_id for one in portal.deliveries.list(endpoint="b")] == ["early"]
 
 
 def test_a_customer_replays_an_event_that_a_handler_passes_over(admin, drain, receiver):

@@ -71,11 +71,11 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
 
 
 def test_strangers_get_half_of_the_room_for_bodies_and_give_it_back(api, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_SPOOLED", 400_000)
-    problem(api.post("/sources/acme/pay", data="x" * 210_000), 503)
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 480_000)
+    problem(api.post("/sources/acme/pay", data="x" * 11_000), 503)
     for _ in range(3):
-        problem(api.post("/sources/acme/pay", data="x" * 190_000), 401)
-    ok(api.post("events", json=EVENT | {"payload": "x" * 190_000}), 202)
+        problem(api.post("/sources/acme/pay", data="x" * 9_000), 401)
+    ok(api.post("events", json=EVENT | {"payload": "x" * 11_000}), 202)
 
 
 def test_a_connection_that_queues_requests_without_end_is_closed(api):

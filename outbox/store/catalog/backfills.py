@@ -10,12 +10,14 @@ from typing import Any
 
 from bson import ObjectId
 
+from outbox.model.delivery import IDENTITY_LENGTH
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import ordering_key_of
 from outbox.model.fields import key_spellings
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among
-from outbox.store.deliveries.rows import DeliveryRow, of_endpoints
+from outbox.store.deliveries.rows import DeliveryRow, of_endpoints, of_events
+from outbox.store.deliveries.states import CANCELLED_BY_STAFF
 
 _RECEIVED = "outbox.receivedAt"
 _PLACE = [{"$ifNull": ["$seq", None]}, "$_id"]
@@ -48,6 +50,13 @@ class Backfills:
     def not_yet_stored(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
         stored = set(self._deliveries.distinct("_id", {"_id": among(row["_id"] for row in rows)}))
         return [row for row in rows if row["_id"] not in stored]
+
+    def not_cancelled_by_staff(self, rows: Sequence[DeliveryRow]) -> list[DeliveryRow]:
+        """Leave out the new deliveries of each event that has such a delivery to any endpoint."""
+        query = of_events(row["_id"][:IDENTITY_LENGTH] for row in rows) | CANCELLED_BY_STAFF
+        found = self._deliveries.find(query, ["_id"], hint=BY_ID) if rows else ()
+        stopped = {row["_id"][:IDENTITY_LENGTH] for row in found}
+        return [row for row in rows if row["_id"][:IDENTITY_LENGTH] not in stopped]
 
     def window_end(self, tenant: str, start: datetime, until: datetime, size: int) -> datetime:
         """Where a period of about `size` events ends. Those received together stay together."""

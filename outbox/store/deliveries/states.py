@@ -61,6 +61,8 @@ from outbox.store.shards import Partition, Shards
 MAX_TOKENS = 16
 
 _RUN_FIELDS = ("run", "worker", "startedAt")
+CANCELLED_BY_STAFF = {"reason": Reason.CANCELLED, "cancelledInPortal": ABSENT}
+_CANCELLED_IN_PORTAL = {"reason": Reason.CANCELLED, "cancelledInPortal": True}
 _CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
 
 
@@ -304,7 +306,13 @@ class DeliveryStates:
     # An operator's transitions. Each returns how many deliveries it changed.
 
     def replay_if_finished(
-        self, ids: Sequence[str], status: Status, now: datetime, *, include_cancelled: bool = False
+        self,
+        ids: Sequence[str],
+        status: Status,
+        now: datetime,
+        *,
+        include_cancelled: bool = False,
+        in_portal: bool = False,
     ) -> int:
         """Reopen those that are still in `status`, with fresh attempts and no expiry."""
         waits = {"$and": ["$line", {"$not": "$headOf"}]}
@@ -322,6 +330,8 @@ class DeliveryStates:
         query: Document = {"status": status, "finishedAt": PRESENT}
         if not include_cancelled:
             query["reason"] = {"$ne": Reason.CANCELLED}
+        elif in_portal:
+            query["$nor"] = [CANCELLED_BY_STAFF]
         update = [{"$set": reopen}]
         # Ordered ones go strictly in turn: the poller may send each as soon as it is open.
         reopened = 0
@@ -340,12 +350,13 @@ class DeliveryStates:
     def cancel_unless_running(
         self, ids: Sequence[str], now: datetime, *, in_portal: bool = False
     ) -> int:
-        """Cancelling a FAILED head releases its line."""
+        """Cancelling a FAILED head releases its line. The staff's cancel replaces a customer's."""
         is_open = {"status": among([Status.PENDING, Status.CLAIMED]), "run": ABSENT}
         blocks = {"status": Status.FAILED, "headOf": PRESENT, "reason": {"$ne": Reason.CANCELLED}}
         update = _to_failed(now, Reason.CANCELLED, delivery.CANCELLED)
         update["$set" if in_portal else "$unset"]["cancelledInPortal"] = True
-        return self._update(ids, {"$or": [is_open, blocks]}, update)
+        theirs = [] if in_portal else [_CANCELLED_IN_PORTAL]
+        return self._update(ids, {"$or": [is_open, blocks, *theirs]}, update)
 
     # Settling. A delivery that changed since it was read has a new `settleAt` that covers it.
 

@@ -193,8 +193,9 @@ def owned_by(tenant: str) -> Document:
         return {}
     given = among(tenant_spellings(tenant))
     # An array matches each of its items, and must not show one event to several tenants.
-    unclaimed = {_RECEIVED: ABSENT, "tenant": given | {"$not": {"$type": "array"}}}
-    return {"$or": [{"outbox.tenant": tenant, _RECEIVED: PRESENT}, unclaimed]}
+    as_given = {"tenant": given | {"$not": {"$type": "array"}}}
+    unclaimed, unspelt = as_given | {_RECEIVED: ABSENT}, as_given | {"outbox.tenant": ""}
+    return {"$or": [{"outbox.tenant": tenant, _RECEIVED: PRESENT}, unclaimed, unspelt]}
 
 
 def _all_conditions(wanted: EventFilter) -> Document:

@@ -131,9 +131,9 @@ class EventStates:
 
     def correct_key_if_claimed(self, event: EventRef, token: str) -> None:
         """The server spells a rare id differently. A duplicate raises DuplicateKeyError."""
-        key = {"outbox.tenant": event.tenant, "outbox.eventId": event.event_id}
-        bucket = {"outbox.bucket": bucket_of(event.tenant)}
-        self._update([event], claimed(token), {"$set": key | bucket})
+        key = {"outbox.tenant": event.tenant, "outbox.bucket": bucket_of(event.tenant)}
+        key |= {"outbox.eventId": event.event_id} if event.event_id else {}
+        self._update([event], claimed(token), {"$set": key})
 
     def end_if_claimed(
         self,
@@ -296,6 +296,7 @@ def _as_text(field: str, default: str) -> Document:
 
 
 _TENANT_TEXT = _as_text("$tenant", DEFAULT_TENANT)
-_TENANT = {"$ifNull": [_TENANT_TEXT, DEFAULT_TENANT]}
-# With a tenant that the server cannot spell, the key is left for `correct_key_if_claimed`.
+# A tenant that the server cannot spell, such as a UUID, is left for `correct_key_if_claimed`.
+# Until then the event is nobody's, so that no other tenant can read it.
+_TENANT = {"$ifNull": [_TENANT_TEXT, ""]}
 _EVENT_ID = {"$cond": [_TENANT_TEXT, _as_text("$eventId", "$_id"), "$$REMOVE"]}

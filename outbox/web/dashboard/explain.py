@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from outbox.manage.event_views import SEE_DELIVERIES
 from outbox.manage.views import DeliveryInfo, EndpointInfo, EventInfo
 from outbox.model.delivery import Reason, is_transform_failure
 from outbox.model.endpoint import EndpointHealth, Kind
@@ -42,6 +43,8 @@ def explain_event(event: EventInfo, *, has_deliveries: bool, stall: str | None) 
     if event.status in (Status.PENDING, Status.CLAIMED):
         cause = f" {stall}" if stall else ""
         return f"It is stored safely, and waits to be routed to its endpoints.{cause}"
+    if event.status is Status.FAILED and not has_deliveries and event.last_error == SEE_DELIVERIES:
+        return "It failed at a destination that only the administrator sees, and can replay it to."
     if event.status is Status.FAILED and not has_deliveries:
         return "It was never sent, and cannot be replayed as it is. Publish a mended event."
     return None

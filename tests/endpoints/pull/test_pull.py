@@ -121,6 +121,11 @@ def test_an_erasure_does_not_wait_for_what_a_consumer_holds(admin, outbox, drain
     outbox.publish("order.paid", {}, tenant="acme")
     drain()
     assert acme.restricted().endpoints.consumer("app").receive(visibility="1h")
+    acme.events.erase_payload(ref=acme.events.list().items[0].ref)
+    assert acme.deliveries.list().items[0].reason == "cancelled"
+    outbox.publish("order.paid", {}, tenant="acme")
+    drain()
+    assert acme.restricted().endpoints.consumer("app").receive(visibility="1h")
     admin.tenants.erase("acme")
     assert db.outbox_deliveries.count_documents({}) == 0
 
