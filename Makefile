@@ -27,7 +27,7 @@ demo: $(VENV)/.local ## Watch three nodes deliver ten events and survive the lea
 	$(BIN)/outbox demo
 
 test: $(VENV)/.dev ## Run the tests on real servers; ARGS go to pytest
-	$(BIN)/pytest -n 4 -m 'not compat' --ignore $(OLD_MONGODB) $(ARGS)
+	$(BIN)/pytest -n 3 -m 'not compat' --ignore $(OLD_MONGODB) $(ARGS)
 
 test-quick: $(VENV)/.dev ## Run the tests that start no worker or browser, for the core alone
 	$(BIN)/pytest -n 2 -m 'not compat and not processes' $(QUICK) $(ARGS)

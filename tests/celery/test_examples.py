@@ -41,8 +41,8 @@ def assert_exact(db, orders, accounts, worker):
 def test_the_django_shop(db, stack, example):
     example("django_shop")
     worker = stack.run("celery", "-A", "shop", *WORKER)
+    worker.wait_for_log(READY)  # MongoDB aborts a transaction that races to make a collection.
     assert stack.run("python", "manage.py", "pay", "ada", -500).wait() == 0
-    worker.wait_for_log(READY)
     wait_for_a_retry(db, db.shop_account)
     paying = stack.run("python", "manage.py", "pay", "ada", *PAYMENTS, 2_000_000)
     assert paying.wait() == 1

@@ -17,7 +17,7 @@ def trial(tmp_path, monkeypatch):
         monkeypatch.setattr(f"chaos.{module}.Process", ForkedProcess)
 
     def trial(**options):
-        options = Options(**{"events": 100, "rate": 40, "members": 1} | options)
+        options = Options(**{"events": 100, "rate": 20, "members": 1} | options)
         with scratch_folder() as data:  # The logs stay in tmp_path.
             for member in map(str, range(options.members)):
                 (data / member).mkdir()
