@@ -50,10 +50,16 @@ function patch(node, fresh) {
 
 const statuses = () => [...document.querySelectorAll(".badge")].map((one) => one.textContent).join();
 
+// A form that deletes what the page shows must get to its own answer, not to "Not found".
+let isSubmitting = false;
+addEventListener("submit", (event) => (isSubmitting = event.target.method === "post"));
+addEventListener("pageshow", () => (isSubmitting = false));
+
 async function refresh() {
   // After a refused form, the address is that of the post, and not that of the page.
   const url = document.body.dataset.page;
   const response = await fetch(url, { headers: { "X-Outbox-Refresh": "1" } });
+  if (isSubmitting) return;
   // The session has ended, or what the page shows is gone. The page itself says which.
   if (response.redirected || [403, 404].includes(response.status)) return location.replace(url);
   if (!response.ok) throw new Error(response.statusText);
