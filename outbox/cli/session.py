@@ -73,7 +73,7 @@ def without_none(**options: Any) -> dict[str, Any]:
 def confirm(question: str, yes: bool) -> None:
     """Ask for confirmation on a terminal. A script is never asked."""
     if not yes and sys.stdin.isatty():
-        click.confirm(question, abort=True, err=True)
+        click.confirm(output.visible(question), abort=True, err=True)
 
 
 def confirm_erasure(what: str, yes: bool) -> None:

@@ -215,7 +215,7 @@ class Deliveries(Section):
 
         def view(row: DeliveryRow) -> DeliveryInfo:
             status, endpoint = Status(row["status"]), endpoints.get(row["endpoint"])
-            error = shown_error(scope, endpoint, row.get("lastError"))
+            error = shown_error(scope, row.get("lastError"))
             return DeliveryInfo.of_row(
                 row,
                 id=row["_id"],
@@ -254,7 +254,7 @@ def attempt_view(scope: Scope, row: Document, endpoint: Endpoint | None) -> Atte
         row,
         number=int(row["_id"].rpartition("-")[2]),
         worker=None if scope.restricted else row.get("worker"),
-        error=shown_error(scope, endpoint, row.get("error")) if is_shown else None,
+        error=shown_error(scope, row.get("error")) if is_shown else None,
         response=row.get("response") if is_shown else None,
         interrupted=row.get("interrupted", False),
     )

@@ -30,9 +30,7 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
     for one in ALL_OPTIONS:
         is_shown = one.is_limit or (in_control and one.name not in hidden)
         values[one.name] = one.value_in(endpoint) if is_shown else None
-    values |= {
-        name: shown_error(scope, endpoint, values[name]) for name in ("last_error", "problem")
-    }
+    values |= {name: shown_error(scope, values[name]) for name in ("last_error", "problem")}
     target = dict(endpoint.target)
     if not in_control and endpoint.kind is not Kind.HANDLER:
         destination = "Managed by the administrator"

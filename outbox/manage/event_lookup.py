@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outbox.errors import Conflict, InvalidInput
-from outbox.manage.event_views import UNSENT, is_withheld, tenant_of, time_in
+from outbox.manage.event_views import NOT_DUE, is_withheld, tenant_of, time_in
 from outbox.manage.paging import MAX_LIMIT, from_ref, read_period
 from outbox.manage.scope import Scope
 from outbox.manage.token_rules import locked_options
@@ -15,7 +15,7 @@ from outbox.model.fields import read_key, read_text
 from outbox.model.names import DEFAULT_TENANT, Status
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
-from outbox.store.deliveries.rows import DeliveryRow, is_cancelled_by_staff
+from outbox.store.deliveries.rows import DeliveryRow
 from outbox.store.events.browse import EventFilter
 from outbox.store.events.retention import identity_of
 
@@ -66,9 +66,8 @@ def as_seen(scope: Scope, event: Document) -> Document | None:
         return event
     if not (deliveries := deliveries_of(scope, event)):
         return None
-    not_before = time_in(event, "notBefore")
-    if (not_before and not_before > scope.now()) or any(map(is_cancelled_by_staff, deliveries)):
-        event = event | {UNSENT: True}
+    if (not_before := time_in(event, "notBefore")) and not_before > scope.now():
+        event = event | {NOT_DUE: True}
     statuses = {row["status"] for row in deliveries}
     if statuses - {Status.DONE, Status.FAILED}:
         return event | {"status": Status.ROUTED, "lastError": None, "finishedAt": None}

@@ -24,8 +24,8 @@ from outbox.store.events.browse import ERASED_AT
 
 T = TypeVar("T")
 
-# `as_seen` adds this field if the event is not due yet, or the staff have cancelled it.
-UNSENT = "outbox.unsent"
+# `as_seen` adds this field if a portal's event waits for its `notBefore`.
+NOT_DUE = "outbox.notDue"
 
 _LONGEST = 1000
 SEE_DELIVERIES = "it could not be delivered: see its deliveries"
@@ -108,7 +108,7 @@ def is_withheld(scope: Scope, row: Document) -> bool:
     """An enqueued task's arguments are the application's own, and never leave it over HTTP."""
     if exchange_of(row) == TASKS_EXCHANGE:
         return scope.rights.over_http or scope.restricted
-    return scope.rights.portal and UNSENT in row
+    return scope.rights.portal and NOT_DUE in row
 
 
 def tenant_of(row: Document) -> str:

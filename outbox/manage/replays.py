@@ -53,11 +53,11 @@ def obstacles(
     def obstacle(row: ReplayRow | DeliveryRow) -> Obstacle | None:
         if found := _obstacle_at(scope, endpoints.get(row["endpoint"]), status, force):
             return found
-        if scope.rights.portal and is_cancelled_by_staff(row):
-            return "forbidden"
         if id_bytes(row["event"]) in erased:
             return "erased"
-        return "cancelled" if _is_cancelled(row) and not include_cancelled else None
+        if _is_cancelled(row) and not include_cancelled:
+            return "cancelled"
+        return "forbidden" if scope.rights.portal and is_cancelled_by_staff(row) else None
 
     return list(map(obstacle, rows))
 

@@ -113,6 +113,9 @@ class Scope:
 
         Give it names and counts, never a value or a URL.
         """
+        if subject:  # An erasure of the tenant must find the entry, to remove its subject.
+            with self.audited(action, subject, **details):
+                return
         self.store.audit_log.insert(self._entry(action, subject, details))
 
     @contextmanager

@@ -54,10 +54,9 @@ def locked_options(endpoint: Endpoint) -> set[str]:
     return locked | {"portal"} | ({"filter"} if "transform" in locked else set())
 
 
-def shown_error(scope: Scope, endpoint: Endpoint | None, error: str | None) -> str | None:
-    """The error of the staff's transform may quote it, or a value that it would have left out."""
-    is_own = endpoint is not None and "transform" in endpoint.portal_options
-    if scope.rights.portal and not is_own and is_transform_failure(error):
+def shown_error(scope: Scope, error: str | None) -> str | None:
+    """A transform may have been the staff's, and its error may quote it or what it left out."""
+    if scope.rights.portal and is_transform_failure(error):
         return TRANSFORM_FAILED
     return for_customer(error) if error and scope.rights.portal else error
 

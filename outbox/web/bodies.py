@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO
 from weakref import WeakValueDictionary
@@ -24,6 +24,34 @@ _LARGE_AT_ONCE = 4
 _PARSED_FACTOR = 24
 
 
+class _Room:
+    """A number of bytes, of which one sender gets half. The administrator's are not counted."""
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
+
+    @contextmanager
+    def of(self, sender: str | None) -> Iterator[Callable[[int], None]]:
+        """Give a function that raises what one request holds to a size."""
+        held = 0
+
+        def grow(size: int) -> None:
+            nonlocal held
+            if sender is None:
+                return
+            more = size - held
+            if max(self._taken.total() + more, 2 * (self._taken[sender] + more)) > MAX_BODY_BYTES:
+                raise HTTPException(503, "too many bodies are arriving: try again")
+            self._taken[sender] += more
+            held = size
+
+        try:
+            yield grow
+        finally:
+            if sender is not None and held:
+                self._taken -= Counter({sender: held})
+
+
 class LargeBodies:
     """A body that is not small waits in a temporary file until there is memory for it.
 
@@ -36,37 +64,30 @@ class LargeBodies:
         self._huge = RequestSlots(1, BODY_TIMEOUT)
         # By `_sender_of`: the turns that each may hold, and the bytes that its bodies take.
         self._shares = WeakValueDictionary[str, RequestSlots]()
-        self._taken: Counter[str | None] = Counter()
+        self._in_files, self._parsed = _Room(), _Room()
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
-        sender, taken = _sender_of(request), 0
+        sender = _sender_of(request)
+        with (
+            SpooledTemporaryFile(SMALL_BODY) as file,
+            self._in_files.of(sender) as grow,
+            self._parsed.of(sender) as grow_parsed,
+        ):
 
-        def write(chunk: bytes) -> None:
-            nonlocal taken
-            size = file.tell() + len(chunk)
-            cost = max(size, min(size, SMALL_BODY) * _PARSED_FACTOR)
-            self._reserve(sender, cost - taken)
-            taken = cost
-            file.write(chunk)
+            def write(chunk: bytes) -> None:
+                if (size := file.tell() + len(chunk)) > SMALL_BODY:
+                    grow(size)
+                file.write(chunk)
 
-        try:
-            with SpooledTemporaryFile(SMALL_BODY) as file:
-                size = await _receive(request, limit, advice, write)
-                file.seek(0)
-                async with AsyncExitStack() as held:
-                    for slots in self._slots_for(sender, size):
-                        await held.enter_async_context(slots.take())
-                    yield file
-        finally:
-            if taken:
-                self._taken -= Counter({sender: taken})
-
-    def _reserve(self, sender: str | None, size: int) -> None:
-        is_over_share = sender is not None and self._taken[sender] + size > MAX_BODY_BYTES // 2
-        if is_over_share or self._taken.total() + size > MAX_BODY_BYTES:
-            raise HTTPException(503, "too many bodies are arriving: try again")
-        self._taken[sender] += size
+            size = await _receive(request, limit, advice, write)
+            file.seek(0)
+            if sender and size <= SMALL_BODY:
+                grow_parsed(size * _PARSED_FACTOR)
+            async with AsyncExitStack() as held:
+                for slots in self._slots_for(sender, size):
+                    await held.enter_async_context(slots.take())
+                yield file
 
     def _slots_for(self, sender: str | None, size: int) -> list[RequestSlots]:
         if size <= SMALL_BODY:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
-from outbox.errors import BadSignature, NotFound, TooLarge
+from outbox.errors import BadSignature, ConfigurationError, NotFound, TooLarge
 from outbox.manage.views import SourceInfo
 from outbox.web.route import base_url
 from outbox.web.slots import MAX_AT_ONCE, RequestSlots
@@ -32,6 +33,9 @@ def install(app: FastAPI) -> None:
                     )
         except (NotFound, BadSignature):
             raise BadSignature(_REFUSED) from None
+        except ConfigurationError as error:
+            state.outage.failed(error)
+            raise HTTPException(503, "the server cannot take this now: see its log") from None
         except TooLarge as error:
             if not is_read:
                 async with slots.take():

@@ -9,14 +9,18 @@ from datetime import timedelta
 
 from fastapi import APIRouter, Request, Response
 
+from outbox.endpoints.headers import is_credential
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
+from outbox.model.customers import is_customer
 from outbox.model.headers import MESSAGE_ID, is_reserved
 from outbox.model.names import check_name
 from outbox.web.access import bearer_token
 from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, idempotency_key, settings_of
 
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
+_ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
+_OF_THE_MESSAGE = ("x-wq-", "idempotency-key")  # These only look like credentials.
 # Every repeat is possessive, so that no header makes the match backtrack.
 _PARAMETER = r'\s*+;\s*+([\w*.-]++)\s*+(?:=\s*+(?:"([^"]*+)"|([^\s;,"]*+)))?'
 _LINK = re.compile(rf"\s*+<([^<>]*+)>((?:{_PARAMETER})*+)\s*+;?\s*+(?:,|$)")
@@ -60,7 +64,8 @@ def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
             request.state.body.read(),
             exchange=name,
             event_id=event_id,
-            headers=_forwarded(request) | {MESSAGE_ID: event_id},
+            headers=_forwarded(request, is_customer(admin.tenant, admin.is_restricted))
+            | {MESSAGE_ID: event_id},
             expires_at=timedelta(seconds=settings_of(request).webhooq_expiry),
         )
     stored_id = receipt.event_id.encode().decode("latin-1")
@@ -152,7 +157,8 @@ def _header(request: Request, name: str) -> str | None:
     return _as_text(name, values.pop()) if values else None
 
 
-def _forwarded(request: Request) -> dict[str, str]:
+def _forwarded(request: Request, is_from_customer: bool) -> dict[str, str]:
+    """A customer can receive their own message, so it gets no credential that a proxy has added."""
     headers = request.headers
     per_hop = ",".join(headers.getlist("connection")).lower().replace(" ", "").split(",")
     token = bearer_token(request)
@@ -161,7 +167,8 @@ def _forwarded(request: Request) -> dict[str, str]:
         name: _as_text(name, value)
         for name, value in values.items()
         if not is_reserved(name)
-        and name not in (*per_hop, *_CREDENTIAL_HEADERS)
+        and name not in (*per_hop, *_CREDENTIAL_HEADERS, *_ABOUT_THE_CLIENT)
+        and not (is_from_customer and is_credential(name) and not name.startswith(_OF_THE_MESSAGE))
         and not (token and token in value)
     }
 

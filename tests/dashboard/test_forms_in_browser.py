@@ -59,6 +59,7 @@ def test_what_was_typed_outlives_the_session(page, site, acme, db, receiver):
     page.goto(f"{site}/ui/endpoints/acme/shop/edit")
     page.get_by_label("Transform", exact=True).press_sequentially("{% comment %}{% endcomment %}")
     typed = page.get_by_label("Transform", exact=True).input_value()
+    page.get_by_text("Headers and method").click()
     page.get_by_label("Headers", exact=True).fill("Authorization: Bearer hush")
     page.context.clear_cookies(name="outbox_session")
     page.get_by_role("button", name="Save").click()

@@ -142,16 +142,15 @@ def test_a_portal_gets_nothing_that_is_not_due_or_that_the_staff_stopped(admin, 
     stopped, own = (only(portal.deliveries.list(event_id=name)).id for name in ("stopped", "own"))
     admin.deliveries.cancel(stopped)
     portal.deliveries.cancel(own)
-    for name in ("early", "stopped"):
-        assert portal.events.get(name).payload is None
-        assert "hush" not in repr(portal.endpoints.preview("a", event_id=name))
+    assert portal.events.get("early").payload is None
+    assert "hush" not in repr(portal.endpoints.preview("a", event_id="early"))
     with pytest.raises(Forbidden, match="cancelled for you"):
         portal.deliveries.replay(stopped)
     assert portal.events.get("own").payload == "hush"
     assert portal.deliveries.replay_matching(include_cancelled=True) == Replayed(1, 1)
 
     portal.deliveries.cancel(own)
-    admin.deliveries.cancel(own)
+    admin.events.erase_payload("own")
     assert portal.deliveries.replay_matching(include_cancelled=True) == Replayed(0, 2)
     portal.endpoints.add_pull("b", keys="#")
     portal.endpoints.backfill("b")
@@ -166,6 +165,26 @@ def test_a_customer_replays_an_event_that_a_handler_passes_over(admin, drain, re
     drain()
     customer.endpoints.add("a", receiver.url(), keys="#")
     assert customer.events.replay("one") == Replayed(1)
+
+
+def test_masks_cannot_make_headers_grow_past_their_limit(portal):
+    portal.endpoints.add("a", URL, headers={"X-A": "x y"})
+    longer = {"X-A": f"x {'A' * 10_000} ***"}
+    portal.endpoints.update("a", headers=longer)
+    with pytest.raises(InvalidInput, match="over the limit"):
+        portal.endpoints.update("a", headers=longer)
+
+
+def test_a_portals_backfill_does_not_keep_internal_events_from_retention(
+    admin, portal, store, db, drain
+):
+    for key in ("order.paid", "internal"):
+        admin.events.publish(key)
+    drain()
+    portal.endpoints.add_pull("a", keys="#")
+    portal.endpoints.backfill("a")
+    store.retention.remove_events(store.clock.now() + timedelta(days=1), store.clock.now(), 10)
+    assert db.outbox_events.distinct("routingKey") == ["order.paid"]
 
 
 def test_a_cursor_can_be_neither_read_nor_made(admin, portal):

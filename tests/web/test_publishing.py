@@ -179,6 +179,14 @@ def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_applicati
         assert (shown["byTenant"], shown["headers"]["x-wq-msg-id"]) == (True, "outbox:~wq")
 
 
+def test_a_customers_message_carries_no_secret_that_a_proxy_added(api, admin, db):
+    customer = api.using(admin.for_tenant("acme").tokens.create().token)
+    headers = {"x-wq-rkey": "k", "x-shop": "berlin", "Cf-Access-Client-Secret": "hush"}
+    ok(customer.post("/exchange/events", headers=headers), 202)
+    stored = db.outbox_events.find_one()["headers"]
+    assert stored.keys() == {"accept", "x-wq-rkey", "x-shop", "x-wq-msg-id"}
+
+
 def test_no_field_has_a_default_which_would_make_it_required_in_typescript(api):
     schemas = ok(api.get("openapi.json"))["components"]["schemas"]
     fields = [field for one in schemas.values() for field in one.get("properties", {}).values()]

@@ -70,12 +70,15 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
     assert "65,536" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
 
 
-def test_strangers_get_half_of_the_room_for_bodies_and_give_it_back(api, monkeypatch):
+def test_each_sender_gets_half_of_the_room_for_bodies_and_gives_it_back(api, admin, monkeypatch):
     monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 480_000)
-    problem(api.post("/sources/acme/pay", data="x" * 11_000), 503)
+    customer = api.using(admin.for_tenant("acme").tokens.create().token)
+    problem(api.post("/sources/acme/pay", data="x" * 250_000), 503)
+    problem(customer.post("events", json=EVENT | {"payload": "x" * 11_000}), 503)
     for _ in range(3):
-        problem(api.post("/sources/acme/pay", data="x" * 9_000), 401)
-    ok(api.post("events", json=EVENT | {"payload": "x" * 11_000}), 202)
+        problem(api.post("/sources/acme/pay", data="x" * 230_000), 401)
+        ok(customer.post("events", json=EVENT | {"payload": "x" * 9_000}), 202)
+    ok(api.post("events", json=EVENT | {"payload": "x" * 500_000}), 202)
 
 
 def test_a_connection_that_queues_requests_without_end_is_closed(api):

@@ -65,12 +65,11 @@ def change_webhook(
         with errors_about("url"):
             parts["url"] = check_new_url(url, allow_networks, parts["url"])
     if headers is not None:
-        with errors_about("headers"):
-            headers = check_endpoint_headers(headers)
         stored = {name.lower(): value for name, value in parts["headers"].items()}
-        parts["headers"] = {
-            name: _unmask_header(value, stored.get(name.lower())) for name, value in headers.items()
-        }
+        with errors_about("headers"):
+            given = check_endpoint_headers(headers).items()
+            whole = {name: _unmask_header(value, stored.get(name.lower())) for name, value in given}
+            parts["headers"] = check_endpoint_headers(whole)  # Unmasking makes them larger.
     if method is not None:
         parts["method"] = method
     return _webhook(**parts)

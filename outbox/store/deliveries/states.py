@@ -62,7 +62,6 @@ MAX_TOKENS = 16
 
 _RUN_FIELDS = ("run", "worker", "startedAt")
 CANCELLED_BY_STAFF = {"reason": Reason.CANCELLED, "cancelledInPortal": ABSENT}
-_CANCELLED_IN_PORTAL = {"reason": Reason.CANCELLED, "cancelledInPortal": True}
 _CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
 
 
@@ -350,13 +349,12 @@ class DeliveryStates:
     def cancel_unless_running(
         self, ids: Sequence[str], now: datetime, *, in_portal: bool = False
     ) -> int:
-        """Cancelling a FAILED head releases its line. The staff's cancel replaces a customer's."""
+        """Cancelling a FAILED head releases its line."""
         is_open = {"status": among([Status.PENDING, Status.CLAIMED]), "run": ABSENT}
         blocks = {"status": Status.FAILED, "headOf": PRESENT, "reason": {"$ne": Reason.CANCELLED}}
         update = _to_failed(now, Reason.CANCELLED, delivery.CANCELLED)
         update["$set" if in_portal else "$unset"]["cancelledInPortal"] = True
-        theirs = [] if in_portal else [_CANCELLED_IN_PORTAL]
-        return self._update(ids, {"$or": [is_open, blocks, *theirs]}, update)
+        return self._update(ids, {"$or": [is_open, blocks]}, update)
 
     # Settling. A delivery that changed since it was read has a new `settleAt` that covers it.
 

@@ -8,10 +8,12 @@ the event first, on the condition that its `retainFrom` is old. A replay or a ba
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 from outbox.model.delivery import IDENTITY_LENGTH, attempt_ids, id_bytes, identity, time_prefix
 from outbox.model.names import EVERY_TENANT, Status
+from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import of_events
 from outbox.store.events.states import ANNOUNCED, DEAD_LETTER, UNANNOUNCED
@@ -33,6 +35,7 @@ class Retention:
         self._deliveries = collections.deliveries
         self._attempts = collections.attempts
         self._endpoints = collections.endpoints
+        self._event_types = EventTypeCatalog(collections)
         self._checked_through = ""
 
     def keep(self, event_ids: Sequence[Any], now: datetime) -> set[str]:
@@ -55,7 +58,8 @@ class Retention:
     ) -> bool:
         """Remove a batch of the events that finished before `cutoff`, and say if there are more."""
         old = {DEAD_LETTER: ANNOUNCED if dead_letters else None, "retainFrom": {"$lte": cutoff}}
-        found = self._events.find(old | partition.events, ["outbox"], limit=limit, hint="retained")
+        fields = ["outbox", "routingKey"]
+        found = self._events.find(old | partition.events, fields, limit=limit, hint="retained")
         events = next(_fitting_a_query(found), [])
         if self._remove_whole(self._without_awaited(events), old) < len(events):
             # Those that must stay go to the back, so that they cannot hold up the rest.
@@ -130,17 +134,19 @@ class Retention:
         running = {"backfill.running": PRESENT, "tenant": among([*tenants, EVERY_TENANT])}
         found = self._endpoints.find(running, ["tenant", "backfill"], hint="backfilling")
         backfills = [(row["tenant"], row["backfill"]) for row in found] if tenants else []
+        catalogued = cache(self._event_types.keys)
 
-        def is_awaited(ours: Document) -> bool:
+        def is_awaited(event: Document) -> bool:
+            ours = event["outbox"]
             return any(
                 tenant in (ours["tenant"], EVERY_TENANT)
                 and state["reached"] <= ours["receivedAt"] < state["until"]
+                # A customer can stall a backfill, which must not keep internal events.
+                and ("byPortal" not in state or str(event.get("routingKey")) in catalogued())
                 for tenant, state in backfills
             )
 
-        return [
-            event for event in events if not (identity_of(event) and is_awaited(event["outbox"]))
-        ]
+        return [event for event in events if not (identity_of(event) and is_awaited(event))]
 
     def _stored(self, event_ids: Sequence[Any]) -> set[str]:
         found = self._events.find({"_id": among(event_ids)}, ["outbox"], hint=BY_ID)

@@ -109,6 +109,7 @@ def test_a_users_worker_runs_the_task(rig, url, name, tmp_path, monkeypatch):
         "content_type": "application/json",
         "headers": {"x-a": "1", "__value__": "2"},
         "attempt": 1,
+        "by_tenant": False,
         "body": text,
         "body_encoding": "utf-8",
     }

@@ -3,7 +3,7 @@
 
 const form = document.querySelector(".keeps-draft");
 // Somebody else may be the next to sign in, so a draft leaves these fields out.
-const CREDENTIAL = /^(headers|csrf)$|(url|secret|client_key)$/;
+const CREDENTIAL = /^(headers|sample|csrf)$|(url|secret|client_key)$/;
 const keyOf = (url) => `draft ${url}`;
 
 function restore(draft) {
@@ -15,7 +15,7 @@ function restore(draft) {
   }
   form.insertAdjacentHTML(
     "afterbegin",
-    '<p class="notice warn" role="status">This is what you had typed, apart from URLs, headers and secrets. It is not saved yet.</p>',
+    '<p class="notice warn" role="status">This is what you had typed, apart from URLs, headers, samples and secrets. It is not saved yet.</p>',
   );
 }
 
