@@ -1,6 +1,7 @@
 """One round of routing: claim events, and make a delivery for each of their endpoints."""
 
 import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import datetime
@@ -28,6 +29,8 @@ _ROUND_FAN_OUT = 10
 # A tenant's filters may take this many steps in a round. So many count as one delivery.
 _FILTER_STEPS = 50_000
 _STEPS_AS_ONE_DELIVERY = 100
+# Many wildcards make a tenant's keys slow to match. Its turn ends after this much time.
+_TENANT_CPU_SECONDS = 0.25
 _MAX_FILTERED_BY = 100
 
 
@@ -87,13 +90,18 @@ class Routing:
         made: Counter[str | None] = Counter()
         costs: dict[Lane, list[float]] = defaultdict(list)
         budgets: dict[str, Budget] = defaultdict(lambda: Budget(_FILTER_STEPS))
+        seconds: dict[str, float] = defaultdict(float)
         for event in events:
             if made[None] >= _ROUND_FAN_OUT * self._batch:
                 break
             if (tenant := event.tenant) in ended or made[tenant] >= _TENANT_FAN_OUT * self._batch:
                 continue
-            before = budgets[tenant].left
-            if (route := self._router.route(event, budgets[tenant])) is None:
+            before, began = budgets[tenant].left, time.thread_time()
+            route = self._router.route(event, budgets[tenant])
+            seconds[tenant] += time.thread_time() - began
+            if seconds[tenant] > _TENANT_CPU_SECONDS:
+                ended.add(tenant)
+            if route is None:
                 ended.add(tenant)
                 if before < _FILTER_STEPS / 2:
                     continue

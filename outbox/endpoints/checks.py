@@ -64,9 +64,8 @@ def one_of(what: str, choices: Any) -> Callable[[object], str]:
 
     def check(value: object) -> str:
         if str(value).lower() not in known:
-            raise InvalidInput(
-                f"{what} {value!r:.40} is not known: use {', '.join(known.values())}"
-            )
+            # The value is not quoted, since it may come from a secret's variable by mistake.
+            raise InvalidInput(f"{what} is not known: use {', '.join(known.values())}")
         return known[str(value).lower()]
 
     return check

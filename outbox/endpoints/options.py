@@ -76,7 +76,10 @@ class Option:
             return self._checked_parts(value) if self.parts else self.check(value)
 
     def stored(self, value: Any) -> Any:
-        """JSON is stored as text, since MongoDB gives a meaning to `$` and `.` in names."""
+        """JSON is stored as text, since MongoDB gives a meaning to `$` and `.` in names.
+
+        Compare values in this form: to Python, but not to a filter, 1 equals true.
+        """
         return json.dumps(value) if self.type == JsonObject else value
 
     def value_in(self, endpoint: Endpoint) -> Any:

@@ -89,7 +89,7 @@ def differences(scope: Scope, old: Endpoint, new: Endpoint) -> dict[str, object]
     """Name each field and option that differs, with both values unless they may hold a secret."""
 
     def values_of(endpoint: Endpoint) -> dict[str, Any]:
-        values = {one.name: one.value_in(endpoint) for one in ALL_OPTIONS}
+        values = {one.name: one.stored(one.value_in(endpoint)) for one in ALL_OPTIONS}
         if old.sealed == new.sealed:
             return values
         target = scope.open(endpoint)

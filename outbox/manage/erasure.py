@@ -12,6 +12,7 @@ from outbox.manage import lifecycle, replays
 from outbox.manage.paging import Progress
 from outbox.manage.scope import Scope
 from outbox.manage.views import Erased
+from outbox.store.deliveries.rows import DeliveryRow
 
 _POLL_SECONDS = 0.1
 
@@ -22,11 +23,7 @@ def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
     identities = erasure.identities(event_ids)
 
     def nothing_is_being_sent() -> bool:
-        # A pull consumer may hold a message for hours. It loses the right to answer.
-        held = [row for row in erasure.being_sent(identities) if row.get("worker") == pull.WORKER]
-        endpoints = scope.store.endpoints.load({row["endpoint"] for row in held})
-        held = [row for row in held if row["endpoint"] in endpoints]
-        pull.time_out(scope.store, scope.settings, held, endpoints)
+        _take_back_pulled(scope, erasure.being_sent(identities))
         scope.store.deliveries.cancel_unless_running(
             erasure.open_deliveries(identities), scope.now()
         )
@@ -67,6 +64,7 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
                     count("endpoints")(1)
         had_events = store.erasure.remove_events(tenant, scope.now(), count("events"))
         store.erasure.remove_deliveries(tenant, count("deliveries"))
+        _take_back_pulled(scope, store.erasure.running_of(tenant))
         is_busy = is_changing or had_events or store.erasure.has_deliveries(tenant)
         return total == before and not is_busy
 
@@ -80,6 +78,14 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
     scope.record("tenant.erased", **vars(total))
     scope.store.tenants.end_erasure(tenant, scope.now())
     return total
+
+
+def _take_back_pulled(scope: Scope, running: Sequence[DeliveryRow]) -> None:
+    """A pull consumer may hold a message for hours, so it loses the right to answer."""
+    held = [row for row in running if row.get("worker") == pull.WORKER]
+    endpoints = scope.store.endpoints.load({row["endpoint"] for row in held})
+    held = [row for row in held if row["endpoint"] in endpoints]
+    pull.time_out(scope.store, scope.settings, held, endpoints)
 
 
 def _wait_for_requests(scope: Scope, is_done: Callable[[], bool]) -> bool:

@@ -12,6 +12,7 @@ from outbox.manage.scope import Scope
 from outbox.manage.views import Preview
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.event import Event, as_sent, parse_event
+from outbox.model.fields import read_text
 from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
 from outbox.model.payload import to_json
 from outbox.model.topology import Binding
@@ -34,6 +35,7 @@ def stored_event(scope: Scope, document: Document) -> Event:
 
 def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
     """Text and bytes are the body as it is, and any other value is written as JSON."""
+    routing_key = read_text("the routing key", routing_key)
     if isinstance(payload, str):
         payload = payload.encode(errors="backslashreplace")
     body = payload if isinstance(payload, bytes) else to_json(payload, "the payload")

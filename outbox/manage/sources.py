@@ -33,7 +33,7 @@ MAX_SOURCES = 100
 
 
 class Sources(Section):
-    """Only the administrator has sources, so handlers can trust the events that they make."""
+    """Only the administrator has sources, and no token can publish under their events' ids."""
 
     def add(
         self, name: str, provider: str, secret: str, *, description: str = "", **options: str | None

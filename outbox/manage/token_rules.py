@@ -19,6 +19,7 @@ from outbox.routing import RoutingTable
 
 TEST_BURST = 5
 MAX_KEY_WORDS = 16
+MAX_WILDCARDS = 4
 BINDINGS_PER_ENDPOINT = 100
 
 _NEW_SUBSCRIBER = "new"  # No endpoint has this id.
@@ -66,7 +67,7 @@ def authorized(scope: Scope, old: Endpoint | None, new: Endpoint) -> Endpoint:
     changed = {
         one.name
         for one in _LOCKABLE
-        if one.value_in(new) != (one.value_in(old) if old else one.default)
+        if one.stored(one.value_in(new)) != one.stored(one.value_in(old) if old else one.default)
     }
     if scope.restricted:
         _check_limits(scope, old, new)
@@ -85,8 +86,12 @@ def check_unlocked(scope: Scope, endpoint: Endpoint, names: set[str]) -> None:
 
 def check_words(scope: Scope, keys: Collection[str]) -> None:
     """The poller keeps every tenant's bindings in memory, with an entry for each word."""
-    if scope.restricted and any(key.count(".") >= MAX_KEY_WORDS for key in keys):
-        raise Forbidden(f"a binding key may have at most {MAX_KEY_WORDS} words: end it with .#")
+    for words in (key.split(".") for key in keys if scope.restricted):
+        if len(words) > MAX_KEY_WORDS or words.count("*") + words.count("#") > MAX_WILDCARDS:
+            raise Forbidden(
+                f"a binding key may have at most {MAX_KEY_WORDS} words, and {MAX_WILDCARDS} of "
+                "them wildcards: end it with .#"
+            )
 
 
 def check_binding_count(scope: Scope) -> None:

@@ -64,6 +64,8 @@ def check_headers(value: object) -> dict[str, str]:
             raise InvalidEvent(
                 f"headers: {name!r:.100} is not a header name: use letters, digits and '-'"
             )
+        if name == "$ref":
+            raise InvalidEvent("headers.$ref would be read as a MongoDB reference: rename it")
         if is_reserved(name):
             raise InvalidEvent(f"headers.{name:.100} is set by the sender: remove or rename it")
         if name.lower() in seen:

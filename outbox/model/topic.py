@@ -1,5 +1,6 @@
 """Topic matching as RabbitMQ does it: `*` is one word, and `#` is zero or more."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -35,7 +36,7 @@ class TopicTrie(Generic[T]):
         node.values.append(value)
 
     def match(self, key: str) -> list[T]:
-        *_, last = self.walk(key)
+        (last,) = deque(self.walk(key), maxlen=1)
         return [value for node in last for value in node.values]
 
     def walk(self, key: str) -> Iterator[list[_Node[T]]]:

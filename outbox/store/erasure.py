@@ -65,6 +65,10 @@ class Erasure:
         query = of_events(identities) | {"status": Status.CLAIMED}
         return cast(list[DeliveryRow], list(self._deliveries.find(query, hint=BY_ID)))
 
+    def running_of(self, tenant: str) -> list[DeliveryRow]:
+        found = self._deliveries.find({"tenant": tenant, "run": PRESENT})
+        return cast(list[DeliveryRow], list(found))
+
     def erase_responses(self, event_ids: Sequence[Any], identities: Sequence[str]) -> None:
         """Remove what receivers and handlers said, since they may quote the payload."""
         theirs = of_events(identities)

@@ -12,9 +12,8 @@ from fastapi import APIRouter, Request, Response
 from outbox.endpoints.headers import is_credential
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
-from outbox.model.customers import is_customer
 from outbox.model.headers import MESSAGE_ID, is_reserved
-from outbox.model.names import check_name
+from outbox.model.names import DEFAULT_TENANT, check_name
 from outbox.web.access import bearer_token
 from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, idempotency_key, settings_of
 
@@ -64,8 +63,7 @@ def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
             request.state.body.read(),
             exchange=name,
             event_id=event_id,
-            headers=_forwarded(request, is_customer(admin.tenant, admin.is_restricted))
-            | {MESSAGE_ID: event_id},
+            headers=_forwarded(request, admin.tenant != DEFAULT_TENANT) | {MESSAGE_ID: event_id},
             expires_at=timedelta(seconds=settings_of(request).webhooq_expiry),
         )
     stored_id = receipt.event_id.encode().decode("latin-1")
@@ -157,8 +155,8 @@ def _header(request: Request, name: str) -> str | None:
     return _as_text(name, values.pop()) if values else None
 
 
-def _forwarded(request: Request, is_from_customer: bool) -> dict[str, str]:
-    """A customer can receive their own message, so it gets no credential that a proxy has added."""
+def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
+    """A customer can read their tenant's messages, so those get no credential of a proxy."""
     headers = request.headers
     per_hop = ",".join(headers.getlist("connection")).lower().replace(" ", "").split(",")
     token = bearer_token(request)
@@ -168,7 +166,7 @@ def _forwarded(request: Request, is_from_customer: bool) -> dict[str, str]:
         for name, value in values.items()
         if not is_reserved(name)
         and name not in (*per_hop, *_CREDENTIAL_HEADERS, *_ABOUT_THE_CLIENT)
-        and not (is_from_customer and is_credential(name) and not name.startswith(_OF_THE_MESSAGE))
+        and not (is_for_customer and is_credential(name) and not name.startswith(_OF_THE_MESSAGE))
         and not (token and token in value)
     }
 

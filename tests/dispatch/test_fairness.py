@@ -1,12 +1,13 @@
 """Tenants take turns in routing, in claiming and in the workers' slots."""
 
+import itertools
 from collections import Counter
 
 import pytest
 from bson import Code, ObjectId
 
 from outbox import NewEvent
-from outbox.dispatch import delivery_queue
+from outbox.dispatch import delivery_queue, routing
 from outbox.dispatch.commands import Find, Route
 from outbox.dispatch.dispatcher import Dispatcher
 from outbox.dispatch.event_queue import EventQueue
@@ -56,6 +57,15 @@ def test_a_tenant_with_few_events_does_not_wait_for_a_backlog(db, add, leader, n
     leader.run_to_the_end(batch_size=10)
     assert any("quiet" in one for one in rounds(db)[:3])
     assert by_tenant(db.outbox_events, "ROUTED") == {"quiet": 1, str(noisy): 200}
+
+
+def test_a_tenant_whose_keys_are_slow_to_match_ends_its_turn_early(db, add, leader, monkeypatch):
+    add("slow")
+    insert(db, "slow", 3)
+    monkeypatch.setattr(routing.time, "thread_time", itertools.count().__next__)
+    leader.run_to_the_end()
+    revisions = [row["outbox"]["revision"] for row in db.outbox_events.find(sort=[("_id", 1)])]
+    assert revisions == [1, 2, 3]  # Each round routed one, and gave the others back.
 
 
 def test_tenants_with_backlogs_are_routed_in_turn(db, leader):

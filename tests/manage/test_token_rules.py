@@ -116,8 +116,11 @@ def test_a_portal_leaves_the_bindings_from_other_exchanges_alone(admin, portal):
 def test_a_tokens_bindings_are_limited_in_number_and_in_words(admin, portal):
     admin.tenants.set_limits("default", max_endpoints=1)
     portal.endpoints.add("a", URL, keys=[f"k{number}" for number in range(99)])
-    with pytest.raises(Forbidden, match="16 words"):
-        portal.bindings.add("events", "." * 16, endpoint="a")
+    for key in ("." * 16, "#.*.*.*.#"):
+        with pytest.raises(Forbidden, match="16 words"):
+            portal.bindings.add("events", key, endpoint="a")
+    with pytest.raises(InvalidInput, match="routing key"):
+        portal.endpoints.preview("a", payload={}, routing_key="." * 256)
     portal.bindings.add("events", "." * 15, endpoint="a")
     with pytest.raises(Forbidden, match="100 bindings"):
         portal.bindings.add("events", "more", endpoint="a")
@@ -185,6 +188,16 @@ def test_a_portals_backfill_does_not_keep_internal_events_from_retention(
     portal.endpoints.backfill("a")
     store.retention.remove_events(store.clock.now() + timedelta(days=1), store.clock.now(), 10)
     assert db.outbox_events.distinct("routingKey") == ["order.paid"]
+
+
+def test_a_filter_that_changes_from_one_to_true_is_stored_and_locked(admin, portal):
+    portal.endpoints.add("a", URL, filter={"live": 1})
+    assert (
+        admin.endpoints.update(staffs_name(admin, "a"), filter={"live": True}).filter["live"]
+        is True
+    )
+    with pytest.raises(Forbidden, match="set for you"):
+        portal.endpoints.update("a", filter=None)
 
 
 def test_a_cursor_can_be_neither_read_nor_made(admin, portal):

@@ -67,7 +67,7 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
             may_end.set()
     acme.endpoints.add_pull("jobs")
     consumer = api.using(acme.endpoints.secret("jobs"))
-    assert "65,536" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
+    assert "1,024" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
 
 
 def test_each_sender_gets_half_of_the_room_for_bodies_and_gives_it_back(api, admin, monkeypatch):

@@ -59,15 +59,17 @@ class RequestTemplate:
             login = unquote_to_bytes(user) + b":" + unquote_to_bytes(password)
             self._headers["Authorization"] = "Basic " + base64.b64encode(login).decode()
 
+        # A server's answer is masked only for what that server has, or it could test guesses.
         hidden = credentials_in(self._headers)
         hidden += [one["key"].partition("_")[2] for one in secret["keys"]]
         hidden += [self._legacy["secret"]] if self._legacy else []
+        self.redact = Redactor([*hidden, password or user, *self.address.credentials])
         self.tokens: AccessTokens | None = None
         if oauth2 := options.get("oauth2"):
             self.tokens = AccessTokens(oauth2)
             self.token_address = Address(parse_webhook_url(oauth2["tokenUrl"]), allow_networks)
-            hidden += [oauth2["clientSecret"], self.tokens.basic, *self.token_address.credentials]
-        self.redact = Redactor([*hidden, password or user, *self.address.credentials])
+            login_parts = [oauth2["clientSecret"], self.tokens.basic]
+            self.redact_login = Redactor([*login_parts, *self.token_address.credentials])
 
     def headers(self, event: Event, now: float) -> CIMultiDict[str]:
         """The outbox's headers win over the endpoint's, and those over the event's."""

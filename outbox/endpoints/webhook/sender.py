@@ -65,10 +65,12 @@ class WebhookSender:
                     template, template.method, template.address, event.body, headers
                 )
         except Exception as error:
+            lacks_token = template.tokens is not None and token is None
             failure = Reply(Outcome.FAILED, f"timed out after {seconds:g}s")
             if not timeout.expired() and type(error) is not TimeoutError:
-                failure = unanswered(error, redact, self._connections.proxy)
-            if template.tokens and token is None:
+                masks = template.redact_login if lacks_token else redact
+                failure = unanswered(error, masks, self._connections.proxy)
+            if lacks_token:
                 return replace(failure, summary=NO_TOKEN + failure.summary)
             if not (status := status_of_unreadable(error)):
                 is_untried = template.address.origin.scheme == "https" and not template.has_answered

@@ -16,9 +16,10 @@ from outbox.model.reply import MAX_ERROR
 from outbox.settings import Settings
 from outbox.web.access import bearer_token
 from outbox.web.api.common import Body, JsonRoute, Name, json_router
-from outbox.web.bodies import SMALL_BODY
 from outbox.web.route import Handler, Tenant, callers_admin
 from outbox.web.slots import RequestSlots
+
+_MAX_RECEIVE_BODY = 1024
 
 
 class ConsumerRoute(JsonRoute):
@@ -33,8 +34,10 @@ class ConsumerRoute(JsonRoute):
             await super().authenticate(request)
 
     def body_limit(self, settings: Settings) -> int:
-        """A consumer that waits for messages must not hold the room for large bodies."""
-        return SMALL_BODY if self.endpoint is receive_messages else super().body_limit(settings)
+        """A consumer that waits for messages must hold none of the room for bodies."""
+        return (
+            _MAX_RECEIVE_BODY if self.endpoint is receive_messages else super().body_limit(settings)
+        )
 
     async def in_slot(self, request: Request, handle: Handler) -> Response:
         """Each route takes a slot only while it uses MongoDB, and checks its caller each time."""

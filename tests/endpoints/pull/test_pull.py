@@ -126,6 +126,11 @@ def test_an_erasure_does_not_wait_for_what_a_consumer_holds(admin, outbox, drain
     outbox.publish("order.paid", {}, tenant="acme")
     drain()
     assert acme.restricted().endpoints.consumer("app").receive(visibility="1h")
+    everyone = admin.for_tenant("*").endpoints
+    everyone.add_pull("all", keys="#")
+    outbox.publish("order.paid", {}, tenant="acme")
+    drain()
+    assert everyone.consumer("all").receive(visibility="1h")
     admin.tenants.erase("acme")
     assert db.outbox_deliveries.count_documents({}) == 0
 

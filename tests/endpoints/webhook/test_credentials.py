@@ -38,6 +38,13 @@ def rig(make_rig, settings):
     return make_rig(secret_key=settings.secret_key)
 
 
+def test_a_token_server_cannot_test_guesses_at_the_receivers_credentials(rig, stored, receiver):
+    login = Issuer(receiver).option
+    receiver.respond = lambda request: (400, {}, json.dumps({"error": "opens"}))
+    endpoint = stored(receiver.url(), headers={"X-Api-Key": "opensesame"}, oauth2=login)
+    assert "opens" in rig.send(endpoint).error
+
+
 class Issuer:
     """Gives out tokens at /token of the receiver, whose other paths take only the newest."""
 
