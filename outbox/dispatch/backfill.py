@@ -92,7 +92,7 @@ class _Turn:
             if time.monotonic() > deadline:
                 break
         new = self._backfills.not_yet_stored(new)
-        if "byPortal" in self._state:
+        if self._endpoint.portal:  # Its customer can subscribe it to more, whoever began this.
             new = self._backfills.not_cancelled_by_staff(new)
         kept = self._store.retention.keep([row["event"] for row in new], self._now)
         new = [row for row in new if row["_id"][:IDENTITY_LENGTH] in kept]

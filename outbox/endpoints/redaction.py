@@ -1,6 +1,7 @@
 """Keeps an endpoint's credentials out of text that a receiver or a library wrote."""
 
 import json
+import re
 from collections.abc import Iterable
 from urllib.parse import quote, unquote, unquote_plus
 
@@ -21,9 +22,19 @@ class Redactor:
         self._forms = sorted((f for f in forms if len(f) >= MIN_CREDENTIAL), key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
-        for form in self._forms:
-            text = text.replace(form, MASK)
-        return text
+        """Matches that overlap get one mask, so that masking one cannot uncover part of another."""
+        spans = sorted(
+            (found.start(), found.start() + len(form))
+            for form in self._forms
+            if form in text
+            for found in re.finditer(f"(?={re.escape(form)})", text)
+        )
+        parts, done = [], 0
+        for start, end in spans:
+            if start >= done:
+                parts += [text[done:start], MASK]
+            done = max(done, end)
+        return "".join([*parts, text[done:]])
 
     def also(self, *tokens: str) -> "Redactor":
         """A redactor that hides the credentials of one request too."""

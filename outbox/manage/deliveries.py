@@ -133,8 +133,12 @@ class Deliveries(Section):
         wanted = self._filter(read_status(status, REPLAYABLE), endpoint, since, until)
         asked: dict[str, object] = {"since": wanted.since, "until": wanted.until}
         asked |= {"includeCancelled": True} if include_cancelled else {}
-        subject = "" if endpoint is None else scope.endpoint(endpoint, or_shared=True).name
-        scope.record("deliveries.replayed", subject, status=wanted.status, **asked)
+        named = None if endpoint is None else scope.endpoint(endpoint, or_shared=True)
+        if named:
+            scope.require_control(named, "replay to")
+        scope.record(
+            "deliveries.replayed", named.name if named else "", status=wanted.status, **asked
+        )
         steps = replays.replay_all(scope, wanted, force, include_cancelled)
         return add_up(Replayed(), steps, progress)
 

@@ -8,7 +8,7 @@ from outbox.manage.audit_log import AuditLog
 from outbox.manage.bindings import Bindings
 from outbox.manage.deliveries import Deliveries, attempt_view
 from outbox.manage.endpoints import Endpoints
-from outbox.manage.event_views import EventViews
+from outbox.manage.event_views import EventViews, tenant_of
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import every_item, every_page, from_ref
@@ -43,7 +43,8 @@ def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
     views = EventViews(scope)
     for events in every_page(Events(scope).list, limit=_PAGE):
         for row in scope.store.event_browser.whole([from_ref(event.ref) for event in events]):
-            yield "event", views.detail(row).as_json()
+            if tenant_of(row) == scope.tenant:  # On shards, two tenants may have used one `_id`.
+                yield "event", views.detail(row).as_json()
     for deliveries in every_page(Deliveries(scope).list, limit=_PAGE):
         yield from (("delivery", delivery.as_json()) for delivery in deliveries)
         counts = {delivery.id: delivery.attempts for delivery in deliveries}

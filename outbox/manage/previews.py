@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from outbox.endpoints.filters import is_json, passed_over
-from outbox.endpoints.options import errors_about
+from outbox.endpoints.options import KEYS, errors_about
 from outbox.endpoints.transforms.renderers import TransformFailed, with_renderers
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.scope import Scope
+from outbox.manage.token_rules import check_words
 from outbox.manage.views import Preview
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.event import Event, as_sent, parse_event
@@ -53,6 +54,8 @@ def is_bound(
     routes = scope.store.routes
     bindings = routes.bindings(event.tenant)
     if keys is not None:
+        keys = {source: KEYS.checked(keys[source]) for source in keys}
+        check_words(scope, [key for own in keys.values() for key in own])
         bindings = [one for one in bindings if one.endpoint != endpoint.id]
         to_tenant = endpoint.kind in CUSTOMER_KINDS and endpoint.tenant == event.tenant
         bindings += [

@@ -59,9 +59,13 @@ class Queues(Section):
     def unbind(self, name: str, url: str, *, source: str, key: str, method: str) -> None:
         """The endpoint stays, and so do the deliveries that it has."""
         self._require(name)
-        if (endpoint := self._linked(name, url, method)) is None:
-            raise NotFound(f"the queue {name!r} was never bound with this link")
-        Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
+        check_name("the exchange", source)
+        check_binding_key(key)
+        if endpoint := self._linked(name, url, method):
+            with suppress(NotFound):
+                return Bindings(self._scope).remove(source, key, endpoint=endpoint.name)
+        # One answer serves both cases, or it would confirm a guess at the link's password.
+        raise NotFound(f"the queue {name!r} has no binding with this link, exchange and key")
 
     def _check_rights(self) -> None:
         self._scope.require("manage", not_for_portal="use queues")

@@ -12,9 +12,9 @@ from bson import ObjectId, Timestamp
 from outbox.errors import InvalidEvent, TooLarge
 from outbox.model.fields import read_headers, read_key, read_name, read_tenant, read_text, read_time
 from outbox.model.headers import check_headers
+from outbox.model.ids import next_id
 from outbox.model.names import DEFAULT_EXCHANGE, Status
 from outbox.model.payload import BINARY, to_body
-from outbox.publishing.ids import next_id
 from outbox.tracing import has_trace, trace_headers
 
 MAX_BATCH = 1000

@@ -98,7 +98,7 @@ class Erasure:
         found = False
         for rows in self._scan(self._events, owned_by(tenant)):
             found, ids = True, [row["_id"] for row in rows]
-            count = self._shards.delete(self._events, {"_id": among(ids)} | idle)
+            count = self._shards.delete(self._events, {"_id": among(ids)} | owned_by(tenant) | idle)
             if count < len(ids):
                 self.erase_payloads(ids, now)
             removed(count)

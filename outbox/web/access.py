@@ -1,6 +1,7 @@
 """From a token to an `Admin` with its rights."""
 
 import hmac
+import logging
 
 from starlette.requests import Request
 
@@ -13,6 +14,8 @@ from outbox.settings import Settings
 from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
 
+log = logging.getLogger(__name__)
+
 
 class Access:
     def __init__(self, admin: Admin, settings: Settings, slots: RequestSlots) -> None:
@@ -23,12 +26,11 @@ class Access:
                 "the server needs the administrator's token: set OUTBOX_API_TOKEN to the output "
                 "of `openssl rand -hex 32`"
             )
-        if settings.secret_key is None and check_api_token(settings):
-            # Tenants hold cookies and cursors, against which they could try guesses offline.
-            raise ConfigurationError(
-                "OUTBOX_API_TOKEN is short enough to guess: set it to the output of "
-                "`openssl rand -hex 32`"
-            )
+        if weakness := check_api_token(settings):
+            # Without the key, tenants could try guesses offline, against cookies and cursors.
+            if settings.secret_key is None:
+                raise ConfigurationError(f"{weakness.message} {weakness.fix}")
+            log.warning("%s %s", weakness.message, weakness.fix)
         self._lookups = Batcher(admin.tokens.verify_many, slots)
 
     def admin_for(self, token: str, interface: Interface) -> Admin | None:

@@ -9,7 +9,6 @@ import uvicorn
 
 from outbox import logs
 from outbox.errors import ConfigurationError
-from outbox.ops.doctor.configuration import check_api_token
 from outbox.settings import Settings
 from outbox.web.app import create_app
 from outbox.web.protocol import BoundedProtocol
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings, host: str, port: int) -> None:
     """Serve until SIGINT or SIGTERM, after which the requests under way may finish."""
     logs.configure(settings.log_level, settings.log_format)
-    if finding := check_api_token(settings):
-        log.warning("%s %s", finding.message, finding.fix)
     server = make_server(settings)
     # Uvicorn raises the signal again once it has stopped, which would make that look a failure.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,5 +1,7 @@
 """The URL at which a source receives a provider's webhooks. The signature stands for a token."""
 
+import asyncio
+import time
 from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
@@ -13,6 +15,8 @@ from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 
 # Anyone gets this answer, so it names no provider, and does not say whether the source exists.
 _REFUSED = "no source at this URL accepts the signature: `outbox source show` gives the reason"
+# It always takes this long, which hides the write that counts a refusal at a source that exists.
+_REFUSAL_SECONDS = 0.2
 
 
 def install(app: FastAPI) -> None:
@@ -26,12 +30,13 @@ def install(app: FastAPI) -> None:
         is_read = False
         try:
             async with state.bodies.receive(request, limit, "raise OUTBOX_MAX_PAYLOAD") as file:
-                is_read = True
+                is_read, refuse_at = True, time.monotonic() + _REFUSAL_SECONDS
                 async with slots.take():
                     result = await state.slots.run(
                         lambda: sources.receive(name, file.read(), request.headers)
                     )
         except (NotFound, BadSignature):
+            await asyncio.sleep(refuse_at - time.monotonic())
             raise BadSignature(_REFUSED) from None
         except ConfigurationError as error:
             state.outage.failed(error)

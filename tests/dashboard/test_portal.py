@@ -323,6 +323,13 @@ def test_one_action_sends_all_that_failed_or_are_retrying(site, acme, receiver, 
     assert "Send all now" not in home.follow("shop").buttons
 
 
+def test_choosing_all_types_keeps_what_the_staff_have_bound(site, acme, receiver):
+    acme.endpoints.add("shop", receiver.url(), keys="special.offer", portal=True)
+    form = enter(site, acme).follow("shop").follow("Edit")
+    form.press("Save", keys=["#", "special.offer", "order.paid"])
+    assert [one.key for one in acme.bindings.list()] == ["#", "special.offer"]
+
+
 def test_a_type_that_left_the_catalogue_does_not_look_subscribed(site, admin, acme, receiver):
     form = enter(site, acme).follow("Add an endpoint")
     keys = ["order.paid", "refund.issued"]

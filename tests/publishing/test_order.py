@@ -9,8 +9,8 @@ from bson import ObjectId, Timestamp
 from pymongo import MongoClient
 
 from outbox import NewEvent, Outbox
+from outbox.model.ids import RisingIds
 from outbox.publishing import documents
-from outbox.publishing.ids import RisingIds
 from tests.support.publishing import publish_and_spot_duplicates
 
 
@@ -103,7 +103,7 @@ def test_an_id_does_not_tell_how_many_were_taken_before_it():
 
 def test_a_forked_child_takes_other_ids():
     program = (
-        "import os; from outbox.publishing.ids import next_id; next_id(); child = os.fork(); "
+        "import os; from outbox.model.ids import next_id; next_id(); child = os.fork(); "
         "os.write(1, f'{next_id()} '.encode()); child and os.wait()"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -61,7 +61,8 @@ class RequestTemplate:
 
         # A server's answer is masked only for what that server has, or it could test guesses.
         hidden = credentials_in(self._headers)
-        hidden += [one["key"].partition("_")[2] for one in secret["keys"]]
+        keys = (one["key"].partition("_") for one in secret["keys"])
+        hidden += [key for kind, _, key in keys if kind == "whsec"]
         hidden += [self._legacy["secret"]] if self._legacy else []
         self.redact = Redactor([*hidden, password or user, *self.address.credentials])
         self.tokens: AccessTokens | None = None

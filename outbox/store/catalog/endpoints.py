@@ -5,13 +5,13 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from bson import ObjectId
 from pymongo import ReturnDocument
 from pymongo.errors import DuplicateKeyError
 
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler
 from outbox.model.endpoint import Endpoint, Kind, State
+from outbox.model.ids import next_id
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
@@ -22,7 +22,7 @@ _WITHOUT_TARGET = dict.fromkeys(
 
 
 def new_endpoint_id() -> str:
-    return str(ObjectId())
+    return str(next_id())
 
 
 class Endpoints:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook import connections
 from outbox.endpoints.webhook import sender as webhook
 from outbox.model.reply import MAX_EXCERPT, Outcome
@@ -115,6 +116,11 @@ def test_a_sloppy_answer_has_the_status_of_its_own_request_and_never_the_proxys(
         assert [rig.send(server.url).status_code for _ in range(2)] == [200, 503]
         tunnelled = make_rig(proxy_url=server.url).send(f"https://127.0.0.1:{server.port}/")
     assert tunnelled.outcome is Outcome.FAILED
+
+
+def test_masking_one_credential_uncovers_no_part_of_another():
+    redact = Redactor(["opensesame", "a longer padding=o"])
+    assert redact("? a longer padding=opensesame, opensesame") == "? ***, ***"
 
 
 def test_an_echoed_path_token_is_masked(rig, receiver):

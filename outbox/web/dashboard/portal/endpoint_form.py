@@ -13,6 +13,7 @@ from outbox.endpoints.kinds import spec_of
 from outbox.endpoints.urls import parse_webhook_url
 from outbox.errors import InvalidInput
 from outbox.manage.lifecycle import NameTaken
+from outbox.manage.paging import every_item
 from outbox.manage.views import EndpointInfo
 from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
 from outbox.web.dashboard.pages import secret
@@ -35,7 +36,16 @@ class _CustomersForm(EndpointForm):
         if not text:
             raise InvalidInput("tick at least one event type")
         keys = text.split("\n")
-        return [EVERY_TYPE] if EVERY_TYPE in keys else keys
+        if EVERY_TYPE not in keys:
+            return keys
+        # "All" covers only the catalogue, and the staff's bindings may pass more.
+        stored = (
+            every_item(self.admin.bindings.list, endpoint=self.endpoint.name)
+            if self.endpoint
+            else ()
+        )
+        of_staff = {one.key for one in stored if not one.catalogued_only}
+        return [key for key in keys if key == EVERY_TYPE or key in of_staff]
 
     def show(self) -> Response:
         cause, _, advice = self.errors.get("url", "").partition(": ")
