@@ -74,11 +74,21 @@ def chores_of(own: Partition) -> list[Chore]:
 
 
 def keep_up(
-    store: Store, settings: Settings, own: Partition, polling: Outage, ended: threading.Event
+    store: Store,
+    settings: Settings,
+    own: Partition,
+    polling: Outage,
+    ended: threading.Event,
+    *,
+    backfills: bool = False,
 ) -> None:
-    """Run the chores in turn. While `polling` fails too, a failure is not worth its own line."""
-    outage = Outage(log, "do the upkeep")
-    each_tick, sweep = chores_of(own), partial(remove_finished, own=own)
+    """Run the chores in turn. While `polling` fails too, a failure is not worth its own line.
+
+    Backfills run on a thread of their own, since a customer's filter may take very long.
+    """
+    outage = Outage(log, "advance the backfills" if backfills else "do the upkeep")
+    each_tick = [one for one in chores_of(own) if (one is advance_backfills) == backfills]
+    sweep: list[Chore] = [] if backfills else [partial(remove_finished, own=own)]
     chores: list[Chore] = []
     next_tick, ticks, failed = 0.0, 0, False
     while not ended.is_set():
@@ -86,7 +96,7 @@ def keep_up(
             next_tick = time.monotonic() + settings.poll_interval
             sweeps, ticks = ticks % _TICKS_BETWEEN_SWEEPS == 0, ticks + 1
             # Those that wait stay in front, or a slow one could starve them.
-            chores += [one for one in each_tick + [sweep] * sweeps if one not in chores]
+            chores += [one for one in each_tick + sweep * sweeps if one not in chores]
             if sweeps:
                 if not failed:
                     outage.ended()

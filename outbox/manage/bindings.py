@@ -39,7 +39,8 @@ class Bindings(Section):
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
         with scope.audited("binding.created", key, **ends):
             bind(scope, [binding])
-        made_by = (scope.rights.portal, scope.restricted)
+        row = scope.store.bindings.find(scope.tenant, binding)  # It may have been there before.
+        made_by = ("catalogued" in row, "byTenant" in row)
         return BindingInfo(scope.tenant, source, key, endpoint, exchange, *made_by)
 
     def remove(

@@ -17,7 +17,8 @@ from outbox.store.deliveries.rows import DeliveryRow
 _POLL_SECONDS = 0.1
 
 
-def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
+def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> bool:
+    """Returns False if a delivery is still under way, whose response is yet to be erased."""
     erasure = scope.store.erasure
     erasure.erase_payloads(event_ids, scope.now())
     identities = erasure.identities(event_ids)
@@ -33,8 +34,7 @@ def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> None:
     is_quiet = _wait_for_requests(scope, nothing_is_being_sent)
     erasure.erase_responses(event_ids, identities)
     replays.settle_now(scope)
-    if not is_quiet:
-        raise _still_sending("the payload is erased")
+    return is_quiet
 
 
 def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
@@ -72,7 +72,7 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
     store.tenants.begin_erasure(tenant, scope.now())
     nothing_is_left()
     if not _wait_for_requests(scope, nothing_is_left):
-        raise _still_sending("the tenant is partly erased")
+        raise still_sending("the tenant is partly erased")
     scope.store.erasure.remove_the_rest(tenant)
     scope.store.routes.forget(tenant)
     scope.record("tenant.erased", **vars(total))
@@ -101,7 +101,7 @@ def _wait_for_requests(scope: Scope, is_done: Callable[[], bool]) -> bool:
     return True
 
 
-def _still_sending(so_far: str) -> Conflict:
+def still_sending(so_far: str) -> Conflict:
     return Conflict(
         f"{so_far}, but a delivery is still under way or events keep coming: "
         "repeat the erasure once that has ended"

@@ -3,15 +3,23 @@
 from datetime import datetime
 from functools import partial
 
-from outbox.errors import Conflict
+from outbox.errors import Conflict, NotFound
 from outbox.manage import erasure
 from outbox.manage.event_lookup import event_filter, find_event
-from outbox.manage.event_views import audit_subject, audited, status_of, time_in
+from outbox.manage.event_views import (
+    audit_subject,
+    audited,
+    exchange_of,
+    status_of,
+    tenant_of,
+    time_in,
+)
 from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches
 from outbox.manage.scope import Section
 from outbox.manage.views import Discarded
 from outbox.model.fields import read_time
 from outbox.model.names import Status
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
 from outbox.store.events.browse import EventFilter
@@ -19,16 +27,35 @@ from outbox.store.events.browse import EventFilter
 
 class EventRemoval(Section):
     def erase_payload(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
-        """Remove the payload, the headers and the responses. The id still dedupes."""
+        """Remove the payload, the headers and the responses. The id still dedupes.
+
+        With an enqueued task's id, this erases each of its steps.
+        """
         scope = self._scope
         scope.require_administrator("erase a payload")
-        owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
+        try:
+            owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
+        except NotFound:  # A chain or a group has no event under its own id.
+            if ref or not (steps := self._steps_of(scope.tenant, subject := str(event_id))):
+                raise
+            owner, _ = audit_subject(scope, row := steps[0])
         # An event's duplicates hold the same content. One that is named by its ref goes alone.
         rows = scope.store.event_browser.with_event_id(subject, EventFilter(owner.tenant))
         if not rows or (ref and rows[0]["_id"] != row["_id"]):
             rows = [row]
-        owner.record("event.payload_erased", subject)
-        erasure.erase_payloads(scope, [one["_id"] for one in rows])
+        if exchange_of(row) == TASKS_EXCHANGE:
+            rows += self._steps_of(owner.tenant, subject)
+        ids = [one["_id"] for one in rows if tenant_of(one) == owner.tenant]
+        with owner.audited("event.payload_erased", subject):
+            is_complete = erasure.erase_payloads(scope, ids)
+        if not is_complete:
+            raise erasure.still_sending("the payload is erased")
+
+    def _steps_of(self, tenant: str, task_id: str) -> list[Document]:
+        steps = self._store.task_queries.events_of(tenant, task_id)
+        if len(set(map(tenant_of, steps))) > 1:
+            raise Conflict(f"several tenants have a task {task_id!r}: name the tenant")
+        return steps
 
     def discard(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
         """Delete a FAILED event with its deliveries. Its eventId can then be published again."""

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from outbox.endpoints.filters import is_json, passed_over
+from outbox.endpoints.filters import Budget, OverBudget, is_json, passed_over
 from outbox.endpoints.options import KEYS, errors_about
 from outbox.endpoints.transforms.renderers import TransformFailed, with_renderers
 from outbox.errors import Conflict, InvalidInput
@@ -23,6 +23,8 @@ from outbox.store.collections import Document
 SAMPLE_KEY = "sample.event"
 
 _WAIT_SECONDS = 2.0
+
+_FILTER_STEPS = 2_000_000  # They take about a second.
 
 _previewing: set[str] = set()  # tenants, each of which gets one process at a time
 _turns = threading.Condition()
@@ -69,7 +71,12 @@ def is_bound(
 
 def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
     with _turn_of(endpoint.tenant):
-        matches = not passed_over(event.body, [endpoint])
+        try:
+            matches = not passed_over(event.body, [endpoint], Budget(_FILTER_STEPS))
+        except OverBudget:
+            raise InvalidInput(
+                "the filter needs too long for this body: preview a smaller one"
+            ) from None
     reason = None
     if is_bound is False:
         reason = f"no binding leads its key {event.routing_key!r} from {event.exchange!r} here"

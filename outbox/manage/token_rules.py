@@ -10,7 +10,7 @@ from outbox.endpoints.options import ALL_OPTIONS, InvalidOption, Option
 from outbox.endpoints.urls import MASK, parse_webhook_url
 from outbox.errors import Forbidden, RateLimited
 from outbox.manage.scope import Scope
-from outbox.model.customer_errors import for_customer
+from outbox.model.customer_errors import for_customer, without_internal_names
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE
@@ -59,6 +59,8 @@ def shown_error(scope: Scope, error: str | None) -> str | None:
     """A transform may have been the staff's, and its error may quote it or what it left out."""
     if scope.rights.portal and is_transform_failure(error):
         return TRANSFORM_FAILED
+    if error and scope.restricted:
+        error = without_internal_names(error)
     return for_customer(error) if error and scope.rights.portal else error
 
 

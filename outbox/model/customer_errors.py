@@ -3,6 +3,7 @@
 from outbox.model import delivery
 
 NO_TOKEN = "no OAuth2 token: "
+NO_PUBLIC_ADDRESS = "the URL's host name was not found in the DNS, or its address is not public"
 OUR_FAULT = "we could not send it, and the fault is not your server's"
 
 # These speak only of the customer's own server or consumer, or of a transform.
@@ -13,8 +14,8 @@ _CLEAR_ALREADY = (
 )
 _BY_START = {
     "cannot connect": "we could not connect to your server: check its address and its firewall",
-    "the host name did not resolve": "the URL's host name was not found in the DNS",
-    "address refused": "the URL leads to an address that is not public",
+    NO_PUBLIC_ADDRESS: NO_PUBLIC_ADDRESS,
+    "erased": "erased",
     "the receiver demands a client certificate": "your server demands a client certificate",
     "TLS failed": "we could not agree with your server on a secure connection",
     "the connection closed": "your server closed the connection without an answer",
@@ -24,6 +25,14 @@ _BY_START = {
     delivery.CANCELLED: "cancelled",
     delivery.EXPIRED: "it expired before it could be delivered",
 }
+
+
+def without_internal_names(error: str) -> str:
+    """If the two causes differed, a customer could test which names the deployment's DNS knows."""
+    cause = error.removeprefix(NO_TOKEN)
+    if cause.startswith(("the host name did not resolve", "address refused")):
+        return error.removesuffix(cause) + NO_PUBLIC_ADDRESS
+    return error
 
 
 def for_customer(error: str) -> str:

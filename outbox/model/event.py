@@ -37,6 +37,7 @@ KNOWN_FIELDS = frozenset(
     )
 )
 _SEQ_TYPES = (Timestamp, int, float, Decimal128, datetime, DatetimeMS)
+PAYLOAD_ERASED = "its payload was erased, so it cannot be sent"
 _SEPARATORS = re.compile(r"[\s_-]")
 _TO_ESCAPE = re.compile(r"[^A-Za-z0-9_-]+")
 
@@ -78,7 +79,7 @@ def parse_event(doc: Mapping[str, Any], *, max_payload: int, attempt: int = 1) -
     """Read a stored event, or raise InvalidEvent naming the field."""
     get = doc.get
     if "payloadErasedAt" in doc:
-        raise InvalidEvent("its payload was erased, so it cannot be sent")
+        raise InvalidEvent(PAYLOAD_ERASED)
     if not KNOWN_FIELDS.issuperset(doc):
         _refuse_look_alikes(doc)
     if (routing_key := get("routingKey")) is None:

@@ -162,6 +162,6 @@ def test_a_customers_ordering_key_is_its_own_in_a_brokers_queue_too():
 def test_a_customers_event_names_no_task_that_a_celery_worker_could_run():
     broker = SimpleNamespace(task=None, routing_key=None, is_amqp=False)
     event = Event(event_id="1", routing_key="k", headers={"task": "refund"}, by_tenant=True)
-    for tenant, task in {"default": "refund", "acme": "outbox:~"}.items():
-        message = kombu_message("id", broker, replace(event, tenant=tenant))
+    for by_tenant, task in {False: "refund", True: "outbox:~"}.items():
+        message = kombu_message("id", broker, replace(event, by_tenant=by_tenant))
         assert message["headers"]["task"] == task

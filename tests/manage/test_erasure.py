@@ -74,6 +74,7 @@ def test_an_erased_payload_leaves_no_trace_and_is_never_sent(admin, db, drain, r
     drain()
     assert {request.webhook_id for request in receiver.requests[before:]} == {"other"}
     assert admin.events.get("unclaimed").status == "FAILED"
+    assert not admin.events.list(routing_key="outbox.event.failed").items
 
 
 @pytest.mark.parametrize("erase", ["payload", "tenant"])

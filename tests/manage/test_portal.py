@@ -250,3 +250,15 @@ def test_a_portal_shows_what_its_consumer_answered(admin, portal, drain):
     consumer = portal.endpoints.consumer("app")
     consumer.nack([consumer.receive()[0].receipt], error="no stock")
     assert only(portal.deliveries.list()).last_error == "the consumer returned it: no stock"
+
+
+def test_no_token_can_tell_an_internal_host_name_from_an_unknown_one(admin, portal, db):
+    admin.endpoints.add("a", "http://127.0.0.1:9/", portal=True)
+    for caller in (portal, admin.restricted()):
+        shown = set()
+        for error in ("the host name did not resolve: x", "address refused (see): private"):
+            db.outbox_endpoints.update_one({}, {"$set": {"lastError": error}})
+            shown.add(caller.endpoints.get("a").last_error)
+        assert shown == {
+            "the URL's host name was not found in the DNS, or its address is not public"
+        }

@@ -132,6 +132,14 @@ def test_an_erasure_removes_the_result_that_a_task_committed(db, admin, drain, s
     assert traces(db) == set()
 
 
+def test_erasing_a_chain_erases_every_step(db, admin, outbox, drain, step):
+    task_id = outbox.enqueue(step.si(TEXT) | step.si(TEXT))
+    drain()
+    assert db.outbox_events.count_documents({"payload": {"$exists": True}}) == 2
+    admin.events.erase_payload(task_id)
+    assert db.outbox_events.count_documents({"payload": {"$exists": True}}) == 0
+
+
 def test_a_token_cannot_take_the_id_of_a_task_or_a_notice(admin, outbox, drain, step):
     """The first event under an id wins, so that would keep the real one from being stored."""
     outbox.enqueue(step.si("a") | step.si("<b>"), event_id="invoice-7")

@@ -9,6 +9,7 @@ import pytest
 
 from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
 from outbox.errors import RateLimited
+from outbox.manage import previews
 from outbox.manage.views import Replayed
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
 from tests.manage.helpers import URL, only, staffs_name
@@ -198,6 +199,12 @@ def test_a_filter_that_changes_from_one_to_true_is_stored_and_locked(admin, port
     )
     with pytest.raises(Forbidden, match="set for you"):
         portal.endpoints.update("a", filter=None)
+
+
+def test_a_preview_gives_up_on_a_filter_that_takes_too_long(portal, monkeypatch):
+    monkeypatch.setattr(previews, "_FILTER_STEPS", 100)
+    with pytest.raises(InvalidInput, match="too long"):
+        portal.endpoints.preview(filter={"a": 1}, payload={"a": [0] * 10_000})
 
 
 def test_a_cursor_can_be_neither_read_nor_made(admin, portal):

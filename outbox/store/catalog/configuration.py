@@ -149,6 +149,9 @@ class BindingCatalog:
         new = self._bindings.bulk_write(upserts).upserted_ids if upserts else None
         return [bindings[position] for position in new or ()]
 
+    def find(self, tenant: str, binding: Binding) -> Document:
+        return self._bindings.find_one(_exactly(tenant, binding)) or {}
+
     def remove(self, tenant: str, binding: Binding) -> bool:
         return self._bindings.delete_one(_exactly(tenant, binding)).deleted_count == 1
 

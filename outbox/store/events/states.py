@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 from pymongo import UpdateMany, UpdateOne
 
 from outbox.model.delivery import TOKEN_LENGTH
+from outbox.model.event import PAYLOAD_ERASED
+from outbox.model.ids import next_id
 from outbox.model.names import DEFAULT_TENANT, SYSTEM_EXCHANGE, Status, bucket_of
 from outbox.model.notices import Notice
 from outbox.store.collections import (
@@ -99,11 +101,11 @@ class EventStates:
         updates = [
             UpdateOne(
                 {"eventId": event_id, "tenant": tenant},
-                {"$setOnInsert": new | {"routingKey": routing_key, "payload": payload}},
+                {"$setOnInsert": new | {"_id": next_id(), "routingKey": key, "payload": payload}},
                 upsert=True,
                 hint="event_id",
             )
-            for tenant, event_id, routing_key, payload in notices
+            for tenant, event_id, key, payload in notices
         ]
         write_ignoring_duplicates(self._events, updates)
 
@@ -148,7 +150,7 @@ class EventStates:
             change["filteredBy"] = filtered_by
         if status in (Status.UNROUTED, Status.FAILED):
             change |= {"finishedAt": claim.now, "retainFrom": claim.now}
-        if status is Status.FAILED:
+        if status is Status.FAILED and error != PAYLOAD_ERASED:  # That one was withdrawn.
             change[DEAD_LETTER] = UNANNOUNCED
         removed = _CLAIM_FIELDS | (unset("outbox.eventId") if error == DUPLICATE else {})
         ended = self._update(events, claimed(claim.token), {"$set": change, "$unset": removed})
