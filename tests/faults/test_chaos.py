@@ -86,6 +86,7 @@ def test_the_checker_finds_losses_with_recovery_off(trial):
 @pytest.mark.compat
 def test_the_checker_finds_duplicates_with_the_fenced_start_off(trial):
     modules = ("tests.faults.twice", "tests.faults.no_fence")
-    evidence, problems = trial(faults=0, patience=8, modules=modules)
+    # The extras kill a pull consumer, which explains some duplicates.
+    evidence, problems = trial(faults=0, patience=8, modules=modules, extras=False)
 
     assert len(problems["duplicates that no fault explains"]) == len(duplicates(evidence)) > 0
