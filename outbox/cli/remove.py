@@ -6,6 +6,7 @@ import click
 
 from outbox.cli import flags, output
 from outbox.cli.session import admin, confirm_erasure, without_none
+from outbox.errors import NotFound
 from outbox.ops.wording import counted
 
 
@@ -18,11 +19,15 @@ def erase_payload(event_id: str | None, ref: str | None, yes: bool) -> None:
 
     The event can then never be sent. Publishing its eventId again still changes nothing.
     """
-    event = admin().events.get(event_id, ref=ref)
-    name = event.event_id or event.ref
+    try:
+        event = admin().events.get(event_id, ref=ref)
+        name, result = event.event_id or event.ref, {"eventId": event.event_id, "ref": event.ref}
+    except NotFound:
+        if event_id is None:
+            raise
+        name, result = event_id, {"eventId": event_id, "ref": None}  # It may be a chain's id.
     confirm_erasure(f"the payload of {name}", yes)
     admin().events.erase_payload(event_id, ref=ref)
-    result = {"eventId": event.event_id, "ref": event.ref}
     output.result(result, f"Erased the payload of {name}.")
 
 

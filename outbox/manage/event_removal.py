@@ -3,7 +3,7 @@
 from datetime import datetime
 from functools import partial
 
-from outbox.errors import Conflict, NotFound
+from outbox.errors import Conflict
 from outbox.manage import erasure
 from outbox.manage.event_lookup import event_filter, find_event
 from outbox.manage.event_views import (
@@ -17,12 +17,12 @@ from outbox.manage.event_views import (
 from outbox.manage.paging import MAX_LIMIT, Progress, add_up, batches
 from outbox.manage.scope import Section
 from outbox.manage.views import Discarded
-from outbox.model.fields import read_time
+from outbox.model.fields import read_key, read_time
 from outbox.model.names import Status
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.publishing.documents import Key
 from outbox.store.collections import Document
-from outbox.store.events.browse import EventFilter
+from outbox.store.events.browse import ERASED_AT, EventFilter
 
 
 class EventRemoval(Section):
@@ -33,23 +33,37 @@ class EventRemoval(Section):
         """
         scope = self._scope
         scope.require_administrator("erase a payload")
-        try:
-            owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
-        except NotFound:  # A chain or a group has no event under its own id.
-            if ref or not (steps := self._steps_of(scope.tenant, subject := str(event_id))):
-                raise
-            owner, _ = audit_subject(scope, row := steps[0])
-        # An event's duplicates hold the same content. One that is named by its ref goes alone.
-        rows = scope.store.event_browser.with_event_id(subject, EventFilter(owner.tenant))
-        if not rows or (ref and rows[0]["_id"] != row["_id"]):
-            rows = [row]
-        if exchange_of(row) == TASKS_EXCHANGE:
-            rows += self._steps_of(owner.tenant, subject)
-        ids = [one["_id"] for one in rows if tenant_of(one) == owner.tenant]
-        with owner.audited("event.payload_erased", subject):
-            is_complete = erasure.erase_payloads(scope, ids)
+        rows, task_id = self._to_erase(event_id, ref)
+        owner, subject = audit_subject(scope, rows[0])
+        is_complete = True
+        with owner.audited("event.payload_erased", task_id or subject):
+            while rows and is_complete:
+                is_complete = erasure.erase_payloads(scope, [one["_id"] for one in rows])
+                # A step that was running may have stored the next one.
+                steps = self._steps_of(owner.tenant, task_id) if task_id else ()
+                rows = [one for one in steps if ERASED_AT not in one]
         if not is_complete:
             raise erasure.still_sending("the payload is erased")
+
+    def _to_erase(self, event_id: Key | None, ref: str | None) -> tuple[list[Document], str | None]:
+        """Return the events that hold the content, and the id of the task if they are its steps."""
+        scope, name = self._scope, read_key("the eventId", event_id)
+        steps = self._steps_of(scope.tenant, name) if name and ref is None else []
+        # A chain has no event under its own id, and a customer's event must not pass for it.
+        if steps and not any(
+            exchange_of(one) != TASKS_EXCHANGE
+            for one in scope.store.event_browser.with_event_id(str(name), EventFilter(scope.tenant))
+        ):
+            return steps, name
+        owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
+        # An event's duplicates hold the same content. One that is named by its ref goes alone.
+        rows = scope.store.event_browser.with_event_id(subject, EventFilter(owner.tenant))
+        rows = [one for one in rows if tenant_of(one) == owner.tenant]
+        if not rows or (ref and rows[0]["_id"] != row["_id"]):
+            rows = [row]
+        if exchange_of(row) != TASKS_EXCHANGE:
+            return rows, None
+        return rows + self._steps_of(owner.tenant, subject), subject
 
     def _steps_of(self, tenant: str, task_id: str) -> list[Document]:
         steps = self._store.task_queries.events_of(tenant, task_id)

@@ -50,6 +50,8 @@ class Sources(Section):
             createdAt=scope.now(),
             refusals={},
         )
+        if "." in name:  # The provider of `a` could give its events the routing keys of `a.b`.
+            raise InvalidInput("a source's name starts its routing keys: write - in place of a dot")
         row = self._checked_and_sealed(row, [{"key": secret}])
         check_room("sources", scope.store.sources.count(scope.tenant) + 1, MAX_SOURCES)
         with scope.audited("source.created", name, provider=provider):

@@ -99,7 +99,7 @@ def check_words(scope: Scope, keys: Collection[str]) -> None:
 def check_binding_count(scope: Scope) -> None:
     """Call it after the write, so that requests which race cannot pass the limit together."""
     limit = BINDINGS_PER_ENDPOINT * scope.store.tenants.limits(scope.tenant).max_endpoints
-    if scope.store.bindings.count(scope.tenant, by_tenant=True) > limit:
+    if scope.store.bindings.count_of_tokens(scope.tenant, portal=scope.rights.portal) > limit:
         raise Forbidden(f"you may have at most {limit:,} bindings: delete some, or use patterns")
 
 

@@ -3,10 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from tempfile import SpooledTemporaryFile
 from typing import IO
-from weakref import WeakValueDictionary
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -62,13 +61,11 @@ class LargeBodies:
     def __init__(self) -> None:
         self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
         self._huge = RequestSlots(1, BODY_TIMEOUT)
-        # By `_sender_of`: the turns that each may hold, and the bytes that its bodies take.
-        self._shares = WeakValueDictionary[str, RequestSlots]()
         self._in_files, self._parsed = _Room(), _Room()
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:
-        sender = _sender_of(request)
+        sender = sender_of(request)
         with (
             SpooledTemporaryFile(SMALL_BODY) as file,
             self._in_files.of(sender) as grow,
@@ -84,22 +81,15 @@ class LargeBodies:
             file.seek(0)
             if sender and size <= SMALL_BODY:
                 grow_parsed(size * _PARSED_FACTOR)
-            async with AsyncExitStack() as held:
-                for slots in self._slots_for(sender, size):
-                    await held.enter_async_context(slots.take())
+            if size <= SMALL_BODY:
                 yield file
-
-    def _slots_for(self, sender: str | None, size: int) -> list[RequestSlots]:
-        if size <= SMALL_BODY:
-            return []
-        shared = self._huge if size > _HUGE_BODY else self._large
-        if sender is None:
-            return [shared]
-        half = RequestSlots(_LARGE_AT_ONCE // 2, BODY_TIMEOUT)
-        return [self._shares.setdefault(sender, half), shared]
+            else:
+                slots = self._huge if size > _HUGE_BODY else self._large
+                async with self._large.share_of(sender), slots.take():
+                    yield file
 
 
-def _sender_of(request: Request) -> str | None:
+def sender_of(request: Request) -> str | None:
     """Return the tenant of a token, "" for a stranger, or None for the administrator."""
     if admin := getattr(request.state, "admin", None):
         return admin.tenant if admin.is_restricted else None

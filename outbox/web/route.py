@@ -11,6 +11,7 @@ from fastapi.routing import APIRoute
 from outbox.errors import InvalidInput
 from outbox.manage import Admin
 from outbox.settings import Settings
+from outbox.web.bodies import sender_of
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -26,10 +27,11 @@ class AuthenticatedRoute(APIRoute):
         return await self.in_slot(request, handle)
 
     async def in_slot(self, request: Request, handle: Handler) -> Response:
-        # The token may have been revoked while the body arrived.
-        await request.app.state.access.authenticate(request)
-        async with request.app.state.slots.take():
-            return await handle(request)
+        state = request.app.state
+        async with state.slots.share_of(sender_of(request)):
+            await state.access.authenticate(request)  # The token may have been revoked meanwhile.
+            async with state.slots.take():
+                return await handle(request)
 
     async def authenticate(self, request: Request) -> None:
         request.state.admin = await request.app.state.access.authenticate(request)

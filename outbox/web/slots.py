@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -19,7 +20,15 @@ class RequestSlots:
 
     def __init__(self, count: int, patience: float) -> None:
         self._free = asyncio.Semaphore(count)
-        self._patience = patience
+        self._count, self._patience = count, patience
+        self._shares = WeakValueDictionary[str, RequestSlots]()
+
+    def share_of(self, sender: str | None) -> AbstractAsyncContextManager[None]:
+        """Enter this before `take`, so that one sender holds at most half of the slots."""
+        if sender is None:
+            return nullcontext()
+        half = RequestSlots(max(1, self._count // 2), self._patience)
+        return self._shares.setdefault(sender, half).take("you have too many requests under way")
 
     @asynccontextmanager
     async def take(self, why: str = "too many requests wait for MongoDB") -> AsyncIterator[None]:

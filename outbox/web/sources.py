@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 
 from outbox.errors import BadSignature, ConfigurationError, NotFound, TooLarge
 from outbox.manage.views import SourceInfo
+from outbox.web.bodies import sender_of
 from outbox.web.route import base_url
-from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 
 # Anyone gets this answer, so it names no provider, and does not say whether the source exists.
 _REFUSED = "no source at this URL accepts the signature: `outbox source show` gives the reason"
@@ -21,8 +21,6 @@ _REFUSAL_SECONDS = 0.2
 
 def install(app: FastAPI) -> None:
     state = app.state
-    # Anyone can send these requests, so they leave half of the server's slots to the rest.
-    slots = RequestSlots(MAX_AT_ONCE // 2, state.settings.mongo_timeout)
 
     @app.post("/sources/{tenant}/{name}", include_in_schema=False)
     async def receive(tenant: str, name: str, request: Request) -> Response:
@@ -31,7 +29,7 @@ def install(app: FastAPI) -> None:
         try:
             async with state.bodies.receive(request, limit, "raise OUTBOX_MAX_PAYLOAD") as file:
                 is_read, refuse_at = True, time.monotonic() + _REFUSAL_SECONDS
-                async with slots.take():
+                async with state.slots.share_of(sender_of(request)):
                     result = await state.slots.run(
                         lambda: sources.receive(name, file.read(), request.headers)
                     )
@@ -43,7 +41,7 @@ def install(app: FastAPI) -> None:
             raise HTTPException(503, "the server cannot take this now: see its log") from None
         except TooLarge as error:
             if not is_read:
-                async with slots.take():
+                async with state.slots.share_of(sender_of(request)):
                     await state.slots.run(sources.note_refusal, name, error)
             raise
         state.outage.ended()

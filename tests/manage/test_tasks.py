@@ -5,6 +5,7 @@ from celery import Celery, chord, group
 
 from outbox import Conflict, InvalidEvent, InvalidInput, NotFound, Outbox
 from outbox.celery import install, transaction
+from outbox.manage import erasure
 from tests.cli.conftest import Command
 from tests.dashboard.visitor import Visitor
 from tests.manage.test_erasure import TEXT, traces
@@ -138,6 +139,24 @@ def test_erasing_a_chain_erases_every_step(db, admin, outbox, drain, step):
     assert db.outbox_events.count_documents({"payload": {"$exists": True}}) == 2
     admin.events.erase_payload(task_id)
     assert db.outbox_events.count_documents({"payload": {"$exists": True}}) == 0
+
+
+def test_neither_a_decoy_nor_a_step_stored_meanwhile_escapes_an_erasure(
+    db, admin, step, monkeypatch
+):
+    acme, erase = admin.for_tenant("acme"), erasure.erase_payloads
+    task_id = Outbox(db, tenant="acme").enqueue(step.si(TEXT) | step.si(TEXT))
+    following = db.outbox_events.find_one({}, {"_id": 0}) | {"eventId": f"{task_id}:next"}
+    acme.restricted().events.publish("k", "decoy", event_id=task_id)
+
+    def erase_while_a_step_ends(*arguments):
+        monkeypatch.setattr(erasure, "erase_payloads", erase)
+        db.outbox_events.insert_one(following)
+        return erase(*arguments)
+
+    monkeypatch.setattr(erasure, "erase_payloads", erase_while_a_step_ends)
+    acme.events.erase_payload(task_id)
+    assert db.outbox_events.distinct("payload") == ["decoy"]
 
 
 def test_a_token_cannot_take_the_id_of_a_task_or_a_notice(admin, outbox, drain, step):

@@ -246,6 +246,11 @@ def test_the_commands_and_a_file_manage_a_source(outbox, admin, tmp_path):
     assert [one["name"] for one in outbox.json("source", "list")["items"]] == ["code"]
 
 
+def test_no_source_can_have_routing_keys_within_anothers(admin):
+    with pytest.raises(InvalidInput, match="dot"):
+        admin.sources.add("partner.bank", "github", SECRET)
+
+
 def test_no_error_repeats_a_secret_that_looks_like_a_file(outbox):
     assert "hush" not in outbox("source", "add", "a", "github", "--secret", "@hush", code=2).stderr
 

@@ -15,6 +15,7 @@ from outbox.manage.views import Replayed
 from outbox.web import bodies
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.protocol import BoundedProtocol
+from outbox.web.slots import MAX_AT_ONCE
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, ok, problem
 
@@ -68,6 +69,22 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
     acme.endpoints.add_pull("jobs")
     consumer = api.using(acme.endpoints.secret("jobs"))
     assert "1,024" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
+
+
+def test_one_tenants_requests_leave_slots_for_the_others(api, admin, monkeypatch):
+    begun, may_end = [], threading.Event()
+    replay = lambda *_, **__: begun.append(1) or (may_end.wait() and Replayed())  # noqa: E731
+    monkeypatch.setattr(Deliveries, "replay_matching", replay)
+    token = admin.for_tenant("acme").tokens.create().token
+    with ThreadPoolExecutor(MAX_AT_ONCE) as threads:
+        try:
+            for _ in range(MAX_AT_ONCE):
+                threads.submit(api.using(token).post, "delivery-replays", json={})
+            wait_for(lambda: len(begun) >= MAX_AT_ONCE // 2)
+            ok(api.get("endpoints"))
+            assert len(begun) == MAX_AT_ONCE // 2
+        finally:
+            may_end.set()
 
 
 def test_each_sender_gets_half_of_the_room_for_bodies_and_gives_it_back(api, admin, monkeypatch):

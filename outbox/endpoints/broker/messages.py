@@ -12,12 +12,13 @@ from outbox.endpoints.broker.spec import MAX_BROKER_NAME, Broker
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
 from outbox.errors import TooLarge
 from outbox.model.event import Event
+from outbox.model.names import SOURCE_ID_PREFIX
 
 _TASK_IDS = uuid.UUID("6f0c1d52-7b5e-4c0a-9a43-2d8e5b7f31c6")
 # RabbitMQ routes by the first two, and kombu would try to decode the message by the others.
 _NOT_FORWARDED = frozenset({"CC", "BCC", "compression", "__type__"})
 # A Celery worker that consumes the exchange takes a task's name from this header, or else from the
-# body. So a token's message names one that does not exist.
+# body. So the message of a token or a source names one that does not exist.
 _NO_TASK = "outbox:~"
 
 
@@ -34,7 +35,7 @@ def build_message(endpoint_id: str, broker: Broker, event: Event) -> dict[str, A
         for name in headers:
             _check_short("a header name", name)
     ours = {"webhook-id": event.webhook_id, ROUTING_KEY_HEADER: event.routing_key}
-    if event.by_tenant:
+    if event.by_tenant or event.event_id.startswith(SOURCE_ID_PREFIX):
         ours["task"] = _NO_TASK
     return {
         "body": event.body,

@@ -86,8 +86,10 @@ def _certificates(what: str, pem: str) -> list[x509.Certificate]:
     if "PRIVATE KEY" in pem:
         raise InvalidInput(f"{what} is shown, so it must hold no private key: give the key apart")
     try:
-        return x509.load_pem_x509_certificates(pem.encode())
+        certificates = x509.load_pem_x509_certificates(pem.encode())
+        certificates[0].subject.rfc4514_string()  # Pages show it, and it is parsed only when read.
     except ValueError:
         raise InvalidInput(
             f"{what} must be in PEM form, which starts with -----BEGIN CERTIFICATE-----"
         ) from None
+    return certificates

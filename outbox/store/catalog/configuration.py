@@ -195,9 +195,12 @@ class BindingCatalog:
         query = {name: value for name, value in wanted.items() if value is not None}
         return page_ascending(self._bindings, "binding", _BINDING, tenant, query, after, limit)
 
-    def count(self, tenant: str, *, by_tenant: bool = False) -> int:
-        """With `by_tenant`, count only those that the tenant's tokens made."""
-        owner = {"byTenant": True} if by_tenant else {}
+    def count(self, tenant: str) -> int:
+        return self._bindings.count_documents({"tenant": tenant})
+
+    def count_of_tokens(self, tenant: str, *, portal: bool) -> int:
+        """Count those that the tenant's portal made, or else those of its other tokens."""
+        owner = {"byTenant": True, "catalogued": {"$exists": portal}}
         return self._bindings.count_documents({"tenant": tenant} | owner)
 
 

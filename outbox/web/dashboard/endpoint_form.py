@@ -103,8 +103,9 @@ class EndpointForm:
         """A key that is bound already stays as it is, even if it has a space or a comma."""
         if not text:
             return []
-        kept = [line for line in text.split("\n") if line in bound and line]
-        typed = "\n".join(line for line in text.split("\n") if line not in kept)
+        lines, known = text.split("\n"), set(bound) - {""}
+        kept = [line for line in lines if line in known]
+        typed = "\n".join(line for line in lines if line not in known)
         return kept + (read_keys(typed) if typed.strip() or not kept else [])
 
     def save(self) -> bool:

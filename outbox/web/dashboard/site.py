@@ -28,7 +28,7 @@ _POLICY = {
     "form-action": "'self'",
     "base-uri": "'none'",
 }
-_HEADERS = {"Cross-Origin-Opener-Policy": "same-origin", "Referrer-Policy": "same-origin"}
+_HEADERS = {"Cross-Origin-Opener-Policy": "same-origin", "Referrer-Policy": "strict-origin"}
 _TITLES = {
     400: "That cannot be used",
     403: "That is not allowed",

@@ -2,9 +2,9 @@
 // puts it back when that form is next opened. It stays in this tab's storage, and only until then.
 
 const form = document.querySelector(".keeps-draft");
-// Somebody else may be the next to sign in, so a draft leaves these fields out.
+// Only the same visitor gets a draft back. Even so, it leaves out the fields with credentials.
 const CREDENTIAL = /^(headers|sample|csrf)$|(url|secret|client_key)$/;
-const keyOf = (url) => `draft ${url}`;
+const keyOf = (url) => `draft ${document.body.dataset.visitor} ${url}`;
 
 function restore(draft) {
   for (const field of form.querySelectorAll("[name]:not([name=csrf], [name=page])")) {
