@@ -62,7 +62,8 @@ INDEXES: dict[str, list[IndexModel]] = {
         _index("tenant", "tenant", "_id"),
         _partial("due", "lane", "bucket", "dueAt", "seq", "event"),
         _only("open", _OPEN, "status", "endpoint", "_id", "bucket"),
-        _only("failed", {"status": "FAILED"}, "tenant", "_id"),
+        # Without the status as a key, MongoDB 6.0 reads each document that it counts.
+        _only("failed", {"status": "FAILED"}, "tenant", "_id", "status"),
         _only("unsettled", _UNSETTLED, "settleAt", "expiresAt", "bucket"),
         _partial("waiting", "waitingIn", "bucket", "seq", "event", "_id"),
         _partial("head", "headOf", unique=True),
