@@ -1,6 +1,7 @@
 """`admin.endpoints`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from types import EllipsisType
@@ -190,15 +191,18 @@ class Endpoints(EndpointSecrets):
             target = retargeted(scope, old, fields) if is_resealed else None
             if target and old.kind is Kind.WEBHOOK:
                 token_rules.check_credentials_stay(scope, old, target, headers, options)
-            return configured(scope, old, target, options)
+            new = configured(scope, old, target, options)
+            # What the staff give is theirs from now on, even if the value stays the same.
+            taken_over = set() if scope.rights.portal else {one.name for one in options}
+            return replace(new, portal_options=new.portal_options - taken_over)
 
         def save(scope: Scope) -> Endpoint:
             exchange = source or DEFAULT_EXCHANGE
             saved = lifecycle.update(
                 scope, endpoint, partial(edit, scope), revision, exchange, wanted
             )
-            if "filter" in more or wanted is not None:
-                scope.routes_changed()  # Routing reads the filters with the routes.
+            if wanted is not None:
+                scope.routes_changed()
             return saved
 
         changed = save(scope) if keys is None else lifecycle.atomically(scope, save)

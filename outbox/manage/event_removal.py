@@ -49,11 +49,10 @@ class EventRemoval(Section):
         """Return the events that hold the content, and the id of the task if they are its steps."""
         scope, name = self._scope, read_key("the eventId", event_id)
         steps = self._steps_of(scope.tenant, name) if name and ref is None else []
-        # A chain has no event under its own id, and a customer's event must not pass for it.
-        if steps and not any(
-            exchange_of(one) != TASKS_EXCHANGE
-            for one in scope.store.event_browser.with_event_id(str(name), EventFilter(scope.tenant))
-        ):
+        if steps:  # A chain has no event under its own id.
+            same = scope.store.event_browser.with_event_id(str(name), EventFilter(scope.tenant))
+            if any(exchange_of(one) != TASKS_EXCHANGE for one in same):
+                raise Conflict(f"{name!r} names both a task and an event: erase each by its ref")
             return steps, name
         owner, subject = audit_subject(scope, row := find_event(scope, event_id, ref))
         # An event's duplicates hold the same content. One that is named by its ref goes alone.

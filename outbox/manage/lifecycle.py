@@ -63,7 +63,7 @@ def create(
         # The count follows the insert, so that requests which race cannot pass the limit together.
         limit = store.tenants.limits(scope.tenant).max_endpoints
         if scope.restricted and len(scope.webhook_ids()) > limit:
-            store.endpoint_catalog.delete(endpoint.id)
+            remove(scope, endpoint)
             raise Forbidden(f"you may have at most {limit:,} endpoints: delete one first")
         if endpoint.filter:
             scope.routes_changed()  # routing reads the filters with the routes
@@ -114,13 +114,15 @@ def update(
         if keys is not None and bound != set(keys):
             check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
-        if not changes:
+        if not changes and new.portal_options == old.portal_options:
             break
         audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
         with suppress(_LostRace), audited:
             if not (stored := store.endpoint_catalog.reconfigure(new)):
                 raise _LostRace
         if stored:
+            if "filter" in changes:
+                scope.routes_changed()  # Routing reads the filters with the routes.
             # Without a transaction, a refusal of the keys must not take the entry back.
             if keys is not None:
                 _replace_keys(scope, old, source, bound, keys)

@@ -7,9 +7,9 @@ from typing import Any
 from outbox.errors import Conflict, Forbidden, InvalidEvent, OutboxError, RateLimited
 from outbox.manage.scope import Section
 from outbox.manage.views import Published
-from outbox.model.customers import customers_id
+from outbox.model.customers import CUSTOMER_PREFIX, customers_id
 from outbox.model.fields import read_tenant
-from outbox.model.headers import MESSAGE_ID
+from outbox.model.headers import MESSAGE_ID, check_headers
 from outbox.model.names import RESERVED_ID, SYSTEM_EXCHANGE
 from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.model.topology import BUILT_IN_EXCHANGES
@@ -55,6 +55,8 @@ class EventPublishing(Section):
                         f"ids like {event_id!r} are reserved for the outbox's own: use another"
                     )
                 draft.document["byTenant"] = True
+                if scope.is_customer and (headers := draft.document.get("headers")):
+                    _qualify_message_id(headers, tenant)
         return drafts
 
     def check_one(self, event: NewEvent) -> Drafts:
@@ -110,15 +112,20 @@ class EventPublishing(Section):
         for document in (draft.document for draft in drafts):
             if document["eventId"] not in stored:
                 document["eventId"] = customers_id(document["eventId"])
-            for name in document.get("headers", ()):
-                if name.lower() == MESSAGE_ID:
-                    document["headers"][name] = document["eventId"]
 
 
 def receipts_of(outcome: Outcome) -> Sequence[Published]:
     if isinstance(outcome, OutboxError):
         raise outcome
     return outcome
+
+
+def _qualify_message_id(headers: dict[str, str], tenant: str) -> None:
+    """A receiver that dedupes on it must not take a customer's message for someone else's."""
+    for name in headers:
+        if name.lower() == MESSAGE_ID:
+            headers[name] = f"{CUSTOMER_PREFIX}{tenant}:{headers[name]}"
+            check_headers(headers)
 
 
 def _exchanges_of(drafts: Drafts) -> set[str]:

@@ -130,6 +130,8 @@ class Verifier:
         self._scheme = _scheme_of(provider, options)
         if provider == "standard":
             self._standard = _standard_verifiers(secrets, options.get("endpoint_id"))
+        elif any(str(secret).strip().startswith("whpk_") for secret in secrets):
+            raise InvalidInput(f"anyone may know a whpk_ key: give {provider}'s own secret")
         self._keys = [_key_of(secret) for secret in secrets or [""]]
 
     def verify(self, body: bytes, headers: Mapping[str, str]) -> Verified:

@@ -85,7 +85,7 @@ class LongPolls:
     async def _take(self, consumer: Consumer, take: Take) -> list[ReceivedMessage]:
         """An endpoint's consumers take turns, since they would reach for the same deliveries."""
         taker = self._takers.setdefault(consumer.endpoint_id, RequestSlots(1, self._patience))
-        async with taker.take(), self._taking.take():
+        async with taker.take(), self._taking.share_of(consumer.tenant), self._taking.take():
             return await self._slots.run(take)
 
     def _which_have_due(self, ids: list[str]) -> list[bool]:

@@ -26,6 +26,7 @@ from outbox.errors import (
     Unauthorized,
 )
 from outbox.logs import Outage
+from outbox.web.bodies import sender_of
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -92,9 +93,15 @@ def install(app: FastAPI) -> None:
     app.state.outage = outage = Outage(log, "serve requests")
 
     @app.exception_handler(OutboxError)
-    async def refused(_: Request, error: OutboxError) -> Response:
-        if status_of(error) == 503:
+    async def refused(request: Request, error: OutboxError) -> Response:
+        if (status := status_of(error)) == 503:
             outage.failed(error)
+        if sender_of(request):  # A tenant can change no setting, and need not know of them.
+            cause, _, advice = str(error).partition(": ")
+            if status == 503:
+                return problem(503, "ask the people who run this service to look at its log")
+            if status == 400 and "OUTBOX_" in advice:
+                return problem(status, cause)
         return problem_for(error)
 
     @app.exception_handler(PyMongoError)

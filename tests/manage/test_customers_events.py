@@ -165,3 +165,4 @@ def test_a_customers_event_names_no_task_that_a_celery_worker_could_run():
     for by_tenant, task in {False: "refund", True: "outbox:~"}.items():
         message = kombu_message("id", broker, replace(event, by_tenant=by_tenant))
         assert message["headers"]["task"] == task
+        assert message["headers"].get("id") == ("outbox:~1" if by_tenant else None)

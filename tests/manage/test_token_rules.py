@@ -260,9 +260,10 @@ def test_a_portal_changes_its_own_options_but_not_those_of_the_staff(
 ):
     portal.endpoints.add("a", URL, **{name: staffs})
     outside = staffs_name(admin, "a")
-    admin.endpoints.update(outside, description="Saved again.", **{name: staffs})
+    admin.endpoints.update(outside, description="Saved again.")
     assert getattr(portal.endpoints.update("a", **{name: theirs}), name) == theirs
-    admin.endpoints.update(outside, **{name: staffs})
+    portal.endpoints.update("a", **{name: staffs})
+    admin.endpoints.update(outside, **{name: staffs})  # The same value locks it too.
     for value in (theirs, None):
         with pytest.raises(Forbidden, match=f"{name} was set for you"):
             portal.endpoints.update("a", **{name: value})

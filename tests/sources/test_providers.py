@@ -123,6 +123,7 @@ def test_the_example_in_the_documentation_of_github():
         ("github", " \n", {}, "secret"),
         ("standard", "s", {}, "whsec_"),
         ("stripe", "s", {"header": "X"}, "provider hmac"),
+        ("github", "whpk_public", {}, "anyone may know"),
         ("hmac", "s", {}, "header"),
         ("hmac", "s", {"header": "X", "id_from": "id"}, "body:data.id"),
         ("hmac", "s", {"heder": "X"}, "not an option"),

@@ -24,6 +24,13 @@ def test_no_app_is_made_without_the_administrators_token(settings, token):
         create_app(settings, api_token=token)
 
 
+def test_a_tenant_is_told_of_no_setting(api, admin):
+    tenant = api.using(admin.for_tenant("acme").tokens.create().token)
+    private = {"name": "a", "url": "http://10.0.0.1/"}  # It is refused before any connection.
+    assert "OUTBOX_ALLOW_NETWORKS" in problem(api.post("endpoints", json=private), 400)
+    assert problem(tenant.post("endpoints", json=private), 400).endswith("not a public address")
+
+
 def test_a_short_token_is_refused_where_it_alone_would_protect_cookies(settings):
     with pytest.raises(ConfigurationError, match="short enough to guess"):
         create_app(type(settings)(**settings.given | {"api_token": "hush", "secret_key": None}))

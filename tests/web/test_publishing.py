@@ -176,7 +176,7 @@ def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_applicati
     assert db.outbox_events.count_documents({}) == 2 * len(ids)
     for name in ("wq", "outbox:~wq"):
         shown = ok(customer.get(f"events/{name}"))
-        assert (shown["byTenant"], shown["headers"]["x-wq-msg-id"]) == (True, "outbox:~wq")
+        assert (shown["byTenant"], shown["headers"]["x-wq-msg-id"]) == (True, "outbox:~acme:wq")
 
 
 def test_a_customers_message_carries_no_secret_that_a_proxy_added(api, admin, db):

@@ -36,7 +36,8 @@ def build_message(endpoint_id: str, broker: Broker, event: Event) -> dict[str, A
             _check_short("a header name", name)
     ours = {"webhook-id": event.webhook_id, ROUTING_KEY_HEADER: event.routing_key}
     if event.by_tenant or event.event_id.startswith(SOURCE_ID_PREFIX):
-        ours["task"] = _NO_TASK
+        # The worker reports the task with this id as failed, and without an id it would crash.
+        ours |= {"task": _NO_TASK, "id": _NO_TASK + event.webhook_id}
     return {
         "body": event.body,
         "routing_key": routing_key,

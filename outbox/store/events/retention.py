@@ -13,6 +13,7 @@ from typing import Any
 
 from outbox.model.delivery import IDENTITY_LENGTH, attempt_ids, id_bytes, identity, time_prefix
 from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 from outbox.store.deliveries.rows import of_events
@@ -58,7 +59,7 @@ class Retention:
     ) -> bool:
         """Remove a batch of the events that finished before `cutoff`, and say if there are more."""
         old = {DEAD_LETTER: ANNOUNCED if dead_letters else None, "retainFrom": {"$lte": cutoff}}
-        fields = ["outbox", "routingKey"]
+        fields = ["outbox", "exchange", "routingKey"]
         found = self._events.find(old | partition.events, fields, limit=limit, hint="retained")
         events = next(_fitting_a_query(found), [])
         if self._remove_whole(self._without_awaited(events), old) < len(events):
@@ -138,7 +139,7 @@ class Retention:
 
         def is_awaited(event: Document) -> bool:
             ours = event["outbox"]
-            return any(
+            return event.get("exchange") != TASKS_EXCHANGE and any(
                 tenant in (ours["tenant"], EVERY_TENANT)
                 and state["reached"] <= ours["receivedAt"] < state["until"]
                 # A customer can stall a backfill, which must not keep internal events.

@@ -1,8 +1,9 @@
 """The three routes of a pull endpoint's consumers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
 from pydantic import Field
@@ -16,8 +17,11 @@ from outbox.model.reply import MAX_ERROR
 from outbox.settings import Settings
 from outbox.web.access import bearer_token
 from outbox.web.api.common import Body, JsonRoute, Name, json_router
+from outbox.web.bodies import sender_of
 from outbox.web.route import Handler, Tenant, callers_admin
 from outbox.web.slots import RequestSlots
+
+T = TypeVar("T")
 
 _MAX_RECEIVE_BODY = 1024
 
@@ -29,7 +33,7 @@ class ConsumerRoute(JsonRoute):
         if (token := bearer_token(request)).startswith(SECRET_PREFIX):
             endpoints = request.app.state.admin.endpoints
             find = partial(endpoints.consumer, request.path_params["name"], secret=token)
-            request.state.consumer = await _slots(request).run(find)
+            request.state.consumer = await _run(request, find)
         else:
             await super().authenticate(request)
 
@@ -47,16 +51,17 @@ class ConsumerRoute(JsonRoute):
 router = json_router("pull", ConsumerRoute)
 
 
-def _slots(request: Request) -> RequestSlots:
+async def _run(request: Request, work: Callable[..., T], *arguments: object) -> T:
     slots: RequestSlots = request.app.state.slots
-    return slots
+    async with slots.share_of(sender_of(request)):
+        return await slots.run(work, *arguments)
 
 
 async def callers_consumer(request: Request, name: Name, tenant: Tenant = None) -> Consumer:
     if consumer := getattr(request.state, "consumer", None):
         return consumer  # type: ignore[no-any-return]
     admin = await callers_admin(request, tenant)
-    return await _slots(request).run(admin.endpoints.consumer, name)
+    return await _run(request, admin.endpoints.consumer, name)
 
 
 CallersConsumer = Annotated[Consumer, Depends(callers_consumer)]
@@ -106,10 +111,10 @@ async def receive_messages(
 @router.post("/endpoints/{name}/ack")
 async def ack_messages(request: Request, consumer: CallersConsumer, ack: Ack) -> Answered:
     """End the messages as done."""
-    return await _slots(request).run(consumer.ack, ack.receipts)
+    return await _run(request, consumer.ack, ack.receipts)
 
 
 @router.post("/endpoints/{name}/nack")
 async def nack_messages(request: Request, consumer: CallersConsumer, nack: Nack) -> Answered:
     """Return the messages as a failed attempt."""
-    return await _slots(request).run(partial(consumer.nack, **dict(nack)))
+    return await _run(request, partial(consumer.nack, **dict(nack)))
