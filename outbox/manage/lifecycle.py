@@ -57,7 +57,7 @@ def create(
         _check_free_in_portal(scope, endpoint)
     check_subscriptions(scope, endpoint, keys)
     with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
-        if not store.endpoint_catalog.insert(endpoint, queue):
+        if not store.endpoint_catalog.insert(endpoint, queue, by_tenant=scope.is_customer):
             scope.routes_changed()  # an earlier try may have died just before that
             raise NameTaken(name)
         # The count follows the insert, so that requests which race cannot pass the limit together.

@@ -1,6 +1,6 @@
 """What a token may make of a webhook. The administrator is bound by none of this."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -170,29 +170,25 @@ def check_credentials_stay(
         return
     stored = scope.open(old)
     given = {option.stored_name: parts or {} for option, parts in options.items() if option.parts}
-    known = [stored.secret["url"], stored.options.get("oauth2", {}).get("tokenUrl")]
-    if _is_elsewhere(new.secret["url"], known[:1]):
+    shown = old.options.get("oauth2", {})
+    oauth2 = given.get("oauth2", shown)
+    # A token server may go by a key in its URL or by the client certificate, and not by the secret.
+    in_url = ["the token URL"] if MASK in oauth2.get("tokenUrl", "") else []
+    if not parse_webhook_url(new.secret["url"]).same_server(
+        parse_webhook_url(stored.secret["url"])
+    ):
         headers = stored.shown["headers"] if headers is None else headers
-        _refuse_to_move("url", [*_kept_logins(stored, given, *_LOGINS), *_kept_headers(headers)])
-    oauth2 = given.get("oauth2", {})
-    if oauth2.get("clientSecret") == MASK and oauth2 != old.options.get("oauth2"):
-        raise InvalidOption(
-            "the stored client secret gets no other kind of token: give it again",
-            "oauth2.client_secret",
-        )
-    # The request for an OAuth2 token shows the client certificate too.
-    if (token_url := oauth2.get("tokenUrl")) and _is_elsewhere(token_url, known):
-        _refuse_to_move("oauth2.token_url", [*_kept_logins(stored, given, "tls")])
+        kept = [*_kept_logins(stored, given, *_LOGINS), *in_url, *_kept_headers(headers)]
+        _refuse("url", "the URL names another server", kept)
+    if oauth2 and oauth2 != shown:
+        kept = [*_kept_logins(stored, given, "oauth2", "tls"), *in_url]
+        _refuse("oauth2.token_url", "this asks for another token, or at another server", kept)
 
 
-def _is_elsewhere(url: str, known: Iterable[str | None]) -> bool:
-    return not any(parse_webhook_url(url).same_server(parse_webhook_url(u)) for u in known if u)
-
-
-def _refuse_to_move(field: str, kept: list[str]) -> None:
+def _refuse(field: str, cause: str, kept: list[str]) -> None:
     if kept:
         raise InvalidOption(
-            f"the URL names another server, and stored credentials do not follow it: "
+            f"{cause}, and stored credentials do not follow it: "
             f"give {' and '.join(kept)} again, or remove what is no longer needed",
             field,
         )

@@ -153,7 +153,8 @@ class _Applier:
         for one in spec_of(wanted.kind).options:
             old = target.options.get(one.stored_name) if one.parts else one.value_in(endpoint)
             # As stored, since to Python a filter's 1 equals true.
-            if one.stored(new := one.checked(options[one.name])) != one.stored(old):
+            differs = one.stored(new := one.checked(options[one.name])) != one.stored(old)
+            if differs or (one.name in endpoint.portal_options and new != one.default):
                 updates[one.name] = new
         updates |= self._target_updates(endpoint, target, fields)
         changed = tuple(updates)

@@ -96,7 +96,7 @@ def install(app: FastAPI) -> None:
     async def refused(request: Request, error: OutboxError) -> Response:
         if (status := status_of(error)) == 503:
             outage.failed(error)
-        if sender_of(request):  # A tenant can change no setting, and need not know of them.
+        if sender_of(request) is not None:  # Only the administrator can change a setting.
             cause, _, advice = str(error).partition(": ")
             if status == 503:
                 return problem(503, "ask the people who run this service to look at its log")

@@ -59,13 +59,31 @@ def test_no_token_can_take_a_stored_client_key_to_a_token_server(admin, portal, 
         with pytest.raises(InvalidInput, match=r"another server.*TLS client key again"):
             caller.endpoints.update("a", oauth2=elsewhere)
     portal.endpoints.update("a", oauth2=elsewhere, tls=pki[1])
-    portal.endpoints.update("a", oauth2=elsewhere | {"scope": "write"})
+    with pytest.raises(InvalidInput, match="TLS client key again"):
+        portal.endpoints.update("a", oauth2=elsewhere | {"scope": "write"})
+
+
+def test_a_key_in_the_token_url_does_not_follow_a_webhook_to_another_server(admin, portal):
+    login = OAUTH2 | {"token_url": f"{URL}?apikey=opensesame"}
+    shown = admin.endpoints.add("a", URL, portal=True, oauth2=login).oauth2
+    with pytest.raises(InvalidInput, match="the token URL again"):
+        portal.endpoints.update("a", url=ELSEWHERE, oauth2=shown | {"clientSecret": "any"})
+
+
+def test_a_customers_endpoint_gives_up_its_name_to_a_handler(admin, drain):
+    acme, booked = admin.for_tenant("acme"), []
+    theirs = acme.restricted().endpoints.add("ledger", URL)
+    handler("ledger", keys="#", tenant="acme")(lambda event: booked.append(event.event_id))
+    acme.events.publish("k", event_id="one")
+    drain()
+    assert booked == ["one"]
+    assert theirs.id in [one.id for one in acme.endpoints.list(search="ledger-")]
 
 
 def test_no_token_can_ask_for_another_scope_with_the_stored_secret(admin, portal):
     shown = admin.endpoints.add("a", URL, portal=True, oauth2=OAUTH2).oauth2
     portal.endpoints.update("a", oauth2=shown)
-    with pytest.raises(InvalidInput, match="give it again"):
+    with pytest.raises(InvalidInput, match="client secret again"):
         portal.endpoints.update("a", oauth2=shown | {"scope": "admin"})
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from pymongo.errors import AutoReconnect
 
+from outbox import Forbidden
 from outbox.manage.bindings import Bindings
 from outbox.store import clock
 
@@ -143,6 +144,17 @@ def test_it_takes_over_a_binding_between_exchanges_that_a_token_made(apply, admi
     apply(FILE)
     assert not any(one.by_tenant for one in admin.bindings.list())
     assert apply(FILE) == []
+
+
+def test_it_locks_an_option_that_the_customer_had_set_to_the_same_value(apply, admin):
+    admin.endpoints.add("shop", "http://127.0.0.1:9/", portal=True)
+    link = admin.tokens.create_portal_link(base_url="http://127.0.0.1:9/")
+    portal = admin.acting_for(admin.tokens.verify(link.token), "portal")
+    portal.endpoints.update("shop", rate_limit=5)
+    file = '[endpoints.shop]\nurl = "http://127.0.0.1:9/"\nportal = true\nrate_limit = 5'
+    assert (apply(file), apply(file)) == (["update shop rate_limit"], [])
+    with pytest.raises(Forbidden):
+        portal.endpoints.update("shop", rate_limit=None)
 
 
 def test_an_event_type_that_is_declared_twice_is_refused(apply):

@@ -29,7 +29,7 @@ class EndpointCatalog:
     def __init__(self, collections: Collections) -> None:
         self._endpoints = collections.endpoints
 
-    def insert(self, endpoint: Endpoint, queue: str | None) -> bool:
+    def insert(self, endpoint: Endpoint, queue: str | None, *, by_tenant: bool = False) -> bool:
         """Returns False if the name is taken, or its name in the portal."""
         document = _configuration(endpoint) | {
             "_id": endpoint.id,
@@ -40,7 +40,8 @@ class EndpointCatalog:
             "revision": endpoint.revision,
             "createdAt": endpoint.created_at,
         }
-        return insert_unless_taken(self._endpoints, document | ({"queue": queue} if queue else {}))
+        document |= ({"queue": queue} if queue else {}) | ({"byTenant": True} if by_tenant else {})
+        return insert_unless_taken(self._endpoints, document)
 
     def find(self, tenant: str, name: str) -> Endpoint | None:
         document = self._endpoints.find_one({"tenant": tenant, "name": name})

@@ -55,6 +55,9 @@ class Endpoints:
     def ensure_handler(self, handler: Handler, now: datetime) -> str:
         """Create the handler's endpoint unless it exists, and return its id."""
         query = {"tenant": handler.tenant, "name": handler.name}
+        # A customer's endpoint makes way, or its name would keep every worker from starting.
+        aside = {"$set": {"name": f"{handler.name[:100]}-{new_endpoint_id()}"}}
+        self._endpoints.update_one(query | {"byTenant": True}, aside | {"$inc": {"revision": 1}})
         created = {"_id": new_endpoint_id(), "kind": Kind.HANDLER, "state": State.ACTIVE}
         # Every field of the unique index is named, so the server retries a racing upsert.
         document = self._endpoints.find_one_and_update(
