@@ -66,15 +66,15 @@ def shown_error(scope: Scope, error: str | None) -> str | None:
 
 def authorized(scope: Scope, old: Endpoint | None, new: Endpoint) -> Endpoint:
     """Check a new or changed endpoint, and return it with a note of what the portal has set."""
+    if scope.restricted:
+        _check_limits(scope, old, new)
+    if not scope.rights.portal:
+        return new
     changed = {
         one.name
         for one in _LOCKABLE
         if one.stored(one.value_in(new)) != one.stored(one.value_in(old) if old else one.default)
     }
-    if scope.restricted:
-        _check_limits(scope, old, new)
-    if not scope.rights.portal:
-        return replace(new, portal_options=new.portal_options - changed)
     if old:
         check_unlocked(scope, old, changed)
     return replace(new, portal=True, portal_options=new.portal_options | changed - {"portal"})

@@ -60,8 +60,9 @@ from outbox.store.shards import Partition, Shards
 # This many messages for one unstarted claim stay able to start it.
 MAX_TOKENS = 16
 
-_RUN_FIELDS = ("run", "worker", "startedAt")
 CANCELLED_BY_STAFF = {"reason": Reason.CANCELLED, "cancelledInPortal": ABSENT}
+
+_RUN_FIELDS = ("run", "worker", "startedAt")
 _CLAIM_FIELDS = ("claimTokens", "claimExpiresAt", *_RUN_FIELDS)
 
 
