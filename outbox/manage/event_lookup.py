@@ -52,6 +52,14 @@ def find_event(
     return row
 
 
+def task_events(scope: Scope, task_id: str) -> list[Document]:
+    """Find the events of an enqueued task, one for each step, without their payloads."""
+    events = scope.store.task_queries.events_of(scope.tenant, task_id)
+    if len(set(map(tenant_of, events))) > 1:
+        raise Conflict(f"several tenants have a task {task_id!r}: name the tenant")
+    return events
+
+
 def named(scope: Scope, name: str, wanted: EventFilter) -> list[Document]:
     """Find the events that were published with this id. A customer's token gets its own first."""
     ids = [name] if scope.tenant == DEFAULT_TENANT else [*dict.fromkeys((name, customers_id(name)))]

@@ -5,7 +5,7 @@ from functools import partial
 
 from outbox.errors import Conflict
 from outbox.manage import erasure
-from outbox.manage.event_lookup import event_filter, find_event
+from outbox.manage.event_lookup import event_filter, find_event, task_events
 from outbox.manage.event_views import (
     audit_subject,
     audited,
@@ -40,7 +40,7 @@ class EventRemoval(Section):
             while rows and is_complete:
                 is_complete = erasure.erase_payloads(scope, [one["_id"] for one in rows])
                 # A step that was running may have stored the next one.
-                steps = self._steps_of(owner.tenant, task_id) if task_id else ()
+                steps = task_events(owner, task_id) if task_id else ()
                 rows = [one for one in steps if ERASED_AT not in one]
         if not is_complete:
             raise erasure.still_sending("the payload is erased")
@@ -48,7 +48,7 @@ class EventRemoval(Section):
     def _to_erase(self, event_id: Key | None, ref: str | None) -> tuple[list[Document], str | None]:
         """Return the events that hold the content, and the id of the task if they are its steps."""
         scope, name = self._scope, read_key("the eventId", event_id)
-        steps = self._steps_of(scope.tenant, name) if name and ref is None else []
+        steps = task_events(scope, name) if name and ref is None else []
         if steps:  # A chain has no event under its own id.
             same = scope.store.event_browser.with_event_id(str(name), EventFilter(scope.tenant))
             if any(exchange_of(one) != TASKS_EXCHANGE for one in same):
@@ -62,13 +62,7 @@ class EventRemoval(Section):
             rows = [row]
         if exchange_of(row) != TASKS_EXCHANGE:
             return rows, None
-        return rows + self._steps_of(owner.tenant, subject), subject
-
-    def _steps_of(self, tenant: str, task_id: str) -> list[Document]:
-        steps = self._store.task_queries.events_of(tenant, task_id)
-        if len(set(map(tenant_of, steps))) > 1:
-            raise Conflict(f"several tenants have a task {task_id!r}: name the tenant")
-        return steps
+        return rows + task_events(owner, subject), subject
 
     def discard(self, event_id: Key | None = None, *, ref: str | None = None) -> None:
         """Delete a FAILED event with its deliveries. Its eventId can then be published again."""

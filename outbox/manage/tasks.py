@@ -15,6 +15,7 @@ from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import replays
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
+from outbox.manage.event_lookup import task_events
 from outbox.manage.event_views import EventViews, tenant_of
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.scope import Section
@@ -175,10 +176,8 @@ class Tasks(Section):
     def _steps(self, task_id: str) -> Sequence[_Step]:
         self._require("read")
         scope, id_ = self._scope, read_key("the task's id", task_id) or ""
-        if not (events := scope.store.task_queries.events_of(scope.tenant, id_) if id_ else []):
+        if not (events := task_events(scope, id_) if id_ else []):
             raise scope.missing("task", task_id)
-        if len(set(map(tenant_of, events))) > 1:
-            raise Conflict(f"several tenants have a task {task_id!r}: name the tenant")
         events.sort(key=lambda event: event.get("seq") or Timestamp(0, 0))
         return [*self._steps_of(events)]
 
