@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import threading
 import time
 from datetime import UTC, datetime
 from typing import Any
@@ -82,6 +83,7 @@ class Outage:
     def __init__(self, log: logging.Logger, activity: str) -> None:
         self._log = log
         self._activity = activity
+        self._lock = threading.Lock()  # One outage fails several threads at the same moment.
         self._since = 0.0
         self._logged = 0.0
         self.failures = 0
@@ -92,19 +94,23 @@ class Outage:
 
     def failed(self, error: BaseException) -> float:
         """Return how many seconds to wait before the next try."""
-        now = time.monotonic()
-        if not self.failures:
-            self._since = now
-        if not self.failures or now - self._logged >= REMINDER_INTERVAL:
-            self._logged = now
+        with self._lock:
+            now = time.monotonic()
+            if not self.failures:
+                self._since = now
+            if is_news := not self.failures or now - self._logged >= REMINDER_INTERVAL:
+                self._logged = now
+            self.failures += 1
+            wait = backoff(self.failures, *_RETRY_WAIT)
+        if is_news:
             self._log.warning(
                 "cannot %s, and will keep trying: %s", self._activity, describe(error)
             )
             self._log.debug("the cause", exc_info=error)
-        self.failures += 1
-        return backoff(self.failures, *_RETRY_WAIT)
+        return wait
 
     def ended(self) -> None:
-        if self.failures:
-            self._log.info("can %s again, after %.1fs", self._activity, self.duration)
-            self.failures = 0
+        with self._lock:
+            failures, duration, self.failures = self.failures, self.duration, 0
+        if failures:
+            self._log.info("can %s again, after %.1fs", self._activity, duration)

@@ -1,5 +1,6 @@
 import logging
 import re
+import threading
 from ipaddress import ip_network
 from pathlib import Path
 
@@ -210,3 +211,18 @@ def test_an_outage_is_one_line_without_credentials(caplog):
     outage.ended()
     assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"]
     assert "redis://broker/0" in caplog.text
+
+
+def test_an_outage_is_one_line_when_threads_fail_together(caplog):
+    outage = logs.Outage(logging.getLogger("test"), "poll")
+
+    class ErrorThatIsSlowToPrint(OSError):
+        def __str__(self):
+            other = threading.Thread(target=outage.failed, args=[OSError("down")])
+            other.start()
+            other.join()
+            return "down"
+
+    outage.failed(ErrorThatIsSlowToPrint())
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert outage.failures == 2
