@@ -179,9 +179,6 @@ class Poller:
                 "watch": lambda: watch_inserts(store, partition, loop.tell, ended),
                 "hints": lambda: self._hints.listen(loop.tell, ended),
                 "upkeep": lambda: keep_up(store, self._settings, partition, loop.outage, ended),
-                "backfill": lambda: keep_up(
-                    store, self._settings, partition, loop.outage, ended, backfills=True
-                ),
                 "recover": lambda: self._recover(partition, ended),
             }
             for job, work in jobs.items():

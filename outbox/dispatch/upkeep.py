@@ -74,21 +74,28 @@ def chores_of(own: Partition) -> list[Chore]:
 
 
 def keep_up(
+    store: Store, settings: Settings, own: Partition, polling: Outage, ended: threading.Event
+) -> None:
+    """Run the chores. Backfills get their own thread, as a customer's filter may take very long."""
+    run, each_tick = partial(_run_in_turn, store, settings, polling, ended), chores_of(own)
+    if advance_backfills in each_tick:
+        each_tick.remove(advance_backfills)
+        backfills = partial(run, "advance the backfills", [advance_backfills], [])
+        threading.Thread(target=backfills, name="outbox-backfill", daemon=True).start()
+    run("do the upkeep", each_tick, [partial(remove_finished, own=own)])
+
+
+def _run_in_turn(
     store: Store,
     settings: Settings,
-    own: Partition,
     polling: Outage,
     ended: threading.Event,
-    *,
-    backfills: bool = False,
+    activity: str,
+    each_tick: list[Chore],
+    sweep: list[Chore],
 ) -> None:
-    """Run the chores in turn. While `polling` fails too, a failure is not worth its own line.
-
-    Backfills run on a thread of their own, since a customer's filter may take very long.
-    """
-    outage = Outage(log, "advance the backfills" if backfills else "do the upkeep")
-    each_tick = [one for one in chores_of(own) if (one is advance_backfills) == backfills]
-    sweep: list[Chore] = [] if backfills else [partial(remove_finished, own=own)]
+    """While `polling` fails too, a chore's failure is not worth its own line in the log."""
+    outage = Outage(log, activity)
     chores: list[Chore] = []
     next_tick, ticks, failed = 0.0, 0, False
     while not ended.is_set():
