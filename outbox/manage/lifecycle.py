@@ -115,6 +115,7 @@ def update(
             check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
         if not changes and new.portal_options == old.portal_options:
+            scope.routes_changed()  # An earlier try may have died just before that.
             break
         audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
         with suppress(_LostRace), audited:

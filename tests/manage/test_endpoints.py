@@ -77,6 +77,18 @@ def test_update_changes_what_is_given_and_keeps_masked_values(admin, drain, rece
     assert verifies(secret, request)
 
 
+def test_a_repeated_update_tells_routing_of_a_filter_that_a_crash_left_untold(
+    admin, store, receiver, monkeypatch
+):
+    admin.endpoints.add("a", receiver.url(), filter={"n": 1})
+    before = store.routes.versions(["default"])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(type(store.routes), "changed", lambda *_: 1 / 0)
+        admin.endpoints.update("a", filter={"n": 2})
+    admin.endpoints.update("a", filter={"n": 2})
+    assert store.routes.versions(["default"]) != before
+
+
 def test_a_brokers_url_can_change(admin):
     admin.endpoints.add_celery("task", BROKER, "shop.book", queue="slow")
     admin.endpoints.add_kombu("bus", BROKER, "orders", routing_key="fixed")
