@@ -14,7 +14,7 @@ from outbox.manage.views import Preview
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint
 from outbox.model.event import Event, as_sent, parse_event
 from outbox.model.fields import read_text
-from outbox.model.names import DEFAULT_TENANT, EVERY_TENANT
+from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT
 from outbox.model.payload import to_json
 from outbox.model.topology import Binding
 from outbox.routing import RoutingTable
@@ -56,6 +56,8 @@ def is_bound(
     routes = scope.store.routes
     bindings = routes.bindings(event.tenant)
     if keys is not None:
+        if keys.keys() - {DEFAULT_EXCHANGE}:
+            scope.refuse_portal(f"use any exchange but {DEFAULT_EXCHANGE!r}")
         keys = {source: KEYS.checked(keys[source]) for source in keys}
         check_words(scope, [key for own in keys.values() for key in own])
         bindings = [one for one in bindings if one.endpoint != endpoint.id]

@@ -130,6 +130,8 @@ def test_a_portal_leaves_the_bindings_from_other_exchanges_alone(admin, portal):
     admin.endpoints.add("a", URL, portal=True, keys="#", source="internal")
     with pytest.raises(Forbidden, match="any exchange but"):
         portal.bindings.remove("internal", "#", endpoint="a")
+    with pytest.raises(Forbidden, match="any exchange but"):
+        portal.endpoints.preview(payload={}, routing_key="a", bindings={"internal": ["#"]})
 
 
 def test_a_tokens_bindings_are_limited_in_number_and_in_words(admin, portal):
