@@ -93,7 +93,7 @@ def form_fields(value: object) -> dict[str, Any]:
         values = given if isinstance(given, list) else [given]
         if not re.fullmatch(r"[\w.:\[\]-]+", name) or not all(type(one) is str for one in values):
             raise InvalidInput('params takes names and text, as in {"resource": "https://api"}')
-        if re.search("secret|password|assertion$|^refresh_token$|^client_id$", name.lower()):
+        if re.search("secret|password|(assertion|token|key)$|^client_id$", name.lower()):
             raise InvalidInput(f"params is shown to readers, so it cannot hold {name}")
     return fields
 

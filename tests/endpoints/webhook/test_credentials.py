@@ -290,6 +290,7 @@ def test_bad_credentials_are_refused_by_their_field(admin, receiver, pki, tmp_pa
         ({"tls": {"cert": "hunter2"}}, "tls", "client_cert"),
         ({"oauth2": login | {"client_id": ""}}, "oauth2.client_id", "needs"),
         ({"oauth2": login | {"params": {"password": "hunter2"}}}, "oauth2.params", "shown"),
+        ({"oauth2": login | {"params": {"subject_token": "hunter2"}}}, "oauth2.params", "shown"),
         ({"oauth2": login | {"params": {"resource": 1}}}, "oauth2.params", "text"),
         ({"oauth2": login, "headers": {"Authorization": "x"}}, "oauth2.token_url", "remove"),
         (
