@@ -23,8 +23,10 @@ from outbox.endpoints.webhook.replies import (
 from outbox.endpoints.webhook.request import USER_AGENT, Address, RequestTemplate, credentials_in
 from outbox.endpoints.webhook.tls import own_context
 from outbox.model.customer_errors import NO_TOKEN
+from outbox.model.customers import headers_for_staff
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import Event
+from outbox.model.names import EVERY_TENANT
 from outbox.model.reply import MAX_EXCERPT, Outcome, Reply
 from outbox.security import SecretBox
 from outbox.settings import Settings
@@ -50,6 +52,8 @@ class WebhookSender:
             template = self._templates(endpoint.id, endpoint.sealed or b"")
         except Exception as error:
             return unopened(error)
+        if endpoint.tenant == EVERY_TENANT:
+            event = replace(event, headers=headers_for_staff(event))
         seconds = endpoint.timeout or self._timeout
         deadline = self._loop.time() + seconds
         timeout = asyncio.timeout_at(deadline)

@@ -77,6 +77,20 @@ def test_each_header_is_sent_once_whatever_its_case(rig, receiver):
     assert plain.get_all("user-agent") == ["celery-mongo-outbox"]
 
 
+def test_a_customers_headers_are_renamed_at_a_webhook_for_every_tenant(rig, receiver):
+    own = replace(rig.endpoint(receiver.url()), tenant="bank")
+    shared = replace(own, tenant="*")
+    headers = {"X-Role": "admin", "x-wq-msg-id": "7"}
+    for endpoint, by_tenant in (shared, True), (shared, False), (own, True):
+        rig.send(endpoint, headers=headers, tenant="bank", by_tenant=by_tenant)
+    names = ("x-role", "outbox-customer-x-role", "x-wq-msg-id")
+    assert [[request.headers[name] for name in names] for request in receiver.requests] == [
+        [None, "admin", "7"],
+        ["admin", None, "7"],
+        ["admin", None, "7"],
+    ]
+
+
 def test_no_cookie_is_kept(rig, receiver):
     receiver.respond = lambda request: (200, {"Set-Cookie": "a=b"}, "")
     for _ in range(2):
