@@ -82,9 +82,10 @@ def test_a_repeated_update_tells_routing_of_a_filter_that_a_crash_left_untold(
 ):
     admin.endpoints.add("a", receiver.url(), filter={"n": 1})
     before = store.routes.versions(["default"])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch:
         patch.setattr(type(store.routes), "changed", lambda *_: 1 / 0)
-        admin.endpoints.update("a", filter={"n": 2})
+        with pytest.raises(ZeroDivisionError):
+            admin.endpoints.update("a", filter={"n": 2})
     admin.endpoints.update("a", filter={"n": 2})
     assert store.routes.versions(["default"]) != before
 
