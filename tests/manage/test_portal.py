@@ -2,6 +2,7 @@ import pytest
 
 from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
 from outbox.dispatch.backfill import advance_backfills
+from outbox.store import paging
 from tests.manage.helpers import everything, only, staffs_name
 
 BASE = "https://app.example/hooks"
@@ -93,6 +94,20 @@ def test_a_portal_sees_only_what_went_to_its_webhooks(admin, portal, drain, rece
         with pytest.raises(NotFound):
             look()
     assert portal.events.replay("paid-0").as_json() == {"replayed": 2, "skipped": 0}
+
+
+def test_a_portals_pages_tell_nothing_of_hidden_deliveries(
+    admin, portal, drain, receiver, monkeypatch
+):
+    monkeypatch.setattr(paging, "WINDOWS", (1,))
+    portal.endpoints.add("own", receiver.url(), keys="#")
+    admin.endpoints.add("hidden", receiver.url(), keys="internal")
+    for key in ("order.paid", *["internal"] * 6):
+        admin.events.publish(key)
+        drain()
+    for listing in (portal.deliveries.list, portal.events.list):
+        page = listing(limit=2)
+        assert (len(page.items), page.next_cursor) == (1, None)
 
 
 def test_a_backfill_does_not_count_internal_events_for_a_portal(

@@ -1,6 +1,6 @@
 """Finding deliveries and attempts. Their ids start with the time, so id order is time order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
@@ -120,6 +120,9 @@ class DeliveryBrowser:
         self, wanted: DeliveryFilter, after: Position | None, limit: int
     ) -> RowPage[DeliveryRow]:
         """The newest come first. See also `page_of_open`."""
+        if wanted.visible.only is not None and not wanted.endpoint_id:
+            # On the tenant's index, a page that stops early would tell of hidden deliveries.
+            return self._merge(wanted.visible.only, wanted, after, limit)
         query = _owned_by(wanted.tenant)
         scans = [self._scan("tenant", dict(query))] if query else []
         query |= wanted.visible.condition
@@ -127,7 +130,7 @@ class DeliveryBrowser:
             query["status"] = wanted.status
         if wanted.endpoint_id:
             query["endpoint"] = wanted.endpoint_id
-            scans.insert(0, self._scan(*_of_endpoint(wanted)))
+            scans.insert(0, self._scan(*_of_endpoints(wanted.endpoint_id, wanted.status)))
         elif wanted.status is Status.FAILED and scans:
             scans = [self._scan("failed", {"tenant": wanted.tenant, "status": Status.FAILED})]
         return self._walk(scans or [self._scan(BY_ID, {})], query, wanted, after, limit)
@@ -143,14 +146,20 @@ class DeliveryBrowser:
             {"$group": {"_id": "$endpoint"}},
         ]
         found = self._deliveries.aggregate(stages, hint="open")
-        busy = [row["_id"] for row in found if row["_id"] in wanted.visible]
-        pages = []
-        for start in range(0, len(busy), _MERGEABLE):
-            equal = {"endpoint": among(busy[start : start + _MERGEABLE]), "status": wanted.status}
-            scans = [self._scan("open", equal)]
+        return self._merge((row["_id"] for row in found), wanted, after, limit)
+
+    def _merge(
+        self, ids: Iterable[str], wanted: DeliveryFilter, after: Position | None, limit: int
+    ) -> RowPage[DeliveryRow]:
+        """Make one page of the deliveries to those of these endpoints that are visible."""
+        visible, pages = [id_ for id_ in ids if id_ in wanted.visible], []
+        status = {"status": wanted.status} if wanted.status else {}
+        for start in range(0, len(visible), _MERGEABLE):
+            index, equal = _of_endpoints(among(visible[start : start + _MERGEABLE]), wanted.status)
+            scans = [self._scan(index, equal)]
             if owner := _owned_by(wanted.tenant):
                 scans.append(self._scan("tenant", owner))
-            pages.append(self._walk(scans, equal | owner, wanted, after, limit))
+            pages.append(self._walk(scans, equal | status | owner, wanted, after, limit))
         edge = max((page.next[0] for page in pages if page.next), default="")
         rows = [row for page in pages for row in page.rows if row["_id"] >= edge]
         rows.sort(key=lambda row: row["_id"], reverse=True)
@@ -164,8 +173,8 @@ class DeliveryBrowser:
         query: Document = {"endpoint": wanted.endpoint_id, "status": wanted.status}
         query |= {"_id": {"$gt": low, "$lt": high}} | _owned_by(wanted.tenant)
         query |= wanted.failure_period
-        fields, index = _REPLAY_FIELDS | {"seq": 1}, _of_endpoint(wanted)[0]
-        found = self._deliveries.find(query, fields, hint=index)
+        index, _ = _of_endpoints(wanted.endpoint_id, wanted.status)
+        found = self._deliveries.find(query, _REPLAY_FIELDS | {"seq": 1}, hint=index)
         return cast(Iterator[list[ReplayRow]], in_key_order(found, "event", size))
 
     def _scan(self, index: str, equal: Document) -> TextScan:
@@ -186,11 +195,11 @@ class DeliveryBrowser:
         )
 
 
-def _of_endpoint(wanted: DeliveryFilter) -> tuple[str, Document]:
-    """The index that has the wanted deliveries of one endpoint, and the range of it."""
-    if wanted.status in (None, Status.DONE):
-        return "endpoint", {"endpoint": wanted.endpoint_id}
-    return "open", {"endpoint": wanted.endpoint_id, "status": wanted.status}
+def _of_endpoints(condition: object, status: Status | None) -> tuple[str, Document]:
+    """The index that has some endpoints' deliveries with this status, and the range of it."""
+    if status in (None, Status.DONE):
+        return "endpoint", {"endpoint": condition}
+    return "open", {"endpoint": condition, "status": status}
 
 
 def _below(after: Position | None, ceiling: str) -> Position:
