@@ -17,6 +17,7 @@ from outbox.manage.views import Replayed, ReplayPreview
 from outbox.model.event import Event
 from outbox.model.names import Status
 from outbox.model.numbers import whole_number
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.publishing.documents import Key
 from outbox.routing import RoutingTable
 from outbox.store.collections import Document
@@ -130,6 +131,8 @@ class EventReplays(Section):
         def obstacle_of(row: Document) -> replays.Obstacle | None:
             if ERASED_AT in row:
                 return "erased"
+            if self._scope.restricted and exchange_of(row) == TASKS_EXCHANGE:
+                return "forbidden"
             if not (only_bound or barred):
                 return None
             event = Event(

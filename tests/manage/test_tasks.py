@@ -3,7 +3,7 @@
 import pytest
 from celery import Celery, chord, group
 
-from outbox import Conflict, InvalidEvent, InvalidInput, NotFound, Outbox
+from outbox import Conflict, Forbidden, InvalidEvent, InvalidInput, NotFound, Outbox
 from outbox.celery import install, transaction
 from outbox.manage import erasure
 from tests.cli.conftest import Command
@@ -170,6 +170,17 @@ def test_a_token_cannot_take_the_id_of_a_task_or_a_notice(admin, outbox, drain, 
         with pytest.raises(InvalidEvent, match="reserved"):
             admin.restricted().events.publish("k", event_id=event.event_id)
     assert not admin.restricted().events.publish("k", event_id="outbox-order-7").duplicate
+
+
+def test_a_token_cannot_route_a_task_again(db, admin, outbox, drain, step):
+    outbox.enqueue(step.s("a"))
+    db.outbox_events.update_one({}, {"$set": {"payload": b"not a message"}})
+    drain()
+    (event,) = admin.events.list(status="UNROUTED").items
+    with pytest.raises(Forbidden):
+        admin.restricted().events.replay(ref=event.ref)
+    assert admin.restricted().events.replay_unrouted().skipped == 1
+    assert admin.events.replay(ref=event.ref).replayed == 1
 
 
 def test_the_other_interfaces(serve, outbox_env, admin, outbox, drain, step):  # noqa: F811
