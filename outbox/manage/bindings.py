@@ -115,8 +115,6 @@ class Bindings(Section):
 def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
     """Store bindings that differ in their keys alone."""
     store = scope.store
-    if any(binding.key.isspace() for binding in bindings):
-        raise InvalidInput("a binding key is only white space: give a pattern such as order.*")
     if scope.rights.portal:
         catalogued = store.event_types.keys()
         bindings = [replace(binding, only=catalogued) for binding in bindings]

@@ -8,7 +8,7 @@ from outbox.endpoints.headers import is_credential
 from outbox.endpoints.kinds import Target
 from outbox.endpoints.options import ALL_OPTIONS, InvalidOption, Option
 from outbox.endpoints.urls import MASK, parse_webhook_url
-from outbox.errors import Forbidden, RateLimited
+from outbox.errors import Forbidden, InvalidInput, RateLimited
 from outbox.manage.scope import Scope
 from outbox.model.customer_errors import for_customer, without_internal_names
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
@@ -88,6 +88,8 @@ def check_unlocked(scope: Scope, endpoint: Endpoint, names: set[str]) -> None:
 
 def check_words(scope: Scope, keys: Collection[str]) -> None:
     """The poller keeps every tenant's bindings in memory, with an entry for each word."""
+    if any(key.isspace() for key in keys):
+        raise InvalidInput("a binding key is only white space: give a pattern such as order.*")
     for words in (key.split(".") for key in keys if scope.restricted):
         if len(words) > MAX_KEY_WORDS or words.count("*") + words.count("#") > MAX_WILDCARDS:
             raise Forbidden(
@@ -126,9 +128,15 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     endpoints = scope.store.endpoints.load(scope.webhook_ids() if new_keys else ())
     if not (screened := {id_ for id_, one in endpoints.items() if _is_screened(one)}):
         return
+    if any({"*", "#"} & set(key.split(".")) for key in new_keys):
+        raise Forbidden("some event types were set up for you: choose the others one by one")
+    check_words(scope, new_keys)
     routes = scope.store.routes
-    # The catalogue is left aside, since a type may join it later.
-    bindings = [replace(binding, only=None) for binding in routes.bindings(scope.tenant)]
+    bindings = [
+        replace(binding, only=None)  # The catalogue is left aside, since a type may join it later.
+        for binding in routes.bindings(scope.tenant)
+        if binding.exchange or binding.endpoint in screened
+    ]
     bindings += [
         Binding(DEFAULT_EXCHANGE, key, _NEW_SUBSCRIBER, to_tenant=True) for key in new_keys
     ]
@@ -136,8 +144,6 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     # An event that is published on another exchange may come to the default one too.
     sources = {DEFAULT_EXCHANGE, *(binding.source for binding in bindings if binding.exchange)}
     for key in new_keys:
-        if {"*", "#"} & set(key.split(".")):
-            raise Forbidden("some event types were set up for you: choose the others one by one")
         reached = (table.route(source, key) for source in sources)
         if any(_NEW_SUBSCRIBER in ids and screened.intersection(ids) for ids in reached):
             raise Forbidden(f"{key} was set up for you on another endpoint: ask us to add it here")

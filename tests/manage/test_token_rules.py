@@ -11,6 +11,7 @@ from outbox import Conflict, Forbidden, InvalidInput, NotFound, handler
 from outbox.errors import RateLimited
 from outbox.manage import previews
 from outbox.manage.views import Replayed
+from outbox.routing import RoutingTable
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
 from tests.manage.helpers import URL, only, staffs_name
 from tests.support.waiting import wait_for
@@ -334,6 +335,14 @@ def test_a_portal_cannot_get_around_a_transform_on_another_exchange(admin, porta
     with pytest.raises(Forbidden, match="for you"):
         portal.endpoints.add("c", URL, keys="order.paid")
     portal.endpoints.add("c", URL, keys="invoice.paid")
+
+
+@pytest.mark.parametrize("key", ["#.a" * 50, "a." * 100])
+def test_a_portals_keys_are_bounded_before_they_are_matched(admin, portal, monkeypatch, key):
+    admin.endpoints.add("a", URL, keys="order.paid", transform="{}", portal=True)
+    monkeypatch.setattr(RoutingTable, "route", lambda *_: 1 / 0)
+    with pytest.raises(Forbidden):
+        portal.endpoints.add("b", URL, keys=["plain", key])
 
 
 @pytest.mark.parametrize(
