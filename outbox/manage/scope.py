@@ -113,10 +113,12 @@ class Scope:
 
         Give it names and counts, never a value or a URL.
         """
-        if subject:  # An erasure of the tenant must find the entry, to remove its subject.
-            with self.audited(action, subject, **details):
-                return
-        self.store.audit_log.insert(self._entry(action, subject, details))
+        with self.audited(action, subject, **details):
+            return
+
+    def record_erasure(self, action: str, /, **details: object) -> None:
+        """These are the only entries that are written while the tenant is being erased."""
+        self.store.audit_log.insert(self._entry(action, "", details))
 
     @contextmanager
     def audited(self, action: str, subject: str = "", /, **details: object) -> Iterator[Details]:
