@@ -54,7 +54,15 @@ def idempotency_key(request: Request) -> str | None:
     keys = {text.removeprefix('"').removesuffix('"') for text in request.headers.getlist(_KEY)}
     if len(keys) > 1 or "" in keys:
         raise InvalidInput(f"the header {_KEY} is empty or has several values: give one key")
-    return keys.pop() if keys else None
+    return header_text(_KEY, keys.pop()) if keys else None
+
+
+def header_text(name: str, value: str) -> str:
+    """Starlette reads a header as Latin-1, and clients send UTF-8."""
+    try:
+        return value.encode("latin-1").decode()
+    except UnicodeError:
+        raise InvalidInput(f"the header {name:.100} is not UTF-8: encode it") from None
 
 
 def settings_of(request: Request) -> Settings:

@@ -15,7 +15,14 @@ from outbox.manage import Admin
 from outbox.model.headers import MESSAGE_ID, is_reserved
 from outbox.model.names import DEFAULT_TENANT, check_name
 from outbox.web.access import bearer_token
-from outbox.web.route import AuthenticatedRoute, CallersAdmin, Handler, idempotency_key, settings_of
+from outbox.web.route import (
+    AuthenticatedRoute,
+    CallersAdmin,
+    Handler,
+    header_text,
+    idempotency_key,
+    settings_of,
+)
 
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
@@ -152,7 +159,7 @@ def _header(request: Request, name: str) -> str | None:
     values = set(request.headers.getlist(name))
     if len(values) > 1:
         raise InvalidInput(f"{name} is given more than once, with different values: keep one")
-    return _as_text(name, values.pop()) if values else None
+    return header_text(name, values.pop()) if values else None
 
 
 def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
@@ -162,20 +169,13 @@ def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
     token = bearer_token(request)
     values = {name: ", ".join(headers.getlist(name)) for name in headers}
     return {
-        name: _as_text(name, value)
+        name: header_text(name, value)
         for name, value in values.items()
         if not is_reserved(name)
         and name not in (*per_hop, *_CREDENTIAL_HEADERS, *_ABOUT_THE_CLIENT)
         and not (is_for_customer and is_credential(name) and not name.startswith(_OF_THE_MESSAGE))
         and not (token and token in value)
     }
-
-
-def _as_text(name: str, value: str) -> str:
-    try:
-        return value.encode("latin-1").decode()
-    except UnicodeError:
-        raise InvalidInput(f"the header {name:.100} is not UTF-8: encode it") from None
 
 
 def _require_possible(what: str, name: str) -> None:

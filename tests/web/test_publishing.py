@@ -154,8 +154,9 @@ def test_an_idempotency_key_makes_a_repeated_request_harmless(api, db):
         ok(api.post("/exchange/events", headers={"x-wq-rkey": "k", "Idempotency-Key": "wq"}), 202)
     for bad, status in (("", 400), ("x" * 256, 413)):
         problem(api.post("events", json=event, headers={"Idempotency-Key": bad}), status)
+    ok(api.post("events", json=event, headers={"Idempotency-Key": "€".encode()}), 202)
     ids = sorted(one["eventId"] for one in db.outbox_events.find())
-    assert ids == ["b:0", "b:2", "large", "own", "small", "wq"]
+    assert ids == ["b:0", "b:2", "large", "own", "small", "wq", "€"]
 
 
 def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_application(api, admin, db):
