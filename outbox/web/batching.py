@@ -23,28 +23,31 @@ class Batcher(Generic[Item, Result]):
         self._waiting: dict[Hashable, list[tuple[Item, asyncio.Future[Result]]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def submit(self, item: Item, key: Hashable = None) -> Result:
-        """Only items with an equal `key` share a call, and with it that call's failure."""
+    async def submit(self, item: Item, key: Hashable = None, sender: str | None = None) -> Result:
+        """Only items with an equal `key` share a call, its failure, and its sender's slots."""
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         if key not in self._waiting:
             self._waiting[key] = []
-            self._keep(asyncio.create_task(self._drain(key)))
+            self._keep(asyncio.create_task(self._drain(key, sender)))
         self._waiting[key].append((item, result))
         return await result
 
-    async def _drain(self, key: Hashable) -> None:
+    async def _drain(self, key: Hashable, sender: str | None) -> None:
         waiting = self._waiting[key]
         try:
             while group := waiting[:MAX_GROUP]:
                 del waiting[:MAX_GROUP]
-                call = self._keep(asyncio.create_task(self._call(group)))
+                call = self._keep(asyncio.create_task(self._call(group, sender)))
                 await asyncio.wait([call], timeout=_OVERLAP_AFTER)
         finally:
             del self._waiting[key]
 
-    async def _call(self, group: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+    async def _call(
+        self, group: list[tuple[Item, asyncio.Future[Result]]], sender: str | None
+    ) -> None:
         try:
-            results = await self._slots.run(self._work, [item for item, _ in group])
+            async with self._slots.share_of(sender):
+                results = await self._slots.run(self._work, [item for item, _ in group])
         except Exception as error:
             for _, future in group:
                 if not future.done():

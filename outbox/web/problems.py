@@ -89,6 +89,16 @@ def problem_for(error: OutboxError) -> Response:
     return problem(status_of(error), str(error), wait)
 
 
+def for_outsiders(error: OutboxError) -> str:
+    """Word an error for anyone but the administrator, who alone can change a setting."""
+    if (status := status_of(error)) == 503:
+        return "ask the people who run this service to look at its log"
+    cause, _, advice = str(error).partition(": ")
+    if "OUTBOX_ALLOW_NETWORKS" in advice:
+        return f"{cause}: give a URL that can be reached from the internet"
+    return cause if status in (400, 413) and "OUTBOX_" in advice else str(error)
+
+
 def install(app: FastAPI) -> None:
     app.state.outage = outage = Outage(log, "serve requests")
 
@@ -96,12 +106,8 @@ def install(app: FastAPI) -> None:
     async def refused(request: Request, error: OutboxError) -> Response:
         if (status := status_of(error)) == 503:
             outage.failed(error)
-        if sender_of(request) is not None:  # Only the administrator can change a setting.
-            cause, _, advice = str(error).partition(": ")
-            if status == 503:
-                return problem(503, "ask the people who run this service to look at its log")
-            if status == 400 and "OUTBOX_" in advice:
-                return problem(status, cause)
+        if sender_of(request) is not None and (text := for_outsiders(error)) != str(error):
+            return problem(status, text)
         return problem_for(error)
 
     @app.exception_handler(PyMongoError)

@@ -2,10 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from outbox.errors import BadSignature, ConfigurationError, NotFound, TooLarge
@@ -13,9 +17,11 @@ from outbox.manage.views import SourceInfo
 from outbox.web.bodies import sender_of
 from outbox.web.route import base_url
 
+T = TypeVar("T")
+
 # Anyone gets this answer, so it names no provider, and does not say whether the source exists.
 _REFUSED = "no source at this URL accepts the signature: `outbox source show` gives the reason"
-# It always takes this long, which hides the write that counts a refusal at a source that exists.
+# A refusal always takes this long, which hides the write that counts it at a source that exists.
 _REFUSAL_SECONDS = 0.2
 
 
@@ -25,14 +31,18 @@ def install(app: FastAPI) -> None:
     @app.post("/sources/{tenant}/{name}", include_in_schema=False)
     async def receive(tenant: str, name: str, request: Request) -> Response:
         sources, limit = state.admin.for_tenant(tenant).sources, state.settings.max_payload
-        is_read = False
+        is_read, refuse_at = False, 0.0
+
+        async def in_slot(work: Callable[[], T]) -> T:
+            nonlocal refuse_at
+            async with state.slots.share_of(sender_of(request)), state.slots.take():
+                refuse_at = time.monotonic() + _REFUSAL_SECONDS
+                return await run_in_threadpool(work)
+
         try:
             async with state.bodies.receive(request, limit, "raise OUTBOX_MAX_PAYLOAD") as file:
-                is_read, refuse_at = True, time.monotonic() + _REFUSAL_SECONDS
-                async with state.slots.share_of(sender_of(request)):
-                    result = await state.slots.run(
-                        lambda: sources.receive(name, file.read(), request.headers)
-                    )
+                is_read = True
+                result = await in_slot(lambda: sources.receive(name, file.read(), request.headers))
         except (NotFound, BadSignature):
             await asyncio.sleep(refuse_at - time.monotonic())
             raise BadSignature(_REFUSED) from None
@@ -41,8 +51,8 @@ def install(app: FastAPI) -> None:
             raise HTTPException(503, "the server cannot take this now: see its log") from None
         except TooLarge as error:
             if not is_read:
-                async with state.slots.share_of(sender_of(request)):
-                    await state.slots.run(sources.note_refusal, name, error)
+                await in_slot(partial(sources.note_refusal, name, error))
+                await asyncio.sleep(refuse_at - time.monotonic())
             raise
         state.outage.ended()
         return JSONResponse(result.as_json())

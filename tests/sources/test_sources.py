@@ -81,7 +81,7 @@ def test_refusals_store_no_event_and_show_on_the_page_with_their_reason(serve, d
         (from_stripe(event_id=None), 400),
         (from_stripe(type="line\nbreak"), 400),
     ]:
-        problem(post(api, request), status)
+        assert "OUTBOX_" not in problem(post(api, request), status)
     unsigned = (b"{}", {})
     assert len({post(api, unsigned, path).text for path in (PATH, "/sources/acme/other")}) == 1
     problem(post(api, from_stripe(), "/sources/default/other"), 401)

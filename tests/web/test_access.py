@@ -28,7 +28,7 @@ def test_a_tenant_is_told_of_no_setting(api, admin):
     tenant = api.using(admin.for_tenant("acme").tokens.create().token)
     private = {"name": "a", "url": "http://10.0.0.1/"}  # It is refused before any connection.
     assert "OUTBOX_ALLOW_NETWORKS" in problem(api.post("endpoints", json=private), 400)
-    assert problem(tenant.post("endpoints", json=private), 400).endswith("not a public address")
+    assert problem(tenant.post("endpoints", json=private), 400).endswith("from the internet")
 
 
 def test_a_short_token_is_refused_where_it_alone_would_protect_cookies(settings):

@@ -11,11 +11,13 @@ import pytest
 from starlette.requests import Request
 
 from outbox.manage.deliveries import Deliveries
+from outbox.manage.endpoints import Endpoints
 from outbox.manage.views import Replayed
 from outbox.web import bodies
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.protocol import BoundedProtocol
 from outbox.web.slots import MAX_AT_ONCE
+from tests.dashboard.visitor import Visitor
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, ok, problem
 
@@ -82,6 +84,28 @@ def test_one_tenants_requests_leave_slots_for_the_others(api, admin, monkeypatch
                 threads.submit(api.using(token).post, "delivery-replays", json={})
             wait_for(lambda: len(begun) >= MAX_AT_ONCE // 2)
             ok(api.get("endpoints"))
+            assert len(begun) == MAX_AT_ONCE // 2
+        finally:
+            may_end.set()
+
+
+def test_one_tenants_pages_leave_slots_for_the_others(api, admin, monkeypatch):
+    link = admin.for_tenant("acme").tokens.create_portal_link(base_url=api.url)
+    home = Visitor(api.url).open("/portal", token=link.token)
+    begun, may_end, listing = [], threading.Event(), Endpoints.list
+
+    def slow_listing(*arguments, **options):
+        begun.append(1)
+        may_end.wait()
+        return listing(*arguments, **options)
+
+    monkeypatch.setattr(Endpoints, "list", slow_listing)
+    with ThreadPoolExecutor(MAX_AT_ONCE) as threads:
+        try:
+            for _ in range(MAX_AT_ONCE):
+                threads.submit(home.visitor.open, home.path)
+            wait_for(lambda: len(begun) >= MAX_AT_ONCE // 2)
+            ok(api.get("events"))
             assert len(begun) == MAX_AT_ONCE // 2
         finally:
             may_end.set()

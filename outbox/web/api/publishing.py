@@ -17,7 +17,7 @@ from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
 from outbox.settings import Settings
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
-from outbox.web.bodies import SMALL_BODY, announced_size
+from outbox.web.bodies import SMALL_BODY, announced_size, sender_of
 from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
 
 _ENVELOPE = 64 * 1024
@@ -80,8 +80,8 @@ class _OneEvent(JsonRoute):
         except ValidationError:
             return await super().serve_parsed(request, handle, value)  # FastAPI words the problem.
         drafts = admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request))))
-        writes = request.app.state.writes
-        outcome = await writes.submit((admin, drafts), (admin.tenant, admin.is_restricted))
+        writes, sender = request.app.state.writes, sender_of(request)
+        outcome = await writes.submit((admin, drafts), (admin.tenant, sender), sender)
         (receipt,) = receipts_of(outcome)
         return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
 

@@ -76,7 +76,7 @@ class EndpointForm:
         except (InvalidInput, NotFound, Conflict, Forbidden) as error:
             own = getattr(error, "field", name)
             is_on_form = own.partition(".")[0] in (*self.options, "name")
-            self.errors.setdefault(own if is_on_form else name, str(error))
+            self.errors.setdefault(own if is_on_form else name, self.request.wording(error))
 
     def read(self, names: Iterable[str]) -> dict[str, Any]:
         """Return the values of those of these options that are fine, and note each mistake."""

@@ -17,7 +17,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
+from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound, OutboxError
 from outbox.manage import Admin
 from outbox.manage.paging import MAX_LIMIT
 from outbox.model.fields import read_time
@@ -28,6 +28,7 @@ from outbox.web.dashboard.links import Links
 from outbox.web.dashboard.notes import Note
 from outbox.web.dashboard.rendering import dashboard_templates
 from outbox.web.dashboard.sessions import Sessions
+from outbox.web.problems import for_outsiders
 
 _CARRIED_SECONDS = 300
 _NONCE_SECONDS = 30 * 86400
@@ -69,6 +70,18 @@ class PageRequest:
     @property
     def is_administrator(self) -> bool:
         return self.rights is not None and not self.rights.is_restricted
+
+    @property
+    def sender(self) -> str | None:
+        """Whose share of the server's slots the request uses. Strangers have one together."""
+        if self.rights is None:
+            return ""
+        if self.rights.may_choose_tenant:  # Its `tenant` comes from the URL.
+            return None if self.is_administrator else EVERY_TENANT
+        return self.rights.tenant
+
+    def wording(self, error: OutboxError) -> str:
+        return str(error) if self.is_administrator else for_outsiders(error)
 
     @property
     def may_manage(self) -> bool:
@@ -142,7 +155,7 @@ class PageRequest:
         try:
             yield
         except (InvalidInput, NotFound, Conflict) as error:
-            self.errors[field] = str(error)
+            self.errors[field] = self.wording(error)
 
     def resume_session(self) -> bool:
         if (session := self.sessions.resume(self.cookie("session"))) is None:

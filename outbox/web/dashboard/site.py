@@ -61,7 +61,11 @@ class Site(Generic[R]):
         try:
             if http.method == "POST":
                 request.form = await read_form(http)
-            response: Response = await state.slots.run(_answer, view, public, request)
+            # The session is checked again after the wait for its tenant's share of the slots.
+            if not public:
+                await state.slots.run(request.resume_session)
+            async with state.slots.share_of(request.sender):
+                response: Response = await state.slots.run(_answer, view, public, request)
         except OutboxError as error:
             response = _refused(request, error)
         except PyMongoError as error:
@@ -93,13 +97,11 @@ def no_such_page(request: PageRequest) -> Response:
 
 
 def _refused(request: PageRequest, error: OutboxError) -> Response:
-    status, message = status_of(error), str(error)
+    status = status_of(error)
     if isinstance(error, ConfigurationError):
         request.http.app.state.outage.failed(error)
-        if not request.is_administrator:
-            message = "ask the people who run this service to look at its log"
     title = _TITLES.get(status, "That did not work")
-    return request.offline_page("refused", status, title=title, message=message)
+    return request.offline_page("refused", status, title=title, message=request.wording(error))
 
 
 def _unavailable(request: PageRequest) -> Response:

@@ -48,9 +48,6 @@ class _CustomersForm(EndpointForm):
         return [key for key in keys if key == EVERY_TYPE or key in of_staff]
 
     def show(self) -> Response:
-        cause, _, advice = self.errors.get("url", "").partition(": ")
-        if "OUTBOX_" in advice:
-            self.errors["url"] = f"{cause}: give a URL that can be reached from the internet"
         groups = catalogue(self.admin)
         offered = {EVERY_TYPE, *(one.routing_key for group in groups.values() for one in group)}
         bound = subscriptions(self.admin, self.endpoint.name) if self.endpoint else []
