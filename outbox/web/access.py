@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from collections.abc import Sequence
 
 from starlette.requests import Request
 
@@ -15,6 +16,8 @@ from outbox.web.batching import Batcher
 from outbox.web.slots import RequestSlots
 
 log = logging.getLogger(__name__)
+
+UNKNOWN_TOKEN = "the token is unknown, revoked or expired: ask the administrator for one"
 
 
 class Access:
@@ -48,9 +51,12 @@ class Access:
             return self._admin.acting_for(None, "api")
         if token.startswith(TOKEN_PREFIX) and (stored := await self._lookups.submit(token)):
             return self._admin.acting_for(stored, "api")
-        raise Unauthorized(
-            "the token is unknown, revoked or expired: ask the administrator for one"
-        )
+        raise Unauthorized(UNKNOWN_TOKEN)
+
+    def are_live(self, tokens: Sequence[str]) -> list[bool]:
+        """Call it in a request's slot, since a token may be revoked while the request waits."""
+        stored = zip(tokens, self._admin.tokens.verify_many(tokens), strict=True)
+        return [bool(info) or self._is_administrators(token) for token, info in stored]
 
     def _is_administrators(self, token: str) -> bool:
         return hmac.compare_digest(as_bytes(token), as_bytes(self._token))

@@ -1,16 +1,17 @@
 """What comes before every route of the API: who the caller is, and for which tenant."""
 
 import re
-import time
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
 
-from outbox.errors import InvalidInput
+from outbox.errors import InvalidInput, Unauthorized
 from outbox.manage import Admin
 from outbox.settings import Settings
+from outbox.web.access import UNKNOWN_TOKEN, bearer_token
 from outbox.web.bodies import sender_of
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
@@ -27,15 +28,15 @@ class AuthenticatedRoute(APIRoute):
         return await self.in_slot(request, handle)
 
     async def in_slot(self, request: Request, handle: Handler) -> Response:
-        state = request.app.state
-        async with state.slots.share_of(sender_of(request)):
-            await state.access.authenticate(request)  # The token may have been revoked meanwhile.
-            async with state.slots.take():
-                return await handle(request)
+        state, sender = request.app.state, sender_of(request)
+        async with state.slots.share_of(sender), state.slots.take():
+            tokens = [bearer_token(request)]
+            if sender and not all(await run_in_threadpool(state.access.are_live, tokens)):
+                raise Unauthorized(UNKNOWN_TOKEN)
+            return await handle(request)
 
     async def authenticate(self, request: Request) -> None:
         request.state.admin = await request.app.state.access.authenticate(request)
-        request.state.authenticated_at = time.monotonic()
 
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()

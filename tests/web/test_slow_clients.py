@@ -16,7 +16,7 @@ from outbox.manage.views import Replayed
 from outbox.web import bodies
 from outbox.web.api.tenants import MAX_EXPORTS
 from outbox.web.protocol import BoundedProtocol
-from outbox.web.slots import MAX_AT_ONCE
+from outbox.web.slots import MAX_AT_ONCE, RequestSlots
 from tests.dashboard.visitor import Visitor
 from tests.support.waiting import wait_for
 from tests.web.server import ADMIN_TOKEN, ok, problem
@@ -46,6 +46,24 @@ def test_a_request_that_outlasts_its_token_or_its_tenant_is_refused(
     slow.close()
     assert db.outbox_events.count_documents({}) == db.outbox_exchanges.count_documents({}) == 0
     ok(api.post(f"{path}?tenant=acme", json=body), 201 if path == "exchanges" else 202)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("events", EVENT), ("event-batches", {"events": [EVENT]})]
+)
+def test_a_token_that_is_revoked_while_its_request_waits_for_a_slot_is_refused(
+    api, admin, db, monkeypatch, path, body
+):
+    token, share_of = admin.tokens.create().token, RequestSlots.share_of
+
+    def revoke_first(slots, sender):
+        if sender:
+            admin.tokens.revoke(token)
+        return share_of(slots, sender)
+
+    monkeypatch.setattr(RequestSlots, "share_of", revoke_first)
+    problem(api.using(token).post(path, json=body), 401)
+    assert db.outbox_events.count_documents({}) == 0
 
 
 def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin, monkeypatch):

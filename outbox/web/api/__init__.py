@@ -1,6 +1,6 @@
 """The JSON API under /api/v1: see docs/reference/api.md."""
 
-from functools import cache
+from functools import cache, partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -40,7 +40,9 @@ _ROUTERS = (
 
 
 def install(app: FastAPI) -> None:
-    app.state.writes = Batcher(publishing.store_together, app.state.slots)
+    app.state.writes = Batcher(
+        partial(publishing.store_together, app.state.access), app.state.slots
+    )
     # `include_router` would analyse each route anew for every app.
     app.router.routes += [route for router in _ROUTERS for route in router.routes]
     document = cache(lambda: describe(app, PREFIX))

@@ -1,27 +1,27 @@
 """Publishing events. The usual request, one small event, takes a shorter way than the rest."""
 
 import base64
-import time
 from collections.abc import Sequence
-from typing import Any, Self
+from itertools import compress
+from typing import Any, NamedTuple, Self
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field, ValidationError, model_validator
 
-from outbox.errors import InvalidEvent
+from outbox.errors import InvalidEvent, Unauthorized
 from outbox.manage import Admin
 from outbox.manage.publishing import Drafts, Outcome, receipts_of
 from outbox.manage.views import Published
 from outbox.model.names import DEFAULT_EXCHANGE
 from outbox.publishing import MAX_BATCH, MAX_BATCH_BYTES, NewEvent
 from outbox.settings import Settings
+from outbox.web.access import UNKNOWN_TOKEN, Access, bearer_token
 from outbox.web.api.common import Body, JsonRoute, Key, Name, Time, json_router
 from outbox.web.bodies import SMALL_BODY, announced_size, sender_of
 from outbox.web.route import CallersAdmin, Handler, callers_admin, idempotency_key
 
 _ENVELOPE = 64 * 1024
-_LATE_BODY_SECONDS = 0.001
 
 
 class Event(Body):
@@ -71,9 +71,6 @@ class _OneEvent(JsonRoute):
         """Do what `publish` does, but in one write with the tenant's other requests."""
         if not 0 < announced_size(request) <= SMALL_BODY:
             return await super().serve_parsed(request, handle, value)
-        if time.monotonic() - request.state.authenticated_at > _LATE_BODY_SECONDS:
-            # The token may have been revoked meanwhile.
-            await request.app.state.access.authenticate(request)
         admin = await callers_admin(request, request.query_params.get("tenant"))
         try:
             event = Event.model_validate(value)
@@ -81,7 +78,8 @@ class _OneEvent(JsonRoute):
             return await super().serve_parsed(request, handle, value)  # FastAPI words the problem.
         drafts = admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request))))
         writes, sender = request.app.state.writes, sender_of(request)
-        outcome = await writes.submit((admin, drafts), (admin.tenant, sender), sender)
+        write = _Write(admin, drafts, bearer_token(request))
+        outcome = await writes.submit(write, (admin.tenant, sender), sender)
         (receipt,) = receipts_of(outcome)
         return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
 
@@ -91,10 +89,19 @@ class _ManyEvents(JsonRoute):
         return MAX_BATCH_BYTES * 3 // 2
 
 
-def store_together(requests: list[tuple[Admin, Drafts]]) -> Sequence[Outcome]:
+class _Write(NamedTuple):
+    admin: Admin
+    drafts: Drafts
+    token: str
+
+
+def store_together(access: Access, writes: list[_Write]) -> Sequence[Outcome]:
     """The requests have one tenant and the same limits, so the first to arrive acts for all."""
-    first = min((admin for admin, _ in requests), key=lambda admin: admin.arrived_at or 0)
-    return first.events.store_checked([drafts for _, drafts in requests])
+    first = min((write.admin for write in writes), key=lambda admin: admin.arrived_at or 0)
+    are_live = access.are_live([write.token for write in writes])
+    allowed = [write.drafts for write in compress(writes, are_live)]
+    outcomes = iter(first.events.store_checked(allowed) if allowed else ())
+    return [next(outcomes) if is_live else Unauthorized(UNKNOWN_TOKEN) for is_live in are_live]
 
 
 one, many = json_router("events", _OneEvent), json_router("events", _ManyEvents)
