@@ -27,6 +27,7 @@ from outbox.web.route import (
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
 _OF_THE_MESSAGE = ("x-wq-", "idempotency-key")  # These only look like credentials.
+_IDENTITY = re.compile("cert|oidc|principal|verif")  # Load balancers vouch for a caller in these.
 # Every repeat is possessive, so that no header makes the match backtrack.
 _PARAMETER = r'\s*+;\s*+([\w*.-]++)\s*+(?:=\s*+(?:"([^"]*+)"|([^\s;,"]*+)))?'
 _LINK = re.compile(rf"\s*+<([^<>]*+)>((?:{_PARAMETER})*+)\s*+;?\s*+(?:,|$)")
@@ -173,9 +174,14 @@ def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
         for name, value in values.items()
         if not is_reserved(name)
         and name not in (*per_hop, *_CREDENTIAL_HEADERS, *_ABOUT_THE_CLIENT)
-        and not (is_for_customer and is_credential(name) and not name.startswith(_OF_THE_MESSAGE))
+        and not (is_for_customer and _may_be_a_proxys(name))
         and not (token and token in value)
     }
+
+
+def _may_be_a_proxys(name: str) -> bool:
+    is_suspect = is_credential(name) or _IDENTITY.search(name) is not None
+    return is_suspect and not name.startswith(_OF_THE_MESSAGE)
 
 
 def _require_possible(what: str, name: str) -> None:
