@@ -11,7 +11,7 @@ from outbox.manage.endpoints import Endpoints
 from outbox.manage.event_views import EventViews, tenant_of
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
-from outbox.manage.paging import every_item, every_page, from_ref
+from outbox.manage.paging import NO_REF, every_item, every_page, from_ref
 from outbox.manage.scope import Scope
 from outbox.manage.sources import Sources
 from outbox.manage.views import Page
@@ -42,7 +42,9 @@ def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
         yield from ((kind, view.as_json()) for view in every_item(listing))
     views = EventViews(scope)
     for events in every_page(Events(scope).list, limit=_PAGE):
-        for row in scope.store.event_browser.whole([from_ref(event.ref) for event in events]):
+        yield from (("event", event.as_json()) for event in events if event.ref == NO_REF)
+        ids = [from_ref(event.ref) for event in events if event.ref != NO_REF]
+        for row in scope.store.event_browser.whole(ids):
             if tenant_of(row) == scope.tenant:  # On shards, two tenants may have used one `_id`.
                 yield "event", views.detail(row).as_json()
     for deliveries in every_page(Deliveries(scope).list, limit=_PAGE):

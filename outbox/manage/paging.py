@@ -25,6 +25,7 @@ Progress = Callable[[T], object] | None
 
 DEFAULT_LIMIT = 50
 MAX_LIMIT = 1000
+NO_REF = "_"  # It stands for an `_id` with invalid UTF-8, which no query can name.
 
 _CURSOR = "cursor"
 _CODEC: CodecOptions[dict[str, Any]] = CodecOptions(

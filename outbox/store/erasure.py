@@ -7,7 +7,7 @@ from typing import Any, cast
 import pymongo
 from pymongo.collection import Collection
 
-from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_ids
+from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_ids, can_address
 from outbox.model.event import KNOWN_FIELDS
 from outbox.model.names import Status
 from outbox.store.collections import (
@@ -95,13 +95,16 @@ class Erasure:
         Its poller may hold its deliveries in memory, and only the claim shows that they will come.
         """
         idle = {"$nor": [{"status": Status.CLAIMED, "claimExpiresAt": {"$gt": now}}]}
-        found = False
+        found = has_odd_ids = False
         for rows in self._scan(self._events, owned_by(tenant)):
-            found, ids = True, [row["_id"] for row in rows]
+            found, ids = True, [row["_id"] for row in rows if can_address(row["_id"])]
+            has_odd_ids |= len(ids) < len(rows)
             count = self._shards.delete(self._events, {"_id": among(ids)} | owned_by(tenant) | idle)
             if count < len(ids):
                 self.erase_payloads(ids, now)
             removed(count)
+        if has_odd_ids:
+            removed(self._shards.delete(self._events, owned_by(tenant) | idle))
         return found
 
     def remove_late(self, tenant: str, event_ids: Sequence[Any]) -> None:

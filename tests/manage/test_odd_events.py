@@ -45,6 +45,16 @@ def test_every_stored_event_can_be_listed_and_viewed(admin, db, drain, claimed):
         assert admin.events.get(event_id).event_id == event_id
 
 
+def test_an_id_that_is_not_utf8_stops_neither_an_export_nor_an_erasure(admin, db):
+    admin.for_tenant("acme").events.publish("k")
+    odd = bson.encode({"_id": "zz", "tenant": "acme", "routingKey": "k"}).replace(b"zz", b"\xff.")
+    db.outbox_events.insert_one(RawBSONDocument(odd))
+    *_, end = admin.tenants.export("acme")
+    assert end["data"]["event"] == 2
+    assert admin.tenants.erase("acme").events == 2
+    assert db.outbox_events.count_documents({}) == 0
+
+
 def test_a_duplicate_is_found_beside_the_event_that_holds_the_id(admin, db, drain):
     admin.events.publish("first", event_id="42", ordering_key=7)
     drain()
