@@ -140,6 +140,9 @@ def _check_ends(scope: Scope, binding: Binding) -> None:
     exchanges.get(binding.source)
     if binding.exchange is not None:
         exchanges.get(binding.exchange)
-        check_binding_depth(scope.store.bindings.between_exchanges(scope.tenant), binding)
+        # A chain that a token made must not stand in the administrator's way.
+        stored = scope.store.bindings.between_exchanges(scope.tenant)
+        chains = [one for one, by_token in stored.items() if scope.restricted or not by_token]
+        check_binding_depth(chains, binding)
     elif not scope.store.endpoints.load([str(binding.endpoint)], with_target=False):
         raise NotFound("the endpoint was deleted meanwhile")

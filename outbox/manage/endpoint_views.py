@@ -32,8 +32,8 @@ def info_of(scope: Scope, endpoint: Endpoint, now: datetime) -> EndpointInfo:
         values[one.name] = one.value_in(endpoint) if is_shown else None
     values |= {name: shown_error(scope, values[name]) for name in ("last_error", "problem")}
     target = dict(endpoint.target)
-    if not in_control and endpoint.kind is not Kind.HANDLER:
-        destination = "Managed by the administrator"
+    if not in_control:
+        destination = "Handler" if endpoint.kind is Kind.HANDLER else "Managed by the administrator"
     elif endpoint.kind in KINDS and (target or endpoint.kind is Kind.PULL):
         destination = spec_of(endpoint.kind).describe(target)
     else:

@@ -22,6 +22,7 @@ from outbox.store.collections import Document
 
 SAMPLE_KEY = "sample.event"
 
+_SAMPLE_ID = "sample"
 _WAIT_SECONDS = 2.0
 
 _FILTER_STEPS = 2_000_000  # They take about a second.
@@ -46,7 +47,11 @@ def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
         raise InvalidInput(f"the payload has {len(body):,} bytes, over the limit of {limit:,}")
     tenant = DEFAULT_TENANT if scope.tenant == EVERY_TENANT else scope.tenant
     return Event(
-        event_id="sample", routing_key=routing_key, body=body, tenant=tenant, created_at=scope.now()
+        event_id=_SAMPLE_ID,
+        routing_key=routing_key,
+        body=body,
+        tenant=tenant,
+        created_at=scope.now(),
     )
 
 
@@ -67,6 +72,9 @@ def is_bound(
             for source in keys
             for key in keys[source]
         ]
+    if scope.rights.portal and event.event_id == _SAMPLE_ID:
+        # Samples would spell out the staff's bindings between exchanges.
+        bindings = [one for one in bindings if one.exchange is None]
     table = RoutingTable(routes.exchanges(event.tenant), bindings)
     return endpoint.id in table.route(event.exchange, event.routing_key)
 

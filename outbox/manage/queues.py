@@ -14,7 +14,7 @@ from outbox.manage.scope import Section, check_room
 from outbox.manage.token_rules import check_words, default_options
 from outbox.manage.views import BindingInfo
 from outbox.model.endpoint import Endpoint, Kind
-from outbox.model.names import DEFAULT_EXCHANGE, MAX_NAME, check_name
+from outbox.model.names import MAX_NAME, check_name
 from outbox.model.topology import check_binding_key
 from outbox.store.catalog.endpoints import new_endpoint_id
 
@@ -50,7 +50,7 @@ class Queues(Section):
         check_words(scope, [check_binding_key(key)])
         Exchanges(scope).get(source)
         self._require(name)
-        endpoint = self._endpoint_for(name, target)
+        endpoint = self._endpoint_for(name, target, source, key)
         if not scope.store.queues.exists(scope.tenant, name):
             self._remove_endpoints(name)
             raise scope.missing("queue", name)
@@ -88,7 +88,8 @@ class Queues(Section):
                 return endpoint
         return None
 
-    def _endpoint_for(self, queue: str, target: Target) -> Endpoint:
+    def _endpoint_for(self, queue: str, target: Target, source: str, key: str) -> Endpoint:
+        """A new endpoint is made with its binding, so that a refusal of that leaves nothing."""
         scope = self._scope
         options = check_options(Kind.WEBHOOK, default_options(scope))
         while True:
@@ -99,7 +100,7 @@ class Queues(Section):
             new = Endpoint(new_endpoint_id(), scope.tenant, name, Kind.WEBHOOK)
             new = configured(scope, new, target, options)
             with suppress(lifecycle.NameTaken):
-                return lifecycle.create(scope, new, DEFAULT_EXCHANGE, (), queue)
+                return lifecycle.create(scope, new, source, [key], queue)
 
     def _free_name(self, queue: str) -> str:
         store, tenant = self._store, self._scope.tenant

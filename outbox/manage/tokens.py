@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
-from outbox.errors import ConfigurationError, InvalidInput
+from outbox.errors import ConfigurationError, InvalidInput, NotFound
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.rights import PERMISSIONS
 from outbox.manage.scope import Section
@@ -87,8 +87,10 @@ class Tokens(Section):
         """The token stops working at once, on every server. Returns its id."""
         scope = self._scope
         scope.require_administrator("revoke tokens")
-        # A whole token names its id too. The rest is secret, and no error may repeat it.
-        token_id = read_text("the token's id", token_id).strip().removeprefix(TOKEN_PREFIX)[:16]
+        given = read_text("the token's id", token_id).strip()
+        token_id = match[1] if (match := _TOKEN.fullmatch(given)) else given
+        if not re.fullmatch("[0-9a-f]{16}", token_id):  # It may be a secret, so it is not quoted.
+            raise NotFound("there is no such token: give its id from a listing, or the whole token")
         row = scope.store.tokens.find([token_id]).get(token_id)
         if row is None or scope.tenant not in (row["tenant"], EVERY_TENANT):
             raise scope.missing("token", token_id)

@@ -337,6 +337,42 @@ def test_a_portal_cannot_get_around_a_transform_on_another_exchange(admin, porta
     portal.endpoints.add("c", URL, keys="invoice.paid")
 
 
+def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, portal):
+    admin.exchanges.add("inner")
+    admin.bindings.add("events", "hush", exchange="inner")
+    admin.endpoints.add("a", URL, source="inner", keys="#", portal=True)
+    sample = {"payload": {}, "routing_key": "hush"}
+    assert admin.endpoints.preview("a", **sample).is_bound
+    assert not portal.endpoints.preview("a", **sample).is_bound
+
+
+def test_a_tokens_chain_of_exchanges_does_not_block_the_administrator(admin):
+    token, names = admin.restricted(), [f"x{number}" for number in range(10)]
+    for name in (*names, "ledger"):
+        token.exchanges.add(name)
+    for source, target in zip(names, [*names[1:], "events"], strict=True):
+        token.bindings.add(source, "#", exchange=target)
+    with pytest.raises(InvalidInput, match="11 hops"):
+        token.bindings.add("events", "#", exchange="ledger")
+    admin.bindings.add("events", "#", exchange="ledger")
+
+
+def test_a_link_whose_binding_is_refused_leaves_no_endpoint(admin):
+    admin.tenants.set_limits("default", max_endpoints=2)
+    token = admin.restricted()
+    token.endpoints.add("a", URL, keys=[f"k{number}" for number in range(200)])
+    token.queues.add("q")
+    with pytest.raises(Forbidden, match="200 bindings"):
+        token.queues.bind("q", URL, source="events", key="more", method="POST")
+    assert only(admin.endpoints.list()).name == "a"
+
+
+def test_revoking_quotes_nothing_that_may_be_a_secret(admin):
+    with pytest.raises(NotFound) as refusal:
+        admin.tokens.revoke("abcd" * 16)
+    assert "abcd" not in str(refusal.value)
+
+
 @pytest.mark.parametrize("key", ["#.a" * 50, "a." * 100])
 def test_a_portals_keys_are_bounded_before_they_are_matched(admin, portal, monkeypatch, key):
     admin.endpoints.add("a", URL, keys="order.paid", transform="{}", portal=True)

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from pymongo import ReturnDocument, UpdateOne
+from pymongo.errors import DuplicateKeyError
 
+from outbox.errors import Conflict
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, State, stored_limits
 from outbox.model.names import EVERY_TENANT
 from outbox.model.topology import Binding, ExchangeType
@@ -93,7 +95,12 @@ class EndpointCatalog:
         """Store its target and options, unless its revision has moved on since it was read."""
         query = {"_id": endpoint.id, "revision": endpoint.revision}
         cleared = unset("problem", *(() if endpoint.options else ["options"]))
-        return self._change(query, {"$set": _configuration(endpoint), "$unset": cleared})
+        try:
+            return self._change(query, {"$set": _configuration(endpoint), "$unset": cleared})
+        except DuplicateKeyError:
+            raise Conflict(
+                f"the portal has just got another {endpoint.portal_name!r}: keep this one hidden"
+            ) from None
 
     def pause(self, endpoint_id: str) -> Endpoint | None:
         update = {"$set": {"state": State.PAUSED}, "$unset": unset("disabledReason")}
