@@ -53,8 +53,11 @@ def record(
     )
     for job in open_jobs:
         job.settled = bool(finished) and job.run.delivery_id in sole
-    _finish(store, [job for job in open_jobs if not job.successor], now)
-    successors = start_successors(store, settings, [j for j in open_jobs if j.successor], worker)
+    lost = _finish(store, [job for job in open_jobs if not job.successor], now)
+    passing_on = [job for job in open_jobs if job.successor]
+    successors = start_successors(store, settings, passing_on, worker)
+    if lost or len(successors) < len(passing_on):
+        store.erasure.erase_late_responses([job.run for job in open_jobs])
     for job in jobs:
         _count(store, job, now)
     return successors
@@ -73,7 +76,8 @@ def finish_sole_events(store: Store, events: Mapping[str, EventRef], now: dateti
     return store.event_locks.write_around(list(events.values()), finish)[0] == len(events)
 
 
-def _finish(store: Store, jobs: list[Job], now: datetime) -> None:
+def _finish(store: Store, jobs: list[Job], now: datetime) -> int:
+    """Return how many of the claims had ended already."""
     groups: dict[Decision, list[Run]] = defaultdict(list)
     for job in jobs:
         if not job.settled:
@@ -84,6 +88,7 @@ def _finish(store: Store, jobs: list[Job], now: datetime) -> None:
             "%d claims had ended before their outcome was stored, so those events may arrive twice",
             lost,
         )
+    return lost
 
 
 def _ends_its_event(job: Job) -> bool:

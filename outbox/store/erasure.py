@@ -7,7 +7,14 @@ from typing import Any, cast
 import pymongo
 from pymongo.collection import Collection
 
-from outbox.model.delivery import CANCELLED, ENDPOINT_DELETED, EXPIRED, attempt_ids, can_address
+from outbox.model.delivery import (
+    CANCELLED,
+    ENDPOINT_DELETED,
+    EXPIRED,
+    Run,
+    attempt_ids,
+    can_address,
+)
 from outbox.model.event import KNOWN_FIELDS
 from outbox.model.names import Status
 from outbox.store.collections import (
@@ -85,6 +92,20 @@ class Erasure:
         claimed = {"_id": among(event_ids), "outbox.revision": {"$type": "int"}}
         self._shards.update(self._events, claimed, {"$inc": {"outbox.revision": 1}})
         self._shards.update(self._events, {"_id": among(event_ids)} | error, erased)
+
+    def erase_late_responses(self, runs: Sequence[Run]) -> None:
+        """An erasure does not wait for a worker whose claim has ended, so the worker does this."""
+        query = {"_id": among(run.event_document_id for run in runs), ERASED_AT: PRESENT}
+        if erased := [row["_id"] for row in self._events.find(query, ["_id"], hint=BY_ID)]:
+            self.erase_responses(erased, self.identities(erased))
+        ids = {"_id": among(run.delivery_id for run in runs)}
+        stored = {row["_id"] for row in self._deliveries.find(ids, ["_id"], hint=BY_ID)}
+        if gone := [
+            {"_id": run.delivery_id, "attempts": run.attempt, "endpoint": run.endpoint_id}
+            for run in runs
+            if run.delivery_id not in stored
+        ]:
+            self._shards.delete(self._attempts, self._erase_copies_on_endpoints(gone))
 
     def remove_tokens(self, tenant: str) -> None:
         self._collections.named("tokens").delete_many({"tenant": tenant})

@@ -107,6 +107,28 @@ def test_an_erasure_waits_for_the_response_to_a_request_under_way(
     assert traces(db) == set()
 
 
+@pytest.mark.parametrize("erase", ["payload", "tenant"])
+@pytest.mark.parametrize("status", [200, 500])
+def test_a_worker_that_outlived_its_claim_stores_no_response_after_an_erasure(
+    admin, db, drain, receiver, erase, status
+):
+    acme = admin.for_tenant("acme")
+
+    def respond(request):
+        reset = {"$set": {"status": "PENDING"}, "$unset": {"run": "", "claimExpiresAt": ""}}
+        db.outbox_deliveries.update_many({"status": "CLAIMED"}, reset)
+        acme.events.erase_payload("e") if erase == "payload" else admin.tenants.erase("acme")
+        return status, {}, request.body.decode()
+
+    receiver.respond = respond
+    acme.endpoints.add("slow", receiver.url(), keys="k")
+    acme.events.publish("k", TEXT, event_id="e")
+    drain()
+    assert len(receiver.requests) == 1
+    assert traces(db) == set()
+    assert db.outbox_attempts.count_documents({}) == (erase == "payload")
+
+
 def test_the_answer_to_a_batch_leaves_no_copy_with_another_tenant(admin, db, drain, receiver):
     receiver.respond = lambda request: (200, {}, request.body.decode())
     admin.for_tenant("*").endpoints.add(
