@@ -1,10 +1,11 @@
 """Paging along an index, with a bound on the work for one page whatever the filters are.
 
 Each filter has an index, but their combinations have none. So a page walks the index that
-covers the most ground, and stops early, with a position to go on from, once it has looked at
+covers the most ground, and stops early, with a position to go on from, once it has looked at up to
 `WINDOWS` documents.
 """
 
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -94,7 +95,10 @@ def walk(
         return Found(rows[:limit], scans[0].position(rows[limit]) if len(rows) > limit else None)
     exact = [scan for scan in scans if all(scan.equal.get(k) == v for k, v in query.items())]
     rows = []
-    for window in WINDOWS:
+    # An index holds other tenants' entries too. If the windows were fixed, a caller could fill
+    # them with entries of their own, and learn from the cursor whether there is one more.
+    *first, last = WINDOWS
+    for window in (*first, last - secrets.randbelow(last // 2 + 1)):
         scan, edge = (exact or scans)[0], None
         if round_cursor and not exact:
             scan, edge = _widest(scans, floor, after, window + limit)
