@@ -33,10 +33,13 @@ class EventPublishing(Section):
         """Check all of up to 1,000 events, then store them in order."""
         return receipts_of(self.store_checked([self.check_many(events)])[0])
 
+    def check_may_publish(self) -> None:
+        self._scope.require("publish", not_for_portal="publish")
+
     def check_many(self, events: Iterable[NewEvent]) -> Drafts:
         """Turn one request's events into documents. It does not call MongoDB."""
         scope = self._scope
-        scope.require("publish", not_for_portal="publish")
+        self.check_may_publish()
         tenant = scope.one_tenant("publish")
         batch = tuple(islice(events, MAX_BATCH + 1))
         for index, event in enumerate(batch):

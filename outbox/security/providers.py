@@ -23,6 +23,7 @@ MAX_SECRET = 1024
 _BODY_HASH = "sha256"
 _HEADER_NAME = "[A-Za-z0-9_-]+"
 _PLACE = (f"header:{_HEADER_NAME}|body:.+", "such as header:X-Event or body:data.id")
+_MAX_SIGNATURES = 20  # With a public key, each costs a pass over the body.
 _NO_MATCH = "the signature does not match: check the secret, and that the body is unchanged"
 _TOO_OLD = "the timestamp is over five minutes off: the request is old, or a clock is wrong"
 
@@ -173,6 +174,8 @@ class Verifier:
         # `ID.TIME.BODY` is signed, so such an id could be the start of another request's body.
         if re.search(r"\.[0-9]{10}(\.|$)", headers.get("webhook-id", "")):
             raise BadSignature("the header webhook-id has a time between dots: send another id")
+        if len(headers.get("webhook-signature", "").split(" ")) > _MAX_SIGNATURES:
+            raise BadSignature(f"the request has over {_MAX_SIGNATURES} signatures: send fewer")
         for verifier in self._standard:
             try:
                 verifier.verify(body, headers, json_parse=False)

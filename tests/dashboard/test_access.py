@@ -36,7 +36,8 @@ def test_signing_in_leads_on_to_our_own_pages_alone(site):
     wanted = "/ui/events?status=FAILED&tenant=acme"
     assert Visitor(site).open(wanted).press("Sign in", token=f" {ADMIN_TOKEN}\n").path == wanted
     visitor = Visitor(site)
-    for back in ("//elsewhere.invalid", "https://elsewhere.invalid/", "/\\x", "/ui/..//x", "/\n"):
+    elsewhere = ("//elsewhere.invalid", "https://elsewhere.invalid/")
+    for back in (*elsewhere, "/\\x", "/ui/..//x", "/ui/%2e%2E/x", "/\n"):
         action, fields = visitor.open("/ui/sign-in").form("Sign in")
         fields |= {"token": ADMIN_TOKEN, "back": back}
         answer = visitor.post(action, fields, 303, allow_redirects=False).response

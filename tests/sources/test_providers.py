@@ -99,6 +99,13 @@ def test_the_start_of_a_signed_body_cannot_be_moved_into_the_id():
         Verifier("standard", [SECRET], {}).verify(b"forged", moved)
 
 
+def test_a_request_cannot_have_signatures_checked_without_end():
+    headers = standard(int(time.time()))
+    headers["webhook-signature"] = "v1,AAAA " * 20 + headers["webhook-signature"]
+    with pytest.raises(BadSignature, match="over 20 signatures"):
+        Verifier("standard", [SECRET], {}).verify(BODY, headers)
+
+
 def test_any_v1_signature_of_stripe_may_match_but_no_other_scheme():
     verifier, header = Verifier("stripe", [SECRET], {}), stripe(None)["Stripe-Signature"]
     assert verifier.verify(BODY, {"stripe-signature": header.replace(",", ",v1=00,v0=00,")}).id

@@ -129,6 +129,12 @@ def test_one_tenants_pages_leave_slots_for_the_others(api, admin, monkeypatch):
             may_end.set()
 
 
+def test_a_batch_of_a_caller_that_may_not_publish_is_not_even_read(api, admin, monkeypatch):
+    monkeypatch.setattr(Request, "stream", lambda self: 1 / 0)
+    reader = api.using(admin.tokens.create(scopes=["read"]).token)
+    problem(reader.post("event-batches", json={"events": [EVENT]}), 403)
+
+
 def test_each_sender_gets_half_of_the_room_for_bodies_and_gives_it_back(api, admin, monkeypatch):
     monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 480_000)
     customer = api.using(admin.for_tenant("acme").tokens.create().token)

@@ -85,6 +85,11 @@ class _OneEvent(JsonRoute):
 
 
 class _ManyEvents(JsonRoute):
+    async def authenticate(self, request: Request) -> None:
+        """Only a caller that may publish gets room for a body of this size."""
+        await super().authenticate(request)
+        request.state.admin.events.check_may_publish()
+
     def body_limit(self, settings: Settings) -> int:
         return MAX_BATCH_BYTES * 3 // 2
 
@@ -97,10 +102,10 @@ class _Write(NamedTuple):
 
 def store_together(access: Access, writes: list[_Write]) -> Sequence[Outcome]:
     """The requests have one tenant and the same limits, so the first to arrive acts for all."""
-    first = min((write.admin for write in writes), key=lambda admin: admin.arrived_at or 0)
     are_live = access.are_live([write.token for write in writes])
-    allowed = [write.drafts for write in compress(writes, are_live)]
-    outcomes = iter(first.events.store_checked(allowed) if allowed else ())
+    live = list(compress(writes, are_live))
+    first = min(live or writes, key=lambda write: write.admin.arrived_at or 0).admin
+    outcomes = iter(first.events.store_checked([write.drafts for write in live]) if live else ())
     return [next(outcomes) if is_live else Unauthorized(UNKNOWN_TOKEN) for is_live in are_live]
 
 

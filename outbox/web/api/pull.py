@@ -33,7 +33,9 @@ class ConsumerRoute(JsonRoute):
         if (token := bearer_token(request)).startswith(SECRET_PREFIX):
             endpoints = request.app.state.admin.endpoints
             find = partial(endpoints.consumer, request.path_params["name"], secret=token)
-            request.state.consumer = await _run(request, find)
+            slots = request.app.state.slots
+            async with slots.share_of("pull logins"):  # A flood at the sources must not delay them.
+                request.state.consumer = await slots.run(find)
         else:
             await super().authenticate(request)
 

@@ -27,6 +27,6 @@ class Links:
 
     def own(self, url: str | None) -> str | None:
         """Return `url` only if it is one of ours, so that no redirect leads to another site."""
-        page = rf"{re.escape(self.pages)}(/[\w%*~-][\w%*~.-]*)*"
+        page = rf"{re.escape(self.pages)}(/(?!%2[eE])[\w%*~-][\w%*~.-]*)*"
         pattern = rf"({re.escape(self.home)}|{page})(\?[!-~]*)?"
         return url if url and re.fullmatch(pattern, url, re.ASCII) else None
