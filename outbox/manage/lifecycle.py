@@ -14,7 +14,7 @@ from outbox.manage.bindings import bind
 from outbox.manage.endpoint_options import differences
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.scope import Scope, check_room
-from outbox.manage.token_rules import authorized, check_subscriptions
+from outbox.manage.token_rules import authorized, check_subscriptions, check_words
 from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import MAX_NAME, check_name
 from outbox.model.topology import Binding
@@ -112,6 +112,7 @@ def update(
         changes = differences(scope, old, new)
         bound = set() if keys is None else store.bindings.keys_of(scope.tenant, source, old.id)
         if keys is not None and bound != set(keys):
+            check_words(scope, set(keys) - bound)
             check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
         if not changes and new.portal_options == old.portal_options:

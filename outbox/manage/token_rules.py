@@ -128,14 +128,12 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     endpoints = scope.store.endpoints.load(scope.webhook_ids() if new_keys else ())
     if not (screened := {id_ for id_, one in endpoints.items() if _is_screened(one)}):
         return
-    if any({"*", "#"} & set(key.split(".")) for key in new_keys):
+    # Other keys would let the customer guess at the staff's bindings between exchanges.
+    if not set(new_keys) <= scope.store.event_types.keys():
         raise Forbidden("some event types were set up for you: choose the others one by one")
-    check_words(scope, new_keys)
     routes = scope.store.routes
     bindings = [
-        replace(binding, only=None)  # The catalogue is left aside, since a type may join it later.
-        for binding in routes.bindings(scope.tenant)
-        if binding.exchange or binding.endpoint in screened
+        one for one in routes.bindings(scope.tenant) if one.exchange or one.endpoint in screened
     ]
     bindings += [
         Binding(DEFAULT_EXCHANGE, key, _NEW_SUBSCRIBER, to_tenant=True) for key in new_keys

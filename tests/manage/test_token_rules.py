@@ -3,6 +3,7 @@
 import base64
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import bson
 import pytest
@@ -12,6 +13,7 @@ from outbox.errors import RateLimited
 from outbox.manage import previews
 from outbox.manage.views import Replayed
 from outbox.routing import RoutingTable
+from outbox.store import paging
 from tests.endpoints.webhook.test_credentials import pki  # noqa: F401
 from tests.manage.helpers import URL, only, staffs_name
 from tests.support.waiting import wait_for
@@ -152,8 +154,13 @@ def test_a_tokens_bindings_are_limited_in_number_and_in_words(admin, portal):
 def test_a_change_keeps_its_audit_entry_when_its_keys_are_refused(admin, store, monkeypatch):
     monkeypatch.setattr(store.schema, "is_standalone", lambda: True)
     admin.endpoints.add("a", URL)
-    with pytest.raises(Forbidden):
-        admin.restricted().endpoints.update("a", url=ELSEWHERE, keys=["." * 16])
+    admin.tenants.set_limits("default", max_endpoints=1)
+    update = partial(admin.restricted().endpoints.update, "a", url=ELSEWHERE)
+    with pytest.raises(Forbidden, match="16 words"):
+        update(keys=["." * 16])
+    assert admin.endpoints.get("a").destination == URL
+    with pytest.raises(Forbidden, match="100 bindings"):
+        update(keys=[f"k{number}" for number in range(101)])
     assert admin.endpoints.get("a").destination == ELSEWHERE
     assert admin.audit_log.list(action="endpoint.updated").items
 
@@ -301,6 +308,7 @@ def test_a_portal_changes_its_own_options_but_not_those_of_the_staff(
 def test_a_portal_cannot_get_around_the_staffs_transform_or_filter(admin, portal, db, option):
     endpoints, bindings = portal.endpoints, portal.bindings
     endpoints.add("a", URL, keys="order.*")
+    admin.event_types.put("refund.issued")
     endpoints.add("b", URL, keys="refund.issued", **option)
     admin.endpoints.update(staffs_name(admin, "a"), **option)
     before = db.command("dbHash")["md5"]
@@ -308,6 +316,7 @@ def test_a_portal_cannot_get_around_the_staffs_transform_or_filter(admin, portal
         lambda: endpoints.add("c", URL, keys="order.paid"),
         lambda: endpoints.add("c", URL, keys="order.paid", **option),
         lambda: endpoints.add("c", URL, keys="order.not_yet_catalogued"),
+        lambda: endpoints.add("c", URL, keys="a.guess.at.a.hidden.binding"),
         lambda: endpoints.add_pull("c", keys="#"),
         lambda: endpoints.update("b", description="Mine.", keys=["refund.issued", "*.paid"]),
         lambda: bindings.add("events", "order.paid", endpoint="b"),
@@ -328,6 +337,8 @@ def test_a_portal_cannot_get_around_the_staffs_transform_or_filter(admin, portal
 
 
 def test_a_portal_cannot_get_around_a_transform_on_another_exchange(admin, portal):
+    for key in ("refund.issued", "invoice.paid"):
+        admin.event_types.put(key)
     admin.exchanges.add("orders")
     admin.endpoints.add("a", URL, source="orders", keys="#", transform="{}", portal=True)
     portal.endpoints.add("b", URL, keys="refund.issued")
@@ -344,6 +355,16 @@ def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, p
     sample = {"payload": {}, "routing_key": "hush"}
     assert admin.endpoints.preview("a", **sample).is_bound
     assert not portal.endpoints.preview("a", **sample).is_bound
+
+
+def test_where_a_page_stops_does_not_count_the_events_of_others(admin, drain, monkeypatch):
+    monkeypatch.setattr(paging, "WINDOWS", (20,))
+    for tenant, key, count in ("other", "hush", 17), ("default", "own", 30):
+        for _ in range(count):
+            admin.for_tenant(tenant).events.publish(key)
+            drain()
+    listing = partial(admin.restricted().events.list, routing_key="hush", limit=1)
+    assert {bool(listing().next_cursor) for _ in range(100)} == {True, False}
 
 
 def test_a_tokens_chain_of_exchanges_does_not_block_the_administrator(admin):
