@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TypedDict, cast
 
+from pymongo import WriteConcern
+
 from outbox.model.names import EVERY_TENANT
 from outbox.security import SecretBox
 from outbox.store.collections import BY_ID, Collections, Document, ids_under, insert_unless_taken
@@ -67,7 +69,9 @@ class Sources:
             "$set": {f"refusals.{key}.reason": reason, f"refusals.{key}.at": now},
             "$inc": {f"refusals.{key}.count": 1},
         }
-        self._sources.update_one({"_id": source_id}, update)
+        # Anyone can cause this write, so it does not wait for a majority.
+        quick = self._sources.with_options(write_concern=WriteConcern(1))
+        quick.update_one({"_id": source_id}, update)
 
     def delete(self, source_id: str) -> None:
         self._sources.delete_one({"_id": source_id})
