@@ -16,7 +16,8 @@ from outbox.model.delivery import (
     can_address,
 )
 from outbox.model.event import KNOWN_FIELDS
-from outbox.model.names import Status
+from outbox.model.names import EVERY_TENANT, Status
+from outbox.model.tasks import TASKS_TENANT
 from outbox.store.collections import (
     ABSENT,
     BY_ID,
@@ -152,6 +153,9 @@ class Erasure:
                 named(name).delete_many({"tenant": tenant})
             for name in ("queues", "series"):
                 named(name).delete_many({"_id": ids_under(tenant)})
+            # Their latest error may quote an event of the tenant that is gone already.
+            shared = {"tenant": among([EVERY_TENANT, TASKS_TENANT]), "lastError": PRESENT}
+            self._collections.endpoints.update_many(shared, {"$set": {"lastError": ERASED}})
             blank = {"$set": {"subject": "", "details": {}}, "$unset": {"actorName": ""}}
             named("audit").update_many({"tenant": tenant}, blank)
 

@@ -143,6 +143,20 @@ def test_the_answer_to_a_batch_leaves_no_copy_with_another_tenant(admin, db, dra
     assert traces(db) == set()
 
 
+def test_an_erasure_takes_the_error_that_a_discarded_event_left_on_a_handler(admin, db, drain):
+    @handler("ledger", keys="k")
+    def book(event):
+        raise ValueError(event.body)
+
+    acme = admin.for_tenant("acme")
+    acme.events.publish("k", TEXT, event_id="e")
+    drain(max_attempts=1)
+    acme.events.discard("e")
+    assert traces(db) == {"outbox_endpoints"}
+    admin.tenants.erase("acme")
+    assert traces(db) == set()
+
+
 def test_erasing_by_ref_takes_the_duplicates_of_that_tenant_too(admin, db, drain):
     for tenant, id_, payload in (("acme", 7, TEXT), ("acme", "7", TEXT), ("other", 7, "kept")):
         event = {"tenant": tenant, "eventId": id_, "routingKey": "k", "payload": payload}
