@@ -113,7 +113,8 @@ class JsonReader:
             self._refuse(f"there is more after the JSON value: {fix}")
 
     def unexpected(self, wanted: str) -> NoReturn:
-        found = self._data[self._at : self._at + 20].decode(errors="replace").partition("\n")[0]
+        """The error quotes one character, since more could be a secret."""
+        found = self._data[self._at : self._at + 4].decode(errors="replace")[:1]
         self._refuse(f"expected {wanted}, but found {repr(found) if found else 'the end'}")
 
     def _expect(self, mark: str, wanted: str = "") -> None:

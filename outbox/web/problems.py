@@ -93,7 +93,7 @@ def for_outsiders(error: OutboxError) -> str:
     """Word an error for anyone but the administrator, who alone can change a setting."""
     if (status := status_of(error)) == 503:
         return "ask the people who run this service to look at its log"
-    cause, _, advice = str(error).partition(": ")
+    cause, _, advice = str(error).rpartition(": ")
     if "OUTBOX_ALLOW_NETWORKS" in advice:
         return f"{cause}: give a URL that can be reached from the internet"
     return cause if status in (400, 413) and "OUTBOX_" in advice else str(error)

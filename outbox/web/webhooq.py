@@ -28,7 +28,7 @@ _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
 _OF_THE_MESSAGE = ("x-wq-", "idempotency-key")  # These only look like credentials.
 # Proxies and load balancers describe the caller, or vouch for it, in headers with these words.
-_IDENTITY = re.compile("cert|envoy|forwarded|oidc|principal|real-ip|remote-|verif")
+_IDENTITY = re.compile("baggage|cert|envoy|forwarded|-ip$|oidc|principal|remote-|verif")
 # Every repeat is possessive, so that no header makes the match backtrack.
 _PARAMETER = r'\s*+;\s*+([\w*.-]++)\s*+(?:=\s*+(?:"([^"]*+)"|([^\s;,"]*+)))?'
 _LINK = re.compile(rf"\s*+<([^<>]*+)>((?:{_PARAMETER})*+)\s*+;?\s*+(?:,|$)")

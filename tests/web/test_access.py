@@ -29,6 +29,14 @@ def test_a_tenant_is_told_of_no_setting(api, admin):
     private = {"name": "a", "url": "http://10.0.0.1/"}  # It is refused before any connection.
     assert "OUTBOX_ALLOW_NETWORKS" in problem(api.post("endpoints", json=private), 400)
     assert problem(tenant.post("endpoints", json=private), 400).endswith("from the internet")
+    batch = {"events": [{"routingKey": "k", "payload": "x" * 1_100_000}]}
+    detail = problem(tenant.post("event-batches", json=batch), 413)
+    assert "over the limit" in detail
+    assert "OUTBOX_" not in detail
+
+
+def test_a_mistake_in_json_quotes_no_secret(api):
+    assert "hush" not in problem(api.post("endpoints", data='{"secret" "hush"}'), 400)
 
 
 def test_a_short_token_is_refused_where_it_alone_would_protect_cookies(settings):

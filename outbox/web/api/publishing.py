@@ -62,7 +62,14 @@ class Batch(Body):
     events: list[Event] = Field(max_length=MAX_BATCH)
 
 
-class _OneEvent(JsonRoute):
+class _Publishing(JsonRoute):
+    async def authenticate(self, request: Request) -> None:
+        """Only a caller that may publish gets room for bodies of these sizes."""
+        await super().authenticate(request)
+        request.state.admin.events.check_may_publish()
+
+
+class _OneEvent(_Publishing):
     def body_limit(self, settings: Settings) -> int:
         """This leaves room for base64 or escapes. The payload's own limit is checked later."""
         return 2 * settings.max_payload + _ENVELOPE
@@ -84,12 +91,7 @@ class _OneEvent(JsonRoute):
         return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
 
 
-class _ManyEvents(JsonRoute):
-    async def authenticate(self, request: Request) -> None:
-        """Only a caller that may publish gets room for a body of this size."""
-        await super().authenticate(request)
-        request.state.admin.events.check_may_publish()
-
+class _ManyEvents(_Publishing):
     def body_limit(self, settings: Settings) -> int:
         return MAX_BATCH_BYTES * 3 // 2
 
