@@ -213,7 +213,11 @@ class Deliveries(Section):
     def _views(self, rows: Sequence[DeliveryRow]) -> Sequence[DeliveryInfo]:
         scope, now = self._scope, self._scope.now()
         endpoints = scope.store.endpoints.load({row["endpoint"] for row in rows}, with_target=False)
-        failed = [row for row in rows if row["status"] == Status.FAILED]
+        if scope.restricted:  # A hidden endpoint may be newer than the listing's filter.
+            hidden = {id_ for id_, endpoint in endpoints.items() if endpoint.is_hidden}
+            rows = [row for row in rows if row["endpoint"] not in hidden]
+        may_replay = scope.rights.may("manage")
+        failed = [row for row in rows if may_replay and row["status"] == Status.FAILED]
         obstacles = replays.obstacles(scope, failed, Status.FAILED)
         replayable = {row["_id"] for row, found in zip(failed, obstacles, strict=True) if not found}
 

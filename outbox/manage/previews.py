@@ -67,8 +67,9 @@ def is_bound(
         check_words(scope, [key for own in keys.values() for key in own])
         bindings = [one for one in bindings if one.endpoint != endpoint.id]
         to_tenant = endpoint.kind in CUSTOMER_KINDS and endpoint.tenant == event.tenant
+        only = scope.store.event_types.keys() if scope.rights.portal else None
         bindings += [
-            Binding(source, key, endpoint.id, to_tenant=to_tenant)
+            Binding(source, key, endpoint.id, only=only, to_tenant=to_tenant)
             for source in keys
             for key in keys[source]
         ]

@@ -172,6 +172,24 @@ def test_a_token_cannot_take_the_id_of_a_task_or_a_notice(admin, outbox, drain, 
     assert not admin.restricted().events.publish("k", event_id="outbox-order-7").duplicate
 
 
+def test_a_tenants_bulk_replay_takes_its_untracked_tasks(admin, outbox, drain, step, monkeypatch):
+    outbox.enqueue(step.s("a"), track=False)
+    monkeypatch.setattr(step.app, "producer_or_acquire", lambda: 1 / 0)
+    drain(max_attempts=1)
+    assert admin.deliveries.replay_matching().replayed == 1
+    assert len(admin.deliveries.list(status="PENDING").items) == 1
+
+
+def test_a_token_sees_no_delivery_to_a_queue_that_is_newer_than_its_filter(
+    admin, store, outbox, drain, step, monkeypatch
+):
+    outbox.enqueue(step.s("a"))
+    drain()
+    monkeypatch.setattr(type(store.tenants), "hidden_endpoint_ids", lambda _: frozenset())
+    assert len(admin.deliveries.list().items) == 1
+    assert not admin.restricted().deliveries.list().items
+
+
 def test_a_token_cannot_route_a_task_again(db, admin, outbox, drain, step):
     outbox.enqueue(step.s("a"))
     db.outbox_events.update_one({}, {"$set": {"payload": b"not a message"}})

@@ -355,6 +355,7 @@ def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, p
     sample = {"payload": {}, "routing_key": "hush"}
     assert admin.endpoints.preview("a", **sample).is_bound
     assert not portal.endpoints.preview("a", **sample).is_bound
+    assert not portal.endpoints.preview(bindings={"events": ["#"]}, **sample).is_bound
 
 
 def test_where_a_page_stops_does_not_count_the_events_of_others(admin, drain, monkeypatch):

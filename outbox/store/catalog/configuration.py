@@ -10,6 +10,7 @@ from pymongo.errors import DuplicateKeyError
 from outbox.errors import Conflict
 from outbox.model.endpoint import CUSTOMER_KINDS, Endpoint, State, stored_limits
 from outbox.model.names import EVERY_TENANT
+from outbox.model.tasks import TASKS_TENANT
 from outbox.model.topology import Binding, ExchangeType
 from outbox.store.catalog.circuits import HEALTH_FIELDS
 from outbox.store.collections import (
@@ -75,7 +76,8 @@ class EndpointCatalog:
 
     def ids(self, tenant: str) -> list[str]:
         """The ids of the endpoints that the tenant's events can reach."""
-        return [row["_id"] for row in self._endpoints.find(_serving(tenant), {"_id": 1})]
+        query = {"$or": [_serving(tenant), {"tenant": TASKS_TENANT}]}
+        return [row["_id"] for row in self._endpoints.find(query, {"_id": 1})]
 
     def ids_for_every_tenant(self) -> list[str]:
         return self._endpoints.distinct("_id", {"tenant": EVERY_TENANT})

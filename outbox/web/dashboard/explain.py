@@ -163,6 +163,8 @@ def _failed(delivery: DeliveryInfo) -> Explanation:
     if delivery.blocks_key:
         text += f" Later events with the ordering key “{delivery.ordering_key}” wait behind it."
         return Explanation(text, ("replay", "release"))
+    if delivery.reason == Reason.CANCELLED and not delivery.replayable:
+        return Explanation(text)
     return Explanation(text + _ONLY_A_REPLAY, ("replay",))
 
 
