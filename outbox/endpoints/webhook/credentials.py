@@ -87,8 +87,10 @@ def _certificates(what: str, pem: str) -> list[x509.Certificate]:
         raise InvalidInput(f"{what} is shown, so it must hold no private key: give the key apart")
     try:
         certificates = x509.load_pem_x509_certificates(pem.encode())
-        certificates[0].subject.rfc4514_string()  # Pages show it, and it is parsed only when read.
-    except ValueError:
+        # Pages show these two, which are parsed only when they are read.
+        certificates[0].subject.rfc4514_string()
+        certificates[0].not_valid_after_utc.isoformat()
+    except (ValueError, x509.InvalidVersion):
         raise InvalidInput(
             f"{what} must be in PEM form, which starts with -----BEGIN CERTIFICATE-----"
         ) from None

@@ -282,7 +282,12 @@ def test_secrets_are_sealed_and_outlast_every_change(admin, db, store, rig, rece
 def test_bad_credentials_are_refused_by_their_field(admin, receiver, pki, tmp_path):
     tls, login = pki[1], Issuer(receiver).option
     other_key = (tmp_path / "server.pem").read_text()
+    der = x509.load_pem_x509_certificate(tls["ca"].encode()).public_bytes(
+        serialization.Encoding.DER
+    )
+    version_7 = ssl.DER_cert_to_PEM_cert(der.replace(b"\xa0\3\2\1\2", b"\xa0\3\2\1\7", 1))
     for options, field, said in [
+        ({"tls": {"ca": version_7}}, "tls.ca", "PEM"),
         ({"tls": tls | {"ca": "hunter2"}}, "tls.ca", "PEM"),
         ({"tls": tls | {"client_key": None}}, "tls.client_key", "private key"),
         ({"tls": tls | {"client_key": other_key}}, "tls.client_key", "does not belong"),
