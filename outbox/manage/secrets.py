@@ -29,7 +29,12 @@ class EndpointSecrets(Section):
         return key
 
     def rotate_secret(
-        self, name: str, *, secret: str | None = None, overlap: Duration = DEFAULT_OVERLAP
+        self,
+        name: str,
+        *,
+        secret: str | None = None,
+        overlap: Duration = DEFAULT_OVERLAP,
+        revision: int | None = None,
     ) -> str:
         """Return a new secret. During `overlap` the old one signs, or logs in, too."""
         scope = self._scope
@@ -37,6 +42,7 @@ class EndpointSecrets(Section):
         endpoint, of_kind = self._with_secret(name)
 
         def edit(old: Endpoint) -> Endpoint:
+            lifecycle.check_revision(old, revision)
             target = scope.open(old)
             rotated = of_kind.rotate(target, secret=secret, overlap_until=until)
             return configured(scope, old, replace(rotated, options=target.options), {})

@@ -169,6 +169,14 @@ def test_both_secrets_sign_during_the_overlap_and_only_the_new_after(admin, drai
     assert valid == [[True, True, False], [False, False, True]]
 
 
+def test_of_two_rotations_from_one_revision_the_second_is_refused(admin):
+    revision = admin.endpoints.add("a", URL).revision
+    secret = admin.endpoints.rotate_secret("a", revision=revision)
+    with pytest.raises(Conflict, match="has changed"):
+        admin.endpoints.rotate_secret("a", revision=revision)
+    assert admin.endpoints.secret("a") == secret
+
+
 def test_reseal_lets_the_old_key_go(admin, settings):
     def with_keys(key, old=()):
         keys = {"secret_key": key * 32, "old_secret_keys": old}

@@ -43,5 +43,7 @@ def rotate(request: PageRequest) -> Response:
             "to get a new secret, open the endpoint and rotate again"
         )
     overlap = request.typed("overlap") or DEFAULT_OVERLAP
-    request.owner.endpoints.rotate_secret(endpoint.name, overlap=overlap)
+    request.owner.endpoints.rotate_secret(
+        endpoint.name, overlap=overlap, revision=endpoint.revision
+    )
     return redirect(request, endpoint, overlap[:32])
