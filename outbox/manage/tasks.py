@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple, cast
@@ -11,7 +11,7 @@ from bson import Timestamp
 
 from outbox.dispatch.intake import Intake
 from outbox.endpoints.handler.declaring import task_endpoints
-from outbox.errors import Conflict, InvalidInput, NotFound
+from outbox.errors import Conflict, InvalidEvent, InvalidInput, NotFound
 from outbox.manage import replays
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
@@ -120,7 +120,8 @@ class Tasks(Section):
         with self._audited("task.cancelled", task_id, steps):
             if any(step.info.state == "running" for step in waiting):
                 raise _running()
-            ids = [s.delivery["_id"] if s.delivery else self._route(s.event) for s in waiting]
+            ids = [step.delivery["_id"] for step in waiting if step.delivery]
+            ids += [id_ for step in waiting if not step.delivery for id_ in self._route(step.event)]
             store.deliveries.cancel_unless_running(ids, self._scope.now())
         replays.settle_now(self._scope)
         if (task := self.get(task_id)).state in (*OPEN_STATES, "succeeded"):
@@ -232,18 +233,24 @@ class Tasks(Section):
                 finished_at=row.get("finishedAt"),
             )
 
-    def _route(self, event: Document) -> str:
-        """Give the task a cancelled delivery before a poller does, and return its id."""
+    def _route(self, event: Document) -> Sequence[str]:
+        """Give the task a cancelled delivery before a poller does, and return its id.
+
+        A malformed step gets none. It cannot run, and a poller ends it once the claim is over.
+        """
         store, settings, now = self._store, self._scope.settings, self._scope.now()
         claim = EventClaim(new_token(now), now, now + timedelta(seconds=settings.claim_timeout))
         refs = [EventRef(event["_id"], tenant_of(event))]
         store.events.claim_if_pending(refs, claim)
         claimed = store.event_browser.get(EVERY_TENANT, event["_id"], whole=True) or {}
-        ready = Intake(store, settings).read(claimed, claim)
-        row = new_delivery(ready, task_endpoints(store, ready)[0], now, sole=False)
-        store.deliveries.insert_if_new([cancelled(row, now)])
-        store.events.end_if_claimed(refs, claim, Status.ROUTED)
-        return row["_id"]
+        with suppress(InvalidEvent):
+            ready = Intake(store, settings).read(claimed, claim)
+            for endpoint_id in task_endpoints(store, ready):
+                row = new_delivery(ready, endpoint_id, now, sole=False)
+                store.deliveries.insert_if_new([cancelled(row, now)])
+                store.events.end_if_claimed(refs, claim, Status.ROUTED)
+                return [row["_id"]]
+        return []
 
 
 def count_tasks(store: Store) -> list[TaskCounts]:

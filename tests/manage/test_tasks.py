@@ -1,5 +1,7 @@
 """Enqueued tasks as an operator sees them: in Python, the CLI, the dashboard and the metrics."""
 
+from contextlib import suppress
+
 import pytest
 from celery import Celery, chord, group
 
@@ -188,6 +190,15 @@ def test_a_token_sees_no_delivery_to_a_queue_that_is_newer_than_its_filter(
     monkeypatch.setattr(type(store.tenants), "hidden_endpoint_ids", lambda _: frozenset())
     assert len(admin.deliveries.list().items) == 1
     assert not admin.restricted().deliveries.list().items
+
+
+def test_a_cancellation_that_meets_a_malformed_step_keeps_its_audit_entry(db, admin, outbox, step):
+    task_id = outbox.enqueue(group(step.s("a"), step.s("b")))
+    db.outbox_events.update_one({}, {"$set": {"payload": b"not a message"}})
+    with suppress(Conflict):
+        admin.tasks.cancel(task_id)
+    assert [one.reason for one in admin.deliveries.list()] == ["cancelled"]
+    assert admin.audit_log.list(action="task.cancelled").items
 
 
 def test_a_token_cannot_route_a_task_again(db, admin, outbox, drain, step):
