@@ -21,6 +21,7 @@ from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.publishing.documents import Key
 from outbox.routing import RoutingTable
 from outbox.store.collections import Document
+from outbox.store.deliveries.browse import DeliveryFilter
 from outbox.store.events.browse import ERASED_AT, EventFilter
 from outbox.store.events.retention import identity_of
 
@@ -64,6 +65,8 @@ class EventReplays(Section):
                 result = replays.replay_deliveries_of(
                     scope, identity, kind, force, include_cancelled
                 )
+            if not result.replayed and scope.restricted and self._has_failed_delivery(row):
+                raise replays.refusal("forbidden")
             if not result.replayed:
                 advice = _ADVICE.get(status, "let it finish")
                 raise Conflict(f"the event is {status} and has no failed delivery: {advice}")
@@ -113,6 +116,13 @@ class EventReplays(Section):
         obstacle_of = self._obstacle_finder(only_bound)
         obstacles = [obstacle_of(row) for rows in islice(found, most) for row in rows]
         return replays.preview_of(obstacles, is_exact=next(found, None) is None)
+
+    def _has_failed_delivery(self, row: Document) -> bool:
+        """One to a hidden endpoint counts too, since it is what made the event FAILED."""
+        if status_of(row) is not Status.FAILED or not (identity := identity_of(row)):
+            return False
+        wanted = DeliveryFilter(tenant_of(row), Status.FAILED, event_identity=identity)
+        return bool(self._store.delivery_browser.page(wanted, None, 1).rows)
 
     def _unrouted(self, wanted: EventFilter, notices: bool) -> EventFilter:
         until = replays.not_after_now(self._scope, wanted.until)

@@ -368,6 +368,14 @@ def test_where_a_page_stops_does_not_count_the_events_of_others(admin, drain, mo
     assert {bool(listing().next_cursor) for _ in range(100)} == {True, False}
 
 
+def test_a_token_is_not_told_to_publish_again_what_failed_at_a_hidden_endpoint(admin, drain):
+    admin.for_tenant("*").endpoints.add("lake", URL, keys="k")
+    admin.events.publish("k", event_id="e")
+    drain(max_attempts=1)
+    with pytest.raises(Forbidden, match="administrator"):
+        admin.restricted().events.replay("e")
+
+
 def test_a_tokens_chain_of_exchanges_does_not_block_the_administrator(admin):
     token, names = admin.restricted(), [f"x{number}" for number in range(10)]
     for name in (*names, "ledger"):

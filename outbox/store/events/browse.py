@@ -155,7 +155,8 @@ class EventBrowser:
         floor, ceiling = _time_bounds(wanted)
         if after and not isinstance(after[0], datetime):
             raise bad_cursor()
-        after = after or ceiling
+        if not after or (ceiling and after[0] >= ceiling[0]):
+            after = ceiling
         if floor and after and (after[0] < floor[0] or after == floor):
             return Found([], None)
         return walk(
