@@ -16,6 +16,11 @@ def is_credential(name: str) -> bool:
     return _CREDENTIAL.search(name) is not None
 
 
+def is_routing_key(name: str) -> bool:
+    """Webhooq's headers for the routing key only look like credentials."""
+    return name.lower() in ("x-wq-rkey", "x-wq-routing-key")
+
+
 def check_endpoint_headers(given: object) -> dict[str, str]:
     headers = check_headers(given)
     for name in headers:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from outbox.endpoints.headers import is_credential
+from outbox.endpoints.headers import is_credential, is_routing_key
 from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
@@ -105,7 +105,7 @@ def audited(scope: Scope, action: str, row: Document) -> AbstractContextManager[
 
 
 def is_withheld(scope: Scope, row: Document) -> bool:
-    """An enqueued task's arguments are the application's own, and never leave it over HTTP."""
+    """An enqueued task's arguments are the application's own, and are not shown over HTTP."""
     if exchange_of(row) == TASKS_EXCHANGE:
         return scope.rights.over_http or scope.restricted
     return scope.rights.portal and NOT_DUE in row
@@ -131,8 +131,7 @@ def _filtered_by(row: Document) -> list[str]:
 
 
 def _is_secret(header: str) -> bool:
-    """Webhooq's headers for the routing key only look like credentials."""
-    return is_credential(header) and not header.lower().startswith("x-wq-")
+    return is_credential(header) and not is_routing_key(header)
 
 
 def status_of(row: Document) -> Status:

@@ -91,9 +91,9 @@ class LargeBodies:
 
 def sender_of(request: Request) -> str | None:
     """Return the tenant of a token, "" for a stranger, or None for the administrator."""
-    if admin := getattr(request.state, "admin", None):
+    if admin := getattr(request.state, "outbox_admin", None):
         return admin.tenant if admin.is_restricted else None
-    consumer = getattr(request.state, "consumer", None)
+    consumer = getattr(request.state, "outbox_consumer", None)
     return consumer.tenant if consumer else ""
 
 
@@ -122,4 +122,9 @@ async def _receive(
             raise InvalidInput("the connection closed before the body was complete") from None
     if size > limit:
         raise TooLarge(f"the body is over the limit of {limit:,} bytes: {advice}")
+    # With the header Upgrade, Uvicorn's parser drops the body, and no options would mean defaults.
+    is_chunked_upgrade = all(name in request.headers for name in ("upgrade", "transfer-encoding"))
+    if size < announced_size(request) or (is_chunked_upgrade and not size):
+        detail = "the body did not arrive: send it with HTTP/1.1, and without the header Upgrade"
+        raise HTTPException(400, detail, {"connection": "close"})
     return size

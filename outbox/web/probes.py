@@ -43,8 +43,8 @@ def router(store: Store, settings: Settings) -> APIRouter:
     @routes.get("/metrics")
     async def metrics(request: Request) -> Response:
         state = request.app.state
-        request.state.admin = await state.access.authenticate(request)
-        if request.state.admin.is_restricted:
+        request.state.outbox_admin = await state.access.authenticate(request)
+        if request.state.outbox_admin.is_restricted:
             raise Forbidden("only the administrator may read the metrics: use OUTBOX_API_TOKEN")
         text = await state.slots.run(render_metrics, store, settings, await latest_health())
         return Response(text, media_type=CONTENT_TYPE)

@@ -19,6 +19,7 @@ class BoundedProtocol(HttpToolsProtocol):
     _head_timer: asyncio.TimerHandle | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _head_bytes = 0
+    _has_asked_to_upgrade = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -41,6 +42,8 @@ class BoundedProtocol(HttpToolsProtocol):
             self._stall_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
+        if self._has_asked_to_upgrade:  # The parser would take that request's body for the next.
+            return
         # The parser keeps all headers and trailers in memory. Only the body resets the count.
         self._head_bytes += len(data)
         super().data_received(data)
@@ -51,6 +54,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_timer()
         self._head_bytes = 0
         super().on_headers_complete()
+        if self.parser.should_upgrade():
+            self._has_asked_to_upgrade, self.cycle.keep_alive = True, False
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.close()
 

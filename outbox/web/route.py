@@ -36,7 +36,7 @@ class AuthenticatedRoute(APIRoute):
             return await handle(request)
 
     async def authenticate(self, request: Request) -> None:
-        request.state.admin = await request.app.state.access.authenticate(request)
+        request.state.outbox_admin = await request.app.state.access.authenticate(request)
 
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
@@ -83,7 +83,7 @@ Tenant = Annotated[
 
 
 async def callers_admin(request: Request, tenant: Tenant = None) -> Admin:
-    admin: Admin = request.state.admin
+    admin: Admin = request.state.outbox_admin
     if tenant is None and settings_of(request).tenant_from_host:
         host = _HOST.fullmatch(request.headers.get("host", "").lower())
         tenant = host[1] or host[2] if host else ""  # No tenant has the empty name.

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from fastapi import APIRouter, Request, Response
 
-from outbox.endpoints.headers import is_credential
+from outbox.endpoints.headers import is_credential, is_routing_key
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.model.headers import MESSAGE_ID, is_reserved
@@ -26,7 +26,6 @@ from outbox.web.route import (
 
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
-_OF_THE_MESSAGE = ("x-wq-", "idempotency-key")  # These only look like credentials.
 # Proxies and load balancers describe the caller, or vouch for it, in headers with these words.
 _IDENTITY = re.compile("baggage|cert|envoy|forwarded|-ip$|oidc|principal|remote-|verif")
 # Every repeat is possessive, so that no header makes the match backtrack.
@@ -42,7 +41,9 @@ class _Route(AuthenticatedRoute):
                 raise InvalidInput(f"{name!r:.100} is not a parameter: did you mean tenant?")
         advice = "send a reference to the data, or raise OUTBOX_MAX_PAYLOAD"
         limit = settings_of(request).max_payload
-        async with request.app.state.bodies.receive(request, limit, advice) as request.state.body:
+        async with request.app.state.bodies.receive(
+            request, limit, advice
+        ) as request.state.outbox_body:
             return await super().serve(request, handle)
 
 
@@ -69,7 +70,7 @@ def publish(name: str, request: Request, admin: CallersAdmin) -> Response:
     with _as_bad_request():
         receipt = admin.events.publish(
             _routing_key(request),
-            request.state.body.read(),
+            request.state.outbox_body.read(),
             exchange=name,
             event_id=event_id,
             headers=_forwarded(request, admin.tenant != DEFAULT_TENANT) | {MESSAGE_ID: event_id},
@@ -182,7 +183,7 @@ def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
 
 def _may_be_a_proxys(name: str) -> bool:
     is_suspect = is_credential(name) or _IDENTITY.search(name) is not None
-    return is_suspect and not name.startswith(_OF_THE_MESSAGE)
+    return is_suspect and not is_routing_key(name) and name != "idempotency-key"
 
 
 def _require_possible(what: str, name: str) -> None:

@@ -112,6 +112,30 @@ def test_a_missing_secret_key_is_named(serve):
     assert "OUTBOX_SECRET_KEY" in problem(answer, 503)
 
 
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("path", ["/api/v1/portal-links", "/exchange/events"])
+def test_a_request_whose_body_the_parser_drops_is_not_carried_out(api, db, path, is_chunked):
+    body = '{"readOnly": true}'
+    framing = "Transfer-Encoding: chunked" if is_chunked else f"Content-Length: {len(body)}"
+    head = [f"POST {path} HTTP/1.1", "Host: a", f"Authorization: Bearer {ADMIN_TOKEN}"]
+    head += ["x-wq-rkey: k", "Connection: Upgrade", "Upgrade: h2c", framing, ""]
+    lines = [*head, f"{len(body):x}", body, "0", "", ""] if is_chunked else [*head, body]
+    with socket.create_connection(("127.0.0.1", api.port), 60) as connection:
+        connection.sendall("\r\n".join(lines).encode())
+        with connection.makefile("rb") as stream:
+            answer = stream.read()
+    assert answer.startswith(b"HTTP/1.1 400")
+    assert b"without the header Upgrade" in answer
+    assert db.outbox_tokens.count_documents({}) == db.outbox_events.count_documents({}) == 0
+
+
+def test_nothing_after_a_request_to_upgrade_is_taken_for_another_request(api):
+    with socket.create_connection(("127.0.0.1", api.port), 60) as connection:
+        connection.sendall(b"GET /livez HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
+        with connection.makefile("rb") as stream:
+            assert b"connection: close" in stream.read()
+
+
 def test_a_connection_that_sends_half_a_head_is_closed(api, monkeypatch):
     """This also fails if Uvicorn stops calling the methods that `BoundedProtocol` overrides."""
     whole, half = b"GET /livez HTTP/1.1\r\nHost: a\r\n\r\n", b"GET /livez HTTP/1.1\r\nHos"

@@ -183,7 +183,7 @@ def test_a_customers_repeats_dedupe_on_every_route_but_not_against_the_applicati
 def test_a_customers_message_carries_no_secret_that_a_proxy_added(api, admin, db):
     customer = api.using(admin.for_tenant("acme").tokens.create().token)
     headers = {"x-wq-rkey": "k", "x-shop": "berlin", "Cf-Access-Client-Secret": "hush"}
-    headers["X-Amzn-Oidc-Data"] = "hush"
+    headers |= {"X-Amzn-Oidc-Data": "hush", "x-wq-proxy-secret": "hush"}
     ok(customer.post("/exchange/events", headers=headers), 202)
     stored = db.outbox_events.find_one()["headers"]
     assert stored.keys() == {"accept", "x-wq-rkey", "x-shop", "x-wq-msg-id"}

@@ -66,7 +66,7 @@ class _Publishing(JsonRoute):
     async def authenticate(self, request: Request) -> None:
         """Only a caller that may publish gets room for bodies of these sizes."""
         await super().authenticate(request)
-        request.state.admin.events.check_may_publish()
+        request.state.outbox_admin.events.check_may_publish()
 
 
 class _OneEvent(_Publishing):

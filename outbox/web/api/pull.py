@@ -35,7 +35,7 @@ class ConsumerRoute(JsonRoute):
             find = partial(endpoints.consumer, request.path_params["name"], secret=token)
             slots = request.app.state.slots
             async with slots.share_of("pull logins"):  # A flood at the sources must not delay them.
-                request.state.consumer = await slots.run(find)
+                request.state.outbox_consumer = await slots.run(find)
         else:
             await super().authenticate(request)
 
@@ -60,7 +60,7 @@ async def _run(request: Request, work: Callable[..., T], *arguments: object) -> 
 
 
 async def callers_consumer(request: Request, name: Name, tenant: Tenant = None) -> Consumer:
-    if consumer := getattr(request.state, "consumer", None):
+    if consumer := getattr(request.state, "outbox_consumer", None):
         return consumer  # type: ignore[no-any-return]
     admin = await callers_admin(request, tenant)
     return await _run(request, admin.endpoints.consumer, name)

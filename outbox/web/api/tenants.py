@@ -50,7 +50,9 @@ class JsonLines(StreamingResponse):
 
 async def _export_slot(request: Request) -> AsyncIterator[None]:
     """FastAPI leaves a dependency once the whole response has been sent."""
-    if request.state.admin.is_restricted:  # It would be refused later, but must not take a slot.
+    if (
+        request.state.outbox_admin.is_restricted
+    ):  # It would be refused later, but must not take a slot.
         raise Forbidden("only the administrator may export a tenant")
     async with request.app.state.exports.take(f"{MAX_EXPORTS} exports are under way already"):
         yield
