@@ -15,6 +15,7 @@ from outbox.model.delivery import IDENTITY_LENGTH, id_bytes, identity
 from outbox.model.endpoint import Endpoint
 from outbox.model.event import parse_event
 from outbox.model.names import SYSTEM_EXCHANGE, TEST_KEY_PREFIX, Status
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.routing import RoutingTable
 from outbox.settings import Settings
 from outbox.store import Store
@@ -113,6 +114,7 @@ class _Turn:
         if (
             (event.expires_at and event.expires_at <= self._now)
             or (event.exchange == SYSTEM_EXCHANGE and event.routing_key.startswith(TEST_KEY_PREFIX))
+            or event.exchange == TASKS_EXCHANGE  # Release 0.1 let an exchange have that name.
             or endpoint.id not in self._table(event.tenant).reach(event).endpoint_ids
             or passed_over(event.body, [endpoint])
         ):

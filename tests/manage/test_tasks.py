@@ -201,6 +201,19 @@ def test_a_cancellation_that_meets_a_malformed_step_keeps_its_audit_entry(db, ad
     assert admin.audit_log.list(action="task.cancelled").items
 
 
+def test_no_stored_binding_lets_a_backfill_send_a_task(db, admin, outbox, drain, step, receiver):
+    admin.exchanges.add("old")
+    admin.endpoints.add("a", receiver.url(), source="old", keys="#")
+    db.outbox_exchanges.update_one({"name": "old"}, {"$set": {"name": "outbox.tasks"}})
+    db.outbox_bindings.update_one({"source": "old"}, {"$set": {"source": "outbox.tasks"}})
+    outbox.enqueue(step.s("a"))
+    drain()
+    admin.endpoints.backfill("a")
+    drain()
+    assert admin.endpoints.get("a").backfill.examined == 1
+    assert receiver.requests == []
+
+
 def test_a_token_cannot_route_a_task_again(db, admin, outbox, drain, step):
     outbox.enqueue(step.s("a"))
     db.outbox_events.update_one({}, {"$set": {"payload": b"not a message"}})
