@@ -27,7 +27,9 @@ from outbox.web.route import (
 _CREDENTIAL_HEADERS = ("authorization", "cookie", "x-api-key", "x-auth-token")
 _ABOUT_THE_CLIENT = ("user-agent", "accept-encoding")
 # Proxies and load balancers describe the caller, or vouch for it, in headers with these words.
-_IDENTITY = re.compile("baggage|cert|envoy|forwarded|-ip$|oidc|principal|remote-|verif")
+_IDENTITY = re.compile(
+    "baggage|cert|envoy|forwarded|-ip$|oidc|principal|remote-|verif|^(cf|cloudfront|x-azure|x-ssl)-"
+)
 # Every repeat is possessive, so that no header makes the match backtrack.
 _PARAMETER = r'\s*+;\s*+([\w*.-]++)\s*+(?:=\s*+(?:"([^"]*+)"|([^\s;,"]*+)))?'
 _LINK = re.compile(rf"\s*+<([^<>]*+)>((?:{_PARAMETER})*+)\s*+;?\s*+(?:,|$)")
