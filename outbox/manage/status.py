@@ -104,8 +104,8 @@ class StatusReports:
     def unwell_endpoints(self, limit: int) -> list[EndpointName]:
         """Endpoints that get nothing come first, then failing or refusing ones, then paused."""
         self._require_overview()
-        names = self._store.stats.health.worst(self._tenant, self._store.clock.now(), limit)
-        return [one for one in names if one.tenant != EVERY_TENANT or not self._scope.restricted]
+        health, now = self._store.stats.health, self._store.clock.now()
+        return health.worst(self._tenant, now, limit, shared=not self._scope.restricted)
 
     def stuck_keys(self) -> list[StuckKey]:
         """The key that has been stuck for longest comes first."""

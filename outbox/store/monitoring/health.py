@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from outbox.model.endpoint import REFUSING_AFTER, State
-from outbox.model.names import Status
+from outbox.model.names import EVERY_TENANT, Status
 from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
 
 _STOPPED = {"state": among([State.PAUSED, State.DISABLED])}
@@ -43,11 +43,15 @@ class HealthQueries:
         total = self._endpoints.count_documents(_of(tenant), hint="tenant" if tenant else BY_ID)
         return counts | {"healthy": max(0, total - sum(counts.values()))}
 
-    def worst(self, tenant: str | None, now: datetime, limit: int) -> list[EndpointName]:
+    def worst(
+        self, tenant: str | None, now: datetime, limit: int, *, shared: bool
+    ) -> list[EndpointName]:
+        """Without `shared`, it leaves out the endpoints for every tenant."""
         position = {"$indexOfArray": [list(_RANKS), _health(now)]}
         rank = {"$arrayElemAt": [list(_RANKS.values()), position]}
         stages: list[Document] = [
             {"$match": _unwell(tenant, now)},
+            {"$match": {} if shared else {"tenant": {"$ne": EVERY_TENANT}}},
             {"$project": {"tenant": 1, "name": 1, "rank": rank}},
             {"$sort": {"rank": 1, "tenant": 1, "name": 1}},
             {"$limit": limit},
