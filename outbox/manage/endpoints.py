@@ -194,7 +194,10 @@ class Endpoints(EndpointSecrets):
             new = configured(scope, old, target, options)
             # What the staff give is theirs from now on, even if the value stays the same.
             taken_over = set() if scope.rights.portal else {one.name for one in options}
-            return replace(new, portal_options=new.portal_options - taken_over)
+            new = replace(new, portal_options=new.portal_options - taken_over)
+            if "transform" in taken_over:
+                token_rules.check_no_filter_of_customer(new)
+            return new
 
         def save(scope: Scope) -> Endpoint:
             exchange = source or DEFAULT_EXCHANGE

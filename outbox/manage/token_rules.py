@@ -8,7 +8,7 @@ from outbox.endpoints.headers import is_credential
 from outbox.endpoints.kinds import Target
 from outbox.endpoints.options import ALL_OPTIONS, InvalidOption, Option
 from outbox.endpoints.urls import MASK, parse_webhook_url
-from outbox.errors import Forbidden, InvalidInput, RateLimited
+from outbox.errors import Conflict, Forbidden, InvalidInput, RateLimited
 from outbox.manage.scope import Scope
 from outbox.model.customer_errors import for_customer, without_internal_names
 from outbox.model.delivery import TRANSFORM_FAILED, is_transform_failure
@@ -145,6 +145,15 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
         reached = (table.route(source, key) for source in sources)
         if any(_NEW_SUBSCRIBER in ids and screened.intersection(ids) for ids in reached):
             raise Forbidden(f"{key} was set up for you on another endpoint: ask us to add it here")
+
+
+def check_no_filter_of_customer(endpoint: Endpoint) -> None:
+    """Call it when the staff set a transform."""
+    if endpoint.transform and endpoint.filter and "filter" in endpoint.portal_options:
+        raise Conflict(
+            "the customer has set a filter, which could test what this transform leaves out: "
+            "remove the filter in the same change, or set it yourself"
+        )
 
 
 def check_preview(scope: Scope, endpoint: Endpoint) -> None:

@@ -376,6 +376,24 @@ def test_a_token_is_not_told_to_publish_again_what_failed_at_a_hidden_endpoint(a
         admin.restricted().events.replay("e")
 
 
+@pytest.mark.parametrize("kept", [None, {"risk": {"$gt": 80}}])
+def test_a_customers_filter_does_not_stay_unseen_behind_a_staff_transform(admin, portal, kept):
+    portal.endpoints.add("a", URL, filter={"risk": {"$gt": 80}})
+    update = partial(admin.endpoints.update, staffs_name(admin, "a"), transform="{}")
+    with pytest.raises(Conflict, match="customer has set a filter"):
+        update()
+    assert update(filter=kept).filter == kept
+
+
+def test_hidden_endpoints_do_not_crowd_out_the_unwell_ones_that_support_sees(admin):
+    for tenant in ("*", "acme"):
+        admin.for_tenant(tenant).endpoints.add("a", URL)
+        admin.for_tenant(tenant).endpoints.pause("a")
+    token = admin.for_tenant("*").tokens.create(scopes=["read"]).token
+    support = admin.acting_for(admin.tokens.verify(token), "api").for_tenant("*")
+    assert only(support.status.unwell_endpoints(1)).tenant == "acme"
+
+
 def test_a_tokens_chain_of_exchanges_does_not_block_the_administrator(admin):
     token, names = admin.restricted(), [f"x{number}" for number in range(10)]
     for name in (*names, "ledger"):
