@@ -51,7 +51,7 @@ class EventTypes(Section):
         if old != row:
             with scope.audited("event_type.updated" if old else "event_type.created", routing_key):
                 catalog.put(row)
-                scope.routes_changed()
+        scope.routes_changed()  # Also for a repeat, since an earlier try may have died before this.
         return new
 
     def get(self, routing_key: str) -> EventTypeInfo:

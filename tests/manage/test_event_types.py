@@ -26,6 +26,16 @@ def test_one_catalogue_serves_every_tenant(admin):
         admin.event_types.delete("a.b")
 
 
+def test_a_repeat_tells_routing_of_a_type_that_a_crash_left_untold(admin, store, monkeypatch):
+    before = store.routes.versions(["acme"])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(store.routes), "changed", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            admin.event_types.put("order.paid")
+    admin.event_types.put("order.paid")
+    assert store.routes.versions(["acme"]) != before
+
+
 def test_a_body_is_checked_against_its_types_schema(admin):
     admin.event_types.put("order.paid", schema=SCHEMA)
     admin.event_types.check("order.paid", b'{"total": "1"}')
