@@ -81,7 +81,7 @@ class Sources(Section):
         new["description"] = options.pop("description", "")
         new["options"] = options
         with self._scope.audited("source.updated", name, fields=changed):
-            return self._save(old, new, keys_of(old, self._scope.box))
+            return self._save(old, new, self._valid_keys(old))
 
     def rotate_secret(
         self, name: str, secret: str, *, overlap: Duration = DEFAULT_OVERLAP
