@@ -48,8 +48,8 @@ def read_header_lines(lines: Iterable[str]) -> dict[str, str]:
     for number, line in enumerate(lines, 1):
         name, colon, value = (part.strip() for part in line.partition(":"))
         # The line is not quoted, since it may hold a credential.
-        if not colon:
-            raise InvalidInput(f"header {number} has no colon: write it as Name: value")
+        if not colon or "=" in name or " " in name:
+            raise InvalidInput(f"header {number} has no colon after its name: write Name: value")
         if name in headers:
             raise InvalidInput(f"header {number} repeats an earlier name: join their values")
         headers[name] = value

@@ -45,6 +45,7 @@ def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin
         ({"max_concurrency": "many"}, "must be a whole number"),
         ({"rate_limit": "nan"}, "rate limit must be"),
         ({"headers": "A: 1\nno colon"}, "Header 2 has no colon"),
+        ({"headers": "X-Key=hush:1"}, "Header 1 has no colon"),
         ({"source": "absent"}, "no exchange 'absent'"),
         ({"secret": "hush"}, "whsec_"),
     ):
