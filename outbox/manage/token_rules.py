@@ -152,7 +152,7 @@ def check_no_filter_of_customer(endpoint: Endpoint) -> None:
     if endpoint.transform and endpoint.filter and "filter" in endpoint.portal_options:
         raise Conflict(
             "the customer has set a filter, which could test what this transform leaves out: "
-            "remove the filter in the same change, or set it yourself"
+            "in the same change, remove the filter or set it yourself (in a form, by editing it)"
         )
 
 

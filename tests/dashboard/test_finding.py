@@ -259,3 +259,11 @@ def test_a_payload_is_readable_and_its_download_is_named_after_the_event(operato
         download = page.follow("Download").response
         assert (page.texts("#payload"), download.content) == ([shown], body)
         assert download.headers["content-disposition"] == f'attachment; filename="{name}"'
+
+
+def test_a_shared_endpoint_is_not_taken_for_a_tenants_own_of_that_name(operator, admin, receiver):
+    admin.for_tenant("*").endpoints.add("audit", receiver.url())
+    operator.open("/ui/deliveries", endpoint="*/audit", tenant="bank")
+    admin.for_tenant("bank").endpoints.add("audit", receiver.url())
+    page = operator.open("/ui/deliveries", 400, endpoint="*/audit", tenant="bank")
+    assert "its own endpoint" in page.text

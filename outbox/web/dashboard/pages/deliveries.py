@@ -40,6 +40,8 @@ def chosen_endpoint(request: PageRequest) -> tuple[Admin, str | None]:
     owner, _, name = text.rpartition("/")
     if request.spans_tenants and name:
         return admin.for_tenant(owner or _only_owner(admin, name)), name
+    if owner == EVERY_TENANT and any(one.tenant != owner for one in with_name(admin, name)):
+        raise InvalidInput(f"this tenant has its own endpoint {name!r} too: choose All tenants")
     return admin if owner in ("", EVERY_TENANT) else admin.for_tenant(owner), name or None
 
 
