@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple, cast
@@ -120,9 +120,8 @@ class Tasks(Section):
         with self._audited("task.cancelled", task_id, steps):
             if any(step.info.state == "running" for step in waiting):
                 raise _running()
-            ids = [step.delivery["_id"] for step in waiting if step.delivery]
-            ids += [id_ for step in waiting if not step.delivery for id_ in self._route(step.event)]
-            store.deliveries.cancel_unless_running(ids, self._scope.now())
+            ids = [s.delivery["_id"] if s.delivery else self._route(s.event) for s in waiting]
+            store.deliveries.cancel_unless_running([*filter(None, ids)], self._scope.now())
         replays.settle_now(self._scope)
         if (task := self.get(task_id)).state in (*OPEN_STATES, "succeeded"):
             raise _running()
@@ -233,7 +232,7 @@ class Tasks(Section):
                 finished_at=row.get("finishedAt"),
             )
 
-    def _route(self, event: Document) -> Sequence[str]:
+    def _route(self, event: Document) -> str | None:
         """Give the task a cancelled delivery before a poller does, and return its id.
 
         A malformed step gets none. It cannot run, and a poller ends it once the claim is over.
@@ -243,14 +242,16 @@ class Tasks(Section):
         refs = [EventRef(event["_id"], tenant_of(event))]
         store.events.claim_if_pending(refs, claim)
         claimed = store.event_browser.get(EVERY_TENANT, event["_id"], whole=True) or {}
-        with suppress(InvalidEvent):
+        try:
             ready = Intake(store, settings).read(claimed, claim)
-            for endpoint_id in task_endpoints(store, ready):
-                row = new_delivery(ready, endpoint_id, now, sole=False)
-                store.deliveries.insert_if_new([cancelled(row, now)])
-                store.events.end_if_claimed(refs, claim, Status.ROUTED)
-                return [row["_id"]]
-        return []
+        except InvalidEvent:
+            return None
+        if not (endpoint_ids := task_endpoints(store, ready)):
+            return None
+        row = new_delivery(ready, endpoint_ids[0], now, sole=False)
+        store.deliveries.insert_if_new([cancelled(row, now)])
+        store.events.end_if_claimed(refs, claim, Status.ROUTED)
+        return row["_id"]
 
 
 def count_tasks(store: Store) -> list[TaskCounts]:
