@@ -6,6 +6,7 @@ from outbox.errors import InvalidInput
 from outbox.model.headers import check_headers
 
 ROUTING_KEY_HEADER = "outbox-routing-key"
+WEBHOOQ_KEY_HEADERS = ("x-wq-rkey", "x-wq-routing-key")  # They only look like credentials.
 _CREDENTIAL = re.compile(
     "auth|bearer|cookie|cred|hmac|jwt|key|login|pass|private|pwd|secret|session|sig|token",
     re.IGNORECASE,
@@ -14,11 +15,6 @@ _CREDENTIAL = re.compile(
 
 def is_credential(name: str) -> bool:
     return _CREDENTIAL.search(name) is not None
-
-
-def is_routing_key(name: str) -> bool:
-    """Webhooq's headers for the routing key only look like credentials."""
-    return name.lower() in ("x-wq-rkey", "x-wq-routing-key")
 
 
 def check_endpoint_headers(given: object) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from outbox.endpoints.headers import is_credential, is_routing_key
+from outbox.endpoints.headers import WEBHOOQ_KEY_HEADERS, is_credential
 from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
@@ -131,7 +131,7 @@ def _filtered_by(row: Document) -> list[str]:
 
 
 def _is_secret(header: str) -> bool:
-    return is_credential(header) and not is_routing_key(header)
+    return is_credential(header) and header.lower() not in WEBHOOQ_KEY_HEADERS
 
 
 def status_of(row: Document) -> Status:

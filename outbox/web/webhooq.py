@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from fastapi import APIRouter, Request, Response
 
-from outbox.endpoints.headers import is_credential, is_routing_key
+from outbox.endpoints.headers import WEBHOOQ_KEY_HEADERS, is_credential
 from outbox.errors import Conflict, InvalidInput, NotFound
 from outbox.manage import Admin
 from outbox.model.headers import MESSAGE_ID, is_reserved
@@ -58,7 +58,7 @@ def declare_or_publish(name: str, request: Request, admin: CallersAdmin) -> Resp
         with _as_bad_request():
             admin.exchanges.add(name, request.query_params["type"].lower())
         return Response(status_code=201)
-    if not {"x-wq-rkey", "x-wq-routing-key"} & set(request.headers):
+    if not set(WEBHOOQ_KEY_HEADERS) & set(request.headers):
         raise InvalidInput(
             "give ?type=direct, topic or fanout to declare the exchange, "
             "or a routing key in x-wq-rkey to publish on it"
@@ -151,7 +151,7 @@ def _read_link(text: str) -> tuple[str, str]:
 
 
 def _routing_key(request: Request) -> str:
-    keys = {_header(request, name) for name in ("x-wq-rkey", "x-wq-routing-key")}
+    keys = {_header(request, name) for name in WEBHOOQ_KEY_HEADERS}
     given = [key for key in keys if key is not None]
     if not given:
         raise InvalidInput("the routing key is missing: give x-wq-rkey, which may be empty")
@@ -185,7 +185,7 @@ def _forwarded(request: Request, is_for_customer: bool) -> dict[str, str]:
 
 def _may_be_a_proxys(name: str) -> bool:
     is_suspect = is_credential(name) or _IDENTITY.search(name) is not None
-    return is_suspect and not is_routing_key(name) and name != "idempotency-key"
+    return is_suspect and name not in (*WEBHOOQ_KEY_HEADERS, "idempotency-key")
 
 
 def _require_possible(what: str, name: str) -> None:
