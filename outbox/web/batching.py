@@ -46,8 +46,7 @@ class Batcher(Generic[Item, Result]):
         self, group: list[tuple[Item, asyncio.Future[Result]]], sender: str | None
     ) -> None:
         try:
-            async with self._slots.share_of(sender):
-                results = await self._slots.run(self._work, [item for item, _ in group])
+            results = await self._slots.run_for(sender, self._work, [item for item, _ in group])
         except Exception as error:
             for _, future in group:
                 if not future.done():

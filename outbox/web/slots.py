@@ -47,3 +47,8 @@ class RequestSlots:
         """Take a slot, and call `work` on a thread."""
         async with self.take():
             return await run_in_threadpool(work, *arguments)
+
+    async def run_for(self, sender: str | None, work: Callable[..., T], *arguments: object) -> T:
+        """Do what `run` does, within the sender's share of the slots."""
+        async with self.share_of(sender):
+            return await self.run(work, *arguments)

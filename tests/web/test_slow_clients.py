@@ -91,42 +91,48 @@ def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin
     assert "1,024" in problem(consumer.post("endpoints/jobs/receive", data=padded), 413)
 
 
-def test_one_tenants_requests_leave_slots_for_the_others(api, admin, monkeypatch):
-    begun, may_end = [], threading.Event()
-    replay = lambda *_, **__: begun.append(1) or (may_end.wait() and Replayed())  # noqa: E731
-    monkeypatch.setattr(Deliveries, "replay_matching", replay)
-    token = admin.for_tenant("acme").tokens.create().token
+def assert_half_of_the_slots_stay_free(monkeypatch, section, method, crowd, bystander):
+    """Each of the crowd's requests hangs in `method`, until the bystander has been served."""
+    begun, may_end, call = [], threading.Event(), getattr(section, method)
+
+    def hang(*arguments, **options):
+        begun.append(1)
+        may_end.wait()
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(section, method, hang)
     with ThreadPoolExecutor(MAX_AT_ONCE) as threads:
         try:
             for _ in range(MAX_AT_ONCE):
-                threads.submit(api.using(token).post, "delivery-replays", json={})
+                threads.submit(crowd)
             wait_for(lambda: len(begun) >= MAX_AT_ONCE // 2)
-            ok(api.get("endpoints"))
+            ok(bystander())
             assert len(begun) == MAX_AT_ONCE // 2
         finally:
             may_end.set()
+
+
+def test_one_tenants_requests_leave_slots_for_the_others(api, admin, monkeypatch):
+    token = admin.for_tenant("acme").tokens.create().token
+    assert_half_of_the_slots_stay_free(
+        monkeypatch,
+        Deliveries,
+        "replay_matching",
+        crowd=lambda: api.using(token).post("delivery-replays", json={}),
+        bystander=lambda: api.get("endpoints"),
+    )
 
 
 def test_one_tenants_pages_leave_slots_for_the_others(api, admin, monkeypatch):
     link = admin.for_tenant("acme").tokens.create_portal_link(base_url=api.url)
     home = Visitor(api.url).open("/portal", token=link.token)
-    begun, may_end, listing = [], threading.Event(), Endpoints.list
-
-    def slow_listing(*arguments, **options):
-        begun.append(1)
-        may_end.wait()
-        return listing(*arguments, **options)
-
-    monkeypatch.setattr(Endpoints, "list", slow_listing)
-    with ThreadPoolExecutor(MAX_AT_ONCE) as threads:
-        try:
-            for _ in range(MAX_AT_ONCE):
-                threads.submit(home.visitor.open, home.path)
-            wait_for(lambda: len(begun) >= MAX_AT_ONCE // 2)
-            ok(api.get("events"))
-            assert len(begun) == MAX_AT_ONCE // 2
-        finally:
-            may_end.set()
+    assert_half_of_the_slots_stay_free(
+        monkeypatch,
+        Endpoints,
+        "list",
+        crowd=lambda: home.visitor.open(home.path),
+        bystander=lambda: api.get("events"),
+    )
 
 
 def test_a_batch_of_a_caller_that_may_not_publish_is_not_even_read(api, admin, monkeypatch):

@@ -34,8 +34,8 @@ class ConsumerRoute(JsonRoute):
             endpoints = request.app.state.admin.endpoints
             find = partial(endpoints.consumer, request.path_params["name"], secret=token)
             slots = request.app.state.slots
-            async with slots.share_of("pull logins"):  # A flood at the sources must not delay them.
-                request.state.outbox_consumer = await slots.run(find)
+            # Logins have a share of their own, so that a flood at the sources does not use it up.
+            request.state.outbox_consumer = await slots.run_for("pull logins", find)
         else:
             await super().authenticate(request)
 
@@ -55,8 +55,7 @@ router = json_router("pull", ConsumerRoute)
 
 async def _run(request: Request, work: Callable[..., T], *arguments: object) -> T:
     slots: RequestSlots = request.app.state.slots
-    async with slots.share_of(sender_of(request)):
-        return await slots.run(work, *arguments)
+    return await slots.run_for(sender_of(request), work, *arguments)
 
 
 async def callers_consumer(request: Request, name: Name, tenant: Tenant = None) -> Consumer:

@@ -50,9 +50,8 @@ class JsonLines(StreamingResponse):
 
 async def _export_slot(request: Request) -> AsyncIterator[None]:
     """FastAPI leaves a dependency once the whole response has been sent."""
-    if (
-        request.state.outbox_admin.is_restricted
-    ):  # It would be refused later, but must not take a slot.
+    # A token would be refused later, but must not take a slot.
+    if request.state.outbox_admin.is_restricted:
         raise Forbidden("only the administrator may export a tenant")
     async with request.app.state.exports.take(f"{MAX_EXPORTS} exports are under way already"):
         yield

@@ -64,8 +64,9 @@ class Site(Generic[R]):
             # The session is checked again after the wait for its tenant's share of the slots.
             if not public:
                 await state.slots.run(request.resume_session)
-            async with state.slots.share_of(request.sender):
-                response: Response = await state.slots.run(_answer, view, public, request)
+            response: Response = await state.slots.run_for(
+                request.sender, _answer, view, public, request
+            )
         except OutboxError as error:
             response = _refused(request, error)
         except PyMongoError as error:
