@@ -77,7 +77,9 @@ class Node:
         publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
         self._recovery = RecoveryJob(store, publisher, settings, name)
         self.monitor = TaskEvents(app, settings, hostname)
-        self.engine = Engine(store, settings, name, self._handlers, self, self._readiness.passes_on)
+        self.engine = Engine(
+            store, settings, name, self._handlers, self, self._readiness.leaves_to_others
+        )
         self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
         self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
         self._heart.start()

@@ -38,8 +38,8 @@ ROUTING_KEY = "outbox.batch"
 _to_json = partial(TypeAdapter(Message).dump_json, by_alias=True)
 _BODY = b'{"events":[%b]}'
 _SHRINK_BY = 10
-_ASK_EVERY = 0.05
-_LONGEST_QUEUEING = 60.0  # After this long, others have better use for a batch's slots.
+_ASK_EVERY_SECONDS = 0.05
+_LONGEST_QUEUEING_SECONDS = 60.0  # After this long, others have better use for a batch's slots.
 _START_SECONDS = 5.0  # A request that is granted must begin within this time.
 
 
@@ -129,7 +129,7 @@ class Batches:
         # It goes on filling while it waits for its request.
         queue = self._queues.setdefault(batch.endpoint.id, deque())
         queue.append(batch)
-        give_up_at = time.monotonic() + _LONGEST_QUEUEING
+        give_up_at = time.monotonic() + _LONGEST_QUEUEING_SECONDS
         try:
             while queue[0] is not batch:
                 await queue[queue.index(batch) - 1].may_start.wait()
@@ -156,7 +156,7 @@ class Batches:
                 batch.request_id, batch.begin_by = request_id, began + _START_SECONDS
                 return
         with suppress(TimeoutError):
-            await asyncio.wait_for(ended.wait(), min(wait, 1) or _ASK_EVERY)
+            await asyncio.wait_for(ended.wait(), min(wait, 1) or _ASK_EVERY_SECONDS)
 
     async def _end_request(self, batch: _Batch) -> None:
         end = partial(self._store.allowances.end_request, batch.endpoint.id, batch.request_id)

@@ -10,7 +10,7 @@ from outbox.model.tasks import digests_in
 from outbox.settings import Settings
 
 # A fault of our own is not the endpoint's, so the delivery looks again at least this often.
-_LONGEST_OWN_WAIT = 60.0
+_LONGEST_OWN_WAIT_SECONDS = 60.0
 
 
 def attempts_allowed(settings: Settings, schedule: Sequence[float] | None) -> int:
@@ -27,7 +27,7 @@ def decide(
     error = reply.error
     if outcome is Outcome.REJECTED:
         return Decision(Status.FAILED, error, reason=Reason.REJECTED, counter="failures")
-    own_wait = min(settings.retry_max, _LONGEST_OWN_WAIT)
+    own_wait = min(settings.retry_max, _LONGEST_OWN_WAIT_SECONDS)
     if outcome is Outcome.GONE:
         return Decision(Status.PENDING, error)
     if outcome is Outcome.UNAVAILABLE:

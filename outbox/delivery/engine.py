@@ -45,10 +45,10 @@ _GATHER_SECONDS = 0.025
 # Redis hands each idle worker one message of a crowd, and one worker the rest. So for this long
 # after a crowd, a few claims wait for the next one instead of taking writes of their own.
 _FEW, _CROWD, _NEXT_CROWD_SECONDS = 3, 16, 0.12
-_RETRY_WAIT = (0.1, 2.0)
+_RETRY_WAIT_SECONDS = (0.1, 2.0)
 # After this long without a slot, or without an answer to a start, claims are better off elsewhere.
-_FULL_FOR = 0.25
-_UNANSWERED_FOR = 1.5
+_FULL_SECONDS = 0.25
+_UNANSWERED_SECONDS = 1.5
 _CUT_OFF = Reply(Outcome.INTERRUPTED, "cut off by OUTBOX_SHUTDOWN_TIMEOUT")
 
 
@@ -74,14 +74,14 @@ class Engine:
         worker: str,
         handlers: Mapping[str, Handler],
         observer: Observer,
-        passes_on: Callable[[Endpoint], bool] = lambda endpoint: False,
+        leaves_to_others: Callable[[Endpoint], bool] = lambda endpoint: False,
         send: Send | None = None,
     ) -> None:
         self._store = store
         self._settings = settings
         self._worker = worker
         self._observer = observer
-        self._passes_on = passes_on
+        self._leaves_to_others = leaves_to_others
         self._waiting: deque[Claim] = deque()
         self._unwanted: deque[Claim] = deque()  # Another worker should take these.
         self._starting: list[Claim] = []
@@ -122,9 +122,8 @@ class Engine:
 
     def is_stuck(self) -> bool:
         """Whether a message that came now would have to wait: for a slot, or for MongoDB."""
-        return _has_lasted(self._full_since, _FULL_FOR) or _has_lasted(
-            self._starting_since, _UNANSWERED_FOR
-        )
+        is_full = _has_lasted(self._full_since, _FULL_SECONDS)
+        return is_full or _has_lasted(self._starting_since, _UNANSWERED_SECONDS)
 
     def has_unwanted(self) -> bool:
         return bool(self._unwanted)
@@ -132,7 +131,7 @@ class Engine:
     def take_back(self, *, all_waiting: bool) -> list[Claim]:
         """Give up unstarted claims, for the caller to send to the broker again."""
         claims = _take_from(self._unwanted) + (_take_from(self._waiting) if all_waiting else [])
-        if all_waiting and _has_lasted(self._starting_since, _UNANSWERED_FOR):
+        if all_waiting and _has_lasted(self._starting_since, _UNANSWERED_SECONDS):
             # The start may yet succeed. Then the second message finds its claim taken.
             starting, self._starting = self._starting, []
             claims += starting
@@ -222,7 +221,7 @@ class Engine:
         room = self._room.free_slots()
         work = partial(start, store, settings, claims, run_id, self._worker)
         jobs, to_render, too_large, unwanted = await self._persist(
-            partial(work, room=room, passes_on=self._passes_on)
+            partial(work, room=room, leaves_to_others=self._leaves_to_others)
         )
         self._admit(jobs + to_render)
         for job in to_render:
@@ -329,7 +328,7 @@ class Engine:
 
     async def _record(self, jobs: list[Job]) -> None:
         work = partial(record, self._store, self._settings, jobs, self._worker)
-        successors = await self._persist(partial(work, go_on=not self._stopping))
+        successors = await self._persist(partial(work, start_next=not self._stopping))
         self._dismiss(jobs)
         self._admit(successors)
         for job in successors:
@@ -369,7 +368,7 @@ class Engine:
             except Exception as error:
                 failures += 1
                 self._outage.failed(error)
-                await asyncio.sleep(backoff(failures, *_RETRY_WAIT))
+                await asyncio.sleep(backoff(failures, *_RETRY_WAIT_SECONDS))
             else:
                 self._outage.ended()
                 return result

@@ -18,18 +18,18 @@ from outbox.store import Store
 
 log = logging.getLogger(__name__)
 
-LONGEST_PROBE_WAIT = 30.0
+LONGEST_PROBE_WAIT_SECONDS = 30.0
 # A success says nothing new about an endpoint that had no failure this recently.
-_JUST_READ = 0.05
+_JUST_READ_SECONDS = 0.05
 # After a probe has succeeded, this many older deliveries in a row may fail for their own sake.
 MAX_EXCUSED = 1000
 # A gateway answers these when the service behind it is down, whatever the event.
-_DOWN = (502, 503, 504)
+_GATEWAY_ERRORS = (502, 503, 504)
 
 
-def bears_on_health(jobs: Iterable[Job]) -> bool:
+def affects_health(jobs: Iterable[Job]) -> bool:
     """False if every reply is a first success at an endpoint that was well a moment ago."""
-    just_now = time.monotonic() - _JUST_READ
+    just_now = time.monotonic() - _JUST_READ_SECONDS
     return any(
         job.reply.outcome is not Outcome.SUCCEEDED
         or job.endpoint.last_error
@@ -67,7 +67,7 @@ class _Attempt(NamedTuple):
 
 def _may_clear_failures(attempts: list[_Attempt]) -> bool:
     has_succeeded = any(attempt.reply.outcome is Outcome.SUCCEEDED for attempt in attempts)
-    return has_succeeded and bears_on_health(attempt.job for attempt in attempts)
+    return has_succeeded and affects_health(attempt.job for attempt in attempts)
 
 
 def _hold_asked_by(reply: Reply) -> float:
@@ -108,7 +108,7 @@ def _not_excused(store: Store, failed: list[_Attempt]) -> list[_Attempt]:
     counted, first_failures = [], 0
     for attempt in failed:
         run, status = attempt.job.run, attempt.reply.status_code
-        answered = endpoint.kind == Kind.HANDLER or (status is not None and status not in _DOWN)
+        answered = endpoint.kind == Kind.HANDLER or status not in (None, *_GATEWAY_ERRORS)
         if answered and run.created_at < proof.at and proof.excused < MAX_EXCUSED:
             first_failures += not run.failures
         else:
@@ -127,7 +127,7 @@ def _open_circuit(store: Store, settings: Settings, endpoint: Endpoint, now: dat
         )
     failing_for = (now - (endpoint.failing_since or now)).total_seconds()
     # Waiting for as long as it has been failing doubles the wait with each probe.
-    longest = min(settings.retry_max, LONGEST_PROBE_WAIT)
+    longest = min(settings.retry_max, LONGEST_PROBE_WAIT_SECONDS)
     wait = backoff(1, max(settings.retry_initial, failing_for), longest)
     probe_at = now + timedelta(seconds=wait)
     store.circuits.open_if_failing(

@@ -1,7 +1,8 @@
-"""The worker that ends the head of a line starts the next delivery itself.
+"""The worker that finishes a delivery with an ordering key starts the next of that key itself.
 
-That saves each ordered event a round through the poller and the broker. The successor has its own
-fenced start and its own attempt, and takes over its predecessor's slots and place under the cap.
+A line is the deliveries of one key to one endpoint, and its head is the one whose turn it is.
+Starting the successor here saves each ordered event a round through the poller and the broker. It
+has its own fenced start and attempt, and takes over the head's slots and place under the cap.
 """
 
 import time
@@ -18,12 +19,13 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.deliveries.rows import DeliveryRow, to_run
 
-# A lone line with a quick endpoint is read this far ahead, and that is good for this many seconds.
+# If a worker has one line, with a quick endpoint, it reads this many of the line's deliveries at
+# once, and trusts what it read for this many seconds.
 _READ_AHEAD = 10
-READ_AHEAD_FOR = 0.04
+READ_AHEAD_SECONDS = 0.04
 
 
-def may_go_on(job: Job, settings: Settings) -> bool:
+def may_start_next(job: Job, settings: Settings) -> bool:
     """Rates and probes are the poller's to grant, and preparing must come before the start."""
     now, endpoint = time.monotonic(), job.endpoint
     return (
@@ -40,7 +42,7 @@ def may_go_on(job: Job, settings: Settings) -> bool:
 
 def has_read_ahead(heads: Sequence[Job]) -> bool:
     """Whether `plan_successors` can do without MongoDB."""
-    is_fresh = time.monotonic() - heads[0].read_at < READ_AHEAD_FOR
+    is_fresh = time.monotonic() - heads[0].read_at < READ_AHEAD_SECONDS
     return len(heads) == 1 and bool(heads[0].behind) and is_fresh
 
 
@@ -66,7 +68,7 @@ def plan_successors(store: Store, settings: Settings, heads: Sequence[Job]) -> N
     if has_read_ahead(heads):
         if job := plan(head, head.behind):
             job.read_at, job.endpoint, job.events = head.read_at, head.endpoint, head.events
-    elif len(heads) == 1 and head.run.line and head.duration < READ_AHEAD_FOR:
+    elif len(heads) == 1 and head.run.line and head.duration < READ_AHEAD_SECONDS:
         if rows := queries.first_in_line(head.run.line, _READ_AHEAD):
             plan(head, rows)
     else:
@@ -84,11 +86,11 @@ def start_successors(
         return []
     done, runs = [head.run for head in heads], [job.run for job in jobs]
     until = runs[0].started_at + timedelta(seconds=settings.claim_timeout)
-    pass_on = partial(store.deliveries.pass_on_if_running, done, runs, worker, until)
+    finish_and_start = partial(store.deliveries.finish_and_start_next, done, runs, worker, until)
     if jobs[0].events is not None:
-        return ready_to_send(jobs, pass_on(), jobs[0].events, store.clock.estimate())
+        return ready_to_send(jobs, finish_and_start(), jobs[0].events, store.clock.estimate())
     ours, events, endpoints = store.overlap(
-        pass_on,
+        finish_and_start,
         lambda: load_events(store, runs, jobs[0].behind),
         lambda: store.endpoints.load({run.endpoint_id for run in runs}),
     )

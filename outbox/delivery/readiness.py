@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _PEERS_CACHE_SECONDS = 1.0
 
 
-class _Lack(NamedTuple):
+class _Missing(NamedTuple):
     """A handler or a key that an endpoint needs and this worker does not have."""
 
     handler: str | None = None
@@ -50,7 +50,7 @@ class Readiness:
         self._box = SecretBox.from_settings(settings)
         self.key_ids = frozenset(self._box.key_ids)
         self._lock = threading.Lock()
-        self._lacks: dict[_Lack, str] = {}  # Each has the id of an endpoint that needs it.
+        self._missing: dict[_Missing, str] = {}  # Each has the id of an endpoint that needs it.
         self._peers: list[WorkerRow] = []
         self._peers_until = 0.0
         # Another worker can do all that this one can and more, so this one takes no deliveries.
@@ -58,38 +58,38 @@ class Readiness:
 
     @property
     def problem(self) -> str | None:
-        return next(map(str, list(self._lacks)), None)
+        return next(map(str, list(self._missing)), None)
 
-    def passes_on(self, endpoint: Endpoint) -> bool:
+    def leaves_to_others(self, endpoint: Endpoint) -> bool:
         """Whether this worker cannot deliver to the endpoint, and another can."""
-        if (lack := self._lack(endpoint)) is None:
+        if (lack := self._missing_for(endpoint)) is None:
             return False
         with self._lock:
             if lack.handler == TASKS_HANDLER:  # Only the workers of the user's own app have it.
                 self._compare_with_peers()
                 return any(map(lack.is_met_by, self._peers))
-            if lack not in self._lacks:
+            if lack not in self._missing:
                 fields = {"endpoint": endpoint.name, "tenant": endpoint.tenant}
                 log.warning("this worker cannot make a delivery, since %s", lack, extra=fields)
-            self._lacks[lack] = endpoint.id
+            self._missing[lack] = endpoint.id
             self._compare_with_peers()
             return any(map(lack.is_met_by, self._peers))
 
     def review(self) -> None:
         """Forget what no endpoint needs any more, and come back if the abler workers have gone."""
-        if not self._lacks:
+        if not self._missing:
             return
         with self._lock:
-            endpoints = self._store.endpoints.load(set(self._lacks.values())).values()
-            self._lacks = {lack: one.id for one in endpoints if (lack := self._lack(one))}
+            endpoints = self._store.endpoints.load(set(self._missing.values())).values()
+            self._missing = {lack: one.id for one in endpoints if (lack := self._missing_for(one))}
             self._compare_with_peers()
 
-    def _lack(self, endpoint: Endpoint) -> _Lack | None:
+    def _missing_for(self, endpoint: Endpoint) -> _Missing | None:
         if endpoint.kind == Kind.HANDLER:
             key = handler_key(endpoint.tenant, endpoint.name)
-            return None if key in self._handlers else _Lack(handler=key)
+            return None if key in self._handlers else _Missing(handler=key)
         if endpoint.sealed and not self._box.can_open(endpoint.sealed):
-            return _Lack(key_id=self._box.key_id_of(endpoint.sealed))
+            return _Missing(key_id=self._box.key_id_of(endpoint.sealed))
         return None
 
     def _compare_with_peers(self) -> None:
@@ -98,10 +98,10 @@ class Readiness:
             self._peers = [row for row in workers if row.name != self._name and row.slots]
             self._peers_until = time.monotonic() + _PEERS_CACHE_SECONDS
         # A peer with a problem of its own does not count, so two never wait for each other.
-        stands_aside = bool(self._lacks) and any(
+        stands_aside = bool(self._missing) and any(
             not peer.problem
             and peer.handlers >= self._handlers
-            and all(lack.is_met_by(peer) for lack in self._lacks)
+            and all(lack.is_met_by(peer) for lack in self._missing)
             for peer in self._peers
         )
         if stands_aside and not self.stands_aside:

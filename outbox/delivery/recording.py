@@ -5,8 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from outbox.delivery.health import bears_on_health, note_health
-from outbox.delivery.next_in_key import has_read_ahead, may_go_on, plan_successors, start_successors
+from outbox.delivery.health import affects_health, note_health
+from outbox.delivery.next_in_key import (
+    has_read_ahead,
+    may_start_next,
+    plan_successors,
+    start_successors,
+)
 from outbox.model.delivery import DONE, HAND_BACK, TOKEN_LENGTH, Decision, Run
 from outbox.model.job import Job, Report
 from outbox.model.names import Status
@@ -22,18 +27,19 @@ MAX_RECORDED_OWN_FAULTS = 20
 
 
 def record(
-    store: Store, settings: Settings, jobs: Sequence[Job], worker: str, *, go_on: bool = False
+    store: Store, settings: Settings, jobs: Sequence[Job], worker: str, *, start_next: bool = False
 ) -> list[Job]:
     """Store how the jobs ended. After an error, calling it again is safe.
 
-    With `go_on` it also starts the next delivery of each line that may go on, and returns those.
+    With `start_next` it also starts the next delivery of each ordering key, where it may, and
+    returns those.
     """
     now = store.clock.now()
     open_jobs = [job for job in jobs if not (job.reply and job.reply.recorded)]
     sole = {job.run.delivery_id: _ref(job) for job in open_jobs if _ends_its_event(job)}
     # A repeat keeps the first try's successors, which share one token and may have started.
-    go_on = go_on and not any(job.successor for job in jobs)
-    heads = [job for job in open_jobs if go_on and may_go_on(job, settings)]
+    start_next = start_next and not any(job.successor for job in jobs)
+    heads = [job for job in open_jobs if start_next and may_start_next(job, settings)]
 
     attempts = [
         attempt_document(job.run, job.reply, job.duration, worker)
@@ -47,16 +53,16 @@ def record(
     # and a crash after an event has ended must leave a claim for recovery.
     _, _, finished, _ = store.overlap(
         lambda: store.attempts.record(attempts) if attempts else None,
-        (lambda: note_health(store, settings, jobs, now)) if bears_on_health(jobs) else None,
+        (lambda: note_health(store, settings, jobs, now)) if affects_health(jobs) else None,
         (lambda: finish_sole_events(store, sole, now)) if sole else None,
         (lambda: plan_successors(store, settings, heads)) if heads else None,
     )
     for job in open_jobs:
         job.settled = bool(finished) and job.run.delivery_id in sole
     lost = _finish(store, [job for job in open_jobs if not job.successor], now)
-    passing_on = [job for job in open_jobs if job.successor]
-    successors = start_successors(store, settings, passing_on, worker)
-    if lost or len(successors) < len(passing_on):
+    with_successor = [job for job in open_jobs if job.successor]
+    successors = start_successors(store, settings, with_successor, worker)
+    if lost or len(successors) < len(with_successor):
         store.erasure.erase_late_responses([job.run for job in open_jobs])
     for job in jobs:
         _count(store, job, now)
@@ -73,7 +79,7 @@ def finish_sole_events(store: Store, events: Mapping[str, EventRef], now: dateti
             by_origin[origins[id(ref)]].append(ref)
         return store.events.finish_if_untouched(by_origin, now)
 
-    return store.event_locks.write_around(list(events.values()), finish)[0] == len(events)
+    return store.event_locks.write_skipping_locked(list(events.values()), finish)[0] == len(events)
 
 
 def _finish(store: Store, jobs: list[Job], now: datetime) -> int:

@@ -32,7 +32,7 @@ from outbox.store.deliveries.rows import DeliveryRow, to_run
 from outbox.store.shards import EventRef
 
 # A worker goes on with one line for this many seconds. Then other lines get a turn.
-LINE_TURN = 2.0
+LINE_TURN_SECONDS = 2.0
 # The poller applied OUTBOX_MAX_PAYLOAD. Lowering it later must not fail what was accepted.
 _ANY_SIZE = 1 << 30
 
@@ -52,7 +52,7 @@ def start(
     worker: str,
     *,
     room: int,
-    passes_on: Callable[[Endpoint], bool] = lambda endpoint: False,
+    leaves_to_others: Callable[[Endpoint], bool] = lambda endpoint: False,
 ) -> Started:
     """Make a job of each claim that this call, or an earlier one with `run_id`, is first to start.
 
@@ -71,7 +71,7 @@ def start(
         del rows[claim.delivery_id]
         endpoint = endpoints.get(row["endpoint"])
         slots = slots_for(row.get("size", 0), settings.worker_bytes, settings.worker_slots)
-        if "run" not in row and endpoint and passes_on(endpoint):
+        if "run" not in row and endpoint and leaves_to_others(endpoint):
             result.unwanted.append(claim)
         elif "run" not in row and slots > room:
             result.too_large.append((claim, slots))
@@ -79,7 +79,7 @@ def start(
             room -= slots
             run = to_run(row, run_id, claim.token, row["attempts"], now)
             job = Job(claim, run, read_at + settings.claim_timeout, endpoint, slots=slots)
-            job.read_at, job.turn_ends = read_at, read_at + LINE_TURN
+            job.read_at, job.turn_ends = read_at, read_at + LINE_TURN_SECONDS
             is_held_up = "run" in row or _obstacle(job, now)
             renders = endpoint and needs_preparing(endpoint) and not is_held_up
             (result.to_render if renders else result.jobs).append(job)

@@ -21,7 +21,7 @@ _IN_MEMORY_SECONDS = 2.0
 _COST_OF_AN_UPDATE = 4
 _LANES_IN_A_FETCH = 100
 _SHORTEST_FETCH = 5
-_REST_FOR_EACH_LANE = 20e-6  # Planning looks at every lane, so it rests when there are many.
+_REST_SECONDS_PER_LANE = 20e-6  # Planning looks at every lane, so it rests when there are many.
 
 
 @dataclass(slots=True)
@@ -115,7 +115,7 @@ class DeliveryQueue:
             return []
         self.has_changed, self.wake_at = False, inf
         lanes = self._with_work(now)
-        self._rests_until = now + _REST_FOR_EACH_LANE * max(0, len(lanes) - _LANES_IN_A_FETCH)
+        self._rests_until = now + _REST_SECONDS_PER_LANE * max(0, len(lanes) - _LANES_IN_A_FETCH)
         taken: list[Waiting] = []
         to_read: dict[str, _Lane] = {}
         served, budget = set(), self._batch
@@ -127,7 +127,7 @@ class DeliveryQueue:
                 break
             if endpoint and (opens_at := self._room.opens_at(endpoint, now)) > now:
                 self.wake_at = min(self.wake_at, opens_at)
-            elif endpoint and (rows := lane.stored or self._new_ones(lane, now)):
+            elif endpoint and (rows := lane.stored or self._sendable_unstored(lane, now)):
                 if self._room.take(endpoint, turn, rows[0], now):
                     budget -= 1 if rows[0].row else _COST_OF_AN_UPDATE
                     taken.append(rows.popleft())
@@ -185,7 +185,7 @@ class DeliveryQueue:
             return max(2, usual)
         return 1 if endpoint.failures % 2 else -1
 
-    def _new_ones(self, lane: _Lane, now: float) -> deque[Waiting] | None:
+    def _sendable_unstored(self, lane: _Lane, now: float) -> deque[Waiting] | None:
         """They may go once nothing that is stored is due before them."""
         return lane.unstored if lane.due > now and self._takes_new(lane, now) else None
 

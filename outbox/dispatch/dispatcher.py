@@ -32,7 +32,7 @@ from outbox.threads import DaemonThreads
 
 log = logging.getLogger(__name__)
 
-_RETRY_WAIT = (0.05, 2.0)
+_RETRY_WAIT_SECONDS = (0.05, 2.0)
 _CLOCK_WENT_BACK_SECONDS = 5.0
 
 
@@ -113,7 +113,7 @@ class Dispatcher:
                     break
                 with suppress(PyMongoError):
                     self._store.schema.mend_after(error)
-                time.sleep(backoff(failures, *_RETRY_WAIT) if failures else 0)
+                time.sleep(backoff(failures, *_RETRY_WAIT_SECONDS) if failures else 0)
                 failures += 1
         self.tell(Done(command, result))
 

@@ -35,7 +35,7 @@ _SEARCHES_AT_ONCE = 3
 _BATCHES_IN_MEMORY = 40
 _MAX_REMEMBERED = 1000
 # No index steps over a blocked ordering key, so a search that was slow rests for a while.
-_SLOW_SEARCH_SECONDS, _REST_FACTOR, _LONGEST_REST = 0.1, 10, 10.0
+_SLOW_SEARCH_SECONDS, _REST_FACTOR, _LONGEST_REST_SECONDS = 0.1, 10, 10.0
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class _Cursor:
     is_due: bool = True
     after: tuple[Any, ...] = ()
     rests_until: float = 0.0
-    is_wary: bool = False  # Its next search may well run into another poller's backlog.
+    reads_few: bool = False  # Its next search is short, as it may meet another poller's backlog.
 
 
 @dataclass(slots=True)
@@ -110,14 +110,14 @@ class EventQueue:
         cursor = self._cursors[search.tenant]
         cursor.after = found.after
         if found.seconds > _SLOW_SEARCH_SECONDS:
-            cursor.rests_until = now + min(_REST_FACTOR * found.seconds, _LONGEST_REST)
+            cursor.rests_until = now + min(_REST_FACTOR * found.seconds, _LONGEST_REST_SECONDS)
         if search.tenant is not None:
             self._cursors[search.tenant] = self._cursors.pop(search.tenant)
             return
         if len(self._foreign) > _MAX_REMEMBERED:
             self._foreign.clear()
         counts = Counter(event.tenant for event in found.events)
-        cursor.is_wary = self._partition.of > 1 and max(counts.values(), default=0) >= self._many
+        cursor.reads_few = self._partition.of > 1 and max(counts.values(), default=0) >= self._many
         for tenant, count in counts.items():
             if tenant and count >= self._many and self._partition.owns(tenant):
                 self._make_busy(tenant, _Cursor(found.is_full, rests_until=cursor.rests_until))
@@ -209,22 +209,22 @@ class EventQueue:
             return None
         limit = min(self._batch, max(2 * self._many, 4 * self._batch // (len(own) + 1)))
         cursor = self._cursors[scope]
-        return Search(scope, sorted(skip), cursor.after, self._many if cursor.is_wary else limit)
+        return Search(scope, sorted(skip), cursor.after, self._many if cursor.reads_few else limit)
 
     def _next_round(self, track: _Track, unstored: Mapping[str | Lane, int]) -> list[Candidate]:
         """A backlog is routed only just ahead of its endpoints. A quiet lane goes at once."""
         ahead = max(self._many // 2, self._batch // max(1, len(self._cursors) - 1))
-        quiet, hungry = set(), []
+        quiet, in_demand = set(), []
         for name, lane in track.lanes.items():
             if not (lane.is_backlog or unstored.get(name)):
                 quiet.add(name)
             elif unstored.get(name[0], 0) >= ahead:
                 continue
             if name not in self._filtering.get(name[0], ()):
-                hungry.append(name)
+                in_demand.append(name)
         events: list[Candidate] = []
         spent: Counter[str | None] = Counter()
-        for name in track.turns.order(hungry):
+        for name in track.turns.order(in_demand):
             if spent[None] >= self._batch:
                 break
             if name in track.lanes and (name in quiet or spent[name[0]] < ahead):
@@ -233,7 +233,7 @@ class EventQueue:
                 track.turns.charge(name, cost)
                 spent.update({None: cost, name[0]: cost})
         if events:
-            track.turns.forgive_half()
+            track.turns.halve_usage()
         return events
 
     def _take_turn(self, name: Lane, events: list[Candidate], budget: int) -> int:

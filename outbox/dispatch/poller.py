@@ -14,7 +14,7 @@ from typing import Protocol
 from outbox.dispatch import partitions
 from outbox.dispatch.dispatcher import Dispatcher
 from outbox.dispatch.sending import ClosablePublisher
-from outbox.dispatch.upkeep import keep_up
+from outbox.dispatch.upkeep import run_chores
 from outbox.dispatch.watcher import watch_inserts
 from outbox.leader import Election, Failed, Lease, current_lease
 from outbox.logs import Outage, describe
@@ -153,7 +153,7 @@ class Poller:
         def capacity() -> Capacity:
             workers = store.workers.alive(now := store.clock.now())
             store.workers.note_pulse("poll", self._node, now)
-            if not self._stays(lease, count, workers):
+            if not self._should_keep_slot(lease, count, workers):
                 loop.close()
             return Capacity.of(workers)
 
@@ -178,7 +178,7 @@ class Poller:
             jobs: dict[str, Callable[[], None]] = {
                 "watch": lambda: watch_inserts(store, partition, loop.tell, ended),
                 "hints": lambda: self._hints.listen(loop.tell, ended),
-                "upkeep": lambda: keep_up(store, self._settings, partition, loop.outage, ended),
+                "upkeep": lambda: run_chores(store, self._settings, partition, loop.outage, ended),
                 "recover": lambda: self._recover(partition, ended),
             }
             for job, work in jobs.items():
@@ -191,7 +191,7 @@ class Poller:
                     del self._loops[lease.fencing_number]
                 log.info("no longer holds the lease %s", name)
 
-    def _stays(self, lease: Lease, count: int, workers: list[WorkerRow]) -> bool:
+    def _should_keep_slot(self, lease: Lease, count: int, workers: list[WorkerRow]) -> bool:
         if (agreed := partitions.agreed(self._settings, workers)) != count:
             log.info("stepping down, since the workers now agree on %d pollers", agreed)
             return False

@@ -18,10 +18,10 @@ from outbox.store.deliveries.rows import lane_of
 from outbox.store.monitoring.workers import Capacity
 from outbox.store.shards import Partition
 
-# A request cannot be taken back, so a tenth of the slots is kept for those who hold few: half of
-# it for quiet tenants alone, and half for any quiet lane.
+# A request cannot be taken back, so a tenth of the slots is kept in reserve: half of it for quiet
+# tenants alone, and half for any quiet lane.
 _RESERVE_SHARE = 10
-_FEW_SHARE = 8  # To hold few is to hold less than this share of what is left of the reserve.
+_QUIET_SHARE = 8  # A tenant or lane is quiet if it holds less than 1/8 of the free reserve.
 # Busy lanes may fill the broker's queue to this depth for each worker. Others wait behind that.
 QUEUE_PER_WORKER = 250
 # A full endpoint gets more once half its cap is free, or this long after a claim has ended. Else
@@ -42,7 +42,7 @@ class OpenClaim:
     written_at: float = inf  # A survey that began before this time may have missed the claim.
 
 
-def _rated(endpoint: Endpoint) -> str:
+def _rate_key(endpoint: Endpoint) -> str:
     """A task has an endpoint for each of its queues, and one rate over them all."""
     return digests[1] if (digests := digests_in(endpoint.id)) else endpoint.id
 
@@ -105,7 +105,7 @@ class Room:
             if until > now and 2 * self._open[endpoint.id] > cap:
                 self._full_until[endpoint.id] = until
                 return until
-        return max(self._closed_until(endpoint), self._earned_at(endpoint))
+        return max(self._closed_until(endpoint), self._rate_allows_at(endpoint))
 
     def take(self, endpoint: Endpoint, lane: Lane, delivery: Waiting, now: float) -> bool:
         """Count a claim on the delivery, if the workers have slots for it."""
@@ -116,7 +116,8 @@ class Room:
         self._add(delivery.delivery_id, claim)
         self.turns.serve(lane)
         if endpoint.rate_limit:
-            self._last_sent[_rated(endpoint)] = max(self._earned_at(endpoint), now - self._burst)
+            allowed_at = self._rate_allows_at(endpoint)
+            self._last_sent[_rate_key(endpoint)] = max(allowed_at, now - self._burst)
         return True
 
     def written(self, delivery_id: str, token: str, now: float) -> None:
@@ -156,10 +157,10 @@ class Room:
             shared = min(shared, QUEUE_PER_WORKER * workers // self._partition.of - self._queued)
         if claim.slots <= shared - self.awaited[pool]:
             return True
-        if claim.slots <= free and used[claim.lane[0]] < max(1, min(free, reserve) // _FEW_SHARE):
+        if claim.slots <= free and used[claim.lane[0]] < max(1, min(free, reserve) // _QUIET_SHARE):
             return True
         for_lanes = min(shared, 0) + reserve // 2
-        if for_lanes > 0 and used[claim.lane] + claim.slots <= max(1, for_lanes // _FEW_SHARE):
+        if for_lanes > 0 and used[claim.lane] + claim.slots <= max(1, for_lanes // _QUIET_SHARE):
             return True
         self.awaited[pool] += claim.slots  # Smaller deliveries must not keep taking its room.
         return False
@@ -176,10 +177,10 @@ class Room:
             return -inf
         return max(time.timestamp() for time in (endpoint.hold_until, endpoint.probe_at) if time)
 
-    def _earned_at(self, endpoint: Endpoint) -> float:
+    def _rate_allows_at(self, endpoint: Endpoint) -> float:
         """The last claim is paid for at today's rate, so a changed limit holds at once."""
         rate = (endpoint.rate_limit or 0) * endpoint.batch_size
-        return self._last_sent.get(_rated(endpoint), -inf) + 1 / rate if rate else -inf
+        return self._last_sent.get(_rate_key(endpoint), -inf) + 1 / rate if rate else -inf
 
     def _add(self, delivery_id: str, claim: OpenClaim) -> None:
         self._claims[delivery_id] = claim

@@ -16,7 +16,7 @@ from outbox.store.deliveries.rows import Routable
 
 _MAX_TABLES = 10_000
 # This covers a writer that died between changing a binding and raising the version.
-_RELOAD_AFTER = 60.0
+_RELOAD_SECONDS = 60.0
 
 
 class Route(NamedTuple):
@@ -45,7 +45,7 @@ class Router:
         for tenant, version in store.routes.versions(tenants).items() if tenants else ():
             now = time.monotonic()
             loaded = self._tables.get(tenant)
-            if loaded is None or loaded.version != version or now - loaded.at > _RELOAD_AFTER:
+            if loaded is None or loaded.version != version or now - loaded.at > _RELOAD_SECONDS:
                 table = RoutingTable(store.routes.exchanges(tenant), store.routes.bindings(tenant))
                 filtering = store.endpoints.with_filters(tenant)
                 self._tables[tenant] = _Loaded(version, now, table, filtering)
@@ -62,16 +62,16 @@ class Router:
             ours = (one.id for one in found.values() if one.tenant in (event.tenant, EVERY_TENANT))
             return Route(event, tuple(ours))
         loaded = self._tables[event.tenant]
-        bound, distrusting = loaded.table.reach(event)
+        bound, own_events_only = loaded.table.reach(event)
         if not loaded.filtering:
-            return Route(event, bound, distrusting)
+            return Route(event, bound, own_events_only)
         if (refusing := self._slow_verdicts.pop((event.identity, loaded.version), None)) is None:
             try:
                 refusing = passed_over(event.body, _filtering(loaded, bound), budget)
             except OverBudget:
                 return None
         passed = tuple(sorted(set(bound).difference(refusing)))
-        return Route(event, passed, (*distrusting, *sorted(refusing)))
+        return Route(event, passed, (*own_events_only, *sorted(refusing)))
 
     def apply_slow_filters(self, event: Routable) -> None:
         """Take as long as the event's filters need, and keep the verdict for `route`."""

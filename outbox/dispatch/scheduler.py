@@ -22,8 +22,8 @@ BURST_SECONDS = 0.1  # An endpoint saves up this much of its rate.
 # A worker takes an event with one delivery straight to DONE. It is marked ROUTED only this late.
 _MARK_AFTER_SECONDS = 1.0
 _SETTLE_EVERY_SECONDS = 0.1
-_SHORTEST_SURVEY_REST = 0.05
-_BROKER_WAIT = (0.1, 2.0)
+_SHORTEST_SURVEY_REST_SECONDS = 0.05
+_BROKER_WAIT_SECONDS = (0.1, 2.0)
 
 
 class Scheduler:
@@ -172,7 +172,7 @@ class Scheduler:
         for hints in self._hints_since_survey:
             self._free_room(hints, now)
         took = now - self._survey_began
-        rest = min(max(_SHORTEST_SURVEY_REST, 3 * took), self._settings.poll_interval)
+        rest = min(max(_SHORTEST_SURVEY_REST_SECONDS, 3 * took), self._settings.poll_interval)
         self._survey_rests_until = now + rest
         self._next_survey = now if survey.more else self._next_survey
 
@@ -182,7 +182,7 @@ class Scheduler:
         self._deliveries.has_changed = True
         if not sent.is_whole:  # Only MongoDB can tell which of these claims are open.
             self._next_survey = now
-        shortest, longest = _BROKER_WAIT
+        shortest, longest = _BROKER_WAIT_SECONDS
         wait = min(max(shortest, 2 * self._broker_wait), longest) if sent.broker_failed else 0
         self._broker_wait, self._next_send = wait, now + wait
 

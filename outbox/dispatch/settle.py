@@ -70,7 +70,7 @@ def mark_routed(store: Store, events: Sequence[RoutedEvent], time: EventClaim) -
             held += end_claims(store, refs, claim, Status.ROUTED, filtered_by)[1]
         else:
             write = partial(store.events.mark_routed_if_claimed, tokens={e.token for e in events})
-            held += store.event_locks.write_around(refs, write)[1]
+            held += store.event_locks.write_skipping_locked(refs, write)[1]
     return [event for event in events if event.ref in held]
 
 
@@ -78,7 +78,7 @@ def end_claims(
     store: Store, events: list[EventRef], claim: EventClaim, status: Status, by: Sequence[str]
 ) -> tuple[int, list[EventRef]]:
     write = partial(store.events.end_if_claimed, claim=claim, status=status, filtered_by=by)
-    return store.event_locks.write_around(events, write)
+    return store.event_locks.write_skipping_locked(events, write)
 
 
 def outcome_of(tally: Tally) -> tuple[Status, str | None]:
@@ -134,7 +134,7 @@ def _roll_up(store: Store, changed: list[DeliveryRow], now: datetime) -> set[str
     # status written here would stand for ever. With a revision the delivery is settled again.
     if unrevised := [tally.open_sole for tally in tallies.values() if tally.open_sole]:
         store.deliveries.settle_again(unrevised, now)
-    written, held = store.event_locks.write_around(
+    written, held = store.event_locks.write_skipping_locked(
         refs,
         lambda free: store.events.set_status_if_unchanged(
             [(one, changes[id_bytes(one.document_id), one.tenant]) for one in free], now

@@ -42,7 +42,7 @@ class Turns:
         self.used[lane] += cost
         self.used[lane[0]] += cost
 
-    def forgive_half(self) -> None:
+    def halve_usage(self) -> None:
         self.used = Counter({key: used // 2 for key, used in self.used.items() if used > 1})
 
     def _rank(self, key: str | Lane) -> tuple[int, int]:

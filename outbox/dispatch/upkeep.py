@@ -73,7 +73,7 @@ def chores_of(own: Partition) -> list[Chore]:
     return [partial(expire_deliveries, own=own), *undivided[own.slot :: own.of]]
 
 
-def keep_up(
+def run_chores(
     store: Store, settings: Settings, own: Partition, polling: Outage, ended: threading.Event
 ) -> None:
     """Run the chores. Backfills get their own thread, as a customer's filter may take very long."""

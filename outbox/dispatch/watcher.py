@@ -19,7 +19,7 @@ from outbox.store.shards import Partition
 log = logging.getLogger(__name__)
 
 _NO_CHANGE_STREAMS = 40573
-_REOPEN_WAIT = (0.1, 10.0)
+_REOPEN_WAIT_SECONDS = (0.1, 10.0)
 # With this many inserts in so many seconds, polling is cheaper than a notice of each.
 _FLOOD_EVENTS, _FLOOD_SECONDS = 50, 0.05
 _POLLS_IN_A_FLOOD, _SECONDS_BETWEEN_POLLS = 10, 0.05
@@ -43,7 +43,7 @@ def watch_inserts(
                 return
             if not ended.is_set():
                 outage.failed(error)
-                ended.wait(backoff(outage.failures, *_REOPEN_WAIT))
+                ended.wait(backoff(outage.failures, *_REOPEN_WAIT_SECONDS))
         for _ in range(_POLLS_IN_A_FLOOD):
             tell(Signal.POLL)
             ended.wait(_SECONDS_BETWEEN_POLLS * partition.of)  # All pollers share this pace.

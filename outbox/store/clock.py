@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from outbox.store.collections import Collections
 
-_RESYNC_AFTER = 5.0
+_RESYNC_AFTER_SECONDS = 5.0
 # A slower answer says little about the time, so the next call asks again.
 _TRUSTED_ROUND_TRIP_SECONDS = 0.25
 
@@ -41,5 +41,5 @@ class ServerClock:
         answered = time.monotonic()
         self._reading = reading = (server_time, answered)
         if answered - asked < _TRUSTED_ROUND_TRIP_SECONDS:
-            self._good_until = answered + _RESYNC_AFTER
+            self._good_until = answered + _RESYNC_AFTER_SECONDS
         return reading

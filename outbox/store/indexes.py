@@ -6,17 +6,13 @@ from pymongo import IndexModel
 
 from outbox.model.format import EVENT_ID_INDEX
 from outbox.store.catalog.tenants import REMEMBER_ERASURE
-from outbox.store.collections import (
-    PRESENT,
-    Document,
-    among,
-)
+from outbox.store.collections import PRESENT, Document, among
 from outbox.store.events.states import DEAD_LETTER, QUEUED, TO_ROUTE
 from outbox.store.monitoring.health import UNWELL
 from outbox.store.monitoring.series import KEEP_POINTS
 
-_FORGET_WORKERS_AFTER = 3600
-_FORGET_TOKENS_AFTER = 86_400
+_FORGET_WORKERS_AFTER_SECONDS = 3600
+_FORGET_TOKENS_SECONDS = 86_400
 # A DONE delivery has a claim for the moment in which it hands its line to the next.
 _OPEN = {"$or": [{"status": among(["PENDING", "CLAIMED", "FAILED"])}, {"claimExpiresAt": PRESENT}]}
 _UNSETTLED = {"$or": [{"settleAt": PRESENT}, {"status": "PENDING", "expiresAt": PRESENT}]}
@@ -90,7 +86,7 @@ INDEXES: dict[str, list[IndexModel]] = {
     ],
     "tokens": [
         _index("tenant", "tenant", "_id"),
-        IndexModel("expiresAt", name="expired", expireAfterSeconds=_FORGET_TOKENS_AFTER),
+        IndexModel("expiresAt", name="expired", expireAfterSeconds=_FORGET_TOKENS_SECONDS),
     ],
     "audit": [
         _index("tenant", "tenant", "_id"),
@@ -99,7 +95,9 @@ INDEXES: dict[str, list[IndexModel]] = {
     "tenants": [
         IndexModel("erasedAt", name="old", expireAfterSeconds=int(REMEMBER_ERASURE.total_seconds()))
     ],
-    "workers": [IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER)],
+    "workers": [
+        IndexModel("expiresAt", name="gone", expireAfterSeconds=_FORGET_WORKERS_AFTER_SECONDS)
+    ],
     "series": [IndexModel("at", name="old", expireAfterSeconds=int(KEEP_POINTS.total_seconds()))],
 }
 

@@ -11,10 +11,10 @@ from pymongo.cursor import Cursor
 from outbox.store.collections import Document, in_timed_batches
 
 # The first batch comes only when every match has been read.
-_SORT_TIMEOUT = 3600
+_SORT_TIMEOUT_SECONDS = 3600
 
 
 def in_key_order(found: Cursor[Document], event_field: str, size: int) -> Iterator[list[Document]]:
     """Yield batches by `seq`, and then by the event's `_id`, which is in `event_field`."""
     with found.sort(["seq", event_field]).allow_disk_use(True).batch_size(size) as rows:
-        yield from in_timed_batches(rows, size, _SORT_TIMEOUT)
+        yield from in_timed_batches(rows, size, _SORT_TIMEOUT_SECONDS)

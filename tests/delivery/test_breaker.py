@@ -91,7 +91,7 @@ def test_failures_between_successes_are_not_in_a_row(
     add_endpoint()
     outbox.publish_many(NewEvent("a") for _ in range(50))
     leader.run()
-    for number, job in enumerate(start_claims(store, settings, leader.outlet.sent, "run")):
+    for number, job in enumerate(start_claims(store, settings, leader.publisher.sent, "run")):
         finish(store, settings, job, Outcome.FAILED if number % 2 else Outcome.SUCCEEDED)
     assert (stored(db)["failures"], "probeAt" in stored(db)) == (1, False)
 
@@ -115,7 +115,7 @@ def test_our_own_faults_add_a_bounded_number_of_attempts(
     outbox.publish("a", event_id="e")
     for number in range(MAX_RECORDED_OWN_FAULTS + 3):
         leader.run()
-        (job,) = start_claims(store, settings, leader.outlet.sent[-1:], f"run{number}")
+        (job,) = start_claims(store, settings, leader.publisher.sent[-1:], f"run{number}")
         finish(store, settings, job, Outcome.UNAVAILABLE)
         db.outbox_deliveries.update_one({}, {"$set": {"dueAt": ago(1)}})
     assert db.outbox_attempts.count_documents({}) == MAX_RECORDED_OWN_FAULTS

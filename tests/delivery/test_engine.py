@@ -76,7 +76,7 @@ def stall(monkeypatch):
 def claim_all(store, settings):
     leader = Leader(store, settings)
     leader.run()
-    return leader.outlet.sent
+    return leader.publisher.sent
 
 
 def test_only_the_first_message_of_a_claim_starts_it(

@@ -188,7 +188,7 @@ def test_an_event_whose_end_a_validator_refuses_waits_alone_and_is_named(
     assert {line.eventId for line in caplog.records if "validator" in line.getMessage()} == {"e2"}
 
     db.command("collMod", "outbox_events", validator={})
-    monkeypatch.setattr("outbox.store.events.locks._RETRY_REFUSED_AFTER", 0)
+    monkeypatch.setattr("outbox.store.events.locks._RETRY_REFUSED_AFTER_SECONDS", 0)
     drain(finish=True)
     assert count(db.outbox_events, status) == 5
     assert len(receiver.requests) == 5 * endpoints

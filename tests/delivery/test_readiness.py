@@ -34,7 +34,7 @@ def peer(store, settings):
 
 
 @pytest.mark.parametrize(
-    ("fields", "passes_on", "stands_aside"),
+    ("fields", "leaves_to_others", "stands_aside"),
     [
         ({}, True, True),
         ({"handlers": frozenset()}, True, False),
@@ -44,10 +44,13 @@ def peer(store, settings):
     ids=["an abler peer", "a peer without its handler", "a sick peer", "a peer without the key"],
 )
 def test_it_stands_aside_only_for_a_peer_that_can_do_it_all(
-    readiness, hook, peer, fields, passes_on, stands_aside
+    readiness, hook, peer, fields, leaves_to_others, stands_aside
 ):
     peer(**fields)
-    assert (readiness.passes_on(hook), readiness.stands_aside) == (passes_on, stands_aside)
+    assert (readiness.leaves_to_others(hook), readiness.stands_aside) == (
+        leaves_to_others,
+        stands_aside,
+    )
     assert "OUTBOX_SECRET_KEY" in readiness.problem
 
 
@@ -55,7 +58,7 @@ def test_it_returns_when_the_peer_leaves_and_is_well_once_the_endpoint_is_gone(
     admin, store, readiness, hook, peer
 ):
     peer()
-    readiness.passes_on(hook)
+    readiness.leaves_to_others(hook)
     store.workers.leave("peer")
     readiness.review()
     assert (readiness.stands_aside, bool(readiness.problem)) == (False, True)

@@ -44,7 +44,7 @@ class Simulation:
         self._routes = []
         self._answer_times = {}
         self._closed_since = {}
-        self._rated = defaultdict(list)  # This leader's claims had these times, by endpoint.
+        self._claim_times = defaultdict(list)  # This leader's claims had these times, by endpoint.
         self._agenda, self._order = [], count()
         self._elect()
         self._recover()
@@ -123,7 +123,7 @@ class Simulation:
 
     def _elect(self):
         self._leader = Scheduler(self.settings, Partition())
-        self._rated.clear()
+        self._claim_times.clear()
         self._routes = []
         self._tell(self._leader)
 
@@ -200,8 +200,12 @@ class Simulation:
         store, heir = self.store, ()
         store.finish(delivery)
         line, endpoint = store.lines.get(delivery.line), store.endpoints[delivery.endpoint]
-        may_go_on = line and not endpoint.rate_limit and endpoint.id not in self._closed_since
-        if may_go_on and line[0].event.size <= delivery.event.size and self.random.random() < 0.7:
+        may_start_next = line and not endpoint.rate_limit and endpoint.id not in self._closed_since
+        if (
+            may_start_next
+            and line[0].event.size <= delivery.event.size
+            and self.random.random() < 0.7
+        ):
             heir = (line[0].id, store.new_token())
             line[0].tokens = [heir[1]]
             self._begin(line[0], heir[1])
@@ -256,7 +260,7 @@ class Simulation:
         for waiting in command.deliveries:
             endpoint = self.store.endpoints[waiting.delivery_id.partition("-")[2]]
             if rate := endpoint.rate_limit:
-                (times := self._rated[endpoint.id]).append(self.now)
+                (times := self._claim_times[endpoint.id]).append(self.now)
                 for later, time in enumerate(reversed(times)):
                     allowed = rate * (self.now - time + BURST_SECONDS) + 0.01
                     assert later <= allowed, "a rate was exceeded"

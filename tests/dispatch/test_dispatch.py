@@ -53,12 +53,12 @@ def test_a_task_id_begins_with_the_event_and_ends_with_the_token(db, outbox, lea
 
 def test_a_failed_publish_keeps_its_place_and_the_batch_goes_on(db, outbox, leader):
     publish(outbox, "abc")
-    leader.outlet.failing = {"b"}
+    leader.publisher.failing = {"b"}
     assert leader.run().published == ("a", "c")
     waiting = delivery(db, "b")
     assert (waiting["status"], waiting.get("failures", 0)) == ("PENDING", 0)
     publish(outbox, "d")
-    leader.outlet.failing = set()
+    leader.publisher.failing = set()
     assert leader.run().published == ("b", "d")
 
 
@@ -69,7 +69,7 @@ def test_a_failed_publish_that_cannot_be_stored_is_left_to_recovery(
         raise AutoReconnect("no primary")
 
     publish(outbox, ["evt_1"])
-    leader.outlet.failing = {"evt_1"}
+    leader.publisher.failing = {"evt_1"}
     monkeypatch.setattr(store.deliveries, "release_if_unstarted", away)
     with pytest.raises(AutoReconnect):
         leader.run(claim_timeout=0.4, request_timeout=0.2)
@@ -173,5 +173,5 @@ def test_a_leader_that_froze_adds_nothing_to_its_successors_claims(
 
     monkeypatch.setattr(DeliveryQueue, "plan", freeze_after_deciding)
     leader.run(lease_lost=lambda: bool(frozen))
-    assert (count(db.outbox_deliveries, "CLAIMED"), leader.outlet.sent) == (3, [])
+    assert (count(db.outbox_deliveries, "CLAIMED"), leader.publisher.sent) == (3, [])
     assert count(db.outbox_deliveries, "PENDING") == 6

@@ -16,7 +16,7 @@ from outbox.model.names import partition_of
 from outbox.store.events.candidates import Candidate, Found
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.workers import Capacity
-from tests.support.dispatching import Leader, Outlet, ago, claim_events, count
+from tests.support.dispatching import Leader, RecordingPublisher, ago, claim_events, count
 
 MIB = 1024 * 1024
 
@@ -201,15 +201,17 @@ def test_a_large_delivery_takes_slots_by_its_size(db, add, leader):
 def test_a_raised_rate_limit_holds_at_once(admin, settings, store, outbox, add_endpoint):
     add_endpoint(rate_limit=0.001)
     outbox.publish_many(NewEvent("a") for _ in range(5))
-    outlet, settings = Outlet(), settings.changed(poll_interval=0.05)
+    publisher, settings = RecordingPublisher(), settings.changed(poll_interval=0.05)
 
     def all_are_sent():
-        if len(outlet.sent) == 1:
+        if len(publisher.sent) == 1:
             admin.endpoints.update("hook", rate_limit=1000)
-        return len(outlet.sent) == 5
+        return len(publisher.sent) == 5
 
-    Dispatcher(store, settings, outlet, lambda: Capacity(10), Partition()).run(until=all_are_sent)
-    assert len(outlet.sent) == 5
+    Dispatcher(store, settings, publisher, lambda: Capacity(10), Partition()).run(
+        until=all_are_sent
+    )
+    assert len(publisher.sent) == 5
 
 
 def test_each_poller_routes_and_claims_for_its_own_tenants(db, store, settings, add):
@@ -234,6 +236,6 @@ def test_one_poller_claims_for_an_endpoint_of_every_tenant(db, store, settings, 
     for poller in pollers * 2:
         poller.run()
     assert db.outbox_deliveries.count_documents({}) == 8
-    assert {slot: len(one.outlet.sent) for slot, one in enumerate(pollers) if one.outlet.sent} == {
-        partition_of("*", 3): 3
-    }
+    assert {
+        slot: len(one.publisher.sent) for slot, one in enumerate(pollers) if one.publisher.sent
+    } == {partition_of("*", 3): 3}

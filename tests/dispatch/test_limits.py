@@ -23,7 +23,7 @@ def publish(outbox, key, number):
 
 
 def claimed_by_key(leader):
-    return Counter(claim.event_id.partition("-")[0] for claim in leader.outlet.sent)
+    return Counter(claim.event_id.partition("-")[0] for claim in leader.publisher.sent)
 
 
 def test_a_delivery_is_recorded_while_one_that_started_with_it_hangs(
@@ -128,6 +128,6 @@ def test_a_dead_workers_claims_take_no_slot_from_the_living(store, outbox, leade
     leader.capacity = Capacity(2, frozenset({"living"}))
     publish(outbox, "a", 10)
     leader.run()
-    for claim, worker in zip(leader.outlet.sent, ("dead", "living"), strict=True):
+    for claim, worker in zip(leader.publisher.sent, ("dead", "living"), strict=True):
         start_claims(store, leader.settings, [claim], worker, worker)
     assert len(leader.run().claims) == 1

@@ -230,7 +230,7 @@ def forget_stored_claims(room, survey, began, recount=Room.recount):
 # Each is a method, a broken version of it, the histories that must notice, and how.
 BREAKS = [
     (Room, "recount", forget_stored_claims, faults_of_every_kind, "exceeded"),
-    (Room, "_earned_at", lambda *_: -inf, calm, "a rate was exceeded"),
+    (Room, "_rate_allows_at", lambda *_: -inf, calm, "a rate was exceeded"),
     (Room, "_fits", lambda *_: True, calm, "slots were exceeded"),
     (Room, "_closed_until", lambda *_: -inf, pauses_and_handovers, "a closed endpoint"),
     (DeliveryQueue, "keep_all", nothing, pauses_and_handovers, "left to recovery"),

@@ -17,4 +17,4 @@ def test_a_claim_that_is_reset_goes_before_its_endpoints_backlog(
     assert recover(MongoRecoveryStore(store, settings)).reset == 1
     leader.run()
 
-    assert [claim.event_id for claim in leader.outlet.sent] == ["first", "first"]
+    assert [claim.event_id for claim in leader.publisher.sent] == ["first", "first"]

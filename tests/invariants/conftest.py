@@ -18,7 +18,7 @@ def make_rig(settings, store, monkeypatch):
     for module in TIMED:
         monkeypatch.setattr(f"outbox.{module}.time", clock)
     # The real clock must not decide whether a worker uses what it has read ahead.
-    monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_FOR", math.inf)
+    monkeypatch.setattr("outbox.delivery.next_in_key.READ_AHEAD_SECONDS", math.inf)
     rigs = []
 
     def make(**overrides):

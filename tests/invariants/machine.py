@@ -205,19 +205,19 @@ class Outbox(RuleBasedStateMachine):
         received = frozenset((claim.delivery_id, claim.token) for claim in claims)
         self._act(Role("worker", run_id, received), work, stop)
 
-    @rule(pick=PICK, outcome=OUTCOMES, go_on=st.booleans(), hints=st.booleans(), stop=stops(4))
+    @rule(pick=PICK, outcome=OUTCOMES, start_next=st.booleans(), hints=st.booleans(), stop=stops(4))
     @only_if(lambda self: self.running)
-    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, go_on=True, hints=True, stop=None):
+    def finish(self, pick=0, outcome=Outcome.SUCCEEDED, start_next=True, hints=True, stop=None):
         jobs = self.running.pop(pick % len(self.running))
         for job in jobs:
             assert job.event.body == self.ledger.inserted[job.claim.event_id]["payload"].encode()
             self.ledger.replies[job.run.delivery_id][outcome] += 1
         # A worker goes on with a line only while its own claim lasts.
         claims = [self.ledger.deliveries.get(job.run.delivery_id, {}) for job in jobs]
-        go_on &= all(row.get("run") == jobs[0].run.id for row in claims)
+        start_next &= all(row.get("run") == jobs[0].run.id for row in claims)
 
         def work():
-            if successors := _persist(partial(self.rig.finish, jobs, outcome, go_on)):
+            if successors := _persist(partial(self.rig.finish, jobs, outcome, start_next)):
                 self.running.append(successors)
             for poller in self.pollers.values() if hints else ():
                 poller.dispatcher.tell(Hints.of(map(report, jobs)))

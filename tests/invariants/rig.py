@@ -99,14 +99,14 @@ class Rig:
         run_id = run_id or new_token(self.clock.now())
         return start_claims(self.store, self.settings, claims, run_id) if claims else []
 
-    def finish(self, jobs, outcome=Outcome.SUCCEEDED, go_on=False):
+    def finish(self, jobs, outcome=Outcome.SUCCEEDED, start_next=False):
         """Returns the successors that were started."""
         for job in jobs:
             if job.decision is None:
                 job.reply = Reply(outcome, outcome.value)
                 job.decision = decide(job.run, job.reply, self.settings)
                 job.turn_ends = job.safe_until = math.inf  # Only the test's clock counts here.
-        return record(self.store, self.settings, jobs, "worker", go_on=go_on)
+        return record(self.store, self.settings, jobs, "worker", start_next=start_next)
 
     def settle(self, limit=100):
         return settle(self.store, self.clock.now(), limit)

@@ -18,8 +18,8 @@ from tests.support.dispatching import count
 @pytest.fixture
 def rig(make_rig, monkeypatch):
     # A slow machine must not make a write give way, or a success look for failures to clear.
-    monkeypatch.setattr("outbox.store.events.locks._PATIENCE", 60)
-    monkeypatch.setattr("outbox.delivery.health._JUST_READ", 600)
+    monkeypatch.setattr("outbox.store.events.locks._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("outbox.delivery.health._JUST_READ_SECONDS", 600)
     rig = make_rig(poll_interval=1)
     rig.clock.step /= 1000
     return rig
@@ -45,7 +45,7 @@ def work(rig, poller):
     while jobs := rig.start(claims := rig.broker.take()):
         poller.dispatcher.tell(Hints(started=[claim.delivery_id for claim in claims]))
         while ended := jobs:
-            jobs = rig.finish(ended, go_on=True)
+            jobs = rig.finish(ended, start_next=True)
             poller.dispatcher.tell(Hints.of(map(report, ended)))
         rig.advance(0.1)
         poller.work()

@@ -3,7 +3,7 @@ import threading
 
 from pymongo.errors import WriteError
 
-from outbox.dispatch.upkeep import keep_up
+from outbox.dispatch.upkeep import run_chores
 from outbox.logs import Outage
 from outbox.store.shards import EVERYTHING
 from tests.support.dispatching import ago
@@ -17,7 +17,7 @@ def test_a_chore_that_keeps_failing_does_not_stop_the_others(db, store, settings
     db.outbox_events.insert_one({"status": "DONE", "retainFrom": ago(10**9)})
     monkeypatch.setattr(store.event_queries, "with_odd_status", refuse)
     polling, ended = Outage(logging.root, "poll"), threading.Event()
-    thread = threading.Thread(target=keep_up, args=[store, settings, EVERYTHING, polling, ended])
+    thread = threading.Thread(target=run_chores, args=[store, settings, EVERYTHING, polling, ended])
     thread.start()
     try:
         wait_for(lambda: not db.outbox_events.find_one(), message="retention")

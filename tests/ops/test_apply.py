@@ -64,7 +64,7 @@ def stored(store, db):
 def test_a_dry_run_says_what_the_real_one_does_and_a_repeat_does_nothing(
     apply, outbox, stored, monkeypatch
 ):
-    monkeypatch.setattr(clock, "_RESYNC_AFTER", 0)
+    monkeypatch.setattr(clock, "_RESYNC_AFTER_SECONDS", 0)
     before = stored()
     planned = apply(FILE, "--dry-run")
     assert stored() == before

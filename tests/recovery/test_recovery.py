@@ -18,7 +18,7 @@ from outbox.store.events.states import EventClaim
 from outbox.store.shards import Partition
 from recovery import MongoRecoveryStore, recover
 from tests.support.dispatching import (
-    Outlet,
+    RecordingPublisher,
     ago,
     attempts,
     claim_events,
@@ -59,8 +59,8 @@ def claims(db, settings):
 
 
 @pytest.fixture
-def outlet():
-    return Outlet()
+def publisher():
+    return RecordingPublisher()
 
 
 def fail(monkeypatch, claims, step, event_id=None):
@@ -95,13 +95,13 @@ def start(store, message):
 
 
 @pytest.mark.parametrize(("refill", "reset"), [(True, "wxy"), (False, "wx")])
-def test_the_worked_example(db, stale, claims, outlet, refill, reset):
+def test_the_worked_example(db, stale, claims, publisher, refill, reset):
     stale(deliveries="abc", events="wxyz")
-    outlet.failing = {"a"}
-    result = recover(claims, outlet, batch_limit=5, refill=refill)
+    publisher.failing = {"a"}
+    result = recover(claims, publisher, batch_limit=5, refill=refill)
     assert (result.republished, result.reset, result.failed) == (2, len(reset), 1)
     assert (result.recovered, result.skipped, result.error) == (5 if refill else 4, 0, None)
-    assert [message.event_id for message in outlet.sent] == ["b", "c"]
+    assert [message.event_id for message in publisher.sent] == ["b", "c"]
     assert pending(db.outbox_events) == list(reset)
     assert [is_stale(db, id_) for id_ in "abc"] == [True, False, False]
 
@@ -112,40 +112,40 @@ def test_without_a_publisher_everything_is_reset_oldest_first(db, stale, claims)
     assert (pending(db.outbox_deliveries), pending(db.outbox_events)) == (["a", "b"], ["x"])
 
 
-def test_a_limit_of_0_is_no_limit(stale, claims, outlet):
+def test_a_limit_of_0_is_no_limit(stale, claims, publisher):
     stale(deliveries="abc", events="xy")
-    result = recover(claims, outlet, batch_limit=0)
+    result = recover(claims, publisher, batch_limit=0)
     assert (result.republished, result.reset) == (3, 2)
 
 
-def test_a_used_up_budget_does_not_turn_into_no_limit(db, stale, claims, outlet):
+def test_a_used_up_budget_does_not_turn_into_no_limit(db, stale, claims, publisher):
     stale(deliveries="abc", events="xy")
-    result = recover(claims, outlet, batch_limit=2)
+    result = recover(claims, publisher, batch_limit=2)
     assert (result.republished, result.reset) == (2, 0)
     assert is_stale(db, "c")
     assert count(db.outbox_events, "CLAIMED") == 2
 
 
-def test_deliveries_that_phase_1_did_not_load_are_reset(db, stale, claims, outlet):
+def test_deliveries_that_phase_1_did_not_load_are_reset(db, stale, claims, publisher):
     stale(deliveries="abcd")
-    outlet.failing = {"a"}
-    result = recover(claims, outlet, batch_limit=2)
+    publisher.failing = {"a"}
+    result = recover(claims, publisher, batch_limit=2)
     assert (result.republished, result.reset, pending(db.outbox_deliveries)) == (1, 1, ["c"])
 
 
 @pytest.mark.parametrize("deliveries", ["", "a"])
-def test_stale_events_share_one_write(stale, claims, outlet, monkeypatch, deliveries):
+def test_stale_events_share_one_write(stale, claims, publisher, monkeypatch, deliveries):
     stale(deliveries=deliveries, events="xyz")
     seen, reset = [], claims.reset
     monkeypatch.setattr(claims, "reset", lambda batch: seen.append(len(batch)) or reset(batch))
-    assert recover(claims, outlet).reset == 3
+    assert recover(claims, publisher).reset == 3
     assert seen == [3]
 
 
-def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, claims, outlet):
+def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, claims, publisher):
     stale(deliveries="ab", events="xy")
     db.outbox_deliveries.update_one({"eventId": "a"}, {"$unset": {"endpoint": ""}})
-    result = recover(claims, outlet, batch_limit=3)
+    result = recover(claims, publisher, batch_limit=3)
     assert result.counts() == {
         "republished": 1,
         "reset": 2,
@@ -153,7 +153,7 @@ def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, 
         "failed": 0,
         "abandoned": 1,
     }
-    assert [message.event_id for message in outlet.sent] == ["b"]
+    assert [message.event_id for message in publisher.sent] == ["b"]
     settle(store, ago(0), 10)  # The store's clock may lag behind the one that recovery has read.
     assert (event(db, "a")["status"], event(db, "a")["lastError"]) == (
         "FAILED",
@@ -167,87 +167,87 @@ def test_a_claim_without_a_destination_is_skipped_then_failed(db, store, stale, 
     [({"failures": 20}, "OUTBOX_MAX_ATTEMPTS"), ({"crashes": 9}, "OUTBOX_MAX_CRASHES")],
 )
 def test_a_claim_that_used_its_attempts_fails(
-    db, stale, claims, outlet, used, named, with_publisher
+    db, stale, claims, publisher, used, named, with_publisher
 ):
     stale(deliveries="a", started="a")
     db.outbox_deliveries.update_one({}, {"$set": used})
-    result = recover(claims, outlet if with_publisher else None)
-    assert (result.recovered, result.abandoned, outlet.sent) == (0, 1, [])
+    result = recover(claims, publisher if with_publisher else None)
+    assert (result.recovered, result.abandoned, publisher.sent) == (0, 1, [])
     assert delivery(db, "a")["status"] == "FAILED"
     assert named in delivery(db, "a")["lastError"]
 
 
 def test_the_new_token_starts_before_the_mark_and_that_counts(
-    db, store, stale, claims, outlet, monkeypatch
+    db, store, stale, claims, publisher, monkeypatch
 ):
     old = stale(deliveries="ab")
 
     def a_worker_is_quick():
         assert is_stale(db, "a")  # reserving did not refresh it
-        store.deliveries.finish_if_running({DONE: start(store, outlet.sent[0])}, ago(0))
-        assert start(store, outlet.sent[1])
+        store.deliveries.finish_if_running({DONE: start(store, publisher.sent[0])}, ago(0))
+        assert start(store, publisher.sent[1])
 
     before(monkeypatch, claims, "mark", a_worker_is_quick)
-    assert recover(claims, outlet).republished == 2
-    assert outlet.sent[0].token != old["a"].token
+    assert recover(claims, publisher).republished == 2
+    assert publisher.sent[0].token != old["a"].token
     assert (delivery(db, "a")["status"], delivery(db, "b")["worker"]) == ("DONE", "living")
 
 
-def test_a_mark_that_matched_nothing_is_not_counted(store, stale, claims, outlet, monkeypatch):
+def test_a_mark_that_matched_nothing_is_not_counted(store, stale, claims, publisher, monkeypatch):
     old = stale(deliveries="a")
     before(monkeypatch, claims, "mark", lambda: start(store, old["a"]))
-    result = recover(claims, outlet)
-    assert (result.recovered, result.failed, len(outlet.sent)) == (0, 0, 1)
+    result = recover(claims, publisher)
+    assert (result.recovered, result.failed, len(publisher.sent)) == (0, 0, 1)
 
 
 def test_the_earlier_message_of_an_unstarted_claim_still_starts_it(
-    db, store, stale, claims, outlet
+    db, store, stale, claims, publisher
 ):
     old = stale(deliveries="a")
-    recover(claims, outlet)
+    recover(claims, publisher)
     assert start(store, old["a"])
-    assert not start(store, outlet.sent[0])
+    assert not start(store, publisher.sent[0])
     assert (delivery(db, "a")["attempts"], delivery(db, "a").get("crashes", 0)) == (1, 0)
 
 
-def test_a_run_that_vanished_is_fenced_off_and_recorded(db, store, stale, claims, outlet):
+def test_a_run_that_vanished_is_fenced_off_and_recorded(db, store, stale, claims, publisher):
     old = stale(deliveries="a", started="a")
-    recover(claims, outlet)
+    recover(claims, publisher)
     found = delivery(db, "a")
     assert (found["attempts"], found["crashes"], found.get("failures", 0)) == (2, 1, 0)
     assert found.keys().isdisjoint({"run", "worker", "startedAt"})
     assert [(a["outcome"], a["worker"]) for a in attempts(db)] == [("interrupted", "dead")]
     assert not start(store, old["a"])
-    assert start(store, outlet.sent[0])
-    assert (outlet.sent[0].event_id, event(db, "a")["payload"]) == ("a", "body")
+    assert start(store, publisher.sent[0])
+    assert (publisher.sent[0].event_id, event(db, "a")["payload"]) == ("a", "body")
 
 
 @pytest.mark.parametrize("step", ["reserve", "mark"])
 def test_an_error_on_one_entry_leaves_it_stale_and_uncounted(
-    db, stale, claims, outlet, monkeypatch, step
+    db, stale, claims, publisher, monkeypatch, step
 ):
     stale(deliveries="abc")
     fail(monkeypatch, claims, step, "b")
-    result = recover(claims, outlet)
+    result = recover(claims, publisher)
     assert (result.republished, result.reset, result.error) == (2, 0, None)
     assert list(result.errors) == [delivery(db, "b")["_id"]]
-    assert len(outlet.sent) == (3 if step == "mark" else 2)
+    assert len(publisher.sent) == (3 if step == "mark" else 2)
     monkeypatch.undo()
-    assert recover(claims, outlet).republished == 1
-    assert outlet.sent[-1].event_id == "b"
+    assert recover(claims, publisher).republished == 1
+    assert publisher.sent[-1].event_id == "b"
 
 
-def test_an_error_in_clearing_is_ignored(stale, claims, outlet, monkeypatch):
+def test_an_error_in_clearing_is_ignored(stale, claims, publisher, monkeypatch):
     stale(deliveries="a", started="a")
     fail(monkeypatch, claims, "clear")
-    result = recover(claims, outlet)
+    result = recover(claims, publisher)
     assert (result.republished, result.failed, result.error) == (1, 0, None)
 
 
-def test_an_error_on_one_reset_does_not_fail_the_pass(db, stale, claims, outlet, monkeypatch):
+def test_an_error_on_one_reset_does_not_fail_the_pass(db, stale, claims, publisher, monkeypatch):
     stale(deliveries="a", events="xyz")
     fail(monkeypatch, claims, "reset", "y")
-    result = recover(claims, outlet)
+    result = recover(claims, publisher)
     assert (result.reset, result.failed, result.error) == (2, 1, None)
     assert pending(db.outbox_events) == ["x", "z"]
 
@@ -257,16 +257,16 @@ def test_an_error_on_one_reset_does_not_fail_the_pass(db, stale, claims, outlet,
     [("load", "a", 0), ("list_stale", "ab", 2), ("reset", "", 0)],
 )
 def test_a_pass_that_fails_reports_what_it_had_recovered(
-    stale, claims, outlet, monkeypatch, step, deliveries, recovered
+    stale, claims, publisher, monkeypatch, step, deliveries, recovered
 ):
     stale(deliveries=deliveries, events="x")
     fail(monkeypatch, claims, step)
-    result = recover(claims, outlet)
+    result = recover(claims, publisher)
     assert (str(result.error), result.recovered) == (f"{step} failed", recovered)
 
 
 @pytest.mark.parametrize("step", ["reserve", "reset", "fail"])
-def test_a_claim_that_is_live_again_is_never_taken(db, stale, claims, outlet, monkeypatch, step):
+def test_a_claim_that_is_live_again_is_never_taken(db, stale, claims, publisher, monkeypatch, step):
     stale(deliveries="a", events="x" if step == "reset" else "", started="a")
     if step == "fail":
         db.outbox_deliveries.update_one({}, {"$set": {"crashes": 9}})
@@ -276,15 +276,15 @@ def test_a_claim_that_is_live_again_is_never_taken(db, stale, claims, outlet, mo
             collection.update_many({"status": "CLAIMED"}, {"$set": {"claimExpiresAt": ago(-30)}})
 
     before(monkeypatch, claims, step, renew)
-    result = recover(claims, outlet if step == "reserve" else None)
-    assert (result.recovered, result.abandoned, outlet.sent) == (0, 0, [])
+    result = recover(claims, publisher if step == "reserve" else None)
+    assert (result.recovered, result.abandoned, publisher.sent) == (0, 0, [])
     assert (delivery(db, "a")["run"], pending(db.outbox_events)) == ("run-a", [])
 
 
-def test_claims_that_have_not_expired_are_left_alone(outbox, leader, claims, outlet):
+def test_claims_that_have_not_expired_are_left_alone(outbox, leader, claims, publisher):
     outbox.publish("a")
     leader.run()
-    assert not any(recover(claims, outlet).counts().values())
+    assert not any(recover(claims, publisher).counts().values())
 
 
 def test_full_passes_follow_at_once_and_hopeless_claims_starve_none(db, store, settings, stale):

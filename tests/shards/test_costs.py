@@ -41,8 +41,8 @@ def counters(cluster):
 
 @pytest.fixture
 def cost_of(cluster, make_rig, command, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("outbox.store.events.locks._PATIENCE", 60)
-    monkeypatch.setattr("outbox.delivery.health._JUST_READ", 600)
+    monkeypatch.setattr("outbox.store.events.locks._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("outbox.delivery.health._JUST_READ_SECONDS", 600)
 
     def deliver(pollers, events, **fields):
         prefix = f"of_{pollers}_"
@@ -77,7 +77,7 @@ def work(rig, pollers, events):
             jobs = rig.start([claims[id_] for id_ in part["_id"]["$in"]])
             tell(Hints(started=part["_id"]["$in"]))
             while ended := jobs:
-                jobs = rig.finish(ended, go_on=True)
+                jobs = rig.finish(ended, start_next=True)
                 tell(Hints.of(map(report, ended)))
                 events -= len(ended)
         if not events:

@@ -38,7 +38,7 @@ def whole_round(db, store, settings, leader):
         published = leader.run().published
         for chore in {*chores_of(EVERYTHING), remove_finished} - {sample_backlog}:
             chore(store, settings, store.clock.now())
-        result = recover(MongoRecoveryStore(db, settings), leader.outlet, batch_limit=500)
+        result = recover(MongoRecoveryStore(db, settings), leader.publisher, batch_limit=500)
         assert result.error is None
         return published
 

@@ -14,7 +14,7 @@ SECRET_KEY = "a key for the tests and for nothing else"
 SECRET = "whsec_" + base64.b64encode(b"thirty-two bytes of test secret!").decode()
 
 
-class Outlet:
+class RecordingPublisher:
     """A publisher that keeps what it is given, and fails for the events in `failing`."""
 
     def __init__(self):
@@ -59,15 +59,20 @@ class Leader:
 
     def __init__(self, store, settings, slots=1000, partition=None):
         self.store, self.settings, self.partition = store, settings, partition
-        self.outlet = Outlet()
+        self.publisher = RecordingPublisher()
         self.capacity = Capacity(slots)
 
     def run(self, lease_lost=lambda: False, **overrides):
-        settings, before = self.settings.changed(**overrides), len(self.outlet.sent)
+        settings, before = self.settings.changed(**overrides), len(self.publisher.sent)
         more = dispatch(
-            self.store, settings, self.outlet, self.capacity, self.partition, lease_lost=lease_lost
+            self.store,
+            settings,
+            self.publisher,
+            self.capacity,
+            self.partition,
+            lease_lost=lease_lost,
         )
-        claims = self.outlet.sent[before:]
+        claims = self.publisher.sent[before:]
         return Round(tuple(claim.event_id for claim in claims), claims, more)
 
     def run_to_the_end(self, **overrides):

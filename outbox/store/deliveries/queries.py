@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from outbox.model.delivery import IDENTITY_LENGTH, NOT_DEAD
 from outbox.model.names import EVERY_TENANT, Status, bucket_of
-from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among, ids_under
 from outbox.store.deliveries.rows import DeliveryRow, of_events
 from outbox.store.shards import EVERYTHING, Partition, Shards
 
@@ -81,7 +81,7 @@ class DeliveryQueries:
         else:
             calls = [
                 [
-                    {"lane": {"$gt": f"{id_}:", "$lt": f"{id_};"}} | self._shards.aim(id_)
+                    {"lane": ids_under(id_)} | self._shards.aim(id_)
                     for id_ in part["endpoint"]["$in"]
                 ]
                 for part in self._shards.delivery_reads("endpoint", of)

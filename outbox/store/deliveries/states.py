@@ -14,7 +14,7 @@ waiting           claimed                  claim_if_ready               poller
 claimed           waiting                  release_if_unstarted         poller, worker
 claimed           running                  start_if_claimed             worker
 running           done, failed, waiting    finish_if_running            worker
-running, behind   done, running            pass_on_if_running           worker
+running, behind   done, running            finish_and_start_next        worker
 claimed, running  claimed                  reserve_if_expired           recovery
 claimed, running  waiting                  reset_if_expired             recovery
 claimed, running  failed                   fail_if_expired              recovery
@@ -50,6 +50,7 @@ from outbox.store.collections import (
     Write,
     among,
     duplicates_in,
+    ids_under,
     unset,
     update_each,
 )
@@ -205,7 +206,7 @@ class DeliveryStates:
             ours += self._write([(_running(settled), _to_done(now))])
         return ours
 
-    def pass_on_if_running(
+    def finish_and_start_next(
         self, done: Sequence[Run], successors: Sequence[Run], worker: str, until: datetime
     ) -> set[str]:
         """Finish heads, and start the next delivery of each line. Returns those that started.
@@ -295,7 +296,7 @@ class DeliveryStates:
         return self._ids({"_id": among(ids), "$or": [waiting, {"startedBy": token}]})
 
     def tidy_if_finished(self, ids: Sequence[str]) -> None:
-        """End the claims that a failover left in the middle of `pass_on_if_running`."""
+        """End the claims that a failover left in the middle of `finish_and_start_next`."""
         self._write([_finished_with_claim(ids)])
 
     def tidy_if_reserved(self, ids: Sequence[str], token: str) -> None:
@@ -364,8 +365,7 @@ class DeliveryStates:
 
     def settle_blocked_lines(self, endpoint_id: str, at: datetime) -> None:
         """Call it for an endpoint that is deleted by then, or no longer blocks on failure."""
-        lines = {"$gt": f"{endpoint_id}:", "$lt": f"{endpoint_id};"}
-        query = {"headOf": lines, "status": Status.FAILED}
+        query = {"headOf": ids_under(endpoint_id), "status": Status.FAILED}
         blocking = self._ids(query, "head")
         self._update(blocking, {"status": Status.FAILED}, _to_unsettled(at))
 

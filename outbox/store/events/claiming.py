@@ -40,7 +40,9 @@ class EventClaimer:
         events = self._claimable(claim, candidates, rejected)
         if not events:
             return Claimed((), len(rejected))
-        read, held = self._locks.write_around(events, partial(self._write, claim, rejected))
+        read, held = self._locks.write_skipping_locked(
+            events, partial(self._write, claim, rejected)
+        )
         for event in held:
             self._postpone(event.document_id)
         return Claimed(read or self._queries.claimed(events, claim.token), len(rejected))
@@ -117,5 +119,5 @@ class EventClaimer:
                 self._states.publish_notices([event_failed(fields, "", "malformed")], claim.now)
                 self._states.fail_if_pending(events, None, claim)
 
-        if self._locks.write_around([event], fail)[1]:
+        if self._locks.write_skipping_locked([event], fail)[1]:
             self._postpone(event.document_id)

@@ -23,8 +23,8 @@ from outbox.store.shards import EventRef, Shards
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_PATIENCE = 0.4
-_PATIENCE_FOR_EACH = 0.001
+_PATIENCE_SECONDS = 0.4
+_SECONDS_FOR_EACH_EVENT = 0.001
 # For this long after a lock was found, probes come first, and no write waits even once.
 _PROBE_FIRST_SECONDS = 15.0
 # For as long after a write was merely slow, writes get more time, since probes only add load.
@@ -32,7 +32,7 @@ _SLOW_FACTOR = 4
 # With more held events than this in one write, all of that tenant's events in it wait.
 _MAX_NAMED = 8
 _LOG_EVERY_SECONDS = 60.0
-_RETRY_REFUSED_AFTER = 10.0
+_RETRY_REFUSED_AFTER_SECONDS = 10.0
 _WRITE_CONFLICT = 112
 # mongos reports these for single writes, while a shard fails over or the balancer moves data.
 _SHARD_TROUBLES = {6, 7, 50, 82, 89, 91, 133, 175, 189, 202, 262, 9001, 10107, 11600, 11602, 13388}
@@ -47,14 +47,14 @@ class EventLocks:
         self._logged_at: dict[bytes, float] = {}
         self._refused_at: dict[bytes, float] = {}
 
-    def write_around(
+    def write_skipping_locked(
         self, events: Sequence[EventRef], write: Callable[[Sequence[EventRef]], T]
     ) -> tuple[T, list[EventRef]]:
         """Call `write` with the events that can be written. Returns its result and the others.
 
         `write` may be called several times, so it must be safe to repeat.
         """
-        since = time.monotonic() - _RETRY_REFUSED_AFTER
+        since = time.monotonic() - _RETRY_REFUSED_AFTER_SECONDS
         refused: list[EventRef] = []
         while True:
             if self._refused_at:
@@ -63,7 +63,7 @@ class EventLocks:
                 refused += [event for event in events if id_bytes(event.document_id) in known]
                 events = [event for event in events if id_bytes(event.document_id) not in known]
             try:
-                result, held = self._write_skipping_locked(events, write)
+                result, held = self._write_or_probe(events, write)
             except (WriteError, BulkWriteError) as error:
                 self._find_refused(events, write, error)
             else:
@@ -84,7 +84,7 @@ class EventLocks:
         if half := len(events) // 2:
             for some in (events[:half], events[half:]):
                 try:
-                    self._write_skipping_locked(some, write)
+                    self._write_or_probe(some, write)
                 except (WriteError, BulkWriteError) as narrower:
                     self._find_refused(some, write, narrower)
             return
@@ -92,14 +92,14 @@ class EventLocks:
         problem = f"MongoDB refuses to update it ({refusals[0].get('errmsg')!s:.200})"
         self._name(events[0], f"{problem}: check the collection's validator and unique indexes")
 
-    def _write_skipping_locked(
+    def _write_or_probe(
         self, events: Sequence[EventRef], write: Callable[[Sequence[EventRef]], T]
     ) -> tuple[T, list[EventRef]]:
         if not events or self._collections.is_standalone:
             return write(events), []
         probes_first = time.monotonic() < self._probe_first_until
         if not probes_first:
-            patience = _PATIENCE + _PATIENCE_FOR_EACH * len(events)
+            patience = _PATIENCE_SECONDS + _SECONDS_FOR_EACH_EVENT * len(events)
             if time.monotonic() < self._slow_until:
                 patience *= _SLOW_FACTOR
             try:

@@ -8,7 +8,7 @@ from standardwebhooks import Webhook
 from outbox import Conflict, Forbidden, InvalidInput
 from outbox.recovery import MongoRecoveryStore, recover
 from tests.cli.conftest import Command
-from tests.support.dispatching import SECRET, Outlet, attempts, delivery, event
+from tests.support.dispatching import SECRET, RecordingPublisher, attempts, delivery, event
 from tests.support.waiting import wait_for
 
 
@@ -60,12 +60,12 @@ def test_nacks_and_silence_use_up_the_attempts_and_a_replay_renews_them(
     assert ids(consumer.receive(visibility="100ms")) == ["one"]
 
     def has_failed():  # No consumer asks any more, and no worker must be sent it.
-        assert recover(MongoRecoveryStore(store, settings), outlet).error is None
+        assert recover(MongoRecoveryStore(store, settings), publisher).error is None
         return delivery(db, "one").get("reason") == "exhausted"
 
-    outlet = Outlet()
+    publisher = RecordingPublisher()
     wait_for(has_failed)
-    assert outlet.sent == []
+    assert publisher.sent == []
     assert [one["outcome"] for one in attempts(db)] == ["declined"] * 3
     assert "no such order" in attempts(db)[1]["error"]
     drain()

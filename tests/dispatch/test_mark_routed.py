@@ -12,7 +12,7 @@ from outbox.model.delivery import DONE
 from outbox.model.reply import Outcome, Reply
 from outbox.store.monitoring.workers import Capacity
 from recovery import MongoRecoveryStore, recover
-from tests.support.dispatching import Inline, Outlet, ago, event, start_claims
+from tests.support.dispatching import Inline, RecordingPublisher, ago, event, start_claims
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def route(leader, outbox, add_endpoint, monkeypatch):
 @pytest.fixture
 def deliver(store, settings, leader):
     def deliver():
-        (job,) = start_claims(store, settings, [leader.outlet.sent.pop(0)], "run")
+        (job,) = start_claims(store, settings, [leader.publisher.sent.pop(0)], "run")
         job.reply, job.decision = Reply(Outcome.SUCCEEDED), DONE
         record(store, settings, [job], "worker")
 
@@ -54,7 +54,7 @@ def test_an_event_that_a_transaction_holds_is_marked_afterwards(
     db, mongo_client, store, settings, outbox, add_endpoint
 ):
     def held_until_the_first_try(*_):
-        if outlet.sent and not tries and not session.in_transaction:
+        if publisher.sent and not tries and not session.in_transaction:
             session.start_transaction()
             db.outbox_events.update_one({}, {"$set": {"note": 1}}, session=session)
         return event(db, "held")["status"] == "ROUTED"
@@ -67,8 +67,10 @@ def test_an_event_that_a_transaction_holds_is_marked_afterwards(
 
     add_endpoint()
     outbox.publish("a", event_id="held")
-    outlet, tries, mark_routed = Outlet(), [], dispatcher.mark_routed
-    poller = Dispatcher(store, settings, outlet, lambda: Capacity(1), Partition(), threads=Inline())
+    publisher, tries, mark_routed = RecordingPublisher(), [], dispatcher.mark_routed
+    poller = Dispatcher(
+        store, settings, publisher, lambda: Capacity(1), Partition(), threads=Inline()
+    )
     with mongo_client.start_session() as session, patch.object(dispatcher, "mark_routed", mark):
         poller.run(until=held_until_the_first_try)
     assert (len(tries), event(db, "held")["status"]) == (1, "ROUTED")
