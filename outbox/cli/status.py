@@ -67,7 +67,9 @@ def status() -> None:
     output.facts(_work(found) | _processes(cluster))
     if cluster.is_stalled:
         output.warn("Nothing is being delivered. `outbox doctor` names the fix.")
-    for finding in (*troubles(store, settings, cluster), *stuck(admin().status.stuck_keys())):
+    for finding in troubles(store, settings, cluster):
+        output.warn(finding.message)
+    for finding in stuck(admin().status.stuck_keys(quick=False)):
         output.warn(finding.message)
 
 

@@ -107,11 +107,14 @@ class StatusReports:
         health, now = self._store.stats.health, self._store.clock.now()
         return health.worst(self._tenant, now, limit, shared=not self._scope.restricted)
 
-    def stuck_keys(self) -> list[StuckKey]:
-        """The key that has been stuck for longest comes first."""
+    def stuck_keys(self, *, quick: bool = True) -> list[StuckKey]:
+        """The key that has been stuck for longest comes first.
+
+        A `quick` search, as a page needs it, ends after 5,000 keys that have events waiting.
+        """
         self._require_overview()
         visible = self._scope.visible_deliveries()
-        found = find_stuck_keys(self._store, self._tenant)
+        found = find_stuck_keys(self._store, self._tenant, quick=quick)
         return [one for one in found if one.endpoint_id in visible]
 
     def _require_overview(self) -> None:
@@ -119,8 +122,8 @@ class StatusReports:
         self._scope.require("read", not_for_portal="read the overview")
 
 
-def find_stuck_keys(store: Store, tenant: str | None) -> list[StuckKey]:
-    heads = sorted(store.stats.health.stuck_heads(tenant), key=lambda row: row["_id"])
+def find_stuck_keys(store: Store, tenant: str | None, *, quick: bool) -> list[StuckKey]:
+    heads = sorted(store.stats.health.stuck_heads(tenant, quick=quick), key=lambda row: row["_id"])
     endpoints = store.endpoints.load({row["endpoint"] for row in heads}, with_target=False)
     return [
         StuckKey(

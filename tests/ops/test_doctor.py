@@ -242,3 +242,16 @@ def test_settings_that_contradict_each_other(doctor):
     assert "guess" in about(doctor(OUTBOX_API_TOKEN="short"), "weak_token")
     doubtful = doctor(OUTBOX_LEASE_TIME="30", OUTBOX_SHUTDOWN_TIMEOUT="1")
     assert "raise OUTBOX_SHUTDOWN_TIMEOUT" in about(doubtful, "contradiction")
+
+
+def test_a_stuck_key_is_named_however_many_others_have_events_waiting(doctor, outbox, seed, db):
+    endpoint = seed.endpoint("a")
+    lines = [f"{endpoint}:default:key-{number:04}" for number in range(5001)]
+    row = {"endpoint": endpoint, "tenant": "default", "status": "PENDING"}
+    db.outbox_deliveries.insert_many(row | {"_id": line, "waitingIn": line} for line in lines)
+    db.outbox_deliveries.insert_many(
+        row | {"_id": f"head-{line}", "headOf": line, "status": "FAILED"}
+        for line in (lines[0], lines[-1])
+    )
+    for said in (about(doctor(), "key_blocked"), outbox("status").stdout):
+        assert "'key-0000' at a, 'key-5000' at a" in said

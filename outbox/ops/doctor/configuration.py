@@ -72,7 +72,7 @@ def check_endpoints(store: Store, cluster: Cluster, settings: Settings) -> list[
     handlers.add(TASKS_HANDLER)  # Nobody misses it until a task waits.
     findings = list(unsupported(cluster))
     if not store.schema.missing_indexes():  # MongoDB refuses a query that names a missing index.
-        findings += stuck(find_stuck_keys(store, None))
+        findings += stuck(find_stuck_keys(store, None, quick=False))
         findings += stranded(count_tasks(store)) if cluster.workers else ()
     names: defaultdict[str, list[str]] = defaultdict(list)
     total = 0

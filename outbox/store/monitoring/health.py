@@ -1,7 +1,10 @@
 """How the endpoints are doing. Only the few that are not healthy are read."""
 
 from datetime import datetime
+from itertools import islice
 from typing import NamedTuple
+
+import pymongo
 
 from outbox.model.endpoint import REFUSING_AFTER, State
 from outbox.model.names import EVERY_TENANT, Status
@@ -14,7 +17,8 @@ _HAS_PROBLEM = {"problem": PRESENT}
 UNWELL: Document = {
     "$or": [_STOPPED, {"failures": PRESENT}, {"holdUntil": PRESENT}, _REFUSING, _HAS_PROBLEM]
 }
-_KEYS_EXAMINED = 5000
+_KEYS_PER_BATCH = 5000
+_FULL_SEARCH_SECONDS = 300
 _GROUPS = ("healthy", "failing", "refusing", "unsupported", "paused", "disabled")
 _RANKS = {"unsupported": 0, "disabled": 0, "down": 0, "failing": 1, "refusing": 1, "paused": 2}
 
@@ -64,19 +68,28 @@ class HealthQueries:
         found = self._endpoints.find(_HAS_PROBLEM, {"_id": 1}, limit=limit).hint("not_healthy")
         return [row["_id"] for row in found]
 
-    def stuck_heads(self, tenant: str | None) -> list[Document]:
-        """Find the deliveries that have failed, for good or not, and that others wait behind."""
+    def stuck_heads(self, tenant: str | None, *, quick: bool) -> list[Document]:
+        """Find the deliveries that have failed, for good or not, and that others wait behind.
+
+        No index holds just these, so it looks at the head of each key that has deliveries waiting.
+        A `quick` search ends after one batch of keys.
+        """
         stages: list[Document] = [
             {"$match": {"waitingIn": {"$gt": ""}}},
             {"$group": {"_id": "$waitingIn"}},
-            {"$limit": _KEYS_EXAMINED},
         ]
-        lines = [row["_id"] for row in self._deliveries.aggregate(stages, hint="waiting")]
+        if quick:
+            stages.append({"$limit": _KEYS_PER_BATCH})
         blocks = {"status": Status.FAILED, "settleAt": ABSENT}
         retries = {"status": among([Status.PENDING, Status.CLAIMED]), "failures": {"$gt": 0}}
-        query = {"headOf": among(lines), "$or": [blocks, retries]} | _of(tenant)
         fields = ["headOf", "endpoint", "status"]
-        return list(self._deliveries.find(query, fields, hint="head")) if lines else []
+        heads: list[Document] = []
+        with pymongo.timeout(None if quick else _FULL_SEARCH_SECONDS):
+            waiting = self._deliveries.aggregate(stages, hint="waiting")
+            while lines := [row["_id"] for row in islice(waiting, _KEYS_PER_BATCH)]:
+                query = {"headOf": among(lines), "$or": [blocks, retries]} | _of(tenant)
+                heads += self._deliveries.find(query, fields, hint="head")
+        return heads
 
     def waiting_behind(self, delivery_id: str, cap: int) -> int:
         head = self._deliveries.find_one({"_id": delivery_id}, ["headOf"]) or {}
