@@ -133,15 +133,20 @@ def update(
 
 
 def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: datetime) -> None:
-    """A backfill that is running is widened to cover both periods. The poller carries it out."""
+    """A backfill that is running is widened to cover both periods. The poller carries it out.
+
+    The staff's replaces a portal's instead. It follows more bindings, whose history must not be
+    sent for a period that the customer chose.
+    """
     for latest in revisions(scope, endpoint):
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
         state["byPortal"] = scope.rights.portal or None
         if (old := latest.backfill) and "running" in old:
-            if old.get("byPortal") != state["byPortal"]:  # They follow different bindings.
+            if old.get("byPortal") == state["byPortal"]:
+                state = dict(old if old["since"] <= since else state | {"created": old["created"]})
+                state["until"] = max(until, old["until"])
+            elif scope.rights.portal:
                 raise Conflict("somebody else's backfill of the endpoint is running: let it finish")
-            state = dict(old if old["since"] <= since else state | {"created": old["created"]})
-            state["until"] = max(until, old["until"])
         if scope.store.backfills.save_if_unchanged(latest, state):
             return
 

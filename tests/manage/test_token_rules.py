@@ -122,10 +122,28 @@ def test_a_portals_backfill_ignores_a_binding_that_the_staff_add_later(
     portal.endpoints.add("a", receiver.url(), keys="#")
     portal.endpoints.backfill("a")
     admin.bindings.add("events", "internal", endpoint=staffs_name(admin, "a"))
-    with pytest.raises(Conflict, match="let it finish"):
-        admin.endpoints.backfill(staffs_name(admin, "a"))
     wait_for(lambda: drain() and not portal.endpoints.get("a").backfill.running)
     assert [one.headers["outbox-routing-key"] for one in receiver.requests] == ["order.paid"]
+
+
+def test_the_staffs_backfill_replaces_a_portals_and_keeps_to_its_own_period(
+    admin, portal, db, store, drain, receiver
+):
+    for event_id in ("old", "recent"):
+        admin.events.publish("internal", event_id=event_id)
+    drain()
+    since = store.clock.now() - timedelta(days=1)
+    long_ago = {"outbox.receivedAt": since - timedelta(days=1)}
+    db.outbox_events.update_one({"eventId": "old"}, {"$set": long_ago})
+    portal.endpoints.add("a", receiver.url(), keys="#")
+    outside = staffs_name(admin, "a")
+    portal.endpoints.backfill("a")
+    admin.endpoints.backfill(outside, since=since)
+    with pytest.raises(Conflict, match="let it finish"):
+        portal.endpoints.backfill("a")
+    admin.bindings.add("events", "internal", endpoint=outside)
+    wait_for(lambda: drain() and not portal.endpoints.get("a").backfill.running)
+    assert [one.webhook_id for one in receiver.requests] == ["recent"]
 
 
 def test_a_portal_leaves_the_bindings_from_other_exchanges_alone(admin, portal):
