@@ -24,7 +24,8 @@ class Exchanges(Section):
         with scope.audited("exchange.created", name, type=type):
             is_new = name not in BUILT_IN_EXCHANGES and not store.exchanges.types(tenant, [name])
             if is_new:
-                check_room("exchanges", store.exchanges.count(tenant) + 1, MAX_EXCHANGES)
+                limit = scope.with_reserve(MAX_EXCHANGES)
+                check_room("exchanges", store.exchanges.count(tenant) + 1, limit)
                 if scope.restricted:
                     Protected(scope).check_exchange(name, "add")
                 is_new = store.exchanges.insert(tenant, name, ExchangeType(type))

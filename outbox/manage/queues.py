@@ -27,7 +27,7 @@ class Queues(Section):
         self._check_rights()
         tenant = scope.one_tenant("add a queue")
         check_name("the queue", name)
-        check_room("queues", scope.store.queues.count(tenant) + 1, MAX_QUEUES)
+        check_room("queues", scope.store.queues.count(tenant) + 1, scope.with_reserve(MAX_QUEUES))
         with scope.audited("queue.created", name):
             if not scope.store.queues.insert(tenant, name, scope.now()):
                 raise Conflict(f"the queue {name!r} exists already: use it, or choose another name")

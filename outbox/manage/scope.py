@@ -199,6 +199,10 @@ class Scope:
         if self.restricted:
             raise Forbidden(f"only the administrator may {action}")
 
+    def with_reserve(self, limit: int) -> int:
+        """The administrator may have twice as many, so that a tenant's token cannot use all up."""
+        return limit if self.restricted else 2 * limit
+
     def refuse_portal(self, action: str) -> None:
         if self.rights.portal:
             raise Forbidden(f"a portal's token cannot {action}")

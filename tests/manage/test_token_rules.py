@@ -497,3 +497,12 @@ def test_a_test_event_does_not_name_an_endpoint_for_every_tenant(admin):
     endpoints.add("audit-feed", URL)
     event = admin.restricted().events.get(endpoints.send_test("audit-feed").event_id)
     assert "audit-feed" not in str(event.as_json())
+
+
+@pytest.mark.parametrize("what", ["exchanges", "queues"])
+def test_a_token_leaves_the_administrator_room(admin, monkeypatch, what):
+    monkeypatch.setattr(f"outbox.manage.{what}.MAX_{what.upper()}", 1)
+    for caller, limit in ((admin.restricted(), 1), (admin, 2)):
+        getattr(caller, what).add(f"number-{limit}")
+        with pytest.raises(InvalidInput, match=f"limit of {limit} {what}"):
+            getattr(caller, what).add("one-more")
