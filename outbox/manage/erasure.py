@@ -68,14 +68,14 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
         is_busy = is_changing or had_events or store.erasure.has_deliveries(tenant)
         return total == before and not is_busy
 
-    scope.record_erasure("tenant.erasure_begun")
+    scope.record_during_erasure("tenant.erasure_begun")
     store.tenants.begin_erasure(tenant, scope.now())
     nothing_is_left()
     if not _wait_for_requests(scope, nothing_is_left):
         raise still_sending("the tenant is partly erased")
     scope.store.erasure.remove_the_rest(tenant)
     scope.store.routes.forget(tenant)
-    scope.record_erasure("tenant.erased", **vars(total))
+    scope.record_during_erasure("tenant.erased", **vars(total))
     scope.store.tenants.end_erasure(tenant, scope.now())
     return total
 

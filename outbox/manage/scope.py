@@ -116,8 +116,8 @@ class Scope:
         with self.audited(action, subject, **details):
             return
 
-    def record_erasure(self, action: str, /, **details: object) -> None:
-        """These are the only entries that are written while the tenant is being erased."""
+    def record_during_erasure(self, action: str, /, **details: object) -> None:
+        """Add an entry that an erasure does not refuse. It may outlive it, so it names nothing."""
         self.store.audit_log.insert(self._entry(action, "", details))
 
     @contextmanager

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
-from outbox.errors import ConfigurationError, InvalidInput, NotFound
+from outbox.errors import ConfigurationError, Conflict, InvalidInput, NotFound
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.rights import PERMISSIONS
 from outbox.manage.scope import Section
@@ -95,7 +95,11 @@ class Tokens(Section):
         if row is None or scope.tenant not in (row["tenant"], EVERY_TENANT):
             raise scope.missing("token", token_id)
         owner = scope.for_tenant(row["tenant"])
-        with owner.audited("token.revoked", token_id, name=row["name"] or None):
+        try:
+            with owner.audited("token.revoked", token_id, name=row["name"] or None):
+                scope.store.tokens.delete(token_id)
+        except Conflict:  # An erasure refuses changes, and may have died before it took the token.
+            owner.record_during_erasure("token.revoked")
             scope.store.tokens.delete(token_id)
         return token_id
 

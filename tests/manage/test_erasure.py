@@ -264,6 +264,16 @@ def test_an_erasure_waits_for_a_change_under_way_and_refuses_new_ones(
     assert (traces(db), traces(db, "acme")) == (set(), {"outbox_audit"})
 
 
+def test_a_token_can_be_revoked_while_an_erasure_is_unfinished(admin, store):
+    acme = admin.for_tenant("acme")
+    new = acme.tokens.create(TEXT)
+    store.tenants.begin_erasure("acme", store.clock.now())
+    acme.tokens.revoke(new.id)
+    assert admin.tokens.verify(new.token) is None
+    entry = only(acme.audit_log.list(action="token.revoked"))
+    assert (entry.subject, entry.details) == ("", {})
+
+
 def test_an_event_that_is_written_just_after_an_erasure_is_taken_back(admin, db, monkeypatch):
     write = Writer.write
 
