@@ -170,7 +170,9 @@ class Tasks(Section):
             runners = store.workers.capacity(now).runners
             if not name or (runners and not any(name in one.tasks for one in runners)):
                 raise NotFound(f"no worker has a task {name!r}: give its full name")
-            store.tasks.ensure_endpoint(name, "celery", now)  # Its other queues follow this one.
+            shared = self._scope.for_tenant(EVERY_TENANT)
+            with shared.audited("endpoint.created", name, kind=str(Kind.TASK)):
+                store.tasks.ensure_endpoint(name, "celery", now)  # Its other queues follow this.
         return [endpoint.name for endpoint in store.tasks.endpoints(name)]
 
     def _steps(self, task_id: str) -> Sequence[_Step]:

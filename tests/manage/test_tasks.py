@@ -118,6 +118,13 @@ def test_a_pause_holds_on_every_queue(admin, outbox, drain, step):
     assert len(drain().succeeded) == 2
 
 
+def test_a_pause_makes_no_endpoint_before_its_audit_entry(admin, db, store, monkeypatch):
+    monkeypatch.setattr(store.audit_log, "insert", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        admin.tasks.pause("step")
+    assert db.outbox_endpoints.count_documents({}) == 0
+
+
 @pytest.mark.parametrize("what", ["payload", "tenant"])
 def test_an_erasure_removes_the_result_that_a_task_committed(db, admin, drain, step, what):
     @step.app.task(name="book", shared=False)
