@@ -318,18 +318,19 @@ class Endpoints(EndpointSecrets):
             token_rules.check_preview(scope, endpoint)
         given = {"transform": transform, "filter": filter}
         options = check_options(endpoint.kind, {k: v for k, v in given.items() if v is not None})
-        if (payload is None) == (event_id is None and ref is None):
+        is_sample = payload is not None
+        if is_sample == (event_id is not None or ref is not None):
             raise InvalidInput("give either a stored event or a sample payload")
-        if payload is None:
+        if is_sample:
+            event = previews.sample_event(scope, payload, routing_key)
+        else:
             document = find_event(scope, event_id, ref, whole=True)
             if concealing_endpoint(scope, document):
                 scope.refuse_portal("preview an event that it gets through a transform")
             event = previews.stored_event(scope, document)
-        else:
-            event = previews.sample_event(scope, payload, routing_key)
         is_bound = None
-        if (name or bindings) and (payload is None or routing_key != previews.SAMPLE_KEY):
-            is_bound = previews.is_bound(scope, endpoint, event, bindings)
+        if (name or bindings) and (not is_sample or routing_key != previews.SAMPLE_KEY):
+            is_bound = previews.is_bound(scope, endpoint, event, bindings, is_sample=is_sample)
         return previews.preview(configured(scope, endpoint, None, options), event, is_bound)
 
     def _view(self, endpoint: Endpoint | None) -> EndpointInfo:

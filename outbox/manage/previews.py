@@ -22,7 +22,6 @@ from outbox.store.collections import Document
 
 SAMPLE_KEY = "sample.event"
 
-_SAMPLE_ID = "sample"
 _WAIT_SECONDS = 2.0
 
 _FILTER_STEPS = 2_000_000  # They take about a second.
@@ -47,7 +46,7 @@ def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
         raise InvalidInput(f"the payload has {len(body):,} bytes, over the limit of {limit:,}")
     tenant = DEFAULT_TENANT if scope.tenant == EVERY_TENANT else scope.tenant
     return Event(
-        event_id=_SAMPLE_ID,
+        event_id="sample",
         routing_key=routing_key,
         body=body,
         tenant=tenant,
@@ -56,7 +55,12 @@ def sample_event(scope: Scope, payload: object, routing_key: str) -> Event:
 
 
 def is_bound(
-    scope: Scope, endpoint: Endpoint, event: Event, keys: Mapping[str, Iterable[str]] | None
+    scope: Scope,
+    endpoint: Endpoint,
+    event: Event,
+    keys: Mapping[str, Iterable[str]] | None,
+    *,
+    is_sample: bool,
 ) -> bool:
     routes = scope.store.routes
     bindings = routes.bindings(event.tenant)
@@ -73,7 +77,7 @@ def is_bound(
             for source in keys
             for key in keys[source]
         ]
-    if scope.rights.portal and event.event_id == _SAMPLE_ID:
+    if scope.rights.portal and is_sample:
         # Samples would spell out the staff's bindings between exchanges.
         bindings = [one for one in bindings if one.exchange is None]
     table = RoutingTable(routes.exchanges(event.tenant), bindings)

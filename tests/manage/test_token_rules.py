@@ -366,7 +366,7 @@ def test_a_portal_cannot_get_around_a_transform_on_another_exchange(admin, porta
     portal.endpoints.add("c", URL, keys="invoice.paid")
 
 
-def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, portal):
+def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, portal, drain):
     admin.exchanges.add("inner")
     admin.bindings.add("events", "hush", exchange="inner")
     admin.endpoints.add("a", URL, source="inner", keys="#", portal=True)
@@ -374,6 +374,9 @@ def test_a_portals_samples_do_not_spell_out_a_binding_between_exchanges(admin, p
     assert admin.endpoints.preview("a", **sample).is_bound
     assert not portal.endpoints.preview("a", **sample).is_bound
     assert not portal.endpoints.preview(bindings={"events": ["#"]}, **sample).is_bound
+    admin.events.publish("hush", event_id="sample")
+    drain()
+    assert portal.endpoints.preview("a", event_id="sample").is_bound
 
 
 def test_where_a_page_stops_does_not_count_the_events_of_others(admin, drain, monkeypatch):
