@@ -50,7 +50,8 @@ class Events(EventPublishing, EventReplays, EventRemoval):
             scope.require_control(endpoint, "see what is sent to")
         if endpoint and endpoint.transform and ERASED_AT not in row:
             try:
-                sent = previews.transformed(endpoint, previews.stored_event(scope, row))
+                stored = previews.stored_event(scope, row)
+                sent = previews.transformed(endpoint, stored, "view of a transformed event")
                 row |= {
                     "payload": sent.body,
                     "contentType": sent.content_type,

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Literal
 
 from outbox.endpoints.filters import Budget, OverBudget, is_json, passed_over
 from outbox.endpoints.options import KEYS, errors_about
@@ -26,7 +27,10 @@ _WAIT_SECONDS = 2.0
 
 _FILTER_STEPS = 2_000_000  # They take about a second.
 
-_previewing: set[str] = set()  # tenants, each of which gets one process at a time
+# A tenant's requests take turns within each purpose, so a slow preview holds up no event's page.
+Purpose = Literal["preview", "view of a transformed event"]
+
+_under_way: set[tuple[str, Purpose]] = set()
 _turns = threading.Condition()
 
 
@@ -85,7 +89,7 @@ def is_bound(
 
 
 def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
-    with _turn_of(endpoint.tenant):
+    with _turn_of(endpoint.tenant, "preview"):
         try:
             matches = not passed_over(event.body, [endpoint], Budget(_FILTER_STEPS))
         except OverBudget:
@@ -99,29 +103,32 @@ def preview(endpoint: Endpoint, event: Event, is_bound: bool | None) -> Preview:
         reason = "the filter passes it over"
     elif not matches:
         reason = "its body is not valid JSON, which no filter matches"
-    sent = transformed(endpoint, event)
+    sent = transformed(endpoint, event, "preview")
     return Preview(matches, is_bound, reason, sent.content_type, sent.body.decode(errors="replace"))
 
 
-def transformed(endpoint: Endpoint, event: Event) -> Event:
+def transformed(endpoint: Endpoint, event: Event, purpose: Purpose) -> Event:
     if not (template := endpoint.transform):
         return event
-    with _turn_of(endpoint.tenant), errors_about("transform"):
+    with _turn_of(endpoint.tenant, purpose), errors_about("transform"):
         try:
-            return with_renderers(lambda renderers: renderers.apply(event.tenant, template, event))
+            return with_renderers(
+                lambda renderers: renderers.apply(event.tenant, template, event, purpose)
+            )
         except TransformFailed as error:
             raise InvalidInput(f"the transform failed: {error}") from None
 
 
 @contextmanager
-def _turn_of(tenant: str) -> Iterator[None]:
+def _turn_of(tenant: str, purpose: Purpose) -> Iterator[None]:
+    turn = (tenant, purpose)
     with _turns:
-        if not _turns.wait_for(lambda: tenant not in _previewing, _WAIT_SECONDS):
-            raise Conflict("another preview of this tenant is under way: try again in a moment")
-        _previewing.add(tenant)
+        if not _turns.wait_for(lambda: turn not in _under_way, _WAIT_SECONDS):
+            raise Conflict(f"another {purpose} of this tenant is under way: try again in a moment")
+        _under_way.add(turn)
     try:
         yield
     finally:
         with _turns:
-            _previewing.remove(tenant)
+            _under_way.remove(turn)
             _turns.notify_all()

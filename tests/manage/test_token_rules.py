@@ -253,6 +253,23 @@ def test_a_preview_gives_up_on_a_filter_that_takes_too_long(portal, monkeypatch)
         portal.endpoints.preview(filter={"a": 1}, payload={"a": [0] * 10_000})
 
 
+def test_a_slow_preview_holds_up_other_previews_but_not_what_was_sent(
+    admin, portal, drain, receiver, monkeypatch
+):
+    portal.endpoints.add("a", receiver.url(), keys="#", transform="{{ payload.n }}")
+    admin.events.publish("order.paid", {"n": 7}, event_id="one")
+    drain()
+
+    def while_previewing(*_):
+        with pytest.raises(Conflict, match="another preview"):
+            portal.endpoints.preview(payload={})
+        assert portal.events.get("one", sent_to="a").payload == "7"
+
+    monkeypatch.setattr(previews, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(previews, "passed_over", while_previewing)
+    assert portal.endpoints.preview("a", payload={"n": 8}).body == "8"
+
+
 def test_a_cursor_can_be_neither_read_nor_made(admin, portal):
     for name in ("first", "second"):
         admin.endpoints.add(name, URL, portal=True)
