@@ -6,9 +6,13 @@ from dataclasses import replace
 from outbox.errors import InvalidInput, NotFound, OutboxError
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import DEFAULT_LIMIT
-from outbox.manage.protection import Protected
 from outbox.manage.scope import Scope, Section, check_room
-from outbox.manage.token_rules import check_binding_count, check_subscriptions, check_words
+from outbox.manage.token_rules import (
+    check_binding_count,
+    check_subscriptions,
+    check_unprotected,
+    check_words,
+)
 from outbox.manage.views import BindingInfo, Page
 from outbox.model.endpoint import Endpoint
 from outbox.model.names import DEFAULT_EXCHANGE, SYSTEM_EXCHANGE, check_name
@@ -37,7 +41,7 @@ class Bindings(Section):
         if target:
             check_subscriptions(scope, target, [key])
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
-        with scope.audited("binding.created", key, **ends):
+        with scope.audited("binding.created", key, **ends), scope.changing_routes():
             bind(scope, [binding])
         row = scope.store.bindings.find(scope.tenant, binding)  # It may have been there before.
         made_by = ("catalogued" in row, "byTenant" in row)
@@ -52,13 +56,11 @@ class Bindings(Section):
         binding, target = self._resolve(source, key, endpoint, exchange, "unbind")
         if target:
             check_subscriptions(scope, target)
-        elif scope.restricted:
-            Protected(scope).check_binding(binding)
+        else:
+            check_unprotected(scope, binding, "remove this binding")
         ends = {"source": source, "endpoint": target and target.name, "exchange": exchange}
-        with scope.audited("binding.deleted", key, **ends):
-            existed = scope.store.bindings.remove(scope.tenant, binding)
-            scope.routes_changed()
-            if not existed:
+        with scope.audited("binding.deleted", key, **ends), scope.changing_routes():
+            if not scope.store.bindings.remove(scope.tenant, binding):
                 raise NotFound(
                     f"there is no binding from {source!r} to {endpoint or exchange!r} "
                     f"with the key {key!r}"
@@ -113,7 +115,7 @@ class Bindings(Section):
 
 
 def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
-    """Store bindings that differ in their keys alone."""
+    """Store bindings that differ in their keys alone. Call it inside `Scope.changing_routes`."""
     store = scope.store
     if scope.rights.portal:
         catalogued = store.event_types.keys()
@@ -131,8 +133,6 @@ def bind(scope: Scope, bindings: Sequence[Binding]) -> None:
         for binding in new:
             store.bindings.remove(scope.tenant, binding)
         raise
-    finally:
-        scope.routes_changed()
 
 
 def _check_ends(scope: Scope, binding: Binding) -> None:

@@ -180,8 +180,9 @@ class Endpoints(EndpointSecrets):
         more |= {} if rate_limit is ... else {"rate_limit": rate_limit}
         options = check_options(endpoint.kind, more)
         wanted = None if keys is None else KEYS.checked(keys)
+        exchange = source or DEFAULT_EXCHANGE
         if keys is not None:
-            Exchanges(scope).get(source or DEFAULT_EXCHANGE)
+            Exchanges(scope).get(exchange)
         elif source is not None:
             raise InvalidInput("source says whose bindings keys replace: give keys too")
 
@@ -200,13 +201,7 @@ class Endpoints(EndpointSecrets):
             return new
 
         def save(scope: Scope) -> Endpoint:
-            exchange = source or DEFAULT_EXCHANGE
-            saved = lifecycle.update(
-                scope, endpoint, partial(edit, scope), revision, exchange, wanted
-            )
-            if wanted is not None:
-                scope.routes_changed()
-            return saved
+            return lifecycle.update(scope, endpoint, edit, revision, exchange, wanted)
 
         changed = save(scope) if keys is None else lifecycle.atomically(scope, save)
         if block_on_failure is False:

@@ -48,10 +48,11 @@ class EventTypes(Section):
             raise InvalidInput(
                 f"the catalogue has a limit of {MAX_EVENT_TYPES:,} types: delete some"
             )
-        if old != row:
-            with scope.audited("event_type.updated" if old else "event_type.created", routing_key):
-                catalog.put(row)
-        scope.routes_changed()  # Also for a repeat, since an earlier try may have died before this.
+        action = "event_type.updated" if old else "event_type.created"
+        with scope.changing_routes():
+            if old != row:
+                with scope.audited(action, routing_key):
+                    catalog.put(row)
         return new
 
     def get(self, routing_key: str) -> EventTypeInfo:
@@ -70,10 +71,9 @@ class EventTypes(Section):
     def delete(self, routing_key: str) -> None:
         """Bindings that a portal made stop passing this type at once."""
         scope = self._for_change()
-        with scope.audited("event_type.deleted", read_text("the routing key", routing_key)):
-            existed = scope.store.event_types.delete(routing_key)
-            scope.routes_changed()
-            if not existed:
+        key = read_text("the routing key", routing_key)
+        with scope.audited("event_type.deleted", key), scope.changing_routes():
+            if not scope.store.event_types.delete(key):
                 raise _missing(routing_key)
 
     def check(self, routing_key: str, body: bytes) -> None:

@@ -2,8 +2,8 @@
 
 from outbox.errors import Conflict, InvalidInput
 from outbox.manage.paging import DEFAULT_LIMIT
-from outbox.manage.protection import Protected
 from outbox.manage.scope import Section, check_room
+from outbox.manage.token_rules import check_unprotected
 from outbox.manage.views import ExchangeInfo, Page
 from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_EXCHANGE
@@ -20,17 +20,13 @@ class Exchanges(Section):
         tenant = scope.one_tenant("add an exchange")
         if type not in tuple(ExchangeType):
             raise InvalidInput(f"exchange type {type!r:.40} is not one of direct, topic and fanout")
-        store = scope.store
-        with scope.audited("exchange.created", name, type=type):
-            is_new = name not in BUILT_IN_EXCHANGES and not store.exchanges.types(tenant, [name])
-            if is_new:
-                limit = scope.with_reserve(MAX_EXCHANGES)
-                check_room("exchanges", store.exchanges.count(tenant) + 1, limit)
-                if scope.restricted:
-                    Protected(scope).check_exchange(name, "add")
-                is_new = store.exchanges.insert(tenant, name, ExchangeType(type))
-            scope.routes_changed()
-            if not is_new:
+        exchanges = scope.store.exchanges
+        exists = name in BUILT_IN_EXCHANGES or exchanges.types(tenant, [name])
+        if not exists:
+            check_room("exchanges", exchanges.count(tenant) + 1, scope.with_reserve(MAX_EXCHANGES))
+            check_unprotected(scope, name, f"add the exchange {name!r}")
+        with scope.audited("exchange.created", name, type=type), scope.changing_routes():
+            if exists or not exchanges.insert(tenant, name, ExchangeType(type)):
                 raise Conflict(
                     f"the exchange {name!r} exists already: use it, or choose another name"
                 )
@@ -68,14 +64,13 @@ class Exchanges(Section):
             raise Conflict(f"the exchange {name!r} is built in: remove its bindings instead")
         store = scope.store
         existed = scope.tenant != EVERY_TENANT and bool(store.exchanges.types(scope.tenant, [name]))
-        with scope.audited("exchange.deleted", name):
+        if existed:
+            check_unprotected(scope, name, f"delete the exchange {name!r}")
+        with scope.audited("exchange.deleted", name), scope.changing_routes():
             if existed:
-                if scope.restricted:
-                    Protected(scope).check_exchange(name, "delete")
                 store.bindings.remove_around_exchange(scope.tenant, name)
                 existed = store.exchanges.delete(scope.tenant, name)
                 store.bindings.remove_around_exchange(scope.tenant, name)  # A bind may have raced.
-            scope.routes_changed()
             if not existed:
                 raise scope.missing("exchange", name)
 

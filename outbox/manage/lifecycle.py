@@ -56,17 +56,17 @@ def create(
     if endpoint.portal and not scope.rights.portal:
         _check_free_in_portal(scope, endpoint)
     check_subscriptions(scope, endpoint, keys)
-    with scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)):
+    with (
+        scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)),
+        scope.changing_routes(),
+    ):
         if not store.endpoint_catalog.insert(endpoint, queue, by_tenant=scope.is_customer):
-            scope.routes_changed()  # an earlier try may have died just before that
             raise NameTaken(name)
         # The count follows the insert, so that requests which race cannot pass the limit together.
         limit = store.tenants.limits(scope.tenant).max_endpoints
         if scope.restricted and len(scope.webhook_ids()) > limit:
             remove(scope, endpoint)
             raise Forbidden(f"you may have at most {limit:,} endpoints: delete one first")
-        if endpoint.filter:
-            scope.routes_changed()  # routing reads the filters with the routes
         if keys:
             try:
                 bind(scope, [Binding(exchange, key, endpoint=endpoint.id) for key in keys])
@@ -97,7 +97,7 @@ def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint
 def update(
     scope: Scope,
     endpoint: Endpoint,
-    edit: Callable[[Endpoint], Endpoint],
+    edit: Callable[[Scope, Endpoint], Endpoint],
     revision: int | None,
     source: str,
     keys: Sequence[str] | None,
@@ -106,7 +106,7 @@ def update(
     store = scope.store
     for old in revisions(scope, endpoint):
         check_revision(old, revision)
-        new = authorized(scope, old, edit(old))
+        new = authorized(scope, old, edit(scope, old))
         if new.portal and not old.portal:
             _check_free_in_portal(scope, new)
         changes = differences(scope, old, new)
@@ -115,21 +115,19 @@ def update(
             check_words(scope, set(keys) - bound)
             check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
-        if not changes and new.portal_options == old.portal_options:
-            scope.routes_changed()  # An earlier try may have died just before that.
-            break
-        audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
-        with suppress(_LostRace), audited:
-            if not (stored := store.endpoint_catalog.reconfigure(new)):
-                raise _LostRace
+        stored: Endpoint | None = old
+        if changes or new.portal_options != old.portal_options:
+            audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
+            with suppress(_LostRace), audited:
+                if not (stored := store.endpoint_catalog.reconfigure(new)):
+                    raise _LostRace
         if stored:
-            if "filter" in changes:
-                scope.routes_changed()  # Routing reads the filters with the routes.
             # Without a transaction, a refusal of the keys must not take the entry back.
-            if keys is not None:
-                _replace_keys(scope, old, source, bound, keys)
+            with scope.changing_routes():
+                if keys is not None:
+                    _replace_keys(scope, old, source, bound, keys)
             return stored
-    return old
+    raise AssertionError("`revisions` raises when its tries are used up")
 
 
 def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: datetime) -> None:

@@ -105,8 +105,16 @@ class Scope:
         """Return its target with the secrets decrypted."""
         return open_target(endpoint, self.box)
 
-    def routes_changed(self) -> None:
-        self.store.routes.changed(self.tenant)
+    @contextmanager
+    def changing_routes(self) -> Iterator[None]:
+        """Tell the pollers to read the tenant's routes and filters anew, however the block ends.
+
+        So if a call dies before it has told them, its repeat does, even if that is refused.
+        """
+        try:
+            yield
+        finally:
+            self.store.routes.changed(self.tenant)
 
     def record(self, action: str, subject: str = "", /, **details: object) -> None:
         """Add an entry to the audit log, before a secret is read or a long job begins.

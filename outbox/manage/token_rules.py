@@ -1,4 +1,4 @@
-"""What a token may make of a webhook. The administrator is bound by none of this."""
+"""What a token may make of endpoints and routes. The administrator is bound by none of this."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -103,6 +103,24 @@ def check_binding_count(scope: Scope) -> None:
     limit = BINDINGS_PER_ENDPOINT * scope.store.tenants.limits(scope.tenant).max_endpoints
     if scope.store.bindings.count_of_tokens(scope.tenant, portal=scope.rights.portal) > limit:
         raise Forbidden(f"you may have at most {limit:,} bindings: delete some, or use patterns")
+
+
+def check_unprotected(scope: Scope, exchange_or_binding: str | Binding, action: str) -> None:
+    """A token must leave alone what leads events to the administrator's own endpoints."""
+    if not scope.restricted:
+        return
+    store = scope.store
+    endpoint_ids = store.endpoint_catalog.ids_of_deployment(scope.tenant)
+    protected: set[str | Binding] = {*store.bindings.sources_of(scope.tenant, endpoint_ids)}
+    between = store.bindings.between_exchanges(scope.tenant)
+    unvisited = {binding for binding, by_token in between.items() if not by_token}
+    while leading := {binding for binding in unvisited if binding.exchange in protected}:
+        unvisited -= leading
+        protected |= leading | {binding.source for binding in leading}
+    if exchange_or_binding in protected:
+        raise Forbidden(
+            f"only the administrator may {action}, since it leads to an endpoint of the deployment"
+        )
 
 
 def check_test_rate(scope: Scope) -> None:
