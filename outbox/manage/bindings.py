@@ -83,7 +83,7 @@ class Bindings(Section):
         # The query leaves out what the caller does not see, or a short page would tell of it.
         visible = scope.visible_deliveries().only
         wanted = visible if endpoint is None else [scope.endpoint(endpoint).id]
-        hidden = scope.store.endpoint_catalog.ids_for_every_tenant() if scope.restricted else ()
+        hidden = scope.store.endpoints.ids_for_every_tenant() if scope.restricted else ()
         found = scope.store.bindings.page(scope.tenant, source, wanted, after, limit, hidden)
         ids = {row["endpoint"] for row in found.rows if row.get("endpoint")}
         loaded = scope.store.endpoints.load(ids, with_target=False)

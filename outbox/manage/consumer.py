@@ -103,7 +103,7 @@ class Consumer:
 def endpoint_of_secret(connection: Connection, name: str, secret: str) -> Endpoint:
     connection.prepare()
     store, endpoint_id = connection.store, endpoint_id_in(secret)
-    endpoint = store.endpoints.load([endpoint_id]).get(endpoint_id) if endpoint_id else None
+    endpoint = store.endpoints.get(endpoint_id) if endpoint_id else None
     if (
         endpoint is None
         or endpoint.kind is not Kind.PULL

@@ -190,7 +190,7 @@ class Deliveries(Section):
         )
         if row is None or row["endpoint"] not in scope.visible_deliveries():
             raise scope.missing("delivery", delivery_id)
-        return row, scope.store.endpoints.load([row["endpoint"]]).get(row["endpoint"])
+        return row, scope.store.endpoints.get(row["endpoint"])
 
     def _state(self, delivery_id: str) -> str:
         delivery = self.get(delivery_id)
@@ -252,7 +252,7 @@ def page_by_id(
     is_open |= wanted.status is Status.FAILED and spans_tenants
     if not is_open or wanted.endpoint_id or wanted.event_identity:
         return store.delivery_browser.page(wanted, after, limit)
-    ids = None if spans_tenants else store.endpoint_catalog.ids(scope.tenant)
+    ids = None if spans_tenants else store.endpoints.ids(scope.tenant)
     return store.delivery_browser.page_of_open(wanted, ids, after, limit)
 
 

@@ -36,7 +36,6 @@ from outbox.model.payload import JSON_TYPE, to_json
 from outbox.publishing.documents import NewEvent, draft_all
 from outbox.publishing.steps import run
 from outbox.store.catalog.endpoints import new_endpoint_id
-from outbox.store.monitoring.health import UNWELL
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _HEALTHS = {one.value: {one} for one in EndpointHealth} | {
@@ -135,13 +134,16 @@ class Endpoints(EndpointSecrets):
             raise InvalidInput(f"the health {health!r:.40} is not known: use {', '.join(_HEALTHS)}")
         if search is not None:
             search = checks.text("the search", MAX_NAME)(search)
-        catalog = scope.store.endpoint_catalog
-        query = catalog.matching(
-            search=search, portal=scope.rights.portal, shared=not scope.restricted
+        found = scope.store.endpoints.page(
+            scope.tenant,
+            after,
+            limit,
+            search=search,
+            portal=scope.rights.portal,
+            shared=not scope.restricted,
+            unwell=health not in (None, EndpointHealth.HEALTHY),
         )
-        if health not in (None, EndpointHealth.HEALTHY):
-            query |= UNWELL
-        found, now = catalog.page(scope.tenant, after, limit, query), scope.now()
+        now = scope.now()
         wanted = _HEALTHS[health] if health else set(EndpointHealth)
         shown = (
             one for one in map(Endpoint.from_document, found.rows) if one.health(now) in wanted
@@ -220,13 +222,13 @@ class Endpoints(EndpointSecrets):
         """Hold its deliveries. Those that are being sent finish."""
         endpoint = self._scope.own_endpoint(name, "pause")
         with self._scope.audited("endpoint.paused", endpoint.name):
-            return self._view(self._scope.store.endpoint_catalog.pause(endpoint.id))
+            return self._view(self._scope.store.endpoints.pause(endpoint.id))
 
     def resume(self, name: str) -> EndpointInfo:
         """Send again, whether it was paused, disabled, asked to wait or found dead."""
         endpoint = self._scope.own_endpoint(name, "resume")
         with self._scope.audited("endpoint.resumed", endpoint.name):
-            return self._view(self._scope.store.endpoint_catalog.resume(endpoint.id))
+            return self._view(self._scope.store.endpoints.resume(endpoint.id))
 
     def consumer(self, name: str, *, secret: str | None = None) -> Consumer:
         """Receive from a pull endpoint. Its `secret` stands in for this caller's rights."""

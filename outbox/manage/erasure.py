@@ -57,11 +57,10 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
         is_changing = store.audit_log.has_unconfirmed(tenant, scope.now() - patience)
         store.erasure.remove_tokens(tenant)
         store.sources.delete_all(tenant)
-        for endpoint_id in store.endpoint_catalog.ids(tenant):
-            for endpoint in store.endpoints.load([endpoint_id]).values():
-                if endpoint.tenant == tenant:
-                    lifecycle.remove(scope, endpoint)
-                    count("endpoints")(1)
+        for endpoint_id in store.endpoints.ids(tenant):
+            if (endpoint := store.endpoints.get(endpoint_id)) and endpoint.tenant == tenant:
+                lifecycle.remove(scope, endpoint)
+                count("endpoints")(1)
         had_events = store.erasure.remove_events(tenant, scope.now(), count("events"))
         store.erasure.remove_deliveries(tenant, count("deliveries"))
         _take_back_pulled(scope, store.erasure.running_of(tenant))

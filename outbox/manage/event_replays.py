@@ -132,7 +132,7 @@ class EventReplays(Section):
         """A tenant's token must not replay to the deployment's endpoints through a new binding."""
         store, barred = self._store, set()
         if self._scope.restricted:
-            barred = store.endpoint_catalog.ids_of_deployment(self._scope.tenant)
+            barred = store.endpoints.ids_of_deployment(self._scope.tenant)
 
         @cache
         def table(tenant: str) -> RoutingTable:

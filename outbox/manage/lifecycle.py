@@ -47,7 +47,7 @@ def create(
         name = check_name("the endpoint", endpoint.name)
     store = scope.store
     Exchanges(scope).get(exchange)
-    check_room("endpoints", store.endpoint_catalog.count(scope.tenant) + 1, MAX_ENDPOINTS)
+    check_room("endpoints", store.endpoints.count(scope.tenant) + 1, MAX_ENDPOINTS)
     endpoint = replace(endpoint, portal_name=name, created_at=scope.now())
     if scope.rights.portal:  # The customer must neither meet a name of the staff's, nor take one.
         suffix = f"-{secrets.token_hex(4)}"
@@ -60,11 +60,11 @@ def create(
         scope.audited("endpoint.created", endpoint.name, kind=str(endpoint.kind)),
         scope.changing_routes(),
     ):
-        if not store.endpoint_catalog.insert(endpoint, queue, by_tenant=scope.is_customer):
+        if not store.endpoints.insert(endpoint, queue, by_tenant=scope.is_customer):
             raise NameTaken(name)
         # The count follows the insert, so that requests which race cannot pass the limit together.
         limit = store.tenants.limits(scope.tenant).max_endpoints
-        if scope.restricted and len(scope.webhook_ids()) > limit:
+        if scope.restricted and len(scope.controlled_ids()) > limit:
             remove(scope, endpoint)
             raise Forbidden(f"you may have at most {limit:,} endpoints: delete one first")
         if keys:
@@ -81,7 +81,7 @@ def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
     name = scope.name_of(endpoint)
     for _ in range(_TRIES):
         yield endpoint
-        latest = scope.store.endpoints.load([endpoint.id]).get(endpoint.id)
+        latest = scope.store.endpoints.get(endpoint.id)
         if latest is None or not scope.controls(latest):  # The winner may have hidden it.
             raise scope.missing("endpoint", name)
         endpoint = latest
@@ -91,7 +91,7 @@ def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
 def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
     edits = (authorized(scope, old, edit(old)) for old in revisions(scope, endpoint))
-    return next(filter(None, map(scope.store.endpoint_catalog.reconfigure, edits)))
+    return next(filter(None, map(scope.store.endpoints.reconfigure, edits)))
 
 
 def update(
@@ -119,7 +119,7 @@ def update(
         if changes or new.portal_options != old.portal_options:
             audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
             with suppress(_LostRace), audited:
-                if not (stored := store.endpoint_catalog.reconfigure(new)):
+                if not (stored := store.endpoints.reconfigure(new)):
                     raise _LostRace
         if stored:
             # Without a transaction, a refusal of the keys must not take the entry back.
@@ -167,7 +167,7 @@ def atomically(scope: Scope, edit: Callable[[Scope], Endpoint]) -> Endpoint:
 
 def _check_free_in_portal(scope: Scope, endpoint: Endpoint) -> None:
     name = endpoint.portal_name
-    rival = scope.store.endpoint_catalog.find_in_portal(scope.tenant, name)
+    rival = scope.store.endpoints.find_in_portal(scope.tenant, name)
     if rival and rival.name != endpoint.name:
         raise Conflict(
             f"the portal shows {rival.name!r} as {name!r} already: keep this one hidden, or "
@@ -194,7 +194,7 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     store.deliveries.settle_blocked_lines(endpoint.id, once_deleted)
     if endpoint.is_hidden:
         store.tenants.keep_hidden(endpoint.id)
-    store.endpoint_catalog.delete(endpoint.id)
+    store.endpoints.delete(endpoint.id)
     if endpoint.kind is Kind.PULL:  # Its consumers can no longer answer.
         held = store.delivery_queries.claims_of(endpoint.id)
         time_out(store, scope.settings, held, {endpoint.id: endpoint})

@@ -76,13 +76,13 @@ class Queues(Section):
             raise self._scope.missing("queue", name)
 
     def _remove_endpoints(self, name: str) -> None:
-        for endpoint in self._store.endpoint_catalog.of_queue(self._scope.tenant, name):
+        for endpoint in self._store.endpoints.of_queue(self._scope.tenant, name):
             with self._scope.audited("endpoint.deleted", endpoint.name):
                 lifecycle.remove(self._scope, endpoint)
 
     def _linked(self, name: str, url: str, method: str) -> Endpoint | None:
         store = self._store
-        for endpoint in store.endpoint_catalog.of_queue(self._scope.tenant, name):
+        for endpoint in store.endpoints.of_queue(self._scope.tenant, name):
             stored = self._scope.open(endpoint).secret
             if (stored["url"], stored["method"]) == (url.strip(), method.upper()):
                 return endpoint
@@ -104,9 +104,7 @@ class Queues(Section):
 
     def _free_name(self, queue: str) -> str:
         store, tenant = self._store, self._scope.tenant
-        known = {endpoint.name for endpoint in store.endpoint_catalog.of_queue(tenant, queue)}
+        known = {endpoint.name for endpoint in store.endpoints.of_queue(tenant, queue)}
         suffixes = (f".{number}" if number > 1 else "" for number in count(1))
         names = (queue[: MAX_NAME - len(suffix)] + suffix for suffix in suffixes)
-        return next(
-            n for n in names if n not in known and not store.endpoint_catalog.find(tenant, n)
-        )
+        return next(n for n in names if n not in known and not store.endpoints.find(tenant, n))

@@ -91,7 +91,7 @@ def replay_all(
     """Replay each endpoint's deliveries in the order in which they were published."""
     store, status = scope.store, wanted.status or Status.FAILED
     wanted = replace(wanted, status=status, until=not_after_now(scope, wanted.until))
-    ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoint_catalog.ids(scope.tenant)
+    ids = [wanted.endpoint_id] if wanted.endpoint_id else store.endpoints.ids(scope.tenant)
     named = store.endpoints.load(ids).values() if wanted.endpoint_id else ()
     for endpoint in named:
         if obstacle := _obstacle_at(scope, endpoint, status, force):

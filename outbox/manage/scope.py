@@ -223,11 +223,11 @@ class Scope:
         In the default tenant, the administrator can always name a handler for every tenant.
         """
         self.require("read")
-        catalog = self.store.endpoint_catalog
-        find = catalog.find_in_portal if self.rights.portal else catalog.find
+        endpoints = self.store.endpoints
+        find = endpoints.find_in_portal if self.rights.portal else endpoints.find
         found = find(self.tenant, check_name("the endpoint", name))
         if found is None and not self.restricted:
-            shared = catalog.find(EVERY_TENANT, name)
+            shared = endpoints.find(EVERY_TENANT, name)
             is_handler = shared is not None and shared.kind == Kind.HANDLER
             if or_shared or (is_handler and self.tenant == DEFAULT_TENANT):
                 found = shared
@@ -269,13 +269,14 @@ class Scope:
         if not self.controls(endpoint):
             raise Forbidden(f"only the administrator may {action} an endpoint of the deployment")
 
-    def webhook_ids(self) -> frozenset[str]:
-        return self.store.tenants.webhook_ids(self.tenant, portal=self.rights.portal)
+    def controlled_ids(self) -> frozenset[str]:
+        """Return the ids of the endpoints that this token controls."""
+        return self.store.endpoints.ids_of_customer(self.tenant, portal=self.rights.portal)
 
     def visible_deliveries(self) -> EndpointChoice:
         """Return the endpoints whose deliveries the caller sees."""
         if self.rights.portal:
-            return EndpointChoice(only=self.webhook_ids())
+            return EndpointChoice(only=self.controlled_ids())
         if self.restricted:
             return EndpointChoice(hidden=self.store.tenants.hidden_endpoint_ids())
         return EndpointChoice()

@@ -69,7 +69,7 @@ class EndpointSecrets(Section):
         return count
 
     def _resealings(self) -> Iterator[tuple[str, partial[bool]]]:
-        read = partial(self._store.endpoint_catalog.page, EVERY_TENANT, limit=MAX_LIMIT)
+        read = partial(self._store.endpoints.page, EVERY_TENANT, limit=MAX_LIMIT)
         for endpoint in (Endpoint.from_document(row) for rows in batches(read) for row in rows):
             yield f"{endpoint.tenant}:{endpoint.name}", partial(self._reseal_endpoint, endpoint)
         for source in self._store.sources.all():

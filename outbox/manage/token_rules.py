@@ -110,7 +110,7 @@ def check_unprotected(scope: Scope, exchange_or_binding: str | Binding, action: 
     if not scope.restricted:
         return
     store = scope.store
-    endpoint_ids = store.endpoint_catalog.ids_of_deployment(scope.tenant)
+    endpoint_ids = store.endpoints.ids_of_deployment(scope.tenant)
     protected: set[str | Binding] = {*store.bindings.sources_of(scope.tenant, endpoint_ids)}
     between = store.bindings.between_exchanges(scope.tenant)
     unvisited = {binding for binding, by_token in between.items() if not by_token}
@@ -143,7 +143,7 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
         raise Forbidden(
             "this endpoint's event types were set for you: ask us to change or delete it"
         )
-    endpoints = scope.store.endpoints.load(scope.webhook_ids() if new_keys else ())
+    endpoints = scope.store.endpoints.load(scope.controlled_ids() if new_keys else ())
     if not (screened := {id_ for id_, one in endpoints.items() if _is_screened(one)}):
         return
     # Other keys would let the customer guess at the staff's bindings between exchanges.

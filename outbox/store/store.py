@@ -18,7 +18,6 @@ from outbox.store.catalog.backfills import Backfills
 from outbox.store.catalog.circuits import Circuits
 from outbox.store.catalog.configuration import (
     BindingCatalog,
-    EndpointCatalog,
     ExchangeCatalog,
     QueueCatalog,
 )
@@ -77,7 +76,6 @@ class Store:
         self.allowances = Allowances(collections)
         self.task_queries = TaskQueries(collections)
         self.circuits = Circuits(collections)
-        self.endpoint_catalog = EndpointCatalog(collections)
         self.exchanges = ExchangeCatalog(collections)
         self.bindings = BindingCatalog(collections)
         self.queues = QueueCatalog(collections)

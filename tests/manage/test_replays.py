@@ -7,7 +7,7 @@ from pymongo.errors import AutoReconnect
 from outbox import Conflict, handler
 from outbox.manage import event_replays, replays
 from outbox.manage.views import Replayed
-from outbox.store.catalog.configuration import EndpointCatalog
+from outbox.store.catalog.endpoints import Endpoints
 from outbox.store.clock import ServerClock
 from tests.manage.helpers import only
 
@@ -206,13 +206,13 @@ def test_a_delete_that_stops_half_way_strands_no_blocked_key(
     for number in (1, 2, 3):
         admin.events.publish("k", number, ordering_key="order:42")
     drain()
-    delete = EndpointCatalog.delete
+    delete = Endpoints.delete
 
     def delete_and_stop(catalog, endpoint_id):
         delete(catalog, endpoint_id)
         raise AutoReconnect("no primary")
 
-    monkeypatch.setattr(EndpointCatalog, "delete", delete_and_stop)
+    monkeypatch.setattr(Endpoints, "delete", delete_and_stop)
     with pytest.raises(AutoReconnect):
         admin.endpoints.delete("a")
     later = timedelta(seconds=4 * settings.mongo_timeout)

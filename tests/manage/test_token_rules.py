@@ -94,14 +94,14 @@ def test_an_edit_that_races_with_hiding_does_not_bring_the_endpoint_back(
     admin, portal, store, monkeypatch
 ):
     admin.endpoints.add("a", URL, portal=True)
-    reconfigure = store.endpoint_catalog.reconfigure
+    reconfigure = store.endpoints.reconfigure
 
     def hide_first(endpoint):
-        monkeypatch.setattr(store.endpoint_catalog, "reconfigure", reconfigure)
+        monkeypatch.setattr(store.endpoints, "reconfigure", reconfigure)
         admin.endpoints.update("a", portal=False)
         return reconfigure(endpoint)
 
-    monkeypatch.setattr(store.endpoint_catalog, "reconfigure", hide_first)
+    monkeypatch.setattr(store.endpoints, "reconfigure", hide_first)
     with pytest.raises(NotFound):
         portal.endpoints.rotate_secret("a")
     assert not admin.endpoints.get("a").portal

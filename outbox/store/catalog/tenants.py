@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pymongo import WriteConcern
 
-from outbox.model.endpoint import CUSTOMER_KINDS, Kind
+from outbox.model.endpoint import Kind
 from outbox.model.names import EVERY_TENANT
 from outbox.store.collections import BY_ID, PRESENT, Collections, Document, among, unset
 
@@ -91,13 +91,6 @@ class Tenants:
             {"$limit": limit},
         ]
         return [row["_id"] for row in self._endpoints.aggregate(stages)]
-
-    def webhook_ids(self, tenant: str, *, portal: bool) -> frozenset[str]:
-        """With `portal`, return only those that the portal shows."""
-        query = {"tenant": tenant} | (
-            {"portal": True} if portal else {"kind": among(CUSTOMER_KINDS)}
-        )
-        return frozenset(self._endpoints.distinct("_id", query))
 
     def hidden_endpoint_ids(self) -> frozenset[str]:
         """Return the endpoints for every tenant, apart from handlers, and also the deleted ones."""

@@ -136,7 +136,7 @@ def test_an_old_worker_that_restarts_does_not_bring_its_options_back(store, admi
 def test_a_worker_with_an_outdated_view_removes_no_newer_binding(db, store, drain, release):
     release()
     drain()
-    outdated = store.endpoint_catalog.find("*", "ledger")
+    outdated = store.endpoints.find("*", "ledger")
     release(keys=["a", "b"])
     drain()
     store.routes.replace_declared(outdated, [("events", "a")])
