@@ -10,7 +10,7 @@ from outbox.errors import NotFound
 from outbox.model.tasks import STATES
 
 if TYPE_CHECKING:
-    from outbox.manage.task_views import TaskInfo
+    from outbox.manage.views import TaskInfo
 
 _task_id = click.argument("task_id", metavar="ID")
 

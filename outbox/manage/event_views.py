@@ -1,4 +1,4 @@
-"""Shows a stored event, however malformed it is."""
+"""Shows a stored event as one caller may see it, however malformed it is."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from outbox.endpoints.headers import WEBHOOQ_KEY_HEADERS, is_credential
 from outbox.endpoints.urls import MASK
 from outbox.errors import InvalidEvent
 from outbox.manage.paging import to_ref
-from outbox.manage.scope import Scope, Section
+from outbox.manage.scope import Scope
 from outbox.manage.views import EventDetail, EventInfo
 from outbox.model.event import event_ref, is_pending, ordering_key_of
 from outbox.model.fields import read_headers, read_key, read_time
@@ -36,62 +36,60 @@ def bookkeeping(row: Document) -> Document:
     return own if isinstance(own, dict) and "receivedAt" in own else {}
 
 
-class EventViews(Section):
-    """Shows events as one caller may see them."""
+def summaries_of(scope: Scope, rows: Sequence[Document]) -> list[EventInfo]:
+    ids = {endpoint_id for row in rows for endpoint_id in _filtered_by(row)}
+    endpoints = scope.store.endpoints.load(ids, with_target=False).values()
+    names = {one.id: scope.name_of(one) for one in endpoints if scope.sees(one)}
+    return [_summary(scope, row, names) for row in rows]
 
-    def summaries(self, rows: Sequence[Document]) -> list[EventInfo]:
-        scope = self._scope
-        ids = {endpoint_id for row in rows for endpoint_id in _filtered_by(row)}
-        endpoints = scope.store.endpoints.load(ids, with_target=False).values()
-        names = {one.id: scope.name_of(one) for one in endpoints if scope.sees(one)}
-        return [self._summary(row, names) for row in rows]
 
-    def detail(self, row: Document) -> EventDetail:
-        summary = self.summaries([row])[0]
-        content = {} if summary.erased_at or is_withheld(self._scope, row) else row
-        payload = content.get("payload")
-        try:
-            body = to_body(payload, sys.maxsize, stored=True)
-        except InvalidEvent:
-            body = repr(payload).encode(errors="backslashreplace")
-        text, encoded = text_or_base64(body)
-        read = _or_none(read_headers, content.get("headers"), content.get("contentType"))
-        headers, content_type = read or ({}, None)
-        if read and not content_type:
-            content_type = default_content_type(payload) or None
-        return EventDetail(
-            **vars(summary),
-            content_type=content_type,
-            headers={name: MASK if _is_secret(name) else value for name, value in headers.items()},
-            payload=text if content else None,
-            payload_base64=encoded,
-            size=len(body),
-        )
+def detail_of(scope: Scope, row: Document) -> EventDetail:
+    summary = summaries_of(scope, [row])[0]
+    content = {} if summary.erased_at or is_withheld(scope, row) else row
+    payload = content.get("payload")
+    try:
+        body = to_body(payload, sys.maxsize, stored=True)
+    except InvalidEvent:
+        body = repr(payload).encode(errors="backslashreplace")
+    text, encoded = text_or_base64(body)
+    read = _or_none(read_headers, content.get("headers"), content.get("contentType"))
+    headers, content_type = read or ({}, None)
+    if read and not content_type:
+        content_type = default_content_type(payload) or None
+    return EventDetail(
+        **vars(summary),
+        content_type=content_type,
+        headers={name: MASK if _is_secret(name) else value for name, value in headers.items()},
+        payload=text if content else None,
+        payload_base64=encoded,
+        size=len(body),
+    )
 
-    def _summary(self, row: Document, names: Mapping[str, str]) -> EventInfo:
-        own, get = bookkeeping(row), row.get
-        error = _text(get("lastError"))
-        # Each outcome of a delivery raises the revision, and may quote a handler's error.
-        if error and self._scope.restricted and own.get("revision") != 1:
-            error = SEE_DELIVERIES
-        return EventInfo(
-            ref=to_ref(row["_id"]),
-            event_id=_event_id(row),
-            tenant=tenant_of(row),
-            exchange=exchange_of(row),
-            routing_key=_text(get("routingKey")),
-            ordering_key=ordering_key_of(row) or _text(get("orderingKey")) or None,
-            status=status_of(row),
-            last_error=error,
-            created_at=time_in(row, "createdAt"),
-            received_at=time_in(own, "receivedAt"),
-            not_before=time_in(row, "notBefore"),
-            expires_at=time_in(row, "expiresAt"),
-            finished_at=time_in(row, "finishedAt"),
-            by_tenant=get("byTenant") is True,
-            filtered_by=tuple(sorted(names[id_] for id_ in _filtered_by(row) if id_ in names)),
-            erased_at=time_in(row, ERASED_AT),
-        )
+
+def _summary(scope: Scope, row: Document, names: Mapping[str, str]) -> EventInfo:
+    own, get = bookkeeping(row), row.get
+    error = _text(get("lastError"))
+    # Each outcome of a delivery raises the revision, and may quote a handler's error.
+    if error and scope.restricted and own.get("revision") != 1:
+        error = SEE_DELIVERIES
+    return EventInfo(
+        ref=to_ref(row["_id"]),
+        event_id=_event_id(row),
+        tenant=tenant_of(row),
+        exchange=exchange_of(row),
+        routing_key=_text(get("routingKey")),
+        ordering_key=ordering_key_of(row) or _text(get("orderingKey")) or None,
+        status=status_of(row),
+        last_error=error,
+        created_at=time_in(row, "createdAt"),
+        received_at=time_in(own, "receivedAt"),
+        not_before=time_in(row, "notBefore"),
+        expires_at=time_in(row, "expiresAt"),
+        finished_at=time_in(row, "finishedAt"),
+        by_tenant=get("byTenant") is True,
+        filtered_by=tuple(sorted(names[id_] for id_ in _filtered_by(row) if id_ in names)),
+        erased_at=time_in(row, ERASED_AT),
+    )
 
 
 def audit_subject(scope: Scope, row: Document) -> tuple[Scope, str]:

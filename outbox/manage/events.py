@@ -18,7 +18,7 @@ from outbox.manage.event_lookup import (
 )
 from outbox.manage.event_removal import EventRemoval
 from outbox.manage.event_replays import EventReplays
-from outbox.manage.event_views import EventViews, bookkeeping, status_of
+from outbox.manage.event_views import bookkeeping, detail_of, status_of, summaries_of
 from outbox.manage.paging import DEFAULT_LIMIT, MAX_LIMIT, read_status
 from outbox.manage.publishing import EventPublishing
 from outbox.manage.views import EventDetail, EventInfo, Page
@@ -59,7 +59,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
                 }
             except InvalidInput:  # Nothing is sent, and the error may quote what it leaves out.
                 row |= {"payload": b""}
-        return EventViews(scope).detail(row)
+        return detail_of(scope, row)
 
     def list(
         self,
@@ -90,7 +90,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
             found = self._delivered_to_portal(wanted, after, limit)
         else:
             found = scope.store.event_browser.page(wanted, after, limit)
-        views = EventViews(scope).summaries(found.rows)
+        views = summaries_of(scope, found.rows)
         # An event that was claimed while the page was read is found twice.
         return self._page({view.ref: view for view in views}.values(), found.next)
 
@@ -110,7 +110,7 @@ class Events(EventPublishing, EventReplays, EventRemoval):
         wanted = event_filter(scope, Status.ROUTED, routing_key, since, until)
         wanted = replace(wanted, ordering_key=read_key("the ordering key", ordering_key))
         rows = scope.store.event_browser.matching([row["event"] for row in failed], wanted)
-        views = EventViews(scope).summaries(rows)
+        views = summaries_of(scope, rows)
         if name := read_key("the eventId", event_id):
             views = [view for view in views if view.event_id in (name, customers_id(name))]
         return views[::-1]

@@ -8,7 +8,7 @@ from outbox.manage.audit_log import AuditLog
 from outbox.manage.bindings import Bindings
 from outbox.manage.deliveries import Deliveries, attempt_view
 from outbox.manage.endpoints import Endpoints
-from outbox.manage.event_views import EventViews, tenant_of
+from outbox.manage.event_views import detail_of, tenant_of
 from outbox.manage.events import Events
 from outbox.manage.exchanges import Exchanges
 from outbox.manage.paging import NO_REF, every_item, every_page, from_ref
@@ -40,13 +40,12 @@ def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
     }
     for kind, listing in listings.items():
         yield from ((kind, view.as_json()) for view in every_item(listing))
-    views = EventViews(scope)
     for events in every_page(Events(scope).list, limit=_PAGE):
         yield from (("event", event.as_json()) for event in events if event.ref == NO_REF)
         ids = [from_ref(event.ref) for event in events if event.ref != NO_REF]
         for row in scope.store.event_browser.whole(ids):
             if tenant_of(row) == scope.tenant:  # On shards, two tenants may have used one `_id`.
-                yield "event", views.detail(row).as_json()
+                yield "event", detail_of(scope, row).as_json()
     for deliveries in every_page(Deliveries(scope).list, limit=_PAGE):
         yield from (("delivery", delivery.as_json()) for delivery in deliveries)
         counts = {delivery.id: delivery.attempts for delivery in deliveries}

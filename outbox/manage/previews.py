@@ -20,6 +20,7 @@ from outbox.model.payload import to_json
 from outbox.model.topology import Binding
 from outbox.routing import RoutingTable
 from outbox.store.collections import Document
+from outbox.store.events.browse import ERASED_AT
 
 SAMPLE_KEY = "sample.event"
 
@@ -35,7 +36,7 @@ _turns = threading.Condition()
 
 
 def stored_event(scope: Scope, document: Document) -> Event:
-    if "payloadErasedAt" in document:
+    if ERASED_AT in document:
         raise Conflict("this event's payload was erased: choose another event")
     return as_sent(parse_event(document, max_payload=scope.settings.max_payload))
 

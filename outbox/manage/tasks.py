@@ -16,11 +16,10 @@ from outbox.manage import replays
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
 from outbox.manage.event_lookup import task_events
-from outbox.manage.event_views import EventViews, tenant_of
+from outbox.manage.event_views import summaries_of, tenant_of
 from outbox.manage.paging import DEFAULT_LIMIT
 from outbox.manage.scope import Section
-from outbox.manage.task_views import TaskCounts, TaskDetail, TaskInfo
-from outbox.manage.views import Page
+from outbox.manage.views import Page, TaskCounts, TaskDetail, TaskInfo
 from outbox.model.delivery import IDENTITY_LENGTH, new_token
 from outbox.model.endpoint import Kind, State
 from outbox.model.fields import read_key
@@ -29,7 +28,7 @@ from outbox.model.tasks import OPEN_STATES, STATES, TASKS_EXCHANGE, TaskState, l
 from outbox.store import Store
 from outbox.store.collections import Document
 from outbox.store.deliveries.rows import DeliveryRow, cancelled, key_of, new_delivery
-from outbox.store.events.browse import EventFilter
+from outbox.store.events.browse import ERASED_AT, EventFilter
 from outbox.store.events.retention import identity_of
 from outbox.store.events.states import EventClaim
 from outbox.store.monitoring.series import LIVE_CAP
@@ -131,7 +130,7 @@ class Tasks(Section):
         """Run the failed and cancelled steps again, and now those that wait for a retry."""
         self._require("manage")
         scope, steps = self._scope, self._steps(task_id)
-        if any("payloadErasedAt" in step.event for step in steps):
+        if any(ERASED_AT in step.event for step in steps):
             raise replays.refusal("erased")
         with self._audited("task.retried", task_id, steps):
             reopened = 0
@@ -191,7 +190,7 @@ class Tasks(Section):
             row["_id"][:IDENTITY_LENGTH]: (info, cast(DeliveryRow, row))
             for row, info in zip(rows, self._routed(rows), strict=True)
         }
-        views = EventViews(scope).summaries(events)
+        views = summaries_of(scope, events)
         for event, identity, view in zip(events, identities, views, strict=True):
             if identity in routed:
                 yield _Step(routed[identity][0], event, routed[identity][1])

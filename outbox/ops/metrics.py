@@ -17,8 +17,8 @@ from prometheus_client.utils import floatToGoString
 from outbox.manage import Admin
 from outbox.manage.cluster import Cluster
 from outbox.manage.status import Overview
-from outbox.manage.task_views import TaskCounts
 from outbox.manage.tasks import count_tasks
+from outbox.manage.views import TaskCounts
 from outbox.model.names import EVERY_TENANT
 from outbox.model.reply import Outcome
 from outbox.model.tasks import digest

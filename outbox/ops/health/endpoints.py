@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from outbox.manage.cluster import Cluster
 from outbox.manage.status import StuckKey
-from outbox.manage.task_views import TaskCounts
+from outbox.manage.views import TaskCounts
 from outbox.ops.health.finding import Finding, problem, warning
 from outbox.ops.wording import by_reason, endpoint_label, first_few
 

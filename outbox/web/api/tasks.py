@@ -1,7 +1,6 @@
 """Enqueued Celery tasks, for the administrator."""
 
-from outbox.manage.task_views import TaskDetail, TaskInfo
-from outbox.manage.views import Page
+from outbox.manage.views import Page, TaskDetail, TaskInfo
 from outbox.model.tasks import TaskState
 from outbox.web.api.common import Key, Paging, json_router
 from outbox.web.route import CallersAdmin
