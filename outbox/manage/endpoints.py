@@ -202,10 +202,7 @@ class Endpoints(EndpointSecrets):
                 token_rules.check_no_filter_of_customer(new)
             return new
 
-        def save(scope: Scope) -> Endpoint:
-            return lifecycle.update(scope, endpoint, edit, revision, exchange, wanted)
-
-        changed = save(scope) if keys is None else lifecycle.atomically(scope, save)
+        changed = lifecycle.update(scope, endpoint, edit, revision, exchange, wanted)
         if block_on_failure is False:
             scope.store.deliveries.settle_blocked_lines(changed.id, scope.now())
         return self._view(changed)
@@ -279,10 +276,8 @@ class Endpoints(EndpointSecrets):
         """
         scope = self._scope
         latest = scope.store.clock.ask() + timedelta(milliseconds=1)
-        since, until = (
-            _moment("since", since or _EPOCH),
-            min(_moment("until", until or latest), latest),
-        )
+        since = _moment("since", since or _EPOCH)
+        until = min(_moment("until", until or latest), latest)
         if since >= until:
             raise InvalidInput("since must be before until, and in the past")
         endpoint = scope.own_endpoint(name, "backfill")

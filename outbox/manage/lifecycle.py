@@ -1,11 +1,13 @@
 """Creating, changing and removing an endpoint's document, with all that must follow."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
+from typing import TypeVar
 
 from outbox.delivery.pull import time_out
 from outbox.endpoints.options import errors_about
@@ -19,6 +21,8 @@ from outbox.model.endpoint import Endpoint, Kind
 from outbox.model.names import MAX_NAME, check_name
 from outbox.model.topology import Binding
 from outbox.store.atomic import AtomicStore
+
+T = TypeVar("T")
 
 MAX_ENDPOINTS = 10_000
 
@@ -76,22 +80,9 @@ def create(
     return endpoint
 
 
-def revisions(scope: Scope, endpoint: Endpoint) -> Iterator[Endpoint]:
-    """Yield the endpoint, and then its latest revision each time that a write has lost a race."""
-    name = scope.name_of(endpoint)
-    for _ in range(_TRIES):
-        yield endpoint
-        latest = scope.store.endpoints.get(endpoint.id)
-        if latest is None or not scope.controls(latest):  # The winner may have hidden it.
-            raise scope.missing("endpoint", name)
-        endpoint = latest
-    raise Conflict(f"the endpoint {name!r} keeps being changed by others: try again")
-
-
 def change(scope: Scope, endpoint: Endpoint, edit: Callable[[Endpoint], Endpoint]) -> Endpoint:
     """Apply `edit` to the latest revision, so that no concurrent change is lost."""
-    edits = (authorized(scope, old, edit(old)) for old in revisions(scope, endpoint))
-    return next(filter(None, map(scope.store.endpoints.reconfigure, edits)))
+    return _on_latest(scope, endpoint, lambda old: _save(scope, authorized(scope, old, edit(old))))
 
 
 def update(
@@ -103,31 +94,36 @@ def update(
     keys: Sequence[str] | None,
 ) -> Endpoint:
     """Change the endpoint and its keys from `source`. The audit log gets only what differs."""
-    store = scope.store
-    for old in revisions(scope, endpoint):
+
+    def write(scope: Scope, old: Endpoint) -> Endpoint:
         check_revision(old, revision)
         new = authorized(scope, old, edit(scope, old))
         if new.portal and not old.portal:
             _check_free_in_portal(scope, new)
         changes = differences(scope, old, new)
-        bound = set() if keys is None else store.bindings.keys_of(scope.tenant, source, old.id)
+        bindings = scope.store.bindings
+        bound = set() if keys is None else bindings.keys_of(scope.tenant, source, old.id)
         if keys is not None and bound != set(keys):
             check_words(scope, set(keys) - bound)
             check_subscriptions(scope, old, set(keys) - bound)
             changes["keys"] = {"old": sorted(bound), "new": sorted(keys)}
-        stored: Endpoint | None = old
+        stored = old
         if changes or new.portal_options != old.portal_options:
-            audited = scope.audited("endpoint.updated", old.name, fields=[*changes], **changes)
-            with suppress(_LostRace), audited:
-                if not (stored := store.endpoints.reconfigure(new)):
-                    raise _LostRace
-        if stored:
-            # Without a transaction, a refusal of the keys must not take the entry back.
-            with scope.changing_routes():
-                if keys is not None:
-                    _replace_keys(scope, old, source, bound, keys)
-            return stored
-    raise AssertionError("`revisions` raises when its tries are used up")
+            with scope.audited("endpoint.updated", old.name, fields=[*changes], **changes):
+                stored = _save(scope, new)
+        # Without a transaction, a refusal of the keys must not take the entry back.
+        with scope.changing_routes():
+            if keys is not None:
+                _replace_keys(scope, old, source, bound, keys)
+        return stored
+
+    if keys is None or scope.store.schema.is_standalone():
+        return _on_latest(scope, endpoint, partial(write, scope))
+    # In one transaction, two edits cannot mix their bindings.
+    connection = copy(scope.connection)
+    connection.store = store = AtomicStore(scope.store, connection.settings)
+    inner = replace(scope, connection=connection)
+    return store.atomically(lambda: _on_latest(inner, endpoint, partial(write, inner)), commit=True)
 
 
 def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: datetime) -> None:
@@ -136,7 +132,8 @@ def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: dat
     The staff's replaces a portal's instead. It follows more bindings, whose history must not be
     sent for a period that the customer chose.
     """
-    for latest in revisions(scope, endpoint):
+
+    def write(latest: Endpoint) -> None:
         state = {"since": since, "until": until, "reached": since, "examined": 0, "created": 0}
         state["byPortal"] = scope.rights.portal or None
         if (old := latest.backfill) and "running" in old:
@@ -145,8 +142,10 @@ def start_backfill(scope: Scope, endpoint: Endpoint, since: datetime, until: dat
                 state["until"] = max(until, old["until"])
             elif scope.rights.portal:
                 raise Conflict("somebody else's backfill of the endpoint is running: let it finish")
-        if scope.store.backfills.save_if_unchanged(latest, state):
-            return
+        if not scope.store.backfills.save_if_unchanged(latest, state):
+            raise _LostRace
+
+    _on_latest(scope, endpoint, write)
 
 
 def check_revision(endpoint: Endpoint, revision: int | None) -> None:
@@ -156,13 +155,23 @@ def check_revision(endpoint: Endpoint, revision: int | None) -> None:
         )
 
 
-def atomically(scope: Scope, edit: Callable[[Scope], Endpoint]) -> Endpoint:
-    """Make an edit's writes in one transaction, so that two edits cannot mix their bindings."""
-    if scope.store.schema.is_standalone():
-        return edit(scope)
-    connection = copy(scope.connection)
-    connection.store = store = AtomicStore(scope.store, connection.settings)
-    return store.atomically(lambda: edit(replace(scope, connection=connection)), commit=True)
+def _on_latest(scope: Scope, endpoint: Endpoint, write: Callable[[Endpoint], T]) -> T:
+    """Call `write` with the endpoint, and with its latest revision after each race that it lost."""
+    name = scope.name_of(endpoint)
+    for _ in range(_TRIES):
+        with suppress(_LostRace):
+            return write(endpoint)
+        latest = scope.store.endpoints.get(endpoint.id)
+        if latest is None or not scope.controls(latest):  # The winner may have hidden it.
+            raise scope.missing("endpoint", name)
+        endpoint = latest
+    raise Conflict(f"the endpoint {name!r} keeps being changed by others: try again")
+
+
+def _save(scope: Scope, endpoint: Endpoint) -> Endpoint:
+    if stored := scope.store.endpoints.reconfigure(endpoint):
+        return stored
+    raise _LostRace
 
 
 def _check_free_in_portal(scope: Scope, endpoint: Endpoint) -> None:
@@ -198,7 +207,7 @@ def remove(scope: Scope, endpoint: Endpoint) -> None:
     if endpoint.kind is Kind.PULL:  # Its consumers can no longer answer.
         held = store.delivery_queries.claims_of(endpoint.id)
         time_out(store, scope.settings, held, {endpoint.id: endpoint})
-    store.bindings.remove_to_endpoint(endpoint.id)  # any that raced with us
+    store.bindings.remove_to_endpoint(endpoint.id)  # A bind may have raced.
     store.routes.changed(endpoint.tenant)
     while store.deliveries.fail_for_deleted_endpoint(
         endpoint.id, scope.now(), scope.settings.batch_size
