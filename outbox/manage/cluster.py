@@ -91,9 +91,7 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         for holder in sorted(store.leases.snapshot(lease), key=lambda holder: holder.slot)
         if holder.name == lease and not holder.released
     )
-    alive = sorted(
-        (row for row in store.workers.alive(now) if not row.tasks), key=lambda row: row.name
-    )
+    alive = _main_heartbeats(store.workers.alive(now))
     # Workers that disagree all use the lowest number.
     partitions = min((row.pollers for row in alive), default=settings.pollers)
     runs = last_runs(store)
@@ -104,8 +102,8 @@ def read_cluster(store: Store, settings: Settings, endpoints: Iterable[Endpoint]
         pollers=pollers,
         partitions=partitions,
         vacant_partitions=tuple(sorted({*range(partitions)} - {one.partition for one in pollers})),
-        workers=_workers(alive),
-        silent_workers=_workers([row for row in store.workers.silent(now) if not row.tasks]),
+        workers=tuple(map(_view, alive)),
+        silent_workers=tuple(map(_view, _main_heartbeats(store.workers.silent(now)))),
         disagreements=tuple(_disagreements(alive)),
         unsupported_endpoints=tuple(
             UnsupportedEndpoint(endpoint.tenant, endpoint.name, endpoint.problem)
@@ -128,17 +126,19 @@ def last_runs(store: Store) -> dict[str, LastRun]:
     }
 
 
-def _workers(rows: Iterable[WorkerRow]) -> tuple[Worker, ...]:
-    return tuple(
-        Worker(
-            name=row.name,
-            slots=row.slots,
-            handlers=tuple(sorted(row.handlers)),
-            seen_at=row.seen_at,
-            broker=row.broker or None,
-            problem=row.problem,
-        )
-        for row in sorted(rows, key=lambda row: row.name)
+def _main_heartbeats(rows: Iterable[WorkerRow]) -> list[WorkerRow]:
+    """An application's worker has a second heartbeat for its tasks, which is left out."""
+    return sorted((row for row in rows if not row.tasks), key=lambda row: row.name)
+
+
+def _view(row: WorkerRow) -> Worker:
+    return Worker(
+        name=row.name,
+        slots=row.slots,
+        handlers=tuple(sorted(row.handlers)),
+        seen_at=row.seen_at,
+        broker=row.broker or None,
+        problem=row.problem,
     )
 
 

@@ -136,9 +136,8 @@ class Deliveries(Section):
         named = None if endpoint is None else scope.endpoint(endpoint, or_shared=True)
         if named:
             scope.require_control(named, "replay to")
-        scope.record(
-            "deliveries.replayed", named.name if named else "", status=wanted.status, **asked
-        )
+        subject = named.name if named else ""
+        scope.record("deliveries.replayed", subject, status=wanted.status, **asked)
         steps = replays.replay_all(scope, wanted, force, include_cancelled)
         return add_up(Replayed(), steps, progress)
 

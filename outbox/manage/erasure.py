@@ -1,9 +1,10 @@
 """Erasing an event's payload, and erasing a tenant. After a crash, each is simply run again."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from outbox.delivery import pull
@@ -38,20 +39,16 @@ def erase_payloads(scope: Scope, event_ids: Sequence[Any]) -> bool:
 
 
 def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
-    store, tenant, total = scope.store, scope.tenant, Erased()
+    store, tenant, removed = scope.store, scope.tenant, Counter[str]()
 
-    def count(kind: str) -> Callable[[int], None]:
-        def add(number: int) -> None:
-            nonlocal total
-            total = replace(total, **{kind: getattr(total, kind) + number})
-            if progress:
-                progress(total)
-
-        return add
+    def count(kind: str, number: int) -> None:
+        removed[kind] += number
+        if progress:
+            progress(Erased(**removed))
 
     def nothing_is_left() -> bool:
         """Each step can be fed by work that an earlier one finds, so one pass must find nothing."""
-        before = total
+        before = removed.total()
         # An older entry that is unconfirmed is that of a process which has died.
         patience = timedelta(seconds=3 * scope.settings.mongo_timeout)
         is_changing = store.audit_log.has_unconfirmed(tenant, scope.now() - patience)
@@ -60,22 +57,23 @@ def erase_tenant(scope: Scope, progress: Progress[Erased]) -> Erased:
         for endpoint_id in store.endpoints.ids(tenant):
             if (endpoint := store.endpoints.get(endpoint_id)) and endpoint.tenant == tenant:
                 lifecycle.remove(scope, endpoint)
-                count("endpoints")(1)
-        had_events = store.erasure.remove_events(tenant, scope.now(), count("events"))
-        store.erasure.remove_deliveries(tenant, count("deliveries"))
+                count("endpoints", 1)
+        had_events = store.erasure.remove_events(tenant, scope.now(), partial(count, "events"))
+        store.erasure.remove_deliveries(tenant, partial(count, "deliveries"))
         _take_back_pulled(scope, store.erasure.running_of(tenant))
         is_busy = is_changing or had_events or store.erasure.has_deliveries(tenant)
-        return total == before and not is_busy
+        return removed.total() == before and not is_busy
 
     scope.record_during_erasure("tenant.erasure_begun")
     store.tenants.begin_erasure(tenant, scope.now())
     nothing_is_left()
     if not _wait_for_requests(scope, nothing_is_left):
         raise still_sending("the tenant is partly erased")
-    scope.store.erasure.remove_the_rest(tenant)
-    scope.store.routes.forget(tenant)
+    store.erasure.remove_the_rest(tenant)
+    store.routes.forget(tenant)
+    total = Erased(**removed)
     scope.record_during_erasure("tenant.erased", **vars(total))
-    scope.store.tenants.end_erasure(tenant, scope.now())
+    store.tenants.end_erasure(tenant, scope.now())
     return total
 
 

@@ -51,7 +51,5 @@ def _history(scope: Scope) -> Iterator[tuple[str, Record]]:
         counts = {delivery.id: delivery.attempts for delivery in deliveries}
         for attempt in scope.store.delivery_browser.attempts_of(counts):
             delivery_id = attempt["_id"].rpartition("-")[0]
-            yield (
-                "attempt",
-                {"delivery": delivery_id} | attempt_view(scope, attempt, None).as_json(),
-            )
+            view = attempt_view(scope, attempt, None)
+            yield "attempt", {"delivery": delivery_id} | view.as_json()

@@ -39,7 +39,7 @@ class Queues(Section):
         with scope.audited("queue.deleted", name):
             self._remove_endpoints(name)
             scope.store.queues.delete(scope.tenant, name)
-            self._remove_endpoints(name)  # any that raced with us
+            self._remove_endpoints(name)  # A bind may have raced.
 
     def bind(self, name: str, url: str, *, source: str, key: str, method: str) -> BindingInfo:
         """The first link's endpoint has the queue's name. Later ones add `.2`, `.3` and so on."""

@@ -283,9 +283,10 @@ def test_a_cursor_can_be_neither_read_nor_made(admin, portal):
 
 def test_no_error_repeats_a_mistyped_token(admin):
     token = admin.tokens.create().token
-    with pytest.raises(NotFound) as refusal:
-        admin.tokens.revoke(token.replace("obx_", "obx_x"))
-    assert token[-20:] not in str(refusal.value)
+    for mistyped in (token.replace("obx_", "obx_x"), token[-64:]):
+        with pytest.raises(NotFound) as refusal:
+            admin.tokens.revoke(mistyped)
+        assert token[-20:] not in str(refusal.value)
 
 
 def test_a_token_in_the_path_cannot_be_moved_to_where_it_shows(admin, portal):
@@ -451,12 +452,6 @@ def test_a_link_whose_binding_is_refused_leaves_no_endpoint(admin):
     with pytest.raises(Forbidden, match="200 bindings"):
         token.queues.bind("q", URL, source="events", key="more", method="POST")
     assert only(admin.endpoints.list()).name == "a"
-
-
-def test_revoking_quotes_nothing_that_may_be_a_secret(admin):
-    with pytest.raises(NotFound) as refusal:
-        admin.tokens.revoke("abcd" * 16)
-    assert "abcd" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("key", ["#.a" * 50, "a." * 100])

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from outbox.manage.cluster import Cluster, LastRun
 from outbox.ops.health.broker import compare_with_workers, fills_queue, waiting_ticks
@@ -140,7 +140,7 @@ class Processes:
             return ok(
                 "lease", f"All {self.cluster.partitions} slots of {name} are held, by {nodes}."
             )
-        held = duration_text(max(0, (self.store.clock.now() - leader.since).total_seconds()))
+        held = duration_text(self._seconds_since(leader.since))
         return ok("lease", f"{leader.node} has held {name} for {held}.")
 
     def _poll(self, cause: Finding | None) -> Finding:
@@ -151,19 +151,16 @@ class Processes:
 
     def _recovery(self, cause: Finding | None) -> Finding:
         last, leader = self.cluster.recovery, self.cluster.leader
-        limit = (
-            _STALE_AFTER_LEASE_TIMES * self.settings.lease_time
-            + 2 * self.settings.recovery_interval
-        )
+        takeover = _STALE_AFTER_LEASE_TIMES * self.settings.lease_time
+        limit = takeover + 2 * self.settings.recovery_interval
         if last and last.age <= limit:
             return ok("recovery", _last("recovery", last))
-        if (
-            not cause
-            and leader
-            and (self.store.clock.now() - leader.since).total_seconds() <= limit
-        ):
+        if not cause and leader and self._seconds_since(leader.since) <= limit:
             return ok("recovery", "The leader is new, and the first recovery is yet to come.")
         return _stopped("recovery", "no_recovery", _last("recovery", last), cause)
+
+    def _seconds_since(self, moment: datetime) -> float:
+        return max(0, (self.store.clock.now() - moment).total_seconds())
 
 
 def is_recent(pulse: LastRun | None, settings: Settings) -> bool:

@@ -191,7 +191,7 @@ class Endpoints:
         return self._change({"_id": endpoint_id}, update)
 
     def resume(self, endpoint_id: str) -> Endpoint | None:
-        cleared = unset(*HEALTH_FIELDS, "holdUntil", "disabledReason", "refusals", "problem")
+        cleared = unset(*HEALTH_FIELDS, "holdUntil", "disabledReason", "problem")
         update = {"$set": {"state": State.ACTIVE}, "$unset": cleared}
         return self._change({"_id": endpoint_id}, update)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from pydantic.alias_generators import to_camel
 from pymongo import WriteConcern
 
 from outbox.model.endpoint import Kind
@@ -25,8 +26,7 @@ class Limits(NamedTuple):
     test_rate: float = 1
 
 
-_NAMES = ("maxConcurrency", "publishRate", "maxEndpoints", "maxTimeout", "testRate")
-_STORED = dict(zip(_NAMES, Limits._fields, strict=True))
+_STORED = {to_camel(name): name for name in Limits._fields}
 
 
 class Tenants:
@@ -80,12 +80,9 @@ class Tenants:
 
     def names(self, prefix: str, after: str, limit: int) -> list[str]:
         """Return the first tenants after `after` that have an endpoint, at one index key each."""
+        names = {"$gt": max(after, EVERY_TENANT), "$gte": prefix, "$lt": f"{prefix}~"}
         stages: list[Document] = [
-            {
-                "$match": {
-                    "tenant": {"$gt": max(after, EVERY_TENANT), "$gte": prefix, "$lt": f"{prefix}~"}
-                }
-            },
+            {"$match": {"tenant": names}},
             {"$group": {"_id": "$tenant"}},
             {"$sort": {"_id": 1}},
             {"$limit": limit},

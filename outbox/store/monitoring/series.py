@@ -66,30 +66,19 @@ class Series:
         for at in times:
             # A sample writes nothing for a tenant without a backlog.
             nothing = 0 if "backlog" in overall.get(at, ()) else None
-            get = own.get(at, {}).get
-            points.append(
-                Point(
-                    at,
-                    get("succeeded", 0),
-                    get("failed", 0),
-                    get("backlog", nothing),
-                    get("oldestDueAge", nothing),
-                )
-            )
+            row = own.get(at, {})
+            backlog, age = row.get("backlog", nothing), row.get("oldestDueAge", nothing)
+            points.append(Point(at, row.get("succeeded", 0), row.get("failed", 0), backlog, age))
         return points
 
     def note_backlogs(self, by_tenant: Mapping[str, tuple[int, float]], now: datetime) -> None:
         erased = self._tenants.erased_since(by_tenant, now)
-        updates = [
-            UpdateOne(
-                {"_id": key["_id"]},
-                {"$max": {"backlog": size, "oldestDueAge": age, "at": key["at"]}},
-                upsert=True,
-            )
-            for tenant, (size, age) in by_tenant.items()
-            if tenant not in erased
-            for key in [point_key(tenant, now)]
-        ]
+        updates = []
+        for tenant, (size, age) in by_tenant.items():
+            if tenant not in erased:
+                key = point_key(tenant, now)
+                highest = {"backlog": size, "oldestDueAge": age, "at": key["at"]}
+                updates.append(UpdateOne({"_id": key["_id"]}, {"$max": highest}, upsert=True))
         self._points.bulk_write(updates, ordered=False)
 
     def note_counts(self, counts: Mapping[str, int], now: datetime, until: datetime) -> None:
