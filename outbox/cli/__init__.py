@@ -61,5 +61,5 @@ def cli() -> None:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not be UTF-8.
     cli(prog_name="outbox")

@@ -26,7 +26,7 @@ SAMPLE_KEY = "sample.event"
 
 _WAIT_SECONDS = 2.0
 
-_FILTER_STEPS = 2_000_000  # They take about a second.
+_FILTER_STEPS = 2_000_000  # This many steps take about a second.
 
 # A tenant's requests take turns within each purpose, so a slow preview holds up no event's page.
 Purpose = Literal["preview", "view of a transformed event"]

@@ -22,7 +22,7 @@ class Rights:
     interface: Interface
     restricted: bool = False
     token: TokenInfo | None = None
-    arrived_at: float | None = None  # when the caller's request did, by `time.monotonic`
+    arrived_at: float | None = None  # The request arrived at this `time.monotonic()`.
 
     @classmethod
     def of_administrator(cls, interface: Interface) -> Self:

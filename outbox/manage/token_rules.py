@@ -226,6 +226,7 @@ def _refuse(field: str, cause: str, kept: list[str]) -> None:
 
 
 def _is_screened(endpoint: Endpoint) -> bool:
+    """Whether a filter or a transform of the staff's keeps something from the customer."""
     return not locked_options(endpoint).isdisjoint(("filter", "transform"))
 
 

@@ -58,8 +58,8 @@ class BackfillInfo(View):
     since: datetime
     until: datetime
     reached: datetime
-    examined: int  # events
-    created: int  # deliveries
+    examined: int  # This counts events.
+    created: int  # This counts deliveries.
     finished_at: datetime | None
 
 
@@ -68,7 +68,7 @@ class Preview(View):
     """What an endpoint would get for an event, and whether its filter lets that event through."""
 
     matches: bool
-    is_bound: bool | None  # Whether its key reaches the endpoint. None if the sample has no key.
+    is_bound: bool | None  # Its key reaches the endpoint. It is None for a sample without a key.
     not_sent_because: str | None
     content_type: str
     body: str = field(repr=False)
@@ -83,14 +83,14 @@ class EndpointInfo(View):
     name: str
     kind: str
     target: dict[str, Any]
-    destination: str  # the target in one line
+    destination: str  # This is the target in one line.
     state: State
     health: EndpointHealth
-    held: bool  # paused, disabled, asked to wait, or its circuit is open
+    held: bool  # It is paused or disabled, asked to wait, or has an open circuit.
     max_concurrency: int
     rate_limit: float | None
     block_on_failure: bool
-    portal: bool  # the customer's portal shows it
+    portal: bool  # The customer's portal shows it.
     filter: dict[str, Any] | None
     transform: str | None
     timeout: float | str | None
@@ -103,8 +103,8 @@ class EndpointInfo(View):
     description: str | None
     metadata: dict[str, Any] | None
     backfill: BackfillInfo | None
-    problem: str | None  # why the workers cannot send to it
-    refusals: int  # events in a row that it declined
+    problem: str | None  # This says why the workers cannot send to it.
+    refusals: int  # It has declined this many events in a row.
     disabled_reason: str | None
     failures: int
     failing_since: datetime | None
@@ -190,12 +190,12 @@ class DeliveryInfo(View):
     routing_key: str
     ordering_key: str | None
     endpoint_id: str
-    endpoint: str | None  # its name, until it is deleted
+    endpoint: str | None  # This is the endpoint's name, or None once that is deleted.
     endpoint_tenant: str | None
     status: Status
     waiting: Waiting | None
-    blocks_key: bool  # it failed, and later events with its ordering key wait for an operator
-    replayable: bool  # it failed, its endpoint and payload are there, and the caller may replay it
+    blocks_key: bool  # It failed, and later events with its ordering key wait for an operator.
+    replayable: bool  # It failed, its endpoint and payload exist, and the caller may replay it.
     attempts: int
     failures: int
     reason: str | None
@@ -386,12 +386,12 @@ class AuditEntry(View):
     at: datetime
     tenant: str
     actor: str
-    actor_name: str | None  # the name of the actor's token
+    actor_name: str | None  # This is the name of the actor's token.
     interface: str
     action: str
     subject: str
     details: dict[str, Any]
-    confirmed: bool  # false if the change is under way, or was cut short and may be missing
+    confirmed: bool  # An unconfirmed change is under way, or was cut short and may be missing.
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Change:
     action: Action
     kind: Literal["exchange", "endpoint", "binding", "event type", "source"]
     name: str
-    fields: tuple[str, ...] = ()  # that an update changes. Never their values: some are secret.
+    fields: tuple[str, ...] = ()  # An update names what it changes, since values may be secret.
 
 
 def apply_declaration(

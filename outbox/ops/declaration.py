@@ -169,7 +169,7 @@ def read_declaration(file: TomlFile, environment: Mapping[str, str]) -> Declarat
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         place = first["loc"]
         if place[0] == "endpoints" and len(place) > 2:
-            place = (*place[:2], *place[3:])  # without the kind
+            place = (*place[:2], *place[3:])  # Pydantic adds the kind, which the file lacks.
         raise InvalidInput(f"{file.locate(place)}: {_explain(first, place)}") from None
     entries = len(found.exchanges) + len(found.endpoints) + len(found.bindings)
     entries += len(found.event_types) + len(found.sources)

@@ -17,6 +17,9 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _SAME_BROKER = "Give every worker, beat and server the same OUTBOX_BROKER_URL, and restart them."
 _MEANWHILE = "Events wait safely in MongoDB meanwhile."
 
+# An address is a host, and then the scheme, the port and the path.
+_Address = tuple[str | None, tuple[str, int | None, str]]
+
 
 def ask_broker(settings: Settings) -> tuple[Finding, int | None]:
     """Write a message and read it back. If that works, also count the ticks that wait there."""
@@ -46,7 +49,7 @@ def waiting_ticks(settings: Settings) -> int | None:
     try:
         with connect(settings) as connection:
             return queue_depth(connection, settings.queue_name("poll"))
-    except Exception:  # kombu's transports share no root error
+    except Exception:  # The transports of kombu share no root error.
         return None
 
 
@@ -78,11 +81,11 @@ def compare_with_workers(
     return problem("broker", "wrong_broker", message, _SAME_BROKER)
 
 
-def _addresses(failover_list: str) -> set[tuple[str | None, tuple[str, int | None, str]]]:
+def _addresses(failover_list: str) -> set[_Address]:
     return set(map(_address, failover_list.split(";")))
 
 
-def _address(label: str) -> tuple[str | None, tuple[str, int | None, str]]:
+def _address(label: str) -> _Address:
     """Split a broker's URL into its host and the rest, with defaults spelled out."""
     try:
         url = urlsplit(label)

@@ -11,7 +11,7 @@ class Finding:
     check: str
     level: Literal["ok", "warning", "problem", "skipped"]
     message: str
-    cause: str | None = None  # a fixed word for scripts, listed in docs/guides/operations.md
+    cause: str | None = None  # Scripts match this word, which docs/guides/operations.md lists.
     fix: str | None = None
 
 

@@ -51,13 +51,14 @@ class Count:
 class Backlog:
     """Deliveries by what they wait for."""
 
-    due: Count = Count()  # for a worker, or for room under the endpoint's limits
-    held: Count = Count()  # due, but the endpoint is paused, disabled, or backing off
-    scheduled: Count = Count()  # for a retry or for notBefore
-    waiting: Count = Count()  # behind an earlier event with the same ordering key
+    due: Count = Count()  # These wait for a worker, or for room under the endpoint's limits.
+    held: Count = Count()  # These are due, but the endpoint is paused, disabled or backing off.
+    scheduled: Count = Count()  # These wait for a retry or for notBefore.
+    waiting: Count = Count()  # These are behind an earlier event with the same ordering key.
     in_flight: Count = Count()
     failed: Count = Count()
-    # Seconds, or None if nothing is due. Held deliveries are left out: they wait on purpose.
+    # The age is in seconds, or None if nothing is due. Held deliveries wait on purpose, and
+    # do not count.
     oldest_due_age: float | None = None
 
     @property
@@ -68,7 +69,7 @@ class Backlog:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EventCounts:
-    pending: Count  # not yet routed
+    pending: Count  # These are not yet routed.
     unrouted: Count  # No binding matched. The outbox's own notices are left out.
     failed: Count
 

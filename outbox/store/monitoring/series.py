@@ -40,8 +40,8 @@ class Point:
 
     at: datetime
     succeeded: int = 0
-    failed: int = 0  # attempts with any other outcome
-    backlog: int | None = None  # open deliveries, with those in flight
+    failed: int = 0  # This counts the attempts with any other outcome.
+    backlog: int | None = None  # This counts open deliveries, with those in flight.
     oldest_due_age: float | None = None
 
 
