@@ -1,9 +1,10 @@
-"""Converts the failed and the erased events of format 1."""
+"""Converts the failed, the erased and the unrouted events of format 1."""
 
 from pymongo import UpdateOne
 
 from outbox.model.delivery import NOT_DEAD, id_bytes
 from outbox.model.names import DEFAULT_TENANT, Status
+from outbox.model.tasks import TASKS_EXCHANGE
 from outbox.store import Store
 from outbox.store.collections import ABSENT, PRESENT, in_batches, unset
 from outbox.store.deliveries.rows import of_events
@@ -34,6 +35,18 @@ def mark_dead_letters(store: Store) -> None:
         ]
         if marks:
             events.bulk_write(marks, ordered=False)
+
+
+def reopen_unrouted_tasks(store: Store) -> None:
+    """An old worker finds no route for a task that an upgraded program has enqueued.
+
+    Only `enqueue` writes `byTenant` as false. An event that a token of release 0.1 published on
+    an exchange of the same name must not become a task.
+    """
+    unrouted = {"status": Status.UNROUTED, "outbox.receivedAt": PRESENT}
+    query = unrouted | {"exchange": TASKS_EXCHANGE, "byTenant": False}
+    for batch in in_batches(store.collections.events.find(query, ["_id"]), _BATCH):
+        store.events.reroute_if_unrouted([event["_id"] for event in batch])
 
 
 def correct_tenants(store: Store) -> None:

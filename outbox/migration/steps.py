@@ -18,6 +18,7 @@ STEPS: dict[str, Step] = {
     "putting the waiting deliveries in lanes": deliveries.add_lanes,
     "giving customers' events their own ordering keys": deliveries.split_shared_lines,
     "marking the dead letters": events.mark_dead_letters,
+    "reopening the tasks that old workers could not route": events.reopen_unrouted_tasks,
     "binding the handlers of fanout exchanges": endpoints.bind_fanout_handlers,
     "marking the webhooks that customers made": portal.mark_customers_webhooks,
     "masking the tokens in webhook URLs": endpoints.mask_url_tokens,

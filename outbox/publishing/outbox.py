@@ -70,6 +70,8 @@ class _Producer:
 
         events, task_id = task_events(signature, self._tenant, *options)
         drafts = [draft(event, self._tenant, self._max_payload) for event in events]
+        for drafted in drafts:
+            drafted.document["byTenant"] = False  # The migration knows a real task by this.
         yield from self._writer.write(drafts, session)
         return task_id
 
