@@ -8,7 +8,7 @@ from tests.support.dispatching import SECRET
 ADD = "Add the endpoint"
 
 
-def test_each_mistake_is_beside_its_field_and_nothing_typed_is_lost(operator, admin, receiver):
+def test_each_mistake_is_beside_its_field_and_only_secrets_are_lost(operator, admin, receiver):
     typed = {"name": "a b", "url": receiver.url(), "keys": "order*", "secret": SECRET}
     typed |= {"headers": "no colon", "rate_limit": "0", "filter": "{", "oauth2.scope": "x"}
     page = operator.open("/ui/endpoints/new").press(ADD, 400, **typed)
@@ -16,10 +16,52 @@ def test_each_mistake_is_beside_its_field_and_nothing_typed_is_lost(operator, ad
     assert wrong == ["name", "keys", "rate_limit", "headers", "filter", "oauth2.token_url"]
     assert len(page.texts(".field .error")) == len(wrong)
     assert not page.html.select("details:not([open]) [aria-invalid]")
-    assert typed.items() <= page.form(ADD)[1].items()
+    withheld = {"secret": "<type again>", "headers": "<type again>"}
+    assert (typed | withheld).items() <= page.form(ADD)[1].items()
     mended = dict.fromkeys(typed, "") | {"name": "a", "url": receiver.url(), "keys": "a.b, c.d e"}
     page.press(ADD, **mended)
     assert [binding.key for binding in admin.bindings.list()] == ["a.b", "c.d", "e"]
+
+
+def test_a_form_comes_back_without_secrets_and_is_not_saved_without_them(operator, admin, receiver):
+    secrets = {
+        "url": receiver.url("/x9hush8Wv7?key=hush").replace("//", "//me:hush@"),
+        "headers": "X-Custom: hush\nhush",
+        "secret": "whsec_hush",
+        "oauth2.token_url": "ftp://me:hush@127.0.0.1/",
+        "oauth2.client_secret": "hush",
+        "tls.client_cert": "-----BEGIN PRIVATE KEY-----\nhush",
+        "tls.client_key": "hush",
+        "legacy_signature.secret": "hush",
+    }
+    form = operator.open("/ui/endpoints/new")
+    refused = form.press(ADD, 400, name="a", keys="#", **secrets)
+    preview = form.html.select_one("[formaction]")["formaction"]
+    previewed = operator.post(preview, form.form(ADD)[1] | secrets | {"sample": "{}"})
+    for page in (refused, previewed, refused.press(ADD, 400)):
+        assert "hush" not in page.response.text
+        assert "URL, Headers, Your own secret, Token URL" in page.texts("#withheld")[0]
+        fields = page.form(ADD)[1]
+        assert {name for name in fields if "<type again>" in fields[name]} == {*secrets}
+
+    good = {"url": receiver.url("/?key=hush"), "headers": "X-Key: hush", "secret": SECRET}
+    good |= {"legacy_signature.header": "X-Sig", "legacy_signature.secret": "hush"}
+    page = form.press(ADD, 400, name="a b", keys="#", **good).press(ADD, 400, name="a")
+    wrong = [field["name"] for field in page.html.select("[aria-invalid=true]")]
+    assert wrong == ["url", "headers", "secret", "legacy_signature.secret"]
+    assert admin.endpoints.list().items == ()
+    assert page.press(ADD, **good).texts("#secret") == [SECRET]
+
+
+def test_a_new_secret_that_was_refused_does_not_turn_into_the_old(operator, admin, receiver):
+    admin.endpoints.add("a", receiver.url("/?key=old"), headers={"X-Key": "old", "X-Team": "pay"})
+    form, headers = operator.open("/ui/endpoints/default/a/edit"), "X-Key: hush\nX-Team: pay"
+    typed = {"url": receiver.url("/new?key=***"), "headers": headers}
+    page = form.press("Save", 400, rate_limit="0", **typed)
+    shown = typed | {"headers": "X-Key: <type again>\nX-Team: pay"}
+    assert shown.items() <= page.form("Save")[1].items()
+    page.press("Save", 400, rate_limit="").press("Save", headers=headers)
+    assert admin.endpoints.get("a").revision == 2
 
 
 def test_a_save_keeps_what_another_tab_changed_and_what_was_typed(operator, admin, add_endpoint):

@@ -51,7 +51,9 @@ def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin
     ):
         page = form.press("Add the endpoint", 400, **typed | change)
         assert cause in page.texts("[role=alert]")[0]
-        assert (typed | change).items() <= page.form("Add the endpoint")[1].items()
+        withheld = change.keys() & {"url", "headers", "secret"}
+        kept = {name: text for name, text in (typed | change).items() if name not in withheld}
+        assert kept.items() <= page.form("Add the endpoint")[1].items()
     assert [endpoint.name for endpoint in admin.endpoints.list()] == ["taken"]
 
 

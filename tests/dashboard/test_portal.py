@@ -114,7 +114,7 @@ def test_a_customer_subscribes_tests_and_replays_in_their_own_words(
     assert "No endpoints yet" in home.visitor.open(endpoint.path).press("Delete").text
 
 
-def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, acme, receiver):
+def test_the_form_shows_each_mistake_beside_its_field_and_loses_only_secrets(site, acme, receiver):
     acme.endpoints.add(
         "shop",
         receiver.url("/?key=hush"),
@@ -140,7 +140,11 @@ def test_the_form_shows_each_mistake_beside_its_field_and_loses_nothing(site, ac
         refused = form.press("Add the endpoint", 400, **good | change)
         assert [one["name"] for one in refused.html.select("[aria-invalid]")] == fields
         kept = {name: value for name, value in (good | change).items() if value}
-        assert kept.items() <= refused.form("Add the endpoint")[1].items()
+        shown = refused.form("Add the endpoint")[1]
+        withheld = {name for name in kept if shown[name] != kept[name]}
+        assert all("<type again>" in shown[name] for name in withheld)
+        assert withheld <= change.keys() & {"url", "headers"}
+        assert bool(refused.texts("#withheld")) == bool(withheld)
     for _ in "ab":
         form.press("Add the endpoint", **good)
     names = home.visitor.open(home.path).texts(".endpoints a.text")

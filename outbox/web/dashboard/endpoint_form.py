@@ -12,7 +12,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from outbox.endpoints.options import ALL_OPTIONS, KEYS, Option
+from outbox.endpoints.options import ALL_OPTIONS, KEYS, InvalidOption, Option
 from outbox.endpoints.text import from_text, to_text
 from outbox.endpoints.urls import parse_webhook_url
 from outbox.errors import Conflict, Forbidden, InvalidInput, NotFound
@@ -26,6 +26,7 @@ from outbox.security.guard import refusal
 from outbox.web.dashboard.forms import read_keys
 from outbox.web.dashboard.notes import SAVED, UNCHANGED, Note
 from outbox.web.dashboard.page_request import PageRequest
+from outbox.web.dashboard.typed_secrets import TYPE_AGAIN, without_secrets
 
 _SHOWN = "shown."
 
@@ -133,11 +134,19 @@ class EndpointForm:
         return not self.errors
 
     def page(self, **context: Any) -> Response:
+        values, withheld = dict(self.texts), []
+        for option in self.options.values():
+            for name, field in _fields_of(option).items():
+                if name in self.edited:
+                    values[name] = without_secrets(field, values[name], self.stored.get(name, ""))
+                if TYPE_AGAIN in values.get(name, ""):
+                    withheld.append(field.label)
         response = self.request.page(
             "endpoint_form",
             endpoint=self.endpoint,
             is_pull="url" not in self.options,
-            values=self.texts,
+            values=values,
+            withheld=withheld,
             shown={_SHOWN + name: digest for name, digest in self._shown.items()},
             **context,
         )
@@ -160,10 +169,14 @@ class EndpointForm:
                 self._clashes.append(name)
 
     def _value(self, option: Option, text: str) -> Any:
+        typed = {}
+        for name, field in _fields_of(option).items():
+            if TYPE_AGAIN in self.texts.get(name, ""):
+                raise InvalidOption(f"put the real value in place of {TYPE_AGAIN}", name)
+            if self.texts.get(name, "").strip():
+                typed[field] = self.texts[name]
         value: Any = option.default
         if option.parts:
-            typed = {one: self.texts.get(f"{option.name}.{one.name}", "") for one in option.parts}
-            typed = {one: text for one, text in typed.items() if text.strip()}
             # The first part switches the option on, and so does any other that is not as usual.
             if any(one is option.parts[0] or typed[one] != to_text(one.default) for one in typed):
                 value = {one.name: from_text(one, text) for one, text in typed.items()}
@@ -205,6 +218,11 @@ def chosen_kind(request: PageRequest) -> Kind:
     """The kind that a form for a new endpoint adds."""
     is_pull = Kind.PULL in (request.query("kind"), request.form.get("kind"))
     return Kind.PULL if is_pull else Kind.WEBHOOK
+
+
+def _fields_of(option: Option) -> dict[str, Option]:
+    """Return the form's fields for an option, by name: one for each part, or else its own."""
+    return {f"{option.name}.{part.name}": part for part in option.parts} or {option.name: option}
 
 
 def _as_text(value: object) -> str:
