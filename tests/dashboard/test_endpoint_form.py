@@ -3,6 +3,7 @@
 import pytest
 
 from outbox import InvalidInput
+from tests.dashboard.visitor import Visitor
 from tests.support.dispatching import SECRET
 
 ADD = "Add the endpoint"
@@ -121,9 +122,21 @@ def test_the_form_has_the_keys_of_each_exchange(operator, admin, receiver):
     assert form.form("Save")[1]["keys.orders"] == "a b\nc"
     admin.bindings.add("events", "e", endpoint="a")
     both = form.press("Save", **{"keys.orders": "a b\r\nd"}).follow("Edit")
-    both.press("Save", **{"keys": "f", "keys.orders": "a b"})
+    both.press("Save", keys="f").follow("Edit").press("Save", **{"keys.orders": "a b"})
     bound = [(one.source, one.key) for one in admin.bindings.list()]
     assert bound == [("events", "f"), ("orders", "a b")]
+
+
+def test_a_refusal_of_one_exchanges_keys_saves_nothing(site, acme, receiver):
+    acme.exchanges.add("orders")
+    acme.endpoints.add("a", receiver.url(), keys="one")
+    acme.bindings.add("orders", "two", endpoint="a")
+    form = Visitor(site).sign_in(acme.tokens.create().token).open("/ui/endpoints/acme/a/edit")
+    too_many_wildcards = {"keys.orders": "*.*.*.*.*"}
+    page = form.press("Save", 400, keys="new", description="new", **too_many_wildcards)
+    assert [one.key for one in acme.bindings.list()] == ["one", "two"]
+    assert acme.endpoints.get("a").description is None
+    assert "the keys of one exchange" in page.text
 
 
 def test_blank_lists_are_refused_and_a_new_tenant_is_questioned(operator, admin, receiver):

@@ -114,11 +114,15 @@ class EndpointForm:
         assert self.endpoint, "only an edit form is saved"
         edited = {field.partition(".")[0] for field in self.edited}
         values = self.read(name for name in self.options if name in edited)
-        bindings: list[dict[str, Any]] = [
-            {"source": source, "keys": self.read_keys(field)}
-            for field, source in self.key_fields.items()
-            if field in self.edited
-        ]
+        # One update saves all or nothing, and it replaces the keys of one exchange.
+        for field, source in self.key_fields.items():
+            if field in self.edited and "source" in values:
+                self.errors[field] = (
+                    f"one save changes the keys of one exchange, here {values['source']!r}: "
+                    "undo this change, and make it afterwards"
+                )
+            elif field in self.edited:
+                values |= {"source": source, "keys": self.read_keys(field)}
         for field in self._clashes:
             now = ", ".join(self.stored.get(field, "").splitlines()) or "empty"
             self.errors[field] = (
@@ -128,9 +132,7 @@ class EndpointForm:
         if not self.errors:
             values["revision"] = self.endpoint.revision
             with self.field(""):
-                for change in bindings or [{}]:
-                    self.admin.endpoints.update(self.endpoint.name, **values, **change)
-                    values = {}
+                self.admin.endpoints.update(self.endpoint.name, **values)
         return not self.errors
 
     def page(self, **context: Any) -> Response:
