@@ -291,6 +291,21 @@ def test_no_page_shows_the_staffs_webhook_or_what_their_transform_strips(
         assert home.visitor.open(url).response.text == "total=8"
 
 
+@pytest.mark.parametrize(
+    "option", [{"filter": {"total": 8}}, {"transform": "{{ payload }}"}, {"batch": {"size": 5}}]
+)
+def test_what_the_staff_have_locked_is_not_offered(site, acme, receiver, option):
+    acme.endpoints.add("shop", receiver.url(), keys="order.paid", portal=True, **option)
+    page, are_types_open = enter(site, acme).follow("shop"), "batch" in option
+    assert ("Delete" in page.buttons) == ("Change" in page.texts("a")) == are_types_open
+    form = page.follow("Edit")
+    fields = form.form("Save")[1]
+    assert ("keys" in fields, "batch.size" in fields) == (are_types_open, not are_types_open)
+    form.press("Save", description="Ours")
+    assert acme.endpoints.get("shop").description == "Ours"
+    assert [one.key for one in acme.bindings.list()] == ["order.paid"]
+
+
 def test_the_form_says_when_the_customer_has_too_many_endpoints(site, admin, acme, receiver):
     admin.tenants.set_limits("acme", max_endpoints=1)
     acme.endpoints.add("127.0.0.1", receiver.url())

@@ -50,6 +50,7 @@ class EndpointForm:
         self.request, self.admin, self.endpoint = request, admin, endpoint
         self.options = {one.name: one for one in options}
         self.errors = request.errors
+        self.locked: set[str] = set()  # The page has no fields for these options.
         self.stored = self._texts_of(endpoint) if endpoint else {}
         self.edited: dict[str, str] = {}
         self._shown = {name: _digest(name, text) for name, text in self.stored.items()}
@@ -143,13 +144,16 @@ class EndpointForm:
                     values[name] = without_secrets(field, values[name], self.stored.get(name, ""))
                 if TYPE_AGAIN in values.get(name, ""):
                     withheld.append(field.label)
+        # A digest without its field would be read as a field that was emptied.
+        offered = [name for name in self._shown if name.partition(".")[0] not in self.locked]
         response = self.request.page(
             "endpoint_form",
             endpoint=self.endpoint,
             is_pull="url" not in self.options,
             values=values,
             withheld=withheld,
-            shown={_SHOWN + name: digest for name, digest in self._shown.items()},
+            locked=self.locked,
+            shown={_SHOWN + name: self._shown[name] for name in offered},
             **context,
         )
         if self._clashes and self.errors:

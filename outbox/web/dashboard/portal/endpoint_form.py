@@ -31,6 +31,8 @@ class _CustomersForm(EndpointForm):
         spec = spec_of(endpoint.kind if endpoint else chosen_kind(request))
         options = (one for one in (*spec.fields, *spec.options) if one.name in _OFFERED)
         super().__init__(request, request.admin, options, endpoint)
+        if endpoint:
+            self.locked = request.locked_fields(endpoint)
 
     def split_keys(self, text: str, bound: Sequence[str]) -> list[str]:
         if not text:

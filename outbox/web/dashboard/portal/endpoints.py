@@ -31,7 +31,11 @@ def show_one(request: PortalRequest) -> Response:
     examples = [one.routing_key for one in event_types if one.example is not None]
     examples.sort(key=lambda name: name not in keys)
     return request.page(
-        "endpoint", subscriptions=subscribed, examples=examples, **activity(request, endpoint)
+        "endpoint",
+        subscriptions=subscribed,
+        examples=examples,
+        locked=request.locked_fields(endpoint),
+        **activity(request, endpoint),
     )
 
 

@@ -8,7 +8,8 @@ from jinja2 import Environment
 from starlette.responses import Response
 
 from outbox.errors import NotFound
-from outbox.manage.views import DeliveryInfo
+from outbox.manage.token_rules import locked_options
+from outbox.manage.views import DeliveryInfo, EndpointInfo
 from outbox.model.names import EXAMPLE_HEADER, TEST_KEY_PREFIX
 from outbox.web.dashboard.links import Links
 from outbox.web.dashboard.page_request import PageRequest
@@ -30,6 +31,15 @@ class PortalRequest(PageRequest):
 
     def endpoint_url(self, tenant: str, name: str, *action: str) -> str:
         return self.links.to("endpoints", name, *action)
+
+    def locked_fields(self, endpoint: EndpointInfo) -> set[str]:
+        """Name what the staff have set, so that pages do not offer it. `Admin` checks it again.
+
+        Their filter or transform also locks the event types, `keys`, and with those the deletion.
+        """
+        stored = self.store.endpoints.load([endpoint.id]).get(endpoint.id)
+        locked = locked_options(stored) if stored else set()
+        return locked | {"keys"} if locked & {"filter", "transform"} else locked
 
     def is_test(self, delivery: DeliveryInfo) -> bool:
         return delivery.routing_key == TEST_KEY_PREFIX + delivery.endpoint_id
