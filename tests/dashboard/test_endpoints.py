@@ -33,6 +33,13 @@ def test_a_secret_is_shown_by_the_post_that_made_it_and_nowhere_else(
     assert not [text for text in elsewhere if old[6:] in text or new[6:] in text]
 
 
+def test_a_rotation_says_how_long_the_old_secret_works(operator, admin, receiver):
+    admin.endpoints.add("billing", receiver.url())
+    for overlap, words in (("1h", "for another 1h"), ("0", "has stopped"), ("0s", "has stopped")):
+        page = operator.open("/ui/endpoints/default/billing")
+        assert words in page.press("Rotate secret", overlap=overlap).text
+
+
 def test_a_refused_form_names_the_cause_and_keeps_what_was_typed(operator, admin, receiver):
     admin.endpoints.add("taken", receiver.url())
     typed = {"name": "billing", "url": receiver.url(), "keys": "order.*", "rate_limit": "2.5"}

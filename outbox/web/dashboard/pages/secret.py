@@ -9,6 +9,7 @@ from starlette.responses import Response
 from outbox.errors import Conflict, Forbidden
 from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
+from outbox.model.durations import to_seconds
 from outbox.web.dashboard.forms import read_revision
 from outbox.web.dashboard.page_request import PageRequest
 
@@ -46,4 +47,4 @@ def rotate(request: PageRequest) -> Response:
     request.owner.endpoints.rotate_secret(
         endpoint.name, overlap=overlap, revision=endpoint.revision
     )
-    return redirect(request, endpoint, overlap[:32])
+    return redirect(request, endpoint, overlap[:32] if to_seconds(overlap) else "0")
