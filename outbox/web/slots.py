@@ -30,6 +30,11 @@ class RequestSlots:
         half = RequestSlots(max(1, self._count // 2), self._patience)
         return self._shares.setdefault(sender, half).take("you have too many requests under way")
 
+    def is_free_for(self, sender: str | None) -> bool:
+        """Whether the sender gets a slot without waiting. It holds until the caller next awaits."""
+        share = None if sender is None else self._shares.get(sender)
+        return not self._free.locked() and not (share and share._free.locked())
+
     @asynccontextmanager
     async def take(self, why: str = "too many requests wait for MongoDB") -> AsyncIterator[None]:
         try:

@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from outbox.manage.deliveries import Deliveries
 from outbox.manage.endpoints import Endpoints
+from outbox.manage.tokens import Tokens
 from outbox.manage.views import Replayed
 from outbox.web import bodies
 from outbox.web.api.tenants import MAX_EXPORTS
@@ -64,6 +65,35 @@ def test_a_token_that_is_revoked_while_its_request_waits_for_a_slot_is_refused(
     monkeypatch.setattr(RequestSlots, "share_of", revoke_first)
     problem(api.using(token).post(path, json=body), 401)
     assert db.outbox_events.count_documents({}) == 0
+
+
+def test_a_page_looks_its_session_up_again_only_after_a_wait(serve, admin, monkeypatch):
+    monkeypatch.setattr("outbox.web.app.MAX_AT_ONCE", 2)  # So a tenant's share is one slot.
+    token = admin.tokens.create()
+    visitor = Visitor(serve().url).sign_in(token.token)
+    lookups, verify = [], Tokens.verify
+    monkeypatch.setattr(Tokens, "verify", lambda *a: lookups.append(verify(*a)) or lookups[-1])
+    visitor.open("/ui/events")
+    assert len(lookups) == 1
+
+    begun, may_end, list_ = threading.Event(), threading.Event(), Endpoints.list
+    monkeypatch.setattr(
+        Endpoints, "list", lambda *a, **k: begun.set() or (may_end.wait() and list_(*a, **k))
+    )
+    waiting, share_of = [], RequestSlots.share_of
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            threads.submit(visitor.open, "/ui/endpoints")
+            wait_for(begun.is_set)
+            monkeypatch.setattr(
+                RequestSlots, "share_of", lambda *a: waiting.append(1) or share_of(*a)
+            )
+            second = threads.submit(visitor.open, "/ui/events")
+            wait_for(lambda: waiting)
+            admin.tokens.revoke(token.id)
+        finally:
+            may_end.set()
+    assert second.result().path.startswith("/ui/sign-in")
 
 
 def test_one_tenants_long_requests_leave_room_for_anothers_large_body(api, admin, monkeypatch):

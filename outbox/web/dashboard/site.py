@@ -16,6 +16,7 @@ from outbox.web.dashboard.forms import read_form
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.sessions import Sessions
 from outbox.web.problems import status_of
+from outbox.web.slots import RequestSlots
 
 R = TypeVar("R", bound=PageRequest)
 View = Callable[[R], Response]
@@ -61,12 +62,7 @@ class Site(Generic[R]):
         try:
             if http.method == "POST":
                 request.form = await read_form(http)
-            # The session is checked again after the wait for its tenant's share of the slots.
-            if not public:
-                await state.slots.run(request.resume_session)
-            response: Response = await state.slots.run_for(
-                request.sender, _answer, view, public, request
-            )
+            response = await _answer(view, public, request)
         except OutboxError as error:
             response = _refused(request, error)
         except PyMongoError as error:
@@ -81,16 +77,26 @@ class Site(Generic[R]):
         return response
 
 
-def _answer(view: View[R], public: bool, request: R) -> Response:
+async def _answer(view: View[R], public: bool, request: R) -> Response:
+    state = request.http.app.state
+    slots: RequestSlots = state.slots
     # The session comes first, so that a form which outlived it leads to the sign-in.
-    if not (public or request.resume_session()):
+    if not (public or await slots.run(request.resume_session)):
         return request.signed_out()
-    if request.http.method == "POST":
-        request.check_csrf_token()
-    response = view(request)
-    if not public:
-        request.http.app.state.outage.ended()
-    return response
+    # A token may be revoked while the request waits for its tenant's share of the slots.
+    must_check_again = not (public or slots.is_free_for(request.sender))
+
+    def in_slot() -> Response:
+        if must_check_again and not request.resume_session():
+            return request.signed_out()
+        if request.http.method == "POST":
+            request.check_csrf_token()
+        response = view(request)
+        if not public:
+            state.outage.ended()
+        return response
+
+    return await slots.run_for(request.sender, in_slot)
 
 
 def no_such_page(request: PageRequest) -> Response:
