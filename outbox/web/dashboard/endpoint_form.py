@@ -5,6 +5,7 @@ a change from another tab survives, and only a field that both have changed need
 """
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,6 @@ from outbox.manage.views import EndpointInfo
 from outbox.model.endpoint import Kind
 from outbox.model.names import DEFAULT_EXCHANGE, check_name
 from outbox.security.guard import refusal
-from outbox.web.dashboard.forms import read_keys
 from outbox.web.dashboard.notes import SAVED, UNCHANGED, Note
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.typed_secrets import TYPE_AGAIN, without_secrets
@@ -55,7 +55,7 @@ class EndpointForm:
         self.edited: dict[str, str] = {}
         self._shown = {name: _digest(name, text) for name, text in self.stored.items()}
         self._clashes: list[str] = []
-        if request.http.method == "POST":
+        if request.is_post:
             self._find_edits()
         self.texts = self.stored | self.edited
 
@@ -108,7 +108,7 @@ class EndpointForm:
         lines, known = text.split("\n"), set(bound) - {""}
         kept = [line for line in lines if line in known]
         typed = "\n".join(line for line in lines if line not in known)
-        return kept + (read_keys(typed) if typed.strip() or not kept else [])
+        return kept + (split_patterns(typed) if typed.strip() or not kept else [])
 
     def save(self) -> bool:
         """Store what was edited, unless a field has a mistake or was changed by someone else."""
@@ -139,7 +139,7 @@ class EndpointForm:
     def page(self, **context: Any) -> Response:
         values, withheld = dict(self.texts), []
         for option in self.options.values():
-            for name, field in _fields_of(option).items():
+            for name, field in fields_of(option).items():
                 if name in self.edited:
                     values[name] = without_secrets(field, values[name], self.stored.get(name, ""))
                 if TYPE_AGAIN in values.get(name, ""):
@@ -176,7 +176,7 @@ class EndpointForm:
 
     def _value(self, option: Option, text: str) -> Any:
         typed = {}
-        for name, field in _fields_of(option).items():
+        for name, field in fields_of(option).items():
             if TYPE_AGAIN in self.texts.get(name, ""):
                 raise InvalidOption(f"put the real value in place of {TYPE_AGAIN}", name)
             if self.texts.get(name, "").strip():
@@ -226,7 +226,22 @@ def chosen_kind(request: PageRequest) -> Kind:
     return Kind.PULL if is_pull else Kind.WEBHOOK
 
 
-def _fields_of(option: Option) -> dict[str, Option]:
+def split_patterns(text: str) -> list[str]:
+    """Split binding patterns at commas and white space, and question those that cannot match."""
+    keys = list(dict.fromkeys(re.findall(r"[^\s,]+", text)))
+    if not keys:
+        raise InvalidInput("give at least one pattern, such as order.* or # for every event")
+    for key in keys:
+        if any(len(word) > 1 and {"*", "#"} & set(word) for word in key.split(".")):
+            meant = ".".join(re.findall(r"[*#]|[^*#.]+", key))
+            raise InvalidInput(
+                f"in {key!r:.60}, * and # are not wildcards, because they stand only for whole "
+                f"words between dots: did you mean {meant!r:.60}?"
+            )
+    return keys
+
+
+def fields_of(option: Option) -> dict[str, Option]:
     """Return the form's fields for an option, by name: one for each part, or else its own."""
     return {f"{option.name}.{part.name}": part for part in option.parts} or {option.name: option}
 

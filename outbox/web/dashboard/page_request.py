@@ -3,6 +3,7 @@
 import difflib
 import hmac
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from outbox.store import Store
 from outbox.web.dashboard.links import Links
 from outbox.web.dashboard.notes import Note
 from outbox.web.dashboard.rendering import dashboard_templates
-from outbox.web.dashboard.sessions import Sessions
+from outbox.web.dashboard.sessions import SESSION_SECONDS, Sessions
 from outbox.web.problems import for_outsiders
 
 _CARRIED_SECONDS = 300
@@ -66,6 +67,16 @@ class PageRequest:
     def name(self) -> str:
         """The name of that endpoint or source."""
         return self.path("name")
+
+    @property
+    def revision_shown(self) -> int:
+        """The revision of the endpoint on the posted form's page. No endpoint has -1."""
+        text = self.form.get("revision", "")
+        return int(text) if re.fullmatch("[0-9]{1,18}", text) else -1
+
+    @property
+    def is_post(self) -> bool:
+        return self.http.method == "POST"
 
     @property
     def is_administrator(self) -> bool:
@@ -117,7 +128,7 @@ class PageRequest:
     @property
     def here(self) -> str:
         """The URL of the page that is being shown. For a post, it is that of the form's page."""
-        if self.http.method == "POST":
+        if self.is_post:
             return self.links.own(self.form.get("page")) or self.links.to()
         path = self.root + quote(self.http.scope["path"], safe="/*").removeprefix(self.root)
         return f"{path}?{query}" if (query := str(self.http.query_params)) else path
@@ -157,6 +168,11 @@ class PageRequest:
         except (InvalidInput, NotFound, Conflict) as error:
             self.errors[field] = self.wording(error)
 
+    def start_session(self, token: str, url: str) -> Response:
+        response = self.redirect(url)
+        self.set_cookie(response, "session", self.sessions.cookie_for(token), SESSION_SECONDS)
+        return response
+
     def resume_session(self) -> bool:
         if (session := self.sessions.resume(self.cookie("session"))) is None:
             return False
@@ -168,7 +184,7 @@ class PageRequest:
     def signed_out(self) -> Response:
         """Answer a request that needs a session and has none."""
         next_page = None if self.here == self.links.to() else self.here
-        unsent = 1 if self.http.method == "POST" else None
+        unsent = 1 if self.is_post else None
         return self.redirect(self.links.to("sign-in", next=next_page, unsent=unsent))
 
     def check_csrf_token(self) -> None:

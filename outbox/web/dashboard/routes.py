@@ -28,12 +28,14 @@ from outbox.web.dashboard.site import Site, no_such_page
 _ENDPOINT = "/ui/endpoints/{owner}/{name}"
 _SOURCE = "/ui/sources/{owner}/{name}"
 
-# These show a form, and take its post.
+# Each of these views shows a form, and takes its post.
 _FORMS = {
     "/ui/tokens": admin.tokens,
     "/ui/portal-links": admin.portal_links,
     "/ui/limits": admin.limits,
     "/ui/event-types": event_types.show_or_save,
+    "/ui/endpoints/new": endpoint_forms.add,
+    f"{_ENDPOINT}/edit": endpoint_forms.edit,
 }
 PAGES = _FORMS | {
     "/": overview.show,
@@ -51,9 +53,7 @@ PAGES = _FORMS | {
     "/ui/tenants": admin.show_tenants,
     "/ui/audit-log": admin.show_audit_log,
     "/ui/endpoints": endpoints.show,
-    "/ui/endpoints/new": endpoint_forms.show_new,
     _ENDPOINT: endpoints.show_one,
-    f"{_ENDPOINT}/edit": endpoint_forms.show_edit,
     f"{_ENDPOINT}/secret": secret.show,
     "/ui/sources": sources.show,
     _SOURCE: sources.show_one,
@@ -71,8 +71,6 @@ ACTIONS = _FORMS | {
     "/ui/events/{ref}/erase": events.erase,
     "/ui/tokens/{id}/revoke": admin.revoke,
     "/ui/event-types/delete": event_types.delete,
-    "/ui/endpoints/new": endpoint_forms.add,
-    f"{_ENDPOINT}/edit": endpoint_forms.edit,
     f"{_ENDPOINT}/rotate": secret.rotate,
     f"{_ENDPOINT}/pause": endpoints.pause,
     f"{_ENDPOINT}/resume": endpoints.resume,

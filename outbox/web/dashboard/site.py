@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
+from urllib.parse import parse_qsl
 
 from pymongo.errors import PyMongoError
+from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from outbox.errors import ConfigurationError, NotFound, OutboxError
-from outbox.web.dashboard.forms import read_form
+from outbox.errors import ConfigurationError, Forbidden, InvalidInput, NotFound, OutboxError
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.sessions import Sessions
 from outbox.web.problems import status_of
@@ -20,6 +21,9 @@ from outbox.web.slots import RequestSlots
 
 R = TypeVar("R", bound=PageRequest)
 View = Callable[[R], Response]
+
+MAX_FORM_BYTES = 256 * 1024
+MAX_FIELDS = 1100  # The portal has a checkbox for each of up to 1,000 event types.
 
 _POLICY = {
     "default-src": "'none'",
@@ -60,8 +64,8 @@ class Site(Generic[R]):
         state = http.app.state
         request = self.request_type(http, state.store, state.settings, self.sessions)
         try:
-            if http.method == "POST":
-                request.form = await read_form(http)
+            if request.is_post:
+                request.form = await _read_form(http)
             response = await _answer(view, public, request)
         except OutboxError as error:
             response = _refused(request, error)
@@ -77,6 +81,19 @@ class Site(Generic[R]):
         return response
 
 
+async def _read_form(request: Request) -> QueryParams:
+    if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
+        raise Forbidden("this form was sent from another site, so nothing was changed")
+    bodies = request.app.state.bodies
+    async with bodies.receive(request, MAX_FORM_BYTES, "shorten the form's fields") as file:
+        body = file.read()
+    try:
+        fields = parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise InvalidInput(f"a form is UTF-8 text with at most {MAX_FIELDS:,} fields") from None
+    return QueryParams([*fields])
+
+
 async def _answer(view: View[R], public: bool, request: R) -> Response:
     state = request.http.app.state
     slots: RequestSlots = state.slots
@@ -89,7 +106,7 @@ async def _answer(view: View[R], public: bool, request: R) -> Response:
     def in_slot() -> Response:
         if must_check_again and not request.resume_session():
             return request.signed_out()
-        if request.http.method == "POST":
+        if request.is_post:
             request.check_csrf_token()
         response = view(request)
         if not public:

@@ -36,7 +36,7 @@ def tokens(request: PageRequest, section: str = "tokens") -> Response:
     """List the tokens or the portal links. A post creates one, which the next page shows."""
     admin, is_link = request.admin, section == "portal-links"
     about = f"{section} of {admin.tenant}"
-    if request.form:
+    if request.is_post:
         with request.noting():
             text = _new_link(request) if is_link else _new_token(request)
             return request.carry(request.redirect(request.links.to(section)), "reveal", text, about)
@@ -62,7 +62,7 @@ def limits(request: PageRequest) -> Response:
         with request.noting(limit):
             if text := request.typed(limit):
                 typed[limit] = read_limit(limit, text)
-    if request.form and not request.errors:
+    if request.is_post and not request.errors:
         if typed != own:
             tenants.set_limits(name, **typed)
         return request.done(SAVED if typed != own else UNCHANGED, request.links.to("limits"))

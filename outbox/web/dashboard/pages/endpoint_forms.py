@@ -14,7 +14,7 @@ from outbox.manage.paging import MAX_LIMIT
 from outbox.manage.views import Preview
 from outbox.model.endpoint import CUSTOMER_KINDS
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT
-from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind
+from outbox.web.dashboard.endpoint_form import EndpointForm, chosen_kind, fields_of
 from outbox.web.dashboard.page_request import PageRequest
 from outbox.web.dashboard.pages import secret
 from outbox.web.dashboard.pages.endpoints import back_to_endpoint
@@ -26,18 +26,16 @@ _PART_DEFAULTS = {
 }
 
 
-def show_new(request: PageRequest) -> Response:
-    form = _new_form(request)
-    form.texts = {
-        "owner": request.query("owner") or DEFAULT_TENANT,
-        "keys": request.query("key") or "",
-        "source": request.query("source") or DEFAULT_EXCHANGE,
-    }
-    return _page(form)
-
-
 def add(request: PageRequest) -> Response:
-    form = _new_form(request)
+    spec = spec_of(chosen_kind(request))
+    form = EndpointForm(request, request.admin, (*spec.fields, SOURCE, *spec.options))
+    if not request.is_post:
+        form.texts = {
+            "owner": request.query("owner") or DEFAULT_TENANT,
+            "keys": request.query("key") or "",
+            "source": request.query("source") or DEFAULT_EXCHANGE,
+        }
+        return _page(form)
     if request.spans_tenants:
         with form.field("owner") as text:
             form.admin = form.admin.for_tenant(text.strip())
@@ -59,30 +57,19 @@ def add(request: PageRequest) -> Response:
     return _page(form)
 
 
-def show_edit(request: PageRequest) -> Response:
-    return _page(_edit_form(request))
-
-
 def edit(request: PageRequest) -> Response:
-    form = _edit_form(request)
-    if request.query("preview"):
-        return _preview(form)
-    return back_to_endpoint(request, form.note) if form.save() else _page(form)
-
-
-def _new_form(request: PageRequest) -> EndpointForm:
-    spec = spec_of(chosen_kind(request))
-    return EndpointForm(request, request.admin, (*spec.fields, SOURCE, *spec.options))
-
-
-def _edit_form(request: PageRequest) -> EndpointForm:
     admin, name = request.owner, request.name
     endpoint = admin.endpoints.get(name)
     if endpoint.kind not in CUSTOMER_KINDS:
         raise Conflict(f"{name!r} is of kind {endpoint.kind}, which is not changed here")
     spec = spec_of(endpoint.kind)
     fields = (one for one in spec.fields if one.changeable)
-    return EndpointForm(request, admin, (*fields, *spec.options), endpoint)
+    form = EndpointForm(request, admin, (*fields, *spec.options), endpoint)
+    if not request.is_post:
+        return _page(form)
+    if request.query("preview"):
+        return _preview(form)
+    return back_to_endpoint(request, form.note) if form.save() else _page(form)
 
 
 def _question_new_tenant(form: EndpointForm) -> None:
@@ -127,6 +114,7 @@ def _page(form: EndpointForm, preview: Preview | None = None) -> Response:
     defaults = _PART_DEFAULTS | {(one.name, to_text(one.default)) for one in form.options.values()}
     return form.page(
         options=form.options,
+        fields_of=fields_of,
         key_fields=form.key_fields,
         filled={name for name, text in form.texts.items() if (name, text) not in defaults and text},
         choices=lambda option: [one for one in get_args(option.type) if isinstance(one, str)],

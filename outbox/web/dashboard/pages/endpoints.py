@@ -13,8 +13,8 @@ from outbox.manage.views import EndpointInfo
 from outbox.model.fields import read_time
 from outbox.model.names import DEFAULT_EXCHANGE, DEFAULT_TENANT, EVERY_TENANT, check_name
 from outbox.model.topology import check_binding_key
+from outbox.web.dashboard.endpoint_form import split_patterns
 from outbox.web.dashboard.explain import explain_endpoint
-from outbox.web.dashboard.forms import read_keys, read_revision
 from outbox.web.dashboard.histories import may_control
 from outbox.web.dashboard.notes import Note
 from outbox.web.dashboard.page_request import PageRequest
@@ -109,7 +109,7 @@ def bind(request: PageRequest) -> Response:
     with request.noting("source"):
         admin.exchanges.get(check_name("the exchange", source))
     with request.noting("key"):
-        keys = [check_binding_key(key) for key in read_keys(request.typed("key"))]
+        keys = [check_binding_key(key) for key in split_patterns(request.typed("key"))]
         for key in () if request.errors else keys:
             admin.bindings.add(source, key, endpoint=request.name)
     note = "The binding is added. It routes the events that are published from now on."
@@ -123,7 +123,7 @@ def unbind(request: PageRequest) -> Response:
 
 
 def delete(request: PageRequest) -> Response:
-    request.owner.endpoints.delete(request.name, revision=read_revision(request.form))
+    request.owner.endpoints.delete(request.name, revision=request.revision_shown)
     return request.done("The endpoint is deleted.", request.links.to("endpoints"))
 
 

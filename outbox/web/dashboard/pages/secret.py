@@ -10,7 +10,6 @@ from outbox.errors import Conflict, Forbidden
 from outbox.manage.secrets import DEFAULT_OVERLAP
 from outbox.manage.views import EndpointInfo
 from outbox.model.durations import to_seconds
-from outbox.web.dashboard.forms import read_revision
 from outbox.web.dashboard.page_request import PageRequest
 
 ADDED, _REVEALED = "added", "revealed"
@@ -38,7 +37,7 @@ def reveal(request: PageRequest) -> Response:
 
 def rotate(request: PageRequest) -> Response:
     endpoint = request.owner.endpoints.get(request.name)
-    if read_revision(request.form) != endpoint.revision:
+    if request.revision_shown != endpoint.revision:
         raise Conflict(
             "the endpoint has changed since that page was shown, perhaps by this very rotation: "
             "to get a new secret, open the endpoint and rotate again"

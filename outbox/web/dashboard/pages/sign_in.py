@@ -3,7 +3,6 @@
 from starlette.responses import Response
 
 from outbox.web.dashboard.page_request import PageRequest
-from outbox.web.dashboard.sessions import SESSION_SECONDS
 
 
 def show(request: PageRequest) -> Response:
@@ -14,9 +13,7 @@ def sign_in(request: PageRequest) -> Response:
     back, token = request.links.own(request.form.get("back")), request.typed("token")
     if request.sessions.verify(token) is None:
         return request.offline_page("sign_in", 403, back=back, refused=True)
-    response = request.redirect(back or request.links.to())
-    request.set_cookie(response, "session", request.sessions.cookie_for(token), SESSION_SECONDS)
-    return response
+    return request.start_session(token, back or request.links.to())
 
 
 def sign_out(request: PageRequest) -> Response:

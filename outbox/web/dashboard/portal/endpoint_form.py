@@ -61,12 +61,10 @@ class _CustomersForm(EndpointForm):
         )
 
 
-def show_new(request: PortalRequest) -> Response:
-    return _CustomersForm(request).show()
-
-
 def add(request: PortalRequest) -> Response:
     form = _CustomersForm(request)
+    if not request.is_post:
+        return form.show()
     name = form.read_name() if form.texts.get("name", "").strip() else None
     values = form.read(form.options) | {"keys": form.read_keys("keys")}
     if not form.errors:
@@ -75,13 +73,11 @@ def add(request: PortalRequest) -> Response:
     return form.show()
 
 
-def show_edit(request: PortalRequest) -> Response:
-    return _CustomersForm(request, request.name).show()
-
-
 def edit(request: PortalRequest) -> Response:
     form = _CustomersForm(request, request.name)
-    return back_to_endpoint(request, form.note) if form.save() else form.show()
+    if request.is_post and form.save():
+        return back_to_endpoint(request, form.note)
+    return form.show()
 
 
 def _add(request: PortalRequest, name: str | None, values: dict[str, Any]) -> EndpointInfo:

@@ -3,7 +3,6 @@
 from starlette.responses import Response
 
 from outbox.web.dashboard.portal.request import PortalRequest
-from outbox.web.dashboard.sessions import SESSION_SECONDS
 
 
 def follow_link(request: PortalRequest) -> Response:
@@ -11,9 +10,7 @@ def follow_link(request: PortalRequest) -> Response:
     if (session := request.sessions.verify(token)) is None:
         return request.signed_out()
     request.rights = session.admin
-    response = request.redirect(request.links.to("enter", token=token))
-    request.set_cookie(response, "session", request.sessions.cookie_for(token), SESSION_SECONDS)
-    return response
+    return request.start_session(token, request.links.to("enter", token=token))
 
 
 def enter(request: PortalRequest) -> Response:

@@ -26,13 +26,16 @@ _ENTRANCES = {
     "/portal/": entry.follow_link,
     f"{_HOME}/enter": entry.enter,
 }
-PAGES = {
+# Each of these views shows a form, and takes its post.
+_FORMS = {
+    f"{_HOME}/new-endpoint": endpoint_form.add,
+    f"{_ENDPOINT}/edit": endpoint_form.edit,
+}
+PAGES = _FORMS | {
     _HOME: endpoints.show,
     f"{_HOME}/": endpoints.show,
     f"{_HOME}/endpoints": endpoints.show,
-    f"{_HOME}/new-endpoint": endpoint_form.show_new,
     _ENDPOINT: endpoints.show_one,
-    f"{_ENDPOINT}/edit": endpoint_form.show_edit,
     f"{_ENDPOINT}/secret": secret.show,
     f"{_HOME}/event-types": event_types.show,
     f"{_HOME}/guide": lambda request: request.page("guide"),
@@ -41,9 +44,7 @@ PAGES = {
     f"{_HOME}/events/{{ref}}/payload": events.download,
     f"{_HOME}/replay": replays.confirm_matching,
 }
-ACTIONS = {
-    f"{_HOME}/new-endpoint": endpoint_form.add,
-    f"{_ENDPOINT}/edit": endpoint_form.edit,
+ACTIONS = _FORMS | {
     f"{_ENDPOINT}/secret": secret.reveal,
     f"{_ENDPOINT}/rotate": secret.rotate,
     f"{_ENDPOINT}/test": endpoints.send_test,
