@@ -23,11 +23,12 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 class AuthenticatedRoute(APIRoute):
     """A route that knows its caller before it reads a body, unlike a FastAPI dependency."""
 
-    async def serve(self, request: Request, handle: Handler) -> Response:
-        """A subclass reads the body, and then calls this."""
-        return await self.in_slot(request, handle)
+    async def read_and_respond(self, request: Request, handle: Handler) -> Response:
+        """Read the body within its limits, and call `respond` while it is held."""
+        raise NotImplementedError
 
-    async def in_slot(self, request: Request, handle: Handler) -> Response:
+    async def respond(self, request: Request, handle: Handler) -> Response:
+        """Take a slot. The token may have been revoked during the upload, or during this wait."""
         state, sender = request.app.state, sender_of(request)
         async with state.slots.share_of(sender), state.slots.take():
             tokens = [bearer_token(request)]
@@ -43,7 +44,7 @@ class AuthenticatedRoute(APIRoute):
 
         async def authenticated(request: Request) -> Response:
             await self.authenticate(request)
-            response = await self.serve(request, handle)
+            response = await self.read_and_respond(request, handle)
             request.app.state.outage.ended()
             return response
 

@@ -37,7 +37,7 @@ _LINK_FORM = 'write it as <https://example.com/hook>; rel="wq"'
 
 
 class _Route(AuthenticatedRoute):
-    async def serve(self, request: Request, handle: Handler) -> Response:
+    async def read_and_respond(self, request: Request, handle: Handler) -> Response:
         for name in request.query_params.keys() - {"tenant"}:
             if difflib.get_close_matches(name.lower(), ["tenant"]):
                 raise InvalidInput(f"{name!r:.100} is not a parameter: did you mean tenant?")
@@ -46,7 +46,7 @@ class _Route(AuthenticatedRoute):
         async with request.app.state.bodies.receive(
             request, limit, advice
         ) as request.state.outbox_body:
-            return await super().serve(request, handle)
+            return await self.respond(request, handle)
 
 
 router = APIRouter(route_class=_Route, include_in_schema=False)

@@ -47,7 +47,7 @@ class JsonRoute(AuthenticatedRoute):
     def body_limit(self, settings: Settings) -> int:
         return MAX_BODY
 
-    async def serve(self, request: Request, handle: Handler) -> Response:
+    async def read_and_respond(self, request: Request, handle: Handler) -> Response:
         self._check_query(request)
         settings, bodies = settings_of(request), request.app.state.bodies
         async with bodies.receive(request, self.body_limit(settings), "send less at once") as file:
@@ -60,10 +60,7 @@ class JsonRoute(AuthenticatedRoute):
                 )
             if self.body_field is None and value not in (None, {}):
                 raise InvalidInput("this route takes no body: give its options in the query")
-            return await self.serve_parsed(request, handle, value)
-
-    async def serve_parsed(self, request: Request, handle: Handler, value: Any) -> Response:
-        return await super().serve(_ParsedRequest(request, value), handle)
+            return await self.respond(_ParsedRequest(request, value), handle)
 
     def _check_query(self, request: Request) -> None:
         """A misspelt `tenant` or filter must not be taken for none."""

@@ -68,32 +68,30 @@ class _Publishing(JsonRoute):
         await super().authenticate(request)
         request.state.outbox_admin.events.check_may_publish()
 
+    def body_limit(self, settings: Settings) -> int:
+        return MAX_BATCH_BYTES * 3 // 2
+
 
 class _OneEvent(_Publishing):
     def body_limit(self, settings: Settings) -> int:
         """This leaves room for base64 or escapes. The payload's own limit is checked later."""
         return 2 * settings.max_payload + _ENVELOPE
 
-    async def serve_parsed(self, request: Request, handle: Handler, value: Any) -> Response:
+    async def respond(self, request: Request, handle: Handler) -> Response:
         """Do what `publish` does, but in one write with the tenant's other requests."""
         if not 0 < announced_size(request) <= SMALL_BODY:
-            return await super().serve_parsed(request, handle, value)
+            return await super().respond(request, handle)
         admin = await callers_admin(request, request.query_params.get("tenant"))
         try:
-            event = Event.model_validate(value)
+            event = Event.model_validate(await request.json())
         except ValidationError:
-            return await super().serve_parsed(request, handle, value)  # FastAPI words the problem.
+            return await super().respond(request, handle)  # FastAPI words the problem.
         drafts = admin.events.check_one(NewEvent(**event.arguments(idempotency_key(request))))
         writes, sender = request.app.state.writes, sender_of(request)
         write = _Write(admin, drafts, bearer_token(request))
         outcome = await writes.submit(write, (admin.tenant, sender), sender)
         (receipt,) = receipts_of(outcome)
         return JSONResponse({"eventId": receipt.event_id, "duplicate": receipt.duplicate}, 202)
-
-
-class _ManyEvents(_Publishing):
-    def body_limit(self, settings: Settings) -> int:
-        return MAX_BATCH_BYTES * 3 // 2
 
 
 class _Write(NamedTuple):
@@ -111,7 +109,7 @@ def store_together(access: Access, writes: list[_Write]) -> Sequence[Outcome]:
     return [next(outcomes) if is_live else Unauthorized(UNKNOWN_TOKEN) for is_live in are_live]
 
 
-one, many = json_router("events", _OneEvent), json_router("events", _ManyEvents)
+one, many = json_router("events", _OneEvent), json_router("events", _Publishing)
 
 
 def _documented(meaning: str) -> dict[str, Any]:

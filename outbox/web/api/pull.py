@@ -45,7 +45,7 @@ class ConsumerRoute(JsonRoute):
             _MAX_RECEIVE_BODY if self.endpoint is receive_messages else super().body_limit(settings)
         )
 
-    async def in_slot(self, request: Request, handle: Handler) -> Response:
+    async def respond(self, request: Request, handle: Handler) -> Response:
         """Each route takes a slot only while it uses MongoDB, and checks its caller each time."""
         return await handle(request)
 
