@@ -63,7 +63,8 @@ def _in_atomic_block(function: Callable[..., Any], using: str | None) -> Callabl
 
     functools.update_wrapper(call, function)
     if len(signature.parameters) == 1:
-        del call.__wrapped__  # type: ignore[attr-defined]  # or its signature would be checked
+        # `outbox.handler` would follow this link, and refuse a function that takes no session.
+        del call.__wrapped__  # type: ignore[attr-defined]
     return call
 
 

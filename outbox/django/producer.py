@@ -8,7 +8,7 @@ from outbox.errors import ConfigurationError
 from outbox.publishing import Outbox
 from outbox.publishing.documents import Key
 
-# By alias. An outbox checks the database once, so it is kept while Django keeps its client.
+# An outbox checks the database once, so each alias keeps its own while Django keeps its client.
 _outboxes: dict[str, tuple[Any, str, Outbox]] = {}
 
 

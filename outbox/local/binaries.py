@@ -74,7 +74,7 @@ async def _install(program: Program, prefix: Path) -> None:
         megabytes = sum(record.size or 0 for record in records) / 1e6
         print(f"  {len(records)} packages, {megabytes:.0f} MB", file=sys.stderr)
         await install(records, prefix, show_progress=True)
-    except Exception as error:  # rattler's errors share no root
+    except Exception as error:  # Rattler's errors share no base class.
         raise ConfigurationError(
             f"could not fetch {program.package} from conda-forge ({error}): check the network, "
             f"or install {program.package} so that {program.name} is on PATH"

@@ -132,5 +132,5 @@ def _follow(worker: Process, everything: list[Process]) -> None:
 
 
 def _say_stopping() -> None:
-    with suppress(OSError):  # the terminal may be what went away
+    with suppress(OSError):  # The terminal may be what went away.
         print("\nStopping. Press Ctrl-C again to stop at once.", flush=True)

@@ -16,7 +16,7 @@ from outbox.settings import Settings
 def interruptible() -> Iterator[None]:
     """Make every polite way to end the process unwind like Ctrl-C, so that clean-up runs."""
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores the signal.
         numbers.append(signal.SIGHUP)
     with ExitStack() as handlers:
         for number in numbers:

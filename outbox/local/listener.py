@@ -77,7 +77,7 @@ class RemoteConsumer:
 
 
 def signing_secret(pull_secret: str) -> str:
-    """It is the same in each run, so the receiver is set up once."""
+    """Derive a secret that is the same in each run, so that the receiver is set up once."""
     key = hmac.digest(pull_secret.encode(), b"outbox listen", "sha256")
     return "whsec_" + base64.b64encode(key).decode()
 
@@ -90,7 +90,7 @@ async def forward(
     *,
     once: bool,
 ) -> None:
-    """Once the first call has worked, it waits out an outage. Unanswered messages come again."""
+    """Wait out an outage, once the first call has worked. Unanswered messages come again."""
     # The developer has typed the URL, so any address is allowed.
     settings = Settings(secret_key=secrets.token_hex(32), allow_networks=["0.0.0.0/0", "::/0"])
     target = webhook_target(url, secret=secret, allow_networks=settings.allow_networks)

@@ -30,7 +30,7 @@ class Nodes:
         (self._home / "outbox").unlink(missing_ok=True)
         (self._home / "outbox").symlink_to(_PACKAGE)
         self._env = _inherited(self._home) | _as_environment(settings)
-        if settings.log_level != "DEBUG":  # the line that says a worker is ready must be logged
+        if settings.log_level != "DEBUG":  # A worker logs at INFO that it is ready.
             self._env["OUTBOX_LOG_LEVEL"] = "INFO"
         self._workers: list[Process] = []
         self._listeners: dict[int, Process] = {}

@@ -6,8 +6,8 @@ import socket
 from outbox.errors import ConfigurationError
 
 LOOPBACK = "127.0.0.1"
-# Below the range that outgoing connections draw from, so none takes a restarting server's port,
-# and clear of MongoDB's own.
+# These ports lie below MongoDB's own, and below those that outgoing connections draw from, so
+# that no connection takes the port of a server that is restarting.
 _CANDIDATES = range(15_000, 27_000)
 _reservations: list[socket.socket] = []
 

@@ -86,7 +86,7 @@ class Mongod(Process):
     def _reconfigure(self, config: dict[str, Any]) -> bool:
         try:
             self.command("replSetReconfig", config, force=True)
-        except OperationFailure:  # the server is still loading the old configuration
+        except OperationFailure:  # The server is still loading the old configuration.
             return False
         return True
 

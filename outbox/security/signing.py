@@ -12,7 +12,7 @@ from standardwebhooks import WebhookAsymmetricSigner
 from outbox.errors import InvalidInput
 
 Signing = Literal["hmac", "ed25519"]
-# From the webhook id, the timestamp and the body, one entry of `webhook-signature`.
+# A signer makes one entry of `webhook-signature` from the webhook id, the timestamp and the body.
 Signer = Callable[[str, int, bytes], str]
 
 MAX_OLD_KEYS = 4
@@ -29,7 +29,7 @@ def generate_secret(signing: str = "hmac") -> str:
 
 def check_secret(secret: object) -> str:
     """Return `secret` with its base64 padded, if it can sign. No error quotes it."""
-    secret = secret.strip() if isinstance(secret, str) else secret  # as read from a file
+    secret = secret.strip() if isinstance(secret, str) else secret  # A file adds a line break.
     if not isinstance(secret, str) or not secret.startswith(tuple(_PREFIXES.values())):
         raise InvalidInput(
             "the secret must start with whsec_ (shared) or whsk_ (an Ed25519 private key), "

@@ -47,7 +47,7 @@ def _drain(db: AnyDatabase, retry_now: bool, overrides: dict[str, Any], loop: An
     with opened(db, **overrides) as (store, settings):
         store.prepare()
         declared = load_handlers(settings.handlers, settings.handler_path)
-        if settings.handlers and loop is None:  # one of those modules may have made the app
+        if settings.handlers and loop is None:  # A handler's module may have made the app.
             _share_celery_app()
         handlers = {key: replace(handler, loop=loop) for key, handler in declared.items()}
         Declarations(store, handlers.values()).declare()

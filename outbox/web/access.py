@@ -44,7 +44,7 @@ class Access:
         return self._admin.acting_for(stored, interface) if stored else None
 
     async def authenticate(self, request: Request) -> Admin:
-        """Do the same for a request to the API, in one query with the other requests."""
+        """Find the caller of the API. Requests that arrive together share one query."""
         if not (token := bearer_token(request)):
             raise Unauthorized("a token is needed: send the header `Authorization: Bearer TOKEN`")
         if self._is_administrators(token):
@@ -54,7 +54,7 @@ class Access:
         raise Unauthorized(UNKNOWN_TOKEN)
 
     def are_live(self, tokens: Sequence[str]) -> list[bool]:
-        """Call it in a request's slot, since a token may be revoked while the request waits."""
+        """Check tokens again in their request's slot, since one may be revoked during the wait."""
         stored = zip(tokens, self._admin.tokens.verify_many(tokens), strict=True)
         return [bool(info) or self._is_administrators(token) for token, info in stored]
 
@@ -63,7 +63,7 @@ class Access:
 
 
 def bearer_token(request: Request) -> str:
-    """It is empty if the request has none."""
+    """Return the request's bearer token, or "" if it has none."""
     scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 

@@ -23,8 +23,8 @@ _LARGE_AT_ONCE = 4
 _PARSED_FACTOR = 24
 
 
-class _Room:
-    """A number of bytes, of which one sender gets half. The administrator's are not counted."""
+class _ByteBudget:
+    """Counts the bytes that requests hold. A sender gets half, and the administrator any number."""
 
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class LargeBodies:
     def __init__(self) -> None:
         self._large = RequestSlots(_LARGE_AT_ONCE, BODY_TIMEOUT)
         self._huge = RequestSlots(1, BODY_TIMEOUT)
-        self._in_files, self._parsed = _Room(), _Room()
+        self._in_files, self._parsed = _ByteBudget(), _ByteBudget()
 
     @asynccontextmanager
     async def receive(self, request: Request, limit: int, advice: str) -> AsyncIterator[IO[bytes]]:

@@ -20,7 +20,7 @@ from outbox.web.slots import RequestSlots
 MAX_WAITING = 1000
 MAX_WAITING_FOR_A_TENANT = 200
 _TAKING_AT_ONCE = 8  # The other slots stay free for other requests.
-# Without a due delivery, this is how soon an expired claim or a revoked secret is noticed.
+# Without a due delivery, an expired claim or a revoked secret is noticed within this interval.
 _RECEIVE_INTERVAL_SECONDS = 1.0
 _HELD_PAUSE_SECONDS = 0.2  # A cap, a rate or a pause keeps back what is due.
 
@@ -28,15 +28,15 @@ Take = Callable[[], list[ReceivedMessage]]
 
 
 class LongPolls:
-    """Of those who wait at one endpoint, only the first looks. All endpoints share one query."""
+    """Only the first consumer that waits at an endpoint polls. All endpoints share one query."""
 
     def __init__(self, store: Store, slots: RequestSlots, patience: float) -> None:
         self._store, self._slots = store, slots
         self._taking = RequestSlots(_TAKING_AT_ONCE, patience)
         self._has_due = Batcher(self._which_have_due, slots)
-        self._waiting: Counter[str] = Counter()  # by tenant
-        self._lookers = WeakValueDictionary[str, asyncio.Lock]()  # by endpoint id
-        self._takers = WeakValueDictionary[str, RequestSlots]()
+        self._waiting_by_tenant: Counter[str] = Counter()
+        self._turn_to_poll = WeakValueDictionary[str, asyncio.Lock]()  # The key is an endpoint id.
+        self._turn_to_take = WeakValueDictionary[str, RequestSlots]()
         self._patience = patience
         self.is_stopping: Callable[[], bool] = lambda: False
 
@@ -46,25 +46,25 @@ class LongPolls:
         deadline, tenant = time.monotonic() + seconds, consumer.tenant
         if (messages := await self._take(consumer, take)) or not seconds:
             return messages
-        waiting = self._waiting
+        waiting = self._waiting_by_tenant
         if waiting.total() >= MAX_WAITING or waiting[tenant] >= MAX_WAITING_FOR_A_TENANT:
             raise RateLimited(
                 f"a server lets {MAX_WAITING:,} consumers wait, and {MAX_WAITING_FOR_A_TENANT} "
                 "of one tenant: use fewer, or try again",
                 retry_after=1,
             )
-        looker = self._lookers.setdefault(consumer.endpoint_id, asyncio.Lock())
+        turn = self._turn_to_poll.setdefault(consumer.endpoint_id, asyncio.Lock())
         waiting[tenant] += 1
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(deadline - time.monotonic()) as timeout, looker:
+                async with asyncio.timeout(deadline - time.monotonic()) as timeout, turn:
                     timeout.reschedule(None)  # To cancel a take would hide its messages.
-                    messages = await self._look(request, consumer, take, deadline)
+                    messages = await self._poll(request, consumer, take, deadline)
             return messages
         finally:
-            self._waiting -= Counter([tenant])
+            self._waiting_by_tenant -= Counter([tenant])
 
-    async def _look(
+    async def _poll(
         self, request: Request, consumer: Consumer, take: Take, deadline: float
     ) -> list[ReceivedMessage]:
         take_at = time.monotonic() + _RECEIVE_INTERVAL_SECONDS
@@ -76,7 +76,7 @@ class LongPolls:
                 if messages := await self._take(consumer, take):
                     return messages
                 take_at = time.monotonic() + _RECEIVE_INTERVAL_SECONDS
-            # All wake at the same moments, to share their query.
+            # All consumers wake at the same moments, to share their query.
             await asyncio.sleep(
                 POLL_SECONDS - time.monotonic() % POLL_SECONDS + is_due * _HELD_PAUSE_SECONDS
             )
@@ -84,8 +84,8 @@ class LongPolls:
 
     async def _take(self, consumer: Consumer, take: Take) -> list[ReceivedMessage]:
         """An endpoint's consumers take turns, since they would reach for the same deliveries."""
-        taker = self._takers.setdefault(consumer.endpoint_id, RequestSlots(1, self._patience))
-        async with taker.take(), self._taking.share_of(consumer.tenant), self._taking.take():
+        turn = self._turn_to_take.setdefault(consumer.endpoint_id, RequestSlots(1, self._patience))
+        async with turn.take(), self._taking.share_of(consumer.tenant), self._taking.take():
             return await self._slots.run(take)
 
     def _which_have_due(self, ids: list[str]) -> list[bool]:

@@ -9,7 +9,7 @@ from outbox.web.middleware import MAX_HEADER_BYTES
 HEADER_TIMEOUT = 10.0
 STALL_TIMEOUT = 60.0
 MAX_PIPELINED = 100
-# This is well above the limit that `RequestChecks` applies, whose answer says what was wrong.
+# This limit is well above the one that `RequestChecks` applies, whose answer says what was wrong.
 MAX_HEAD_BYTES = 16 * MAX_HEADER_BYTES
 
 

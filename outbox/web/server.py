@@ -52,6 +52,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigurationError(
             f"cannot listen on port {port} of {host!r} ({error}): choose another --port or --host"
         ) from None
-    # Each connection inherits this. Without it, a kept-alive client waits 40 ms for every body.
+    # Connections inherit TCP_NODELAY. Without it, a kept-alive client waits 40 ms for every body.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

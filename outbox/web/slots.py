@@ -11,12 +11,12 @@ from starlette.exceptions import HTTPException
 
 T = TypeVar("T")
 
-# This is below the size of the thread pool, which leaves threads for the probes.
+# The limit is below the size of the thread pool, which leaves threads for the probes.
 MAX_AT_ONCE = 32
 
 
 class RequestSlots:
-    """Without it requests would pile up while MongoDB is away and every thread is stuck on it."""
+    """The slots keep requests from piling up while MongoDB is away and every thread is stuck."""
 
     def __init__(self, count: int, patience: float) -> None:
         self._free = asyncio.Semaphore(count)
@@ -24,14 +24,14 @@ class RequestSlots:
         self._shares = WeakValueDictionary[str, RequestSlots]()
 
     def share_of(self, sender: str | None) -> AbstractAsyncContextManager[None]:
-        """Enter this before `take`, so that one sender holds at most half of the slots."""
+        """Enter the share before `take`, so that one sender holds at most half of the slots."""
         if sender is None:
             return nullcontext()
         half = RequestSlots(max(1, self._count // 2), self._patience)
         return self._shares.setdefault(sender, half).take("you have too many requests under way")
 
     def is_free_for(self, sender: str | None) -> bool:
-        """Whether the sender gets a slot without waiting. It holds until the caller next awaits."""
+        """Whether the sender gets a slot without waiting, provided that it asks at once."""
         share = None if sender is None else self._shares.get(sender)
         return not self._free.locked() and not (share and share._free.locked())
 

@@ -91,7 +91,8 @@ def _drop_collections(store: Store) -> None:
 
 
 def _remove_queues(settings: Settings) -> None:
-    with suppress(Exception), connect(settings) as broker:  # a broker that has gone must not either
+    # A broker that has gone must not hide the error that says so.
+    with suppress(Exception), connect(settings) as broker:
         channel = broker.channel()
         for task in ("poll", "deliver", "recover"):
             channel.queue_delete(settings.queue_name(task))

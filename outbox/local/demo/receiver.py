@@ -1,7 +1,5 @@
 """The demo's webhook receiver, which fails on cue, and the check of what it got."""
 
-import base64
-import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,6 +12,7 @@ from typing import Any, Self
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from outbox.local.ports import LOOPBACK
+from outbox.security.signing import generate_secret
 
 MAX_ATTEMPTS = 3
 RETRIED, DOOMED = "evt_03", "evt_05"
@@ -29,7 +28,7 @@ class Arrival:
 
 class Receiver:
     def __init__(self) -> None:
-        self.secret = "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+        self.secret = generate_secret()
         self.arrivals: defaultdict[str, list[Arrival]] = defaultdict(list)
         self._server = ThreadingTCPServer((LOOPBACK, 0), partial(_Handler, self))
         self._server.daemon_threads = True

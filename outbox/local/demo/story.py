@@ -24,7 +24,7 @@ from outbox.store import Store
 NODES = ("node-1", "node-2", "node-3")
 _KEY = "order.paid"
 _PATIENCE = 90
-_PAUSE = 0.3  # between steps, so that the eye can follow
+_PAUSE = 0.3  # A pause between steps lets the eye follow.
 _COLOURS = {"DONE": "green", "FAILED": "red", "leader": "bold green", "killed": "red"}
 
 
@@ -125,7 +125,7 @@ class Story:
         check_running([process for node in self._alive.values() for process in node])
         holders = self._leases.snapshot(self._lease_name)
         self._leader = holders[0].node.partition("@")[0] if holders else None
-        ours = self._events.find({"routingKey": _KEY})  # the outbox publishes notices there too
+        ours = self._events.find({"routingKey": _KEY})  # The collection also holds notices.
         self._stored = {event["eventId"]: event for event in ours}
         self._live.update(Group(Text(), self._roles(), self._table()), refresh=True)
 

@@ -9,7 +9,7 @@ from outbox.model.json_reader import JsonReader
 from outbox.publishing import MAX_BATCH
 
 MAX_BODY = 512 * 1024
-# These are the values outside payloads. A full batch with every header has about 75,000.
+# Only values outside payloads count. A full batch with every header has about 75,000.
 MAX_VALUES = 100_000
 
 

@@ -74,7 +74,7 @@ class _Publishing(JsonRoute):
 
 class _OneEvent(_Publishing):
     def body_limit(self, settings: Settings) -> int:
-        """This leaves room for base64 or escapes. The payload's own limit is checked later."""
+        """Leave room for base64 or escapes. The payload's own limit is checked later."""
         return 2 * settings.max_payload + _ENVELOPE
 
     async def respond(self, request: Request, handle: Handler) -> Response:

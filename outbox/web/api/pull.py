@@ -27,7 +27,7 @@ _MAX_RECEIVE_BODY = 1024
 
 
 class ConsumerRoute(JsonRoute):
-    """It takes the endpoint's secret, as well as a token that may manage the endpoint."""
+    """The route takes the endpoint's secret, as well as a token that may manage the endpoint."""
 
     async def authenticate(self, request: Request) -> None:
         if (token := bearer_token(request)).startswith(SECRET_PREFIX):

@@ -20,7 +20,7 @@ _ROUND_AGES = (2, 10, 20, 60, 120, 600, 1200, 3600, 7200, 21600, 43200, 86400)
 @dataclass(frozen=True, slots=True)
 class Column:
     x: int
-    height: float | None  # It is None where nothing was sampled.
+    height: float | None  # A column without a sample has no height.
     tip: str
 
 

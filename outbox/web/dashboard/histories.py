@@ -24,7 +24,7 @@ from outbox.web.dashboard.page_request import PageRequest
 @dataclass(frozen=True, slots=True)
 class History:
     delivery: DeliveryInfo
-    endpoint: EndpointInfo | None  # It is None once deleted, or if the visitor may not see it.
+    endpoint: EndpointInfo | None  # A deleted or hidden endpoint is None.
     explanation: Explanation
     attempts: Page[AttemptInfo]
     blocker: DeliveryInfo | None  # The delivery that this one waits behind.
@@ -41,7 +41,7 @@ class Histories:
 
     @cached_property
     def _cluster(self) -> Cluster | None:
-        """It is None for a tenant, who must not learn about the workers."""
+        """A tenant gets None, since it must not learn about the workers."""
         return self._request.admin.status.cluster()
 
     @cached_property

@@ -6,7 +6,7 @@ from outbox.web.dashboard.badges import Tone
 
 BulkAction = Literal["replayed", "rerouted", "discarded"]
 
-# Each has what it says of those that it counts, and of those that it skipped.
+# Each action has words for the items that it did, and for the items that it skipped.
 _WORDS = {
     "replayed": ("Queued to be sent again", "which had nothing to replay or cannot be replayed"),
     "rerouted": ("Queued to be routed again", "which no binding matches or which cannot be sent"),

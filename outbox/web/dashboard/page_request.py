@@ -51,7 +51,7 @@ class PageRequest:
     form: QueryParams = field(default_factory=QueryParams)
     rights: Admin | None = None  # The session's rights, narrowed to the chosen tenant.
     identity: str = ""
-    errors: dict[str, str] = field(default_factory=dict)  # By field. "" is the whole form.
+    errors: dict[str, str] = field(default_factory=dict)  # The key "" means the whole form.
 
     @property
     def admin(self) -> Admin:
@@ -87,7 +87,7 @@ class PageRequest:
         """Whose share of the server's slots the request uses. Strangers have one together."""
         if self.rights is None:
             return ""
-        if self.rights.may_choose_tenant:  # Its `tenant` comes from the URL.
+        if self.rights.may_choose_tenant:  # Such a visitor's `tenant` comes from the URL.
             return None if self.is_administrator else EVERY_TENANT
         return self.rights.tenant
 

@@ -11,7 +11,7 @@ from outbox.manage.views import Page
 NOTHING: Page[Any] = Page((), None)  # What a list shows beside a mistake in its filters.
 
 _FIRST_PAGE = "-"
-_LONGEST_TRAIL = 2000  # It counts characters. A longer trail loses its oldest cursors.
+_LONGEST_TRAIL = 2000  # A trail with more characters loses its oldest cursors.
 
 
 class Pager(NamedTuple):

@@ -25,7 +25,7 @@ _SALT = b"celery-mongo-outbox session 1"
 
 class Session(NamedTuple):
     admin: Admin
-    identity: str  # It is the same after a new sign-in, so that forms in other tabs stay valid.
+    identity: str  # A new sign-in keeps the identity, so that forms in other tabs stay valid.
 
 
 class Sessions:

@@ -24,7 +24,7 @@ class Workload:
 
     @cached_property
     def awaiting_replay(self) -> Count:
-        """Leave out those that were cancelled or can never be sent, so that it can reach 0."""
+        """Count failed deliveries, without the cancelled and the unsendable, so as to reach 0."""
         failed, cap = self.backlog.failed, self.most_examined
         if not failed or failed.value > cap:
             return failed

@@ -140,7 +140,7 @@ def in_time(action: BulkAction, *acts: Callable[..., Any]) -> Note:
 
 
 class _OutOfTime(Exception):
-    """Its argument is the count so far."""
+    """Stops a bulk action. The argument is the count so far."""
 
 
 def _unrouted_filter(request: PageRequest) -> dict[str, Any]:
