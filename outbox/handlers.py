@@ -61,7 +61,7 @@ class Handler:
     # It passes over the events that a customer's token published.
     own_events_only: bool = False
     # The module that declared it, or the path of the script. Other processes load it from there.
-    source: str | None = None
+    declared_in: str | None = None
     # The event loop of a test, which an async handler then runs on.
     loop: Any = None
 
@@ -122,20 +122,20 @@ def handler(
 
     def declare(function: Function) -> Function:
         new = Handler(
-            name,
-            function,
-            patterns,
-            exchange,
-            tenant or EVERY_TENANT,
-            transactional,
-            max_concurrency,
-            rate_limit,
-            block_on_failure,
-            options,
-            client,
+            name=name,
+            function=function,
+            keys=patterns,
+            exchange=exchange,
+            tenant=tenant or EVERY_TENANT,
+            transactional=transactional,
+            max_concurrency=max_concurrency,
+            rate_limit=rate_limit,
+            block_on_failure=block_on_failure,
+            options=options,
+            client=client,
             binds_session=client is not None,
             own_events_only=tenant is None,
-            source=_module_being_loaded(),
+            declared_in=_module_being_loaded(),
         )
         _check_signature(new)
         if (old := declared.get(new.key)) and old.path != new.path:
@@ -157,19 +157,9 @@ def _module_being_loaded() -> str | None:
     return None
 
 
-def sources() -> list[str]:
-    """Return where this process's handlers were declared, for `load_sources` in another."""
-    return list(dict.fromkeys(one.source for one in declared.values() if one.source))
-
-
-def load_sources(wanted: Iterable[str]) -> None:
-    for source in wanted:
-        if source in sources():
-            continue
-        if os.sep in source:
-            runpy.run_path(source, run_name="__mp_main__")
-        else:
-            importlib.import_module(source)
+def declaring_modules() -> list[str]:
+    """Return where this process's handlers were declared, for `load_handlers` in a child."""
+    return list(dict.fromkeys(one.declared_in for one in declared.values() if one.declared_in))
 
 
 def _check_signature(new: Handler) -> None:
@@ -185,8 +175,13 @@ def _check_signature(new: Handler) -> None:
         ) from None
 
 
-def load_handlers(modules: Sequence[str], folder: Path | None) -> dict[str, Handler]:
-    """Import `modules`, and return every handler that the process has declared."""
+def load_handlers(
+    modules: Sequence[str], folder: Path | None, of_parent: Iterable[str] = ()
+) -> dict[str, Handler]:
+    """Import `modules`, and return every handler that the process has declared.
+
+    A child process also loads `of_parent`, which are its parent's `declaring_modules()`.
+    """
     # The folder comes last, so that a stray file in it cannot replace an installed package.
     if (path := str(folder or Path.cwd())) not in sys.path:
         sys.path.append(path)
@@ -201,6 +196,13 @@ def load_handlers(modules: Sequence[str], folder: Path | None) -> dict[str, Hand
                 f"OUTBOX_HANDLERS names {module!r}, which cannot be imported from {path} or the "
                 f"installed packages: {type(error).__name__}: {error}"
             ) from error
+    for module in of_parent:
+        if module in declaring_modules():
+            continue
+        if os.sep in module:  # The parent ran it as a script.
+            runpy.run_path(module, run_name="__mp_main__")
+        else:
+            importlib.import_module(module)
     return dict(declared)
 
 

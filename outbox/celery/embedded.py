@@ -15,11 +15,11 @@ from outbox import logs
 from outbox.celery import configuration
 from outbox.celery.application import OutboxApp
 from outbox.celery.installing import Launch, settings_for
-from outbox.celery.step import NodeStep
+from outbox.celery.step import active_deliveries
 from outbox.celery.transport.publisher import KombuPublisher
 from outbox.endpoints.handler import celery_app
 from outbox.errors import ConfigurationError
-from outbox.handlers import load_handlers, load_sources
+from outbox.handlers import load_handlers
 from outbox.settings import Settings
 
 log = logging.getLogger("outbox.worker")
@@ -48,8 +48,7 @@ def main(descriptor: int, parent: int) -> int:
     try:
         host = celery_app.load(launch.app)
         settings, shared = settings_for(host)
-        load_handlers(settings.handlers, settings.handler_path)
-        load_sources(launch.handler_sources)
+        load_handlers(settings.handlers, settings.handler_path, launch.handler_modules)
         configuration.use(shared | _UNSEEN)
         app = OutboxApp(settings, host)
     except ConfigurationError as error:
@@ -87,7 +86,7 @@ def _answer_parent(pipe: Any, parent: int) -> None:
         while os.getppid() == parent:
             if pipe.poll(_PARENT_CHECK):
                 pipe.recv()
-                pipe.send(NodeStep.deliveries())
+                pipe.send(active_deliveries())
     os._exit(1)
 
 

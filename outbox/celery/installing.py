@@ -41,7 +41,7 @@ class Launch(NamedTuple):
     hostname: str
     loglevel: int
     logfile: str | None
-    handler_sources: list[str]
+    handler_modules: list[str]
 
 
 def install(app: Any, **settings: Any) -> None:
@@ -130,10 +130,14 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
             raise SystemExit(2) from None
 
     def start(self, worker: Any) -> None:
-        from outbox.celery.active import show_as_active
+        from outbox.celery.step import show_as_active
 
         self._launch = Launch(
-            self._location, worker.hostname, worker.loglevel, worker.logfile, handlers.sources()
+            self._location,
+            worker.hostname,
+            worker.loglevel,
+            worker.logfile,
+            handlers.declaring_modules(),
         )
         self._spawn()
         self._check_with(worker.timer)

@@ -22,8 +22,8 @@ from outbox.delivery.engine import Engine
 from outbox.delivery.readiness import Readiness
 from outbox.dispatch import partitions
 from outbox.dispatch.poller import Poller
+from outbox.endpoints.handler import celery_app
 from outbox.endpoints.handler.declaring import Declarations
-from outbox.handlers import load_handlers
 from outbox.leader import BackendError, Elected, Failed
 from outbox.logs import Outage
 from outbox.migration import convert_history, migrate
@@ -50,7 +50,7 @@ class Node:
         self._settings = settings
         self.hostname = hostname
         self._name = name = f"{hostname}:{os.getpid()}"
-        self._handlers = load_handlers(settings.handlers, settings.handler_path)
+        self._handlers = celery_app.prepare_process(settings)
         self._store = store = Store.connect(settings)
         self._declarations = Declarations(store, self._handlers.values())
         self._stopping = threading.Event()

@@ -1,13 +1,15 @@
 """Starts the node with the worker, before any message is taken, and stops it after the last."""
 
 import logging
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 from celery import bootsteps
+from celery.worker import control
 
-from outbox.celery.active import Row, as_rows, show_as_active
-from outbox.endpoints.handler import celery_app
+from outbox.celery.transport.publisher import DELIVER_TASK
 from outbox.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -22,10 +24,6 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool",)
     node: "Node | None" = None
 
-    @classmethod
-    def deliveries(cls) -> list[Row]:
-        return as_rows(cls.node.engine.active_claims(), cls.node.hostname) if cls.node else []
-
     def create(self, worker: Any) -> None:
         """Refuse a pool that forks, before it has forked."""
         if worker.pool_cls.__module__ not in _POOLS:
@@ -34,18 +32,17 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 "start a second worker to use a second core"
             )
             raise SystemExit(2)
-        _warn_of_idle_options(worker)
+        _warn_of_unused_options(worker)
 
     def start(self, worker: Any) -> None:
         from outbox.celery.node import Node  # beat and Flower do without all that it imports
 
         try:
-            celery_app.prepare_process(worker.app.settings)
             NodeStep.node = Node(worker.app, worker.hostname)
         except ConfigurationError as error:
             log.critical("cannot start: %s", error)
             raise SystemExit(2) from None
-        show_as_active(NodeStep.deliveries)
+        show_as_active(active_deliveries)
 
     def close(self, worker: Any) -> None:
         """Celery calls this first. Leaving the broker and the lease can then take seconds."""
@@ -69,7 +66,38 @@ def running_node() -> "Node":
     return NodeStep.node
 
 
-def _warn_of_idle_options(worker: Any) -> None:
+def active_deliveries() -> list[dict[str, Any]]:
+    """Describe each delivery in flight with the fields that Celery gives a task."""
+    if (node := NodeStep.node) is None:
+        return []
+    return [
+        {
+            "id": claim.task_id,
+            "name": DELIVER_TASK,
+            "type": DELIVER_TASK,
+            "args": [claim.event_id, claim.delivery_id],
+            "kwargs": {},
+            "hostname": node.hostname,
+            "time_start": None,
+            "acknowledged": True,
+            "delivery_info": {},
+            "worker_pid": os.getpid(),
+        }
+        for claim in node.engine.active_claims()
+    ]
+
+
+def show_as_active(deliveries: Callable[[], list[dict[str, Any]]]) -> None:
+    """Add the deliveries to `celery inspect active`, which knows only Celery's pool."""
+
+    def active(state: Any, **options: Any) -> list[dict[str, Any]]:
+        """List the tasks that are being executed."""
+        return [*control.active(state, **options), *deliveries()]
+
+    control.inspect_command(alias="dump_active")(active)
+
+
+def _warn_of_unused_options(worker: Any) -> None:
     """Celery cannot tell `--pool prefork` from its default, and quietly uses our threads."""
     if (command := click.get_current_context(silent=True)) is None:
         return

@@ -115,11 +115,13 @@ def load(where: Location) -> Any:
     return app
 
 
-def prepare_process(settings: Settings) -> dict[str, handlers.Handler]:
+def prepare_process(
+    settings: Settings, of_parent: Iterable[str] = ()
+) -> dict[str, handlers.Handler]:
     """Import the handlers into a process of the outbox's own, and give them the app."""
     from celery import current_app
 
-    handlers.load_handlers(settings.handlers, settings.handler_path)
+    handlers.load_handlers(settings.handlers, settings.handler_path, of_parent)
     if installed:
         if location is None:  # a handler's module has imported the app, but maybe not its tasks
             installed.loader.import_default_modules()

@@ -67,7 +67,7 @@ class IsolatedRunner:
         self._children.close()
 
     def _start_child(self) -> Child:
-        setup = (self._settings, self._worker, celery_app.location, handlers.sources())
+        setup = (self._settings, self._worker, celery_app.location, handlers.declaring_modules())
         return Child(__name__, os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, setup)
 
 
@@ -75,15 +75,13 @@ def _serve(link: Connection) -> None:
     """The child ends with its worker, which alone decides when to stop."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    settings, worker, location, sources = link.recv()
+    settings, worker, location, modules = link.recv()
     logs.configure(settings.log_level, settings.log_format)
     if location:
         celery_app.load(location)
     else:
         celery_app.refuse_tasks_without_an_app()
-    handlers.load_handlers(settings.handlers, settings.handler_path)
-    handlers.load_sources(sources)
-    declared = celery_app.prepare_process(settings)
+    declared = celery_app.prepare_process(settings, modules)
     runner = HandlerRunner(Store.connect(settings), settings, worker, declared)
     thread = LoopThread("outbox-isolated")
     # This thread keeps reading while a handler runs, to notice at once that the worker is gone.
