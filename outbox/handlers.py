@@ -9,14 +9,13 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 from outbox.entry_points import forget_ours
 from outbox.errors import ConfigurationError, InvalidInput
-from outbox.model.durations import to_seconds
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.endpoint import DEFAULT_MAX_CONCURRENCY, check_limits
 from outbox.model.names import DEFAULT_EXCHANGE, EVERY_TENANT, check_name
 from outbox.model.tasks import TASKS_EXCHANGE, TASKS_TENANT
@@ -28,7 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Retry(Exception):
     """Raise this in a handler to get the event again `after` a delay. It counts as an attempt."""
 
-    def __init__(self, reason: str = "", *, after: float | str | timedelta | None = None) -> None:
+    def __init__(self, reason: str = "", *, after: Duration | None = None) -> None:
         if not isinstance(reason, str):
             raise InvalidInput(f"give the delay by name: Retry(after={reason!r})")
         super().__init__(reason)

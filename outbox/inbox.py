@@ -5,7 +5,6 @@ import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from pymongo.asynchronous.client_session import AsyncClientSession
@@ -16,12 +15,12 @@ from pymongo.errors import OperationFailure
 
 from outbox.errors import BadSignature as BadSignature
 from outbox.errors import ConfigurationError, InvalidInput
-from outbox.model.durations import to_seconds
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.names import DEFAULT_PREFIX, check_name
 from outbox.security.providers import Verifier
 from outbox.store.inbox import TRANSACTION, InboxIds
 
-MIN_RETENTION_SECONDS = 600  # a captured request stays valid for up to ten minutes
+MIN_RETENTION_SECONDS = 600  # A captured request stays valid for up to ten minutes.
 D = TypeVar("D", Database[Any], AsyncDatabase[Any])
 
 
@@ -47,7 +46,7 @@ class _BaseInbox(Generic[D]):
         keys: str | Sequence[str],
         provider: str = "standard",
         endpoint_id: str | None = None,
-        retention: float | str | timedelta = "30d",
+        retention: Duration = "30d",
         collection: str = f"{DEFAULT_PREFIX}inbox",
         **options: str,
     ) -> None:
@@ -59,7 +58,12 @@ class _BaseInbox(Generic[D]):
         self._database: D = database
         options |= {"endpoint_id": endpoint_id} if endpoint_id else {}
         self._verifier = Verifier(provider, [keys] if isinstance(keys, str) else keys, options)
-        self._ids = InboxIds(database[collection], check_name("inbox", name), _seconds(retention))
+        check_name("inbox", name)
+        if (seconds := to_seconds(retention, "retention")) < MIN_RETENTION_SECONDS:
+            raise InvalidInput(
+                "retention must be 10m or more, and should outlast the sender's retries"
+            )
+        self._ids = InboxIds(database[collection], name, seconds)
         self._indexed = False
 
     def _verify(self, body: bytes, headers: Mapping[str, str]) -> InboxMessage:
@@ -142,13 +146,3 @@ def _needing_transactions() -> Iterator[None]:
                 "the inbox needs transactions: run MongoDB as a replica set (one member will do)"
             ) from error
         raise
-
-
-def _seconds(retention: float | str | timedelta) -> float:
-    try:
-        seconds = to_seconds(retention)
-    except ValueError as error:
-        raise InvalidInput(f"retention: {error}") from None
-    if seconds < MIN_RETENTION_SECONDS:
-        raise InvalidInput("retention must be 10m or more, and should outlast the sender's retries")
-    return seconds

@@ -8,7 +8,7 @@ from typing import cast
 
 from outbox.errors import ConfigurationError
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, CandidateRegistry
-from outbox.leader.lease import RENEW_AFTER
+from outbox.leader.lease import RENEW_AFTER_SHARE
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, backend_call
 
@@ -54,7 +54,7 @@ class Candidacy:
 
     def keep_registered(self, stop: threading.Event) -> threading.Thread:
         def refresh() -> None:
-            while not stop.wait(self._options.candidate_time * RENEW_AFTER):
+            while not stop.wait(self._options.candidate_time * RENEW_AFTER_SHARE):
                 self.try_register()
 
         thread = threading.Thread(target=refresh, name="outbox-candidacy", daemon=True)

@@ -20,17 +20,11 @@ from outbox.leader.campaign import Campaign, CampaignRunner
 from outbox.leader.candidacy import Candidacy
 from outbox.leader.lease import Lease
 from outbox.leader.metrics import ElectionEvent, Reporter
-from outbox.leader.options import (
-    Duration,
-    ElectionOptions,
-    checked_label,
-    full_name,
-    positive_seconds,
-    seconds,
-)
+from outbox.leader.options import ElectionOptions, checked_label, full_name, positive_seconds
 from outbox.leader.outcomes import Elected, Failed, Skipped, T
 from outbox.leader.policies import Policy
 from outbox.leader.term import Term
+from outbox.model.durations import Duration, to_seconds
 from outbox.model.numbers import whole_number
 
 P = ParamSpec("P")
@@ -83,9 +77,9 @@ class Election:
             name=name,
             slots=whole_number("slots", slots, 1, MAX_SLOTS),
             lease_time=positive_seconds("lease_time", lease_time),
-            wait_time=seconds("wait_time", wait_time),
+            wait_time=to_seconds(wait_time, "wait_time"),
             retry_interval=positive_seconds("retry_interval", retry_interval),
-            min_hold=seconds("min_hold", min_hold),
+            min_hold=to_seconds(min_hold, "min_hold"),
             renew=renew,
             label=None if node is None else checked_label("node", node),
             policy=policy,

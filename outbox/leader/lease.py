@@ -22,13 +22,14 @@ from contextvars import ContextVar
 
 from outbox.errors import ConfigurationError
 from outbox.leader.backend import Holder, LeaseBackend
-from outbox.leader.options import Duration, positive_seconds, seconds
+from outbox.leader.options import positive_seconds
 from outbox.leader.outcomes import LeaseLost, backend_call
+from outbox.model.durations import Duration, to_seconds
 
 # These three are shares of the lease time.
 TRUSTED_SHARE = 0.9
-RENEW_AFTER = 1 / 3
-RETRY_AFTER = 1 / 20
+RENEW_AFTER_SHARE = 1 / 3
+RETRY_AFTER_SHARE = 1 / 20
 MAX_SLEEP_SECONDS = 1.0
 
 CURRENT: ContextVar["Lease | None"] = ContextVar("outbox.leader.lease", default=None)
@@ -93,7 +94,7 @@ class Lease:
 
     def wait_lost(self, timeout: Duration) -> bool:
         """Sleep for `timeout`, or until the lease is lost. Return `lost`."""
-        return self._sleep(seconds("timeout", timeout))
+        return self._sleep(to_seconds(timeout, "timeout"))
 
     def extend(self, duration: Duration | None = None) -> None:
         """Make the lease last at least `duration` from now: by default, the lease time.

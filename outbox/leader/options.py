@@ -3,15 +3,12 @@
 import os
 import socket
 from dataclasses import dataclass
-from datetime import timedelta
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import LeaseBackend
 from outbox.leader.metrics import Reporter
 from outbox.leader.policies import Policy
 from outbox.model.durations import to_seconds
-
-Duration = float | str | timedelta
 
 MAX_LABEL = 512
 MIN_SECONDS = 0.001
@@ -38,15 +35,8 @@ class ElectionOptions:
         return self.label or f"{socket.gethostname()}:{os.getpid()}"
 
 
-def seconds(argument: str, value: object) -> float:
-    try:
-        return to_seconds(value)
-    except InvalidInput as error:
-        raise InvalidInput(f"{argument}: {error}") from None
-
-
 def positive_seconds(argument: str, value: object) -> float:
-    result = seconds(argument, value)
+    result = to_seconds(value, argument)
     if result < MIN_SECONDS:
         raise InvalidInput(f"{argument} is {value!r}: give a time of at least 1ms")
     return result

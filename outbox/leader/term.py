@@ -14,8 +14,8 @@ from outbox.leader.candidacy import Candidacy
 from outbox.leader.lease import (
     CURRENT,
     MAX_SLEEP_SECONDS,
-    RENEW_AFTER,
-    RETRY_AFTER,
+    RENEW_AFTER_SHARE,
+    RETRY_AFTER_SHARE,
     Lease,
     monotonic,
 )
@@ -38,8 +38,8 @@ class Term:
         self._give_up_at = monotonic() + options.wait_time
         self._pid = os.getpid()
         self._closed = threading.Event()
-        self._lost_once = threading.Lock()
-        self._refresher: threading.Thread | None = None
+        self._loss_noted = threading.Lock()
+        self._candidacy_thread: threading.Thread | None = None
         self._succeeded = self._resigned = False
         self.started = False
         self.lease: Lease | None = None
@@ -119,11 +119,11 @@ class Term:
             self._candidacy.try_register(self._succeeded)
         if self._release() is False and self.started:
             self._note_loss(self.lease, "the backend no longer had it under this owner")
-        if self._refresher:
-            self._refresher.join()  # A refresh in flight would undo a withdrawal that follows.
+        if self._candidacy_thread:
+            self._candidacy_thread.join()  # A refresh in flight would undo a later withdrawal.
 
     def result(self, value: T) -> Elected[T]:
-        holder, lost = self._grant.holder, self._lost_once.locked()
+        holder, lost = self._grant.holder, self._loss_noted.locked()
         return Elected(value, slot=holder.slot, fencing_number=holder.fencing_number, lost=lost)
 
     def _acquire(self) -> None:
@@ -142,7 +142,7 @@ class Term:
         if grant is None:
             return
         self._grant = grant
-        if monotonic() - asked_at > options.lease_time * RENEW_AFTER:
+        if monotonic() - asked_at > options.lease_time * RENEW_AFTER_SHARE:
             asked_at = self._confirm()
         self.lease = self._lease_from(asked_at)
         if options.renew:
@@ -150,7 +150,7 @@ class Term:
                 target=self._renew, args=(self.lease, asked_at), name="outbox-lease", daemon=True
             ).start()
         if self._candidacy:
-            self._refresher = self._candidacy.keep_registered(self._closed)
+            self._candidacy_thread = self._candidacy.keep_registered(self._closed)
 
     def _confirm(self) -> float:
         """Renew a grant that was slow, as on a new connection. Return when that was asked for."""
@@ -176,16 +176,16 @@ class Term:
     def _renew(self, lease: Lease, asked_at: float) -> None:
         """Renew until the lease ends. An error is retried for as long as the lease lasts."""
         lease_time = self._options.lease_time
-        due = asked_at + lease_time * RENEW_AFTER
+        due = asked_at + lease_time * RENEW_AFTER_SHARE
         while not lease._sleep(due - monotonic()):
-            due = monotonic() + lease_time * RENEW_AFTER
+            due = monotonic() + lease_time * RENEW_AFTER_SHARE
             try:
                 lease.extend()
             except LeaseLost:
                 break
             except BackendError as error:
                 log.debug("%s", error)
-                due = monotonic() + min(lease_time * RETRY_AFTER, MAX_SLEEP_SECONDS)
+                due = monotonic() + min(lease_time * RETRY_AFTER_SHARE, MAX_SLEEP_SECONDS)
         if not self._closed.is_set():
             self._note_loss(lease)
 
@@ -197,7 +197,7 @@ class Term:
             with backend_call(f"release the lease {self._options.name!r}"):
                 return bool(self._options.backend.release(self._grant.holder, min_hold=min_hold))
         except BackendError as error:
-            is_news = self.started and not self._lost_once.locked()
+            is_news = self.started and not self._loss_noted.locked()
             level = logging.WARNING if is_news else logging.DEBUG
             log.log(level, "%s; it will expire by itself", error)
             return None
@@ -211,7 +211,7 @@ class Term:
         lease._end("it was released")
 
     def _note_loss(self, lease: Lease, reason: str | None = None) -> None:
-        if self._lost_once.acquire(blocking=False):
+        if self._loss_noted.acquire(blocking=False):
             log.warning("%s", lease._loss(reason))
             self._report("lost")
 

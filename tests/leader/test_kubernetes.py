@@ -14,7 +14,7 @@ from tests.support.waiting import wait_for
 
 def test_a_clock_that_counts_whole_seconds_never_frees_a_slot_early():
     def record(now, stored):
-        return Record(name="job", now=now, stored=stored, resolution=1000)
+        return Record(name="job", now=now, stored=stored, resolution_ms=1000)
 
     # The stamp 10 s may stand for 10.999 s, so a lease of 2 s may be in use until 12.999 s.
     first = record(10_000, {})

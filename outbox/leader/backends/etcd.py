@@ -13,6 +13,7 @@ import threading
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
@@ -24,8 +25,9 @@ from outbox.leader.backends.clients import (
     server_time,
 )
 from outbox.leader.backends.record import Document, Record, RecordLeases
-from outbox.leader.options import Duration, checked_label, positive_seconds
+from outbox.leader.options import checked_label
 from outbox.leader.outcomes import BackendError, T
+from outbox.model.durations import Duration
 
 File = str | os.PathLike[str]
 
@@ -38,6 +40,7 @@ _ADVICE = {
     "configuration file",
     "": "check that it is reachable, has a quorum and admits this user",
 }
+_record = partial(Record, resolution_ms=HTTP_DATE_RESOLUTION_MS)
 
 
 class EtcdLeases(RecordLeases):
@@ -57,7 +60,7 @@ class EtcdLeases(RecordLeases):
         key_file: File | None = None,
         timeout: Duration = 5,
     ) -> None:
-        super().__init__(positive_seconds("timeout", timeout))
+        super().__init__(timeout)
         self._key_prefix = quote(checked_label("key_prefix", key_prefix), safe="/:")
         if (cert_file is None) != (key_file is None):
             raise InvalidInput("a client certificate needs both cert_file and key_file")
@@ -70,7 +73,7 @@ class EtcdLeases(RecordLeases):
 
     def _read(self, name: str) -> Record:
         records, now = self._read_keys(self._key(name) + "/")
-        return records[0] if records else _record(name, now, {}, None, set())
+        return records[0] if records else _record(name, now, timed_slots=set())
 
     def _read_all(self, prefix: str) -> list[Record]:
         return self._read_keys(self._key(prefix))[0]
@@ -111,7 +114,7 @@ class EtcdLeases(RecordLeases):
                 stored[name] = json.loads(value), metadata["mod_revision"]
             elif rest.startswith("slots/"):
                 timed_slots[name].add(int(rest.split("/")[1]))
-        records = [_record(unquote(n), now, *stored[n], timed_slots[n]) for n in stored]
+        records = [_record(unquote(n), now, *stored[n], timed_slots=timed_slots[n]) for n in stored]
         return records, now
 
     def _get_from_any_member(self, prefix: str) -> tuple[list[tuple[bytes, Document]], int]:
@@ -178,17 +181,6 @@ class _Member:
 
     def _remember_headers(self, response: Any, **_: object) -> None:
         self.last_response.headers = response.headers
-
-
-def _record(name: str, now: int, stored: Document, version: object, timed: set[int]) -> Record:
-    return Record(
-        name=name,
-        now=now,
-        stored=stored,
-        version=version,
-        resolution=HTTP_DATE_RESOLUTION_MS,
-        timed_slots=timed,
-    )
 
 
 def _addresses(url: object) -> list[SplitResult]:

@@ -23,8 +23,8 @@ from outbox.leader.backends.clients import (
     server_time,
 )
 from outbox.leader.backends.record import Document, Record, RecordLeases
-from outbox.leader.options import Duration, positive_seconds
 from outbox.leader.outcomes import BackendError
+from outbox.model.durations import Duration
 
 _GROUP = "coordination.k8s.io"
 _MANAGED_BY = ("app.kubernetes.io/managed-by", "celery-mongo-outbox")
@@ -49,7 +49,7 @@ class KubernetesLeases(RecordLeases):
         context: str | None = None,
         timeout: Duration = 5,
     ) -> None:
-        super().__init__(positive_seconds("timeout", timeout))
+        super().__init__(timeout)
         if not isinstance(namespace, str) or not re.fullmatch(
             r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace
         ):
@@ -148,7 +148,7 @@ def _record(name: str, lease: Document | None, now: int) -> Record:
         now=now,
         stored=json.loads(_annotations(lease).get(_RECORD, "{}")) if lease else {},
         version=lease["metadata"] if lease else None,
-        resolution=HTTP_DATE_RESOLUTION_MS,
+        resolution_ms=HTTP_DATE_RESOLUTION_MS,
     )
 
 

@@ -1,7 +1,6 @@
 """Leases within one process."""
 
 import copy
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ class MemoryLeases(RecordLeases):
     """Elects among the threads and tasks that share this object. Nothing outlives it."""
 
     def __init__(self) -> None:
-        super().__init__(timeout=math.inf)
+        super().__init__()
         self._lock = threading.Lock()
         self._records: dict[str, Document] = {}
         self._origin = round((time.time() - monotonic()) * 1000)

@@ -5,7 +5,6 @@ another slot. Candidates are changed inside the server, since hundreds may regis
 """
 
 import contextvars
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +17,10 @@ from pymongo.read_concern import ReadConcern
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate
-from outbox.leader.backends.record import Document, Record, RecordLeases
-from outbox.leader.options import Duration, checked_label, positive_seconds
+from outbox.leader.backends.record import Document, Record, RecordLeases, to_milliseconds
+from outbox.leader.options import checked_label
 from outbox.leader.outcomes import T
+from outbox.model.durations import Duration
 
 _WITH_TIME = {"fencingNumber": True, "slots": True, "candidates": True, "now": "$$NOW"}
 
@@ -39,7 +39,7 @@ class MongoLeases(RecordLeases):
                 f"MongoLeases got a {type(db).__name__}: pass a database of PyMongo's blocking "
                 'client, such as MongoClient(url)["shop"], also for the asyncio forms'
             )
-        super().__init__(positive_seconds("timeout", timeout))
+        super().__init__(timeout)
         self._leases = db.get_collection(
             checked_label("collection", collection),
             codec_options=CodecOptions[Document](
@@ -134,7 +134,7 @@ def _registration(node: str, candidate_time: float, succeeded: bool | None) -> l
     }
     newcomer = {"$cond": [{"$in": [label, "$candidates.node"]}, [], [fresh]]}
     joined = {"$slice": [{"$concatArrays": ["$candidates", newcomer]}, MAX_CANDIDATES]}
-    changes: Document = {"expiresAt": {"$add": ["$$NOW", math.ceil(candidate_time * 1000)]}}
+    changes: Document = {"expiresAt": {"$add": ["$$NOW", to_milliseconds(candidate_time)]}}
     if succeeded is not None:
         figure = "successes" if succeeded else "failures"
         changes |= {figure: {"$add": [f"$$this.{figure}", 1]}, "idleSince": "$$NOW"}

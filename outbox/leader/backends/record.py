@@ -16,18 +16,20 @@ from typing import Any
 
 from outbox.leader.backend import MAX_CANDIDATES, Candidate, Grant, Holder
 from outbox.leader.lease import monotonic
+from outbox.leader.options import positive_seconds
 from outbox.leader.outcomes import BackendError, T
+from outbox.model.durations import Duration
 
 Document = dict[str, Any]
 
 MAX_BACKOFF_SECONDS = 0.05
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Record:
     """One name's slots and candidates. All times are milliseconds since 1970 on the store's clock.
 
-    `now` may lag the store's clock by up to `resolution`, so every deadline is that much later.
+    `now` may lag the store's clock by up to `resolution_ms`, so every deadline is that much later.
     """
 
     name: str
@@ -35,7 +37,7 @@ class Record:
     stored: Document = field(default_factory=dict)
     version: Any = None
     """What the store compares when it writes. It is None if the name has no record yet."""
-    resolution: int = 0
+    resolution_ms: int = 0
     timed_slots: set[int] | None = None
     """The taken slots, if the store has timers of its own. Otherwise `freeAt` decides."""
     changed: bool = False
@@ -84,8 +86,8 @@ class Record:
     def release(self, holder: Holder, min_hold: float) -> bool:
         if (held := self._held_by(holder)) is None:
             return False
-        until = held["acquiredAt"] + _milliseconds(min_hold)
-        free_at = until + self.resolution if min_hold else 0
+        until = held["acquiredAt"] + to_milliseconds(min_hold)
+        free_at = until + self.resolution_ms if min_hold else 0
         held.update(released=True, expiresAt=max(self.now, until), freeAt=free_at)
         self.changed, self.changed_slot = True, (holder.slot, max(0, free_at - self.now))
         return True
@@ -99,7 +101,7 @@ class Record:
             entry = {"node": node, "registeredAt": self.now, "idleSince": self.now}
             entry.update(successes=0, failures=0)
             live.append(entry)
-        entry["expiresAt"] = self.now + _milliseconds(candidate_time) + self.resolution
+        entry["expiresAt"] = self.now + to_milliseconds(candidate_time) + self.resolution_ms
         if succeeded is not None:
             entry["successes" if succeeded else "failures"] += 1
             entry["idleSince"] = self.now
@@ -153,17 +155,17 @@ class Record:
         return None
 
     def _prolong(self, slot: int, lease_time: float) -> None:
-        held, length = self.slots[str(slot)], _milliseconds(lease_time)
+        held, length = self.slots[str(slot)], to_milliseconds(lease_time)
         until = max(held["expiresAt"], self.now + length)
-        held.update(renewedAt=self.now, expiresAt=until, freeAt=until + self.resolution)
+        held.update(renewedAt=self.now, expiresAt=until, freeAt=until + self.resolution_ms)
         self.changed, self.changed_slot = True, (slot, length)
 
 
 class RecordLeases(ABC):
     """A backend with leases and candidates, built on three operations of its store."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: Duration = 5) -> None:
+        self._timeout = positive_seconds("timeout", timeout)
 
     @abstractmethod
     def _read(self, name: str) -> Record:
@@ -219,7 +221,7 @@ class RecordLeases(ABC):
             backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
 
 
-def _milliseconds(seconds: float) -> int:
+def to_milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 

@@ -5,14 +5,14 @@ another slot. Candidates are changed inside the server, since hundreds may regis
 """
 
 import json
-import math
 import re
 from typing import TYPE_CHECKING, Any
 
 from outbox.errors import InvalidInput
 from outbox.leader.backend import MAX_CANDIDATES, Candidate
-from outbox.leader.backends.record import Record, RecordLeases
-from outbox.leader.options import Duration, checked_label, positive_seconds
+from outbox.leader.backends.record import Record, RecordLeases, to_milliseconds
+from outbox.leader.options import checked_label
+from outbox.model.durations import Duration
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -69,7 +69,7 @@ class RedisLeases(RecordLeases):
     def __init__(
         self, redis: "str | Redis", *, key_prefix: str = "outbox:lease:", timeout: Duration = 5
     ) -> None:
-        super().__init__(positive_seconds("timeout", timeout))
+        super().__init__(timeout)
         self._client = _client(redis, self._timeout)
         self._key_prefix = checked_label("key_prefix", key_prefix)
         self._scripts = {
@@ -81,7 +81,7 @@ class RedisLeases(RecordLeases):
         self, name: str, *, node: str, candidate_time: float, succeeded: bool | None = None
     ) -> list[Candidate]:
         figure = succeeded is not None and ("successes" if succeeded else "failures")
-        entry = {"node": node, "figure": figure, "duration": math.ceil(candidate_time * 1000)}
+        entry = {"node": node, "figure": figure, "duration": to_milliseconds(candidate_time)}
         answer = self._run(_CHANGE_CANDIDATES + _READ, name, **entry, limit=MAX_CANDIDATES)
         return _record(name, *answer).candidates()
 

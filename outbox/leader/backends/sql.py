@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.leader.backends.clients import PerProcess, importing_extra
 from outbox.leader.backends.record import Record, RecordLeases
-from outbox.leader.options import Duration, checked_label, positive_seconds
+from outbox.leader.options import checked_label
 from outbox.leader.outcomes import T
+from outbox.model.durations import Duration
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Connection, Engine, Table
@@ -44,7 +45,7 @@ class SqlLeases(RecordLeases):
         table: str = "outbox_leases",
         timeout: Duration = 5,
     ) -> None:
-        super().__init__(positive_seconds("timeout", timeout))
+        super().__init__(timeout)
         with importing_extra("sql", "SqlLeases"):
             from sqlalchemy import Engine, literal_column
 

@@ -6,7 +6,16 @@ from datetime import timedelta
 
 from outbox.leader.backend import LeaseBackend
 from outbox.leader.contract.forms import Form
-from outbox.leader.contract.support import LONG, PATIENCE, SHORT, ask, expect, raises, raising, take
+from outbox.leader.contract.support import (
+    LONG,
+    MAX_WAIT_SECONDS,
+    SHORT,
+    ask,
+    expect,
+    raises,
+    raising,
+    take,
+)
 from outbox.leader.election import Election
 from outbox.leader.lease import current_lease
 from outbox.leader.metrics import ElectionEvent
@@ -48,7 +57,7 @@ def a_waiter_takes_over(backend: LeaseBackend, name: str, form: Form) -> None:
     dead = take(backend, name, lease_time=SHORT)
     seen: list[ElectionEvent] = []
     election = Election(
-        backend, name, wait_time=PATIENCE, retry_interval=0.02, observer=seen.append
+        backend, name, wait_time=MAX_WAIT_SECONDS, retry_interval=0.02, observer=seen.append
     )
     number = form.run_if_leader(election, lambda: current_lease().fencing_number)
     expect(number > dead.fencing_number, True, "a higher fencing number")

@@ -9,9 +9,10 @@ from typing import NoReturn
 from outbox.leader.backend import Grant, Holder, LeaseBackend
 from outbox.leader.outcomes import T
 
+# These two are lease times in seconds.
 LONG = 600.0  # No check outlasts such a lease, however slow the machine.
 SHORT = 0.05  # A check waits for the end of such a lease.
-PATIENCE = 30.0
+MAX_WAIT_SECONDS = 30.0
 
 expect = unittest.TestCase().assertEqual
 raises = unittest.TestCase().assertRaises
@@ -24,10 +25,10 @@ def present(found: T | None, what: str) -> T:
 
 
 def eventually(condition: Callable[[], T | None], what: str) -> T:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
     while not (found := condition()):
         if time.monotonic() > deadline:
-            raise AssertionError(f"waited {PATIENCE:g} s for {what}")
+            raise AssertionError(f"waited {MAX_WAIT_SECONDS:g} s for {what}")
         time.sleep(0.01)
     return found
 
