@@ -90,7 +90,7 @@ class Senders:
 
     async def _send(self, job: Job, endpoint: Endpoint, event: Event) -> Reply | None:
         if endpoint.kind is Kind.TASK:  # A worker has its own engine for these: see task_runner.py.
-            from outbox.endpoints.task.local import run_here
+            from outbox.endpoints.task.execution import run_here
 
             return await asyncio.to_thread(
                 run_here, self._store, self._settings, job.run, event.body

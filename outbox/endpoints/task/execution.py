@@ -16,11 +16,13 @@ from typing import Any
 from celery import exceptions
 from celery.app import trace
 from celery.backends.redis import RedisBackend
+from celery.worker.request import Request
 from kombu import Message, serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json
 
-from outbox.endpoints.task.outages import persist, wait_out_outages
+from outbox.endpoints.handler import celery_app
+from outbox.endpoints.task.outages import until_answered, wait_out_outages
 from outbox.endpoints.task.spec import options_of
 from outbox.endpoints.transactions import Tries
 from outbox.errors import ConfigurationError, InvalidEvent
@@ -75,7 +77,7 @@ class Execution:
             tracer = _tracer(task, request["hostname"])
         wait_out_outages(backend := task.backend)
         if self.run.attempt > 1 and request.get("chord") and isinstance(backend, RedisBackend):
-            persist(partial(_drop_earlier_chord_result, backend, request), backend)
+            until_answered(partial(_drop_earlier_chord_result, backend, request), backend)
         token = running.set(self)
         try:
             with capture.capturing(self.capture_follow_ups("raised")):
@@ -162,7 +164,7 @@ class Execution:
 
     def _rewrite(self, new: TaskMessage) -> None:
         change = partial(self.store.tasks.replace_if_unchanged, self.run, self.stored, new)
-        if not persist(change):
+        if not until_answered(change):
             raise exceptions.Reject("another run has changed the task", requeue=True)
         self.stored = new
 
@@ -175,7 +177,18 @@ class Execution:
             drafts = [draft(event, self.run.tenant, self.settings.max_payload)]
         except InvalidEvent as error:  # For this type Celery fails the task in the usual way.
             raise EncodeError(f"the task {message.name} cannot be stored: {error}") from None
-        persist(lambda: steps.run(_writer(self.store).write(drafts, None)))
+        until_answered(lambda: steps.run(_writer(self.store).write(drafts, None)))
+
+
+def run_here(store: Store, settings: Settings, run: Run, payload: bytes) -> Reply:
+    """Run a tracked task in this very process, for `outbox.testing`."""
+    app, stored = celery_app.installed, TaskMessage.decode(payload)
+    if stored.name not in app.tasks:
+        return Reply(Outcome.UNAVAILABLE, f"the app has no task {stored.name}: import its module")
+    task, message = app.tasks[stored.name], celery_message(run, stored, app)
+    request = Request(message, app=app, task=task, hostname="drain")
+    execution = Execution(store, settings, run, stored)
+    return execution.trace(task, request.request_dict, message.payload)[1]
 
 
 def unwrapped(failure: Any) -> Any:

@@ -22,7 +22,7 @@ _BACKEND_AWAY = (
 )
 
 
-def persist(call: Callable[[], T], backend: Any = None) -> T:
+def until_answered(call: Callable[[], T], backend: Any = None) -> T:
     """Repeat a call to the outbox's MongoDB, or else to the result backend, until it answers."""
     outage = Outage(log, f"reach {'the result backend' if backend else 'MongoDB'} for a task")
     while True:
@@ -39,7 +39,7 @@ def wait_out_outages(backend: Any) -> None:
 
     def patient(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = partial(method, *args, **kwargs)
-        return persist(call, backend) if capture.current.get() else call()
+        return until_answered(call, backend) if capture.current.get() else call()
 
     if backend.persistent and "store_result" not in vars(backend):
         for name in ("store_result", "on_chord_part_return", "get_task_meta", "set_chord_size"):

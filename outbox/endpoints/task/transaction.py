@@ -18,7 +18,7 @@ from pymongo.errors import DuplicateKeyError, PyMongoError
 
 from outbox import ambient
 from outbox.endpoints.task.execution import Execution, running
-from outbox.endpoints.task.outages import persist
+from outbox.endpoints.task.outages import until_answered
 from outbox.endpoints.transactions import OPTIONS, MongoUnavailable
 from outbox.errors import ConfigurationError
 
@@ -81,7 +81,7 @@ def run_once(execution: Execution, task: Any, function: Callable[[], Any]) -> An
 
 
 def _earlier_commit(execution: Execution) -> dict[str, Any] | None:
-    return persist(lambda: execution.store.tasks.committed(execution.run))
+    return until_answered(lambda: execution.store.tasks.committed(execution.run))
 
 
 def _result_of(commit: dict[str, Any], task: Any) -> Any:
