@@ -64,7 +64,7 @@ class Secret(NamedTuple):
     rotate: Callable[..., Target]  # takes the target, and `secret` and `overlap_until` as keywords
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Spec:
     """A kind. Its module loads for `outbox --help`, so it must import no client library."""
 

@@ -114,27 +114,27 @@ _TRANSPORT = Option(
 _SENDER = "outbox.endpoints.broker.sender:BrokerSender"
 
 CELERY = Spec(
-    "a task of another Celery app",
-    lambda shown: f"Task {shown['task']} on {shown['broker']}",
-    (
+    summary="a task of another Celery app",
+    describe=lambda shown: f"Task {shown['task']} on {shown['broker']}",
+    fields=(
         _URL,
         _name("task", "Task", "The task's name.", required=True),
         _name("queue", "Queue", "The task's queue, by default celery."),
         _TRANSPORT,
     ),
-    lambda _, **given: celery_target(**given),
+    build=lambda _, **given: celery_target(**given),
     sender=_SENDER,
 )
 KOMBU = Spec(
-    "an exchange on a message broker",
-    lambda shown: f"Exchange {shown['exchange']} on {shown['broker']}",
-    (
+    summary="an exchange on a message broker",
+    describe=lambda shown: f"Exchange {shown['exchange']} on {shown['broker']}",
+    fields=(
         _URL,
         _name("exchange", "Exchange", "The exchange's name.", required=True),
         Option("exchange_type", ExchangeType, "Exchange type", "Its type.", "topic", _check_type),
         _name("routing_key", "Routing key", "For every message, in place of the event's."),
         _TRANSPORT,
     ),
-    lambda _, **given: kombu_target(**given),
+    build=lambda _, **given: kombu_target(**given),
     sender=_SENDER,
 )

@@ -3,6 +3,6 @@
 from outbox.endpoints.kinds import Spec
 
 HANDLER = Spec(
-    "a Python function",
-    lambda shown: "Transactional handler" if shown.get("transactional") else "Handler",
+    summary="a Python function",
+    describe=lambda shown: "Transactional handler" if shown.get("transactional") else "Handler",
 )

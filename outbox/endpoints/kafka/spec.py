@@ -77,9 +77,9 @@ def _check_options(options: object) -> dict[str, Any]:
 
 _credential = partial(Option, changeable=True, secret=True, check=_check_credential)
 KAFKA = Spec(
-    "a Kafka topic",
-    lambda shown: f"Kafka topic {shown['topic']} on {shown['bootstrapServers']}",
-    (
+    summary="a Kafka topic",
+    describe=lambda shown: f"Kafka topic {shown['topic']} on {shown['bootstrapServers']}",
+    fields=(
         Option(
             "bootstrap_servers", str, "Servers", "Kafka brokers, such as a:9092,b:9092.",
             required=True, changeable=True, check=_check_servers,
@@ -104,7 +104,7 @@ KAFKA = Spec(
             check=_check_options,
         ),
     ),
-    lambda _, **given: kafka_target(**given),
+    build=lambda _, **given: kafka_target(**given),
     sender="outbox.endpoints.kafka.sender:KafkaSender",
     requires=("confluent_kafka", "celery-mongo-outbox[kafka]"),
 )  # fmt: skip

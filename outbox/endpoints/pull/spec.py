@@ -35,8 +35,8 @@ def _rotate(target: Target, *, secret: str | None = None, overlap_until: datetim
 
 
 PULL = Spec(
-    "a pull endpoint, whose consumers fetch its events",
-    lambda shown: "Fetched by its consumers",
+    summary="a pull endpoint, whose consumers fetch its events",
+    describe=lambda shown: "Fetched by its consumers",
     build=lambda settings: Target({}, {"keys": [{"key": secrets.token_hex(32)}]}),
     options=(*OPTIONS, PORTAL),
     secret=Secret(

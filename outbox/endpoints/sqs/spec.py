@@ -44,9 +44,9 @@ def _check_queue_url(text: str) -> str:
 
 
 SQS = Spec(
-    "an Amazon SQS queue",
-    lambda shown: f"SQS queue {shown['queueUrl']}",
-    (
+    summary="an Amazon SQS queue",
+    describe=lambda shown: f"SQS queue {shown['queueUrl']}",
+    fields=(
         Option(
             "queue_url", str, "Queue URL", "The queue's URL. A FIFO queue's ends in .fifo.",
             required=True, changeable=True, check=_check_queue_url,
@@ -65,7 +65,7 @@ SQS = Spec(
             changeable=True, secret=True, check=matching("the secret key", _KEY, _KEY_ADVICE),
         ),
     ),
-    lambda _, **given: sqs_target(**given),
+    build=lambda _, **given: sqs_target(**given),
     sender="outbox.endpoints.sqs.sender:SqsSender",
     requires=("boto3", "celery-mongo-outbox[sqs]"),
 )  # fmt: skip

@@ -6,7 +6,10 @@ from outbox.endpoints.kinds import Spec
 from outbox.errors import ConfigurationError, InvalidInput
 from outbox.model.endpoint import MAX_CONCURRENCY, check_limits
 
-TASK = Spec("a Celery task", lambda shown: f"Task {shown['task']} on the queue {shown['queue']}")
+TASK = Spec(
+    summary="a Celery task",
+    describe=lambda shown: f"Task {shown['task']} on the queue {shown['queue']}",
+)
 
 
 class TaskOptions(NamedTuple):

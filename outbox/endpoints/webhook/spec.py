@@ -140,9 +140,9 @@ def _unmask_header(value: str, stored: str | None) -> str:
 
 
 WEBHOOK = Spec(
-    "a webhook",
-    lambda shown: shown["url"],
-    (
+    summary="a webhook",
+    describe=lambda shown: shown["url"],
+    fields=(
         Option(
             "url", str, "URL", "Any 2xx answer counts as delivered. Redirects are not followed.",
             required=True, changeable=True, secret=True, check=parse_webhook_url,
@@ -158,10 +158,12 @@ WEBHOOK = Spec(
         ),
         Option("signing", Signing, "Signing", "By default what the secret is for, or else hmac."),
     ),
-    lambda settings, **given: webhook_target(**given, allow_networks=settings.allow_networks),
-    lambda settings, old, **new: change_webhook(old, **new, allow_networks=settings.allow_networks),
-    "outbox.endpoints.webhook.sender:WebhookSender",
-    ALL_OPTIONS,
+    build=lambda settings, **new: webhook_target(**new, allow_networks=settings.allow_networks),
+    change=lambda settings, old, **new: change_webhook(
+        old, **new, allow_networks=settings.allow_networks
+    ),
+    sender="outbox.endpoints.webhook.sender:WebhookSender",
+    options=ALL_OPTIONS,
     secret=Secret(
         "Its receiver verifies signatures with", lambda _, target: verification_key(target), rotate
     ),
