@@ -11,9 +11,9 @@ from typing import Any
 from outbox.model.backoff import backoff
 
 FIELDS = ("eventId", "endpoint", "attempt", "tenant", "outcome")
-REMINDER_INTERVAL = 60.0
+_REMINDER_SECONDS = 60.0
 
-_RETRY_WAIT = (0.1, 2.0)
+_RETRY_SECONDS = (0.1, 2.0)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
@@ -98,10 +98,10 @@ class Outage:
             now = time.monotonic()
             if not self.failures:
                 self._since = now
-            if is_news := not self.failures or now - self._logged >= REMINDER_INTERVAL:
+            if is_news := not self.failures or now - self._logged >= _REMINDER_SECONDS:
                 self._logged = now
             self.failures += 1
-            wait = backoff(self.failures, *_RETRY_WAIT)
+            wait = backoff(self.failures, *_RETRY_SECONDS)
         if is_news:
             self._log.warning(
                 "cannot %s, and will keep trying: %s", self._activity, describe(error)

@@ -13,7 +13,13 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_IDLE_TIMEOUT = 60.0
+_IDLE_SECONDS = 60.0
+
+
+def start_thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class DaemonThreads(Executor):
@@ -27,14 +33,14 @@ class DaemonThreads(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            start_thread(self._name, self._serve)
         self._work.put((future, lambda: fn(*args, **kwargs)))
         return future
 
     def _serve(self) -> None:
         while True:
             try:
-                self._run(*self._work.get(timeout=_IDLE_TIMEOUT))
+                self._run(*self._work.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 if self._idle.acquire(blocking=False):
                     return
@@ -55,7 +61,7 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self.loop = _new_loop()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        start_thread(name, self._serve)
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)

@@ -11,7 +11,7 @@ from outbox.logs import Outage
 
 log = logging.getLogger("outbox.beat")
 
-_CLOCK_STEP = 0.5
+_CLOCK_STEP_SECONDS = 0.5
 
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
@@ -34,7 +34,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
     def tick(self, *args: Any, **kwargs: Any) -> float:
         """Celery goes by the wall clock: if that is set back, it sends nothing for as long."""
         offset = time.time() - time.monotonic()
-        if offset < self._clock_offset - _CLOCK_STEP:
+        if offset < self._clock_offset - _CLOCK_STEP_SECONDS:
             for entry in self.schedule.values():
                 entry.last_run_at = entry.default_now()
             self._heap = None

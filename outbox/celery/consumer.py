@@ -14,8 +14,8 @@ from outbox.logs import Outage
 log = logging.getLogger("outbox.worker")
 
 # A broker that takes connections but refuses work, such as a replica, fails sooner than this.
-_STEADY_AFTER = 3.0
-_CHECK_INTERVAL = 1.0
+_STEADY_SECONDS = 3.0
+_CHECK_SECONDS = 1.0
 
 
 class Consumer(consumer.Consumer):  # type: ignore[misc]
@@ -62,17 +62,17 @@ class Consumer(consumer.Consumer):  # type: ignore[misc]
             if self._outage.failures == failures:
                 self._outage.ended()
 
-        self.timer.call_after(_STEADY_AFTER, note_if_steady)
+        self.timer.call_after(_STEADY_SECONDS, note_if_steady)
         if self._checks:
             self._checks.cancel()
-        self._checks = self.timer.call_repeatedly(_CHECK_INTERVAL, self._check_connection)
+        self._checks = self.timer.call_repeatedly(_CHECK_SECONDS, self._check_connection)
         super().on_ready()
 
     def _check_connection(self) -> None:
         """A connection error that a timer raises makes Celery connect again."""
         if self.connection is None or self.task_consumer is None:
             return
-        if self.connection.is_outranked():
+        if self.connection.should_fail_back():
             raise ConnectionAbortedError("a broker that comes earlier in the list works again")
         if self.connection.transport.driver_type == "redis":  # RabbitMQ has heartbeats
             self.task_consumer.channel.check_alive()

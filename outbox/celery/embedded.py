@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -21,24 +20,25 @@ from outbox.endpoints.handler import celery_app
 from outbox.errors import ConfigurationError
 from outbox.handlers import load_handlers
 from outbox.settings import Settings
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.worker")
 
-_PARENT_CHECK = 0.25
+_PARENT_CHECK_SECONDS = 0.25
 # The application connects to these for its own worker and tasks. They would fire again for ours.
-_THEIR_SIGNALS = (
+_APPS_SIGNALS = (
     *("celeryd_init", "celeryd_after_setup", "import_modules", "heartbeat_sent"),
     *("worker_init", "worker_ready", "worker_shutting_down", "worker_shutdown"),
     *("task_received", "task_prerun", "task_postrun", "task_success", "task_failure"),
 )
 # The application's worker is the one that Flower and `celery inspect` see.
-_UNSEEN = {"worker_enable_remote_control": False, "worker_send_task_events": False}
+_HIDDEN_FROM_MONITORS = {"worker_enable_remote_control": False, "worker_send_task_events": False}
 
 
 def main(descriptor: int, parent: int) -> int:
     pipe: Any = Connection(descriptor)
     launch: Launch = pipe.recv()
-    _start_thread("outbox-parent", _answer_parent, pipe, parent)
+    start_thread("outbox-parent", _answer_parent, pipe, parent)
 
     def format_logs(**_: Any) -> None:
         logs.configure(settings.log_level, settings.log_format)
@@ -49,12 +49,12 @@ def main(descriptor: int, parent: int) -> int:
         host = celery_app.load(launch.app)
         settings, shared = settings_for(host)
         load_handlers(settings.handlers, settings.handler_path, launch.handler_modules)
-        configuration.use(shared | _UNSEEN)
+        configuration.use(shared | _HIDDEN_FROM_MONITORS)
         app = OutboxApp(settings, host)
     except ConfigurationError as error:
         print(f"Error: cannot start the outbox: {error}", file=sys.stderr)
         return 2
-    for name in _THEIR_SIGNALS:
+    for name in _APPS_SIGNALS:
         signal = getattr(signals, name)
         signal.receivers.clear()
         signal.sender_receivers_cache.clear()
@@ -62,8 +62,8 @@ def main(descriptor: int, parent: int) -> int:
         logging.getLogger(name).setLevel(logging.WARNING)
 
     def start_ticking(**_: Any) -> None:
-        _start_thread("outbox-poll-ticks", _tick, settings, "poll", settings.poll_interval)
-        _start_thread(
+        start_thread("outbox-poll-ticks", _tick, settings, "poll", settings.poll_interval)
+        start_thread(
             "outbox-recovery-ticks", _tick, settings, "recover", settings.recovery_interval
         )
 
@@ -84,7 +84,7 @@ def _answer_parent(pipe: Any, parent: int) -> None:
     """The pool's processes may hold the pipe open, so only the parent's id tells that it died."""
     with suppress(EOFError, OSError):
         while os.getppid() == parent:
-            if pipe.poll(_PARENT_CHECK):
+            if pipe.poll(_PARENT_CHECK_SECONDS):
                 pipe.recv()
                 pipe.send(active_deliveries())
     os._exit(1)
@@ -103,10 +103,6 @@ def _tick(settings: Settings, task: Any, interval: float) -> None:
         else:
             outage.ended()
         time.sleep(interval)
-
-
-def _start_thread(name: str, function: Any, *arguments: Any) -> None:
-    threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
 
 
 if __name__ == "__main__":

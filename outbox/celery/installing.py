@@ -27,11 +27,11 @@ from outbox.settings import DEFAULTS, Settings, load_settings
 
 log = logging.getLogger("outbox.worker")
 
-_CHECK_INTERVAL = 0.5
-_RESTART_WAIT = (0.5, 30.0)
-_STEADY_AFTER = 30.0
+_CHECK_SECONDS = 0.5
+_RESTART_SECONDS = (0.5, 30.0)
+_STEADY_SECONDS = 30.0
 # `celery inspect` waits one second for its answers.
-_ANSWER_WAIT = 0.5
+_ANSWER_SECONDS = 0.5
 
 
 class Launch(NamedTuple):
@@ -172,7 +172,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
     def _check_with(self, timer: Any) -> None:
         if self._checks:
             self._checks.cancel()
-        self._checks = timer.call_repeatedly(_CHECK_INTERVAL, self._restart_if_ended)
+        self._checks = timer.call_repeatedly(_CHECK_SECONDS, self._restart_if_ended)
 
     def _spawn(self) -> None:
         # Celery finds the app in the current folder, without leaving that on the path.
@@ -197,7 +197,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
             except OSError as error:  # Celery would drop its broker connection, or stop.
                 self._restart_later(f"could not be started ({error})")
         elif (code := self._process.poll()) is not None:
-            if now - self._started_at > _STEADY_AFTER:
+            if now - self._started_at > _STEADY_SECONDS:
                 self._crashes = 0
             self._restart_later(f"ended with code {code}")
 
@@ -205,7 +205,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
         self._process = None
         self._pipe.close()
         self._crashes += 1
-        wait = backoff(self._crashes, *_RESTART_WAIT)
+        wait = backoff(self._crashes, *_RESTART_SECONDS)
         self._restart_at = time.monotonic() + wait
         log.error("the outbox's process %s, and restarts in %.1fs", reason, wait)
 
@@ -217,7 +217,7 @@ class OutboxProcess(bootsteps.StartStopStep):  # type: ignore[misc]
                     return []
                 self._pipe.recv()  # the late answer to an earlier question
             self._pipe.send("active")
-            self._awaits_answer = not self._pipe.poll(_ANSWER_WAIT)
+            self._awaits_answer = not self._pipe.poll(_ANSWER_SECONDS)
             if not self._awaits_answer:
                 return list(self._pipe.recv())
         return []

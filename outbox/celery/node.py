@@ -34,13 +34,14 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
 from outbox.store.shards import Partition
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.worker")
 
-_HEARTBEAT = 2.0
+_HEARTBEAT_SECONDS = 2.0
 _OPEN_FILES = 65_536
 # A worker whose heartbeat is this late takes itself for cut off from MongoDB.
-_LATE_HEARTBEAT = 2.0
+_CUT_OFF_SECONDS = 2.0
 
 
 class Node:
@@ -54,7 +55,7 @@ class Node:
         self._store = store = Store.connect(settings)
         self._declarations = Declarations(store, self._handlers.values())
         self._stopping = threading.Event()
-        self._left = threading.Event()
+        self._stopped = threading.Event()
         self._recovering = threading.Lock()
         self._noted_tick: float | None = None
         self._hints = HintChannel(settings)
@@ -67,23 +68,21 @@ class Node:
             self._recover_partition,
         )
         self._readiness = Readiness(store, settings, name, self._handlers)
-        self._returner = KombuPublisher(settings)
+        self._return_publisher = KombuPublisher(settings)
         self._started_at: datetime | None = None
         self._ticked_at: datetime | None = None
-        self._interval = min(_HEARTBEAT, settings.lease_time / 3)
+        self._heartbeat_seconds = min(_HEARTBEAT_SECONDS, settings.lease_time / 3)
         self._is_cut_off = False
         self._prepare()
         _raise_file_limit()
         publisher = KombuPublisher(settings, store.delivery_queries.open_claims)
         self._recovery = RecoveryJob(store, publisher, settings, name)
-        self.monitor = TaskEvents(app, settings, hostname)
-        self.engine = Engine(
-            store, settings, name, self._handlers, self, self._readiness.leaves_to_others
-        )
-        self._reported_at = time.monotonic()  # A slow start is no sign of being cut off.
-        self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
-        self._heart.start()
-        threading.Thread(target=self._convert_history, name="outbox-migrate", daemon=True).start()
+        self.task_events = TaskEvents(app, settings, hostname)
+        leaves_to_others = self._readiness.leaves_to_others
+        self.engine = Engine(store, settings, name, self._handlers, self, leaves_to_others)
+        self._heartbeat_at = time.monotonic()  # A slow start is no sign of being cut off.
+        self._heartbeat_thread = start_thread("outbox-heartbeat", self._heartbeat_loop)
+        start_thread("outbox-migrate", self._convert_history)
         gc.freeze()  # What is loaded by now stays, and need not be scanned again.
         log.info(
             "ready to deliver as %s, with %d slots and the handlers %s; the lease is %s",
@@ -94,14 +93,14 @@ class Node:
         )
 
     def received(self, claim: Claim) -> None:
-        self.monitor.received(claim)
+        self.task_events.received(claim)
 
     def started(self, claims: Sequence[Claim]) -> None:
         self._hints.started(claims)
 
     def finished(self, reports: Sequence[Report]) -> None:
         self._hints.finished(reports)
-        self.monitor.finished(reports)
+        self.task_events.finished(reports)
 
     def recover(self) -> dict[str, int] | str:
         if self._stopping.is_set() or not self._recovering.acquire(blocking=False):
@@ -131,7 +130,8 @@ class Node:
     def refused_queues(self) -> set[str]:
         """The queues that this worker should leave to the others for now."""
         queue_name = self._settings.queue_name
-        is_cut_off = time.monotonic() - self._reported_at > self._interval + _LATE_HEARTBEAT
+        silence = time.monotonic() - self._heartbeat_at
+        is_cut_off = silence > self._heartbeat_seconds + _CUT_OFF_SECONDS
         if is_cut_off and not self._is_cut_off:
             log.warning("leaving all tasks to the other workers until MongoDB answers again")
         self._is_cut_off = is_cut_off
@@ -143,7 +143,7 @@ class Node:
     def return_messages(self, *, all_waiting: bool) -> None:
         """Send the broker the claims that this worker will not start. They need no write."""
         claims = self.engine.take_back(all_waiting=all_waiting)
-        unsent = self._returner.publish(claims)
+        unsent = self._return_publisher.publish(claims)
         for claim in claims:
             if claim.delivery_id in unsent:
                 self.engine.submit(claim)
@@ -156,13 +156,13 @@ class Node:
         self._stopping.set()
         if self.poller.stop():
             with suppress(PyMongoError):
-                self._report()  # It offers no slots now, so the next poller does not count on any.
+                self._send_heartbeat()  # It offers no slots now, so the next poller counts on none.
             self.poller.call_successor()
         self.engine.stop(timeout)
         self._hints.close()
-        self.monitor.stop()
-        self._left.set()
-        self._heart.join(self._settings.mongo_timeout)
+        self.task_events.stop()
+        self._stopped.set()
+        self._heartbeat_thread.join(self._settings.mongo_timeout)
         log.info("stopped")
 
     def _prepare(self) -> None:
@@ -171,7 +171,7 @@ class Node:
             try:
                 migrate(self._store, self._settings, exit_if_asked=maybe_shutdown)
                 self._declarations.declare()
-                self._report()
+                self._send_heartbeat()
             except (PyMongoError, BackendError) as error:
                 time.sleep(outage.failed(error))
                 maybe_shutdown()
@@ -188,12 +188,12 @@ class Node:
             except (PyMongoError, BackendError) as error:
                 self._stopping.wait(outage.failed(error))
 
-    def _beat(self) -> None:
+    def _heartbeat_loop(self) -> None:
         outage = Outage(log, "send its heartbeat to MongoDB")
-        while not self._left.wait(self._interval):
+        while not self._stopped.wait(self._heartbeat_seconds):
             try:
                 self._readiness.review()
-                self._report()
+                self._send_heartbeat()
                 self._declarations.follow()
                 outage.ended()
             except PyMongoError as error:
@@ -202,10 +202,10 @@ class Node:
             self._store.workers.leave(self._name)
             self._store.stats.flush(self._store.clock.now())
 
-    def _report(self) -> None:
+    def _send_heartbeat(self) -> None:
         store, settings = self._store, self._settings
         now = store.clock.now()
-        until = now + timedelta(seconds=max(settings.lease_time, 2 * _HEARTBEAT))
+        until = now + timedelta(seconds=max(settings.lease_time, 2 * _HEARTBEAT_SECONDS))
         if (tick := self.poller.last_tick) is not None and tick != self._noted_tick:
             self._ticked_at = now - timedelta(seconds=time.monotonic() - tick)
             store.workers.note_pulse("tick", self._name, self._ticked_at)
@@ -227,7 +227,7 @@ class Node:
             ticked_at=self._ticked_at,
         )
         store.workers.heartbeat(row, until)
-        self._reported_at = time.monotonic()
+        self._heartbeat_at = time.monotonic()
         store.stats.flush(now)
 
 

@@ -19,8 +19,8 @@ _REVIEW_SECONDS = 0.2
 def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]:
     """Celery calls this anew for each connection to the broker."""
     node = running_node()
-    engine, monitor = node.engine, node.monitor
-    monitor.follow(consumer)
+    engine, task_events = node.engine, node.task_events
+    task_events.follow(consumer)
     held: deque[Any] = deque()
     cancelled: dict[str, Any] = {}
     wake_is_scheduled = False
@@ -55,7 +55,7 @@ def deliver(task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., None]
     def on_message(message: Any, *_: Any) -> None:
         nonlocal wake_is_scheduled
         claim = read_claim(message)
-        monitor.received(claim)
+        task_events.received(claim)
         state.total_count[task.name] += 1
         state.all_total_count[0] += 1
         engine.submit(claim)

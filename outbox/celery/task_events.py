@@ -17,9 +17,10 @@ from outbox.celery.transport.publisher import DELIVER_TASK
 from outbox.model.delivery import Claim
 from outbox.model.job import Report
 from outbox.settings import Settings
+from outbox.threads import start_thread
 
-_INTERVAL = 0.25
-_PER_MESSAGE = 500
+_FLUSH_SECONDS = 0.25
+_MAX_BATCH = 500
 # While the broker is away the oldest are dropped. The record of attempts is in MongoDB.
 _MAX_UNSENT = 20_000
 
@@ -35,8 +36,7 @@ class TaskEvents:
         self._producer = LazyProducer(settings, self._open)
         self._unsent: deque[tuple[float, _News]] = deque(maxlen=_MAX_UNSENT)
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="outbox-monitor", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("outbox-monitor", self._run)
 
     def follow(self, consumer: Any) -> None:
         """Send events whenever Celery sends its own, which Flower can switch on and off.
@@ -62,7 +62,7 @@ class TaskEvents:
         self._thread.join(self._settings.broker_timeout)
 
     def _run(self) -> None:
-        while not self._stopped.wait(_INTERVAL):
+        while not self._stopped.wait(_FLUSH_SECONDS):
             self._flush()
         self._flush()
 
@@ -71,7 +71,7 @@ class TaskEvents:
         if dispatcher and dispatcher.groups and "task" not in dispatcher.groups:
             self._unsent.clear()
         while self._unsent:
-            batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _PER_MESSAGE))]
+            batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _MAX_BATCH))]
             common = {"hostname": self._hostname, "pid": os.getpid(), "utcoffset": utcoffset()}
             forward = self._app.clock.forward
             events = [

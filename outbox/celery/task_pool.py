@@ -58,7 +58,7 @@ class TaskPool:
     def __init__(self, worker: Any, store: Store, settings: Settings) -> None:
         self._worker, self._store, self._settings = worker, store, settings
         self._waiting: deque[_Task] = deque()
-        self._given: dict[str, _Task] = {}  # Celery has these. The key is the task's id.
+        self._in_celery: dict[str, _Task] = {}  # The key is the task's id.
         self._durations: deque[float] = deque([_AHEAD_SECONDS], maxlen=20)
         self._strategies: dict[str, Any] = {}
         self._consumer: Any = None
@@ -68,7 +68,7 @@ class TaskPool:
     def window(self) -> int:
         """How many tasks to hold: one for each process, or more while they are quick."""
         size, long_ago = self._size(), time.monotonic() - _AHEAD_SECONDS
-        given = list(self._given.values())  # Another thread may change it.
+        given = list(self._in_celery.values())  # Another thread may change it.
         slow = sum(task.came_at < long_ago - _PROCESS_WAIT_SECONDS for task in given)
         usual = max(statistics.fmean(self._durations.copy()), _AHEAD_SECONDS / _MAX_AHEAD)
         ahead = int(_AHEAD_SECONDS / usual)
@@ -80,7 +80,7 @@ class TaskPool:
         loop = asyncio.get_running_loop()
         task = _Task(job, TaskMessage.decode(event.body), loop.create_future())
         self._waiting.append(task)
-        if len(self._given) < self._size():
+        if len(self._in_celery) < self._size():
             self.wake()
         timer = loop.call_later(_PROCESS_WAIT_SECONDS, self._hand_back, task)
         try:
@@ -107,7 +107,7 @@ class TaskPool:
         yet. A job that it had written to a process runs all the same, so it must hear of its end.
         """
         self._consumer = None
-        for id_, task in list(self._given.items()):
+        for id_, task in list(self._in_celery.items()):
             job = task.pool_job
             is_forgotten = self._worker.use_eventloop and hasattr(job, "_write_to")
             if task.began_at or (job and not is_forgotten):
@@ -122,22 +122,22 @@ class TaskPool:
     def feed(self) -> None:
         """A solo pool runs each task within this call, so it takes only those that wait now."""
         for _ in range(len(self._waiting)):
-            if self._consumer is None or len(self._given) >= self._size():
+            if self._consumer is None or len(self._in_celery) >= self._size():
                 return
             try:
                 task = self._waiting.popleft()
             except IndexError:
                 return
-            self._give(task)
+            self._give_to_celery(task)
 
-    def _give(self, task: _Task) -> None:
+    def _give_to_celery(self, task: _Task) -> None:
         app, name, id_ = self._worker.app, task.stored.name, ""
         try:
             message = celery_message(task.job.run, task.stored, app)
-            if (id_ := message.headers["id"]) in self._given:  # One with its id has yet to end.
+            if (id_ := message.headers["id"]) in self._in_celery:  # One with its id has yet to end.
                 self._waiting.append(task)
                 return
-            task.embed, self._given[id_] = message.payload[2], task
+            task.embed, self._in_celery[id_] = message.payload[2], task
             if name not in self._strategies:
                 self._strategies[name] = app.tasks[name].start_strategy(app, _Consumer(self))
             callbacks = self._consumer.on_task_message
@@ -147,7 +147,7 @@ class TaskPool:
 
     def apply_async(self, _tracer: Any, args: Any, **options: Any) -> Any:
         """Celery's request calls this as it would call the pool."""
-        if (task := self._given.get(id_ := args[1])) is None:
+        if (task := self._in_celery.get(id_ := args[1])) is None:
             return None
 
         def accepted(*arguments: Any) -> None:
@@ -186,14 +186,14 @@ class TaskPool:
         return task.pool_job
 
     def _revoked(self, request: Any, expired: bool, **_: Any) -> None:
-        if task := self._given.get(request.id):
+        if task := self._in_celery.get(request.id):
             reason, error = (Reason.EXPIRED, EXPIRED) if expired else (Reason.CANCELLED, CANCELLED)
             task.job.decision = Decision(Status.FAILED, error, reason=reason)
             self._end(request.id, task, Reply(Outcome.REJECTED, error) if task.began_at else None)
 
     def _end(self, id_: str, task: _Task, reply: Reply | None) -> None:
-        if self._given.get(id_) is task:
-            self._given.pop(id_, None)
+        if self._in_celery.get(id_) is task:
+            self._in_celery.pop(id_, None)
         if task.began_at:
             self._durations.append(time.monotonic() - task.began_at)
         _resolve(task, reply)

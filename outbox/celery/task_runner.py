@@ -10,7 +10,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -36,6 +36,7 @@ from outbox.model.job import Report
 from outbox.model.tasks import digest, digests_in
 from outbox.store import Store
 from outbox.store.monitoring.workers import WorkerRow
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.worker")
 
@@ -53,16 +54,15 @@ class TaskRunner:
         self.pool = TaskPool(worker, self._store, settings)
         self._hints = HintChannel(settings)
         self._engine = Engine(
-            self._store, settings, self._name, {}, self, self._lacks, self.pool.send
+            self._store, settings, self._name, {}, self, self._lacks_task, self.pool.send
         )
         self._held: set[Claim] = set()  # The engine has these, and has yet to report on them.
-        self._has_room, self._stopping, self._left = (threading.Event() for _ in range(3))
+        self._has_room, self._stopping, self._stopped = (threading.Event() for _ in range(3))
         self._is_attached, self._next_release = False, 0.0
         self._wake_in, self._wake_out = socket.socketpair()
         self._wake_out.setblocking(False)
-        self._heart = threading.Thread(target=self._beat, name="outbox-heartbeat", daemon=True)
-        self._heart.start()
-        threading.Thread(target=self._consume, name="outbox-tasks", daemon=True).start()
+        self._heartbeat_thread = start_thread("outbox-heartbeat", self._heartbeat_loop)
+        start_thread("outbox-tasks", self._consume)
 
     def attach(self, consumer: Any) -> None:
         """Celery has connected to its broker. This and `detach` run on its thread."""
@@ -84,8 +84,8 @@ class TaskRunner:
         self.pool.detach()
         self._engine.stop(self._settings.mongo_timeout)
         self._hints.close()
-        self._left.set()
-        self._heart.join(self._settings.mongo_timeout)
+        self._stopped.set()
+        self._heartbeat_thread.join(self._settings.mongo_timeout)
 
     def received(self, claim: Claim) -> None:
         """The engine never goes on with a line of tasks by itself."""
@@ -110,7 +110,7 @@ class TaskRunner:
         self._wake_in.recv(4096)
         self.pool.feed()
 
-    def _lacks(self, endpoint: Endpoint) -> bool:
+    def _lacks_task(self, endpoint: Endpoint) -> bool:
         return endpoint.target["task"] not in self._app.tasks
 
     def _queues(self) -> frozenset[str]:
@@ -126,17 +126,17 @@ class TaskRunner:
                 continue
             try:
                 with connect(self._settings) as connection:
-                    self._take(connection, names, outage.ended)
+                    self._take(connection, names, outage)
             except Exception as error:  # kombu's transports share no root error
                 self._stopping.wait(outage.failed(error))
 
-    def _take(self, connection: Any, names: frozenset[str], works: Callable[[], None]) -> None:
+    def _take(self, connection: Any, names: frozenset[str], outage: Outage) -> None:
         """A message is acknowledged only once there is room for the next, so none waits here."""
         messages: list[Any] = []
         queues = [task_queue(self._settings, f"{digest(name)}.deliver") for name in names]
         is_redis = connection.transport.driver_type == "redis"
         with Consumer(connection, queues, on_message=messages.append, prefetch_count=1) as consumer:
-            while self._queues() == names and not connection.is_outranked():
+            while self._queues() == names and not connection.should_fail_back():
                 self._release_unwanted()
                 self._has_room.clear()
                 if (room := self.pool.window() - len(self._held)) <= 0:
@@ -149,7 +149,7 @@ class TaskRunner:
                     consumer.channel.check_alive()
                 with suppress(TimeoutError):
                     connection.drain_events(timeout=_CHECK_SECONDS)
-                works()
+                outage.ended()
                 for message in messages:
                     self._submit(message)
                 self._engine.wake()
@@ -165,7 +165,7 @@ class TaskRunner:
             self._engine.submit(claim)
 
     def _release_unwanted(self) -> None:
-        """This release lacks those tasks. They come again at once, so it rests in between."""
+        """Release the claims of tasks that the app lacks. They return at once, so it pauses."""
         if time.monotonic() < self._next_release:
             return
         if claims := self._engine.take_back(all_waiting=False):
@@ -175,15 +175,15 @@ class TaskRunner:
                 self._store.deliveries.release_if_unstarted(claims)
                 self._hints.send(Hints(returned=True))
 
-    def _beat(self) -> None:
+    def _heartbeat_loop(self) -> None:
         outage, store = Outage(log, "offer this worker's tasks in MongoDB"), self._store
         started_at, declared = None, False
-        told: tuple[frozenset[str], int] = (frozenset(), 0)
-        beat_at = 0.0
-        while not self._left.wait(_CHECK_SECONDS / 2):
+        last_queues: frozenset[str] = frozenset()
+        last_window, due_at = 0, 0.0
+        while not self._stopped.wait(_CHECK_SECONDS / 2):
             queues, window = self._queues(), self.pool.window()
-            is_news = queues != told[0] or not told[1] / 2 <= window <= 2 * told[1]
-            if not (is_news or time.monotonic() > beat_at):
+            is_news = queues != last_queues or not last_window / 2 <= window <= 2 * last_window
+            if not (is_news or time.monotonic() > due_at):
                 continue
             try:
                 now = store.clock.now()
@@ -206,10 +206,11 @@ class TaskRunner:
                 lasts = max(self._settings.lease_time, 2 * _HEARTBEAT_SECONDS)
                 store.workers.heartbeat(row, now + timedelta(seconds=lasts))
                 store.stats.flush(now)
-                told, beat_at = (queues, window), time.monotonic() + _HEARTBEAT_SECONDS
+                last_queues, last_window = queues, window
+                due_at = time.monotonic() + _HEARTBEAT_SECONDS
                 outage.ended()
             except (PyMongoError, OutboxError) as error:  # such as a migration that is under way
-                self._left.wait(outage.failed(error))
+                self._stopped.wait(outage.failed(error))
         with suppress(PyMongoError):
             store.workers.leave(self._name)
             store.stats.flush(store.clock.now())

@@ -46,7 +46,7 @@ def _show_news(task: Any, result: str | dict[str, int]) -> None:
         is_news = result not in ("leading", "skipped", _last_results.get(task.name))
     _last_results[task.name] = result
     if is_news:
-        running_node().monitor.ticked(task.name, task.request.id, repr(result))
+        running_node().task_events.ticked(task.name, task.request.id, repr(result))
 
 
 def _is_not_routine(record: logging.LogRecord) -> bool:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import ClassVar
 
-from outbox.endpoints.faults import OUT_OF_RESOURCES, is_our_shortage, unopened
+from outbox.endpoints.faults import OUT_OF_RESOURCES, cannot_open_secrets, is_out_of_resources
 from outbox.endpoints.kinds import Target, open_target
 from outbox.errors import InvalidEvent
 from outbox.model.endpoint import Endpoint
@@ -25,7 +25,7 @@ class Client(ABC):
 
     def __init__(self, endpoint: Endpoint, target: Target, settings: Settings) -> None:
         self.timeout = endpoint.timeout or settings.request_timeout
-        self.users = 0
+        self.in_flight = 0
         self.idle_timer: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -79,8 +79,8 @@ class ClientSender:
                 target = open_target(endpoint, self._box)
                 client = self._clients[key] = self.client_class(endpoint, target, self._settings)
             except Exception as error:
-                return unopened(error)
-        client.users += 1
+                return cannot_open_secrets(error)
+        client.in_flight += 1
         if client.idle_timer:
             client.idle_timer.cancel()
         try:
@@ -89,11 +89,11 @@ class ClientSender:
             summary = f"{client.destination} cannot carry this event"
             return Reply(Outcome.REJECTED, summary, str(error))
         except Exception as error:
-            is_ours = is_our_shortage(error) or is_our_shortage(error.__context__)
+            is_ours = is_out_of_resources(error) or is_out_of_resources(error.__context__)
             return OUT_OF_RESOURCES if is_ours else client.failure(error, event)
         finally:
-            client.users -= 1
-            if not client.users and self._clients.get(key) is client:
+            client.in_flight -= 1
+            if not client.in_flight and self._clients.get(key) is client:
                 loop = asyncio.get_running_loop()
                 client.idle_timer = loop.call_later(client.idle_seconds, self._retire, key)
 

@@ -9,16 +9,16 @@ from outbox.model.reply import Outcome, Reply
 
 NO_LIBRARY = "the client library is not installed"
 OUT_OF_RESOURCES = Reply(Outcome.UNAVAILABLE, "the worker is out of open files or memory")
-_OUR_SHORTAGE = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+_RESOURCE_ERRORS = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
 
 
-def unopened(error: Exception) -> Reply:
+def cannot_open_secrets(error: Exception) -> Reply:
     detail = str(error) if isinstance(error, ConfigurationError) else type(error).__name__
     return Reply(Outcome.UNAVAILABLE, "cannot open the endpoint's secrets", detail)
 
 
-def is_our_shortage(error: BaseException | None) -> bool:
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUR_SHORTAGE
+def is_out_of_resources(error: BaseException | None) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _RESOURCE_ERRORS
 
 
 def missing_library(module: str, package: str) -> Reply | None:

@@ -50,7 +50,7 @@ _UNREACHABLE = {6, 7, 89, 133, 134, 202, 211, 9001}
 
 _MAX_DOUBTFUL = 3
 _MAX_WRAPPERS = 10
-_RETRY_WAIT = (0.005, 0.5)
+_RETRY_SECONDS = (0.005, 0.5)
 # After this long the delivery gives up its place in the worker, and waits in MongoDB.
 _TRY_FOR_SECONDS = 120.0
 
@@ -113,7 +113,7 @@ class Tries:
         """A doubt is settled however long that takes, or code that is too slow would never fail."""
         if not self.doubtful and time.monotonic() > self._give_up_at:
             raise MongoUnavailable(self._last_error)
-        return random.random() * backoff(self._failed, *_RETRY_WAIT)
+        return random.random() * backoff(self._failed, *_RETRY_SECONDS)
 
 
 def driver_error(error: BaseException | None) -> PyMongoError | None:

@@ -15,6 +15,7 @@ from outbox.leader.lease import Lease
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, LeaseLost
 from outbox.leader.term import Term
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.leader")
 
@@ -55,10 +56,7 @@ class CampaignRunner:
     @contextmanager
     def on_thread(self, action: Callable[[], object]) -> Iterator[Campaign]:
         run = contextvars.copy_context().run
-        thread = threading.Thread(
-            target=run, args=(self._compete, action), name="outbox-campaign", daemon=True
-        )
-        thread.start()
+        thread = start_thread("outbox-campaign", run, self._compete, action)
         try:
             yield self._state
         finally:

@@ -11,6 +11,7 @@ from outbox.leader.backend import MAX_CANDIDATES, Candidate, CandidateRegistry
 from outbox.leader.lease import RENEW_AFTER_SHARE
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, backend_call
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.leader")
 
@@ -57,9 +58,7 @@ class Candidacy:
             while not stop.wait(self._options.candidate_time * RENEW_AFTER_SHARE):
                 self.try_register()
 
-        thread = threading.Thread(target=refresh, name="outbox-candidacy", daemon=True)
-        thread.start()
-        return thread
+        return start_thread("outbox-candidacy", refresh)
 
     @contextmanager
     def registered(self) -> Iterator[None]:

@@ -22,6 +22,7 @@ from outbox.leader.lease import (
 from outbox.leader.metrics import TALLY
 from outbox.leader.options import ElectionOptions
 from outbox.leader.outcomes import BackendError, Elected, LeaseLost, T, backend_call
+from outbox.threads import start_thread
 
 log = logging.getLogger("outbox.leader")
 
@@ -146,9 +147,7 @@ class Term:
             asked_at = self._confirm()
         self.lease = self._lease_from(asked_at)
         if options.renew:
-            threading.Thread(
-                target=self._renew, args=(self.lease, asked_at), name="outbox-lease", daemon=True
-            ).start()
+            start_thread("outbox-lease", self._renew, self.lease, asked_at)
         if self._candidacy:
             self._candidacy_thread = self._candidacy.keep_registered(self._closed)
 

@@ -23,14 +23,14 @@ from outbox.model.names import (
 from outbox.model.payload import JSON_TYPE, default_content_type, to_body, to_json
 
 # Ignoring a misspelling of one of these would change what is sent, where or when.
-_DECISIVE = (
+_PRODUCERS_FIELDS = (
     *("routingKey", "payload", "eventId", "exchange", "tenant", "contentType", "headers"),
     *("orderingKey", "notBefore", "expiresAt", "seq"),
 )
-_BY_SPELLING = {name.lower(): name for name in _DECISIVE}
+_BY_SPELLING = {name.lower(): name for name in _PRODUCERS_FIELDS}
 KNOWN_FIELDS = frozenset(
     (
-        *_DECISIVE,
+        *_PRODUCERS_FIELDS,
         *("_id", "status", "createdAt", "outbox", "claimToken"),
         *("claimExpiresAt", "lastError", "finishedAt", "retainFrom"),
         *("byTenant", "filteredBy", "payloadErasedAt"),

@@ -32,6 +32,7 @@ class Hints(NamedTuple):
                 returned |= report.due_in is not None
                 continue
             _, delivery_id, token = report.claim
-            heir = report.successor[1:] if report.successor else ()
-            ended.append(Ended(delivery_id, token, not report.succeeded, report.unsettled, *heir))
+            successor = report.successor[1:] if report.successor else ()
+            failed = not report.succeeded
+            ended.append(Ended(delivery_id, token, failed, report.unsettled, *successor))
         return cls(ended=ended, returned=returned)

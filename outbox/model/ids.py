@@ -23,7 +23,7 @@ class RisingIds:
         self._last = 0
 
     def take(self) -> ObjectId:
-        # The end is the fraction of the second. A counter would tell of other tenants' traffic.
+        # An id ends with the fraction of the second: a counter would reveal others' traffic.
         seconds, fraction = divmod(int(self._clock() * 2**24), 2**24)
         earliest = seconds << 64 | self._process | fraction
         with self._lock:

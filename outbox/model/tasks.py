@@ -22,8 +22,8 @@ TaskState = Literal["failed", "running", "waiting", "scheduled", "cancelled", "s
 STATES: tuple[TaskState, ...] = get_args(TaskState)
 OPEN_STATES = STATES[1:4]
 
-_MARK = "task"
-_DIGEST = 10
+_TASK_PREFIX = "task"
+_DIGEST_LENGTH = 10
 
 
 class TaskMessage(NamedTuple):
@@ -57,21 +57,24 @@ def first_step_id(flow: str, position: int, *, leads_to_flow: bool) -> str:
 
 
 def lacks_last_step(flow: str, event_ids: Collection[str]) -> bool:
-    """So it stays if a step raised `Ignore`, or if the result backend lost a chord's count."""
+    """Whether the flow's last step has yet to be stored.
+
+    It never is if a step raised `Ignore`, or if the result backend lost a chord's count.
+    """
     is_expected = first_step_id(flow, 0, leads_to_flow=True) in event_ids
     return is_expected and not any(id_.startswith(f"{flow}:{flow}") for id_ in event_ids)
 
 
 @lru_cache(maxsize=4096)
 def digest(name: str) -> str:
-    return hashlib.blake2b(name.encode(), digest_size=_DIGEST // 2).hexdigest()
+    return hashlib.blake2b(name.encode(), digest_size=_DIGEST_LENGTH // 2).hexdigest()
 
 
 def task_endpoint_id(name: str, queue: str) -> str:
-    return _MARK + digest(queue) + digest(name)
+    return _TASK_PREFIX + digest(queue) + digest(name)
 
 
 def digests_in(id_: str) -> tuple[str, str] | None:
     """Return the digests of the queue and the name, given a task's endpoint id or delivery id."""
-    _, mark, digests = id_.partition(_MARK)  # All other ids are hexadecimal.
-    return (digests[:_DIGEST], digests[_DIGEST:]) if mark else None
+    _, mark, digests = id_.partition(_TASK_PREFIX)  # All other ids are hexadecimal.
+    return (digests[:_DIGEST_LENGTH], digests[_DIGEST_LENGTH:]) if mark else None

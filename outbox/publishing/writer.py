@@ -40,7 +40,7 @@ class Writer:
         # PyMongo has no public way to ask for the session of `with session.bind()`.
         self._bound_session = db.client._get_bound_session
         self._server: Server | None = None
-        self._twin: Writer | None = None
+        self._other_clients_writer: Writer | None = None
 
     def write(self, drafts: Sequence[Draft], session: Any) -> Steps[set[int]]:
         """Store the events that are new, and return their positions."""
@@ -49,7 +49,7 @@ class Writer:
         client = self._db.client
         session = session or ambient.session_for(client) or self._bound_session()
         if session is not None and session.client is not client and session.client == client:
-            return (yield from self._through(session.client).write(drafts, session))
+            return (yield from self._writer_for(session.client).write(drafts, session))
         in_transaction = session is not None and session.in_transaction
         if self._server is None:
             self._server = yield from preflight(
@@ -77,12 +77,12 @@ class Writer:
         exact = {"tenant": document["tenant"]} if self._server == "mongos" else {}
         return _same_event(document) | exact
 
-    def _through(self, client: Any) -> "Writer":
+    def _writer_for(self, client: Any) -> "Writer":
         """A session works only with its own client, such as the one that handlers get."""
-        twin = self._twin
-        if twin is None or twin._db.client is not client:
-            twin = self._twin = Writer(client[self._db.name], self._prefix)
-        return twin
+        writer = self._other_clients_writer
+        if writer is None or writer._db.client is not client:
+            writer = self._other_clients_writer = Writer(client[self._db.name], self._prefix)
+        return writer
 
     def _write_one_in_transaction(self, draft: Draft, session: Any) -> Steps[set[int]]:
         """Most calls come here. A bare command costs least, and a transaction retries no write."""

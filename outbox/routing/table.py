@@ -39,12 +39,12 @@ class _Exchange:
         if self._kind == ExchangeType.TOPIC or binding.declared:
             self._by_pattern.add(binding.key, binding)
         else:
-            self._by_key.setdefault(self._slot(binding.key), []).append(binding)
+            self._by_key.setdefault(self._lookup_key(binding.key), []).append(binding)
 
     def match(self, key: str) -> list[Binding]:
-        return self._by_pattern.match(key) + self._by_key.get(self._slot(key), [])
+        return self._by_pattern.match(key) + self._by_key.get(self._lookup_key(key), [])
 
-    def _slot(self, key: str) -> str:
+    def _lookup_key(self, key: str) -> str:
         return key if self._kind == ExchangeType.DIRECT else ""
 
 

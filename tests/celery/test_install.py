@@ -155,7 +155,7 @@ def test_a_restart_that_fails_is_tried_again_and_never_reaches_the_workers_loop(
     crashed, running = Mock(**{"poll.return_value": -9}), Mock(**{"poll.return_value": None})
     popen = Mock(side_effect=[crashed, OSError(errno.ENOMEM, "out of memory"), running])
     monkeypatch.setattr(children, "subprocess", Mock(Popen=popen))
-    monkeypatch.setattr(installing, "_RESTART_WAIT", (0.001, 0.001))
+    monkeypatch.setattr(installing, "_RESTART_SECONDS", (0.001, 0.001))
     step = installing.OutboxProcess(None)
     step._launch = None
     step._spawn()

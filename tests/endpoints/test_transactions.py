@@ -68,7 +68,7 @@ def submit(request, db, outbox, app):
 
 
 def test_no_outage_costs_an_attempt(db, submit, drain, fail, caplog, monkeypatch):
-    monkeypatch.setattr(transactions, "_RETRY_WAIT", (0, 0))
+    monkeypatch.setattr(transactions, "_RETRY_SECONDS", (0, 0))
     insert = {"command": "insert", "namespace": f"{db.name}.entries"}
     commit = {"command": "commitTransaction"}
     outages = [insert | {"errorCode": code, "errorLabels": []} for code in (290, 11601, 50, 133)]

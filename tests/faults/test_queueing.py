@@ -4,7 +4,7 @@ import time
 
 import redis
 
-from outbox.celery.transport.connection import MAX_WAITING_TICKS
+from outbox.celery.transport.options import MAX_WAITING_TICKS
 from tests.support.waiting import wait_for
 
 

@@ -5,7 +5,6 @@ its consumer choose alike. Hence every process uses the first broker that works,
 an earlier one when that works again. Kombu's own failover leaves each connection where it lands.
 """
 
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +15,16 @@ import kombu
 from amqp.exceptions import ChannelError
 from kombu import Producer, Queue
 
-from outbox.celery.transport.options import MAX_WAITING_TICKS as MAX_WAITING_TICKS
-from outbox.celery.transport.options import broker_urls, connection_arguments, label
+from outbox.celery.transport.options import (
+    MAX_WAITING_TICKS,
+    broker_urls,
+    connection_arguments,
+    label,
+)
 from outbox.settings import Settings
+from outbox.threads import start_thread
 
-_PROBE_INTERVAL = 2.0
+_PROBE_SECONDS = 2.0
 # By URL, on the monotonic clock. A silent broker must not cost each new connection a timeout.
 _failed_at: dict[str, float] = {}
 
@@ -30,7 +34,7 @@ class Connection(kombu.Connection):  # type: ignore[misc]
 
     # Celery then limits the prefetch for each consumer. Quorum queues refuse a global limit.
     qos_semantics_matches_spec = True
-    _outranked = False
+    _preferred_works = False
     _probe_after = float("inf")
 
     def get_transport_cls(self) -> Any:
@@ -56,18 +60,18 @@ class Connection(kombu.Connection):  # type: ignore[misc]
     def watch(self, settings: Settings, preferred: Sequence[str]) -> None:
         """Name the brokers that come before this one in the failover list."""
         self._settings, self._preferred = settings, preferred
-        self._probe_after = time.monotonic() + _PROBE_INTERVAL
+        self._probe_after = time.monotonic() + _PROBE_SECONDS
 
-    def is_outranked(self) -> bool:
+    def should_fail_back(self) -> bool:
         """Whether a preferred broker works again. The probe runs on a thread: this never waits."""
         if time.monotonic() > self._probe_after:
             self._probe_after = float("inf")
-            threading.Thread(target=self._probe, name="outbox-broker-probe", daemon=True).start()
-        return self._outranked
+            start_thread("outbox-broker-probe", self._probe)
+        return self._preferred_works
 
     def _probe(self) -> None:
-        self._outranked = any(_works(self._settings, url) for url in self._preferred)
-        self._probe_after = time.monotonic() + _PROBE_INTERVAL
+        self._preferred_works = any(_works(self._settings, url) for url in self._preferred)
+        self._probe_after = time.monotonic() + _PROBE_SECONDS
 
 
 def connect(settings: Settings, *, heartbeat: float | None = None, once: bool = True) -> Connection:
@@ -101,7 +105,7 @@ class LazyProducer:
 
     def get(self) -> Any:
         connection = self._producer and self._producer.connection
-        if isinstance(connection, Connection) and connection.is_outranked():
+        if isinstance(connection, Connection) and connection.should_fail_back():
             self.close()
         if self._producer is None:
             self._producer = self._open()

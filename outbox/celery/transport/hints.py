@@ -20,6 +20,7 @@ from outbox.model.delivery import Claim
 from outbox.model.hints import Hints
 from outbox.model.job import Report
 from outbox.settings import Settings
+from outbox.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,7 @@ class HintChannel:
         self._unsent: queue.SimpleQueue[Hints] = queue.SimpleQueue()
         self._has_news, self._is_urgent = threading.Event(), threading.Event()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="outbox-hints", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("outbox-hints", self._run)
 
     def started(self, claims: Sequence[Claim]) -> None:
         self.send(Hints(started=[claim.delivery_id for claim in claims]))
@@ -83,7 +83,7 @@ class HintChannel:
                 tell(_READER.validate_json(message.body))
 
         with Consumer(connection.default_channel, [own], no_ack=True, on_message=on_message):
-            while not (ended.is_set() or connection.is_outranked()):
+            while not (ended.is_set() or connection.should_fail_back()):
                 try:
                     connection.drain_events(timeout=0.5)
                     heard_at = time.monotonic()

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ DELIVER_TASK = "outbox.deliver"
 POLL_TASK = "outbox.poll"
 RECOVER_TASK = "outbox.recover"
 
-_CHUNK = 500
+_CLAIMS_PER_SEND = 500
 # Recovery may queue this many messages, or two for each open claim if that is more.
 _SMALL_QUEUE = 100
 _BODY = b'[%s,{},{"callbacks":null,"errbacks":null,"chain":null,"chord":null}]'
@@ -43,18 +44,9 @@ class KombuPublisher:
     def publish(self, claims: Sequence[Claim]) -> dict[str, Exception]:
         """Returns the errors by delivery id. A message whose publish failed may still arrive."""
         errors: dict[str, Exception] = {}
-        for start in range(0, len(claims), _CHUNK):
-            chunk = claims[start : start + _CHUNK]
+        for start in range(0, len(claims), _CLAIMS_PER_SEND):
             try:
-                try:
-                    was_open = self._producer.is_open
-                    errors |= self._send(chunk)
-                except Exception:
-                    if not was_open:
-                        raise
-                    # An idle connection may have gone stale. A repeated message does nothing.
-                    self.close()
-                    errors |= self._send(chunk)
+                errors |= self._send_or_reconnect(claims[start : start + _CLAIMS_PER_SEND])
             except Exception as error:
                 self.close()
                 cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
@@ -74,6 +66,14 @@ class KombuPublisher:
         connection = connect(self._settings)
         self._queue(connection.default_channel).declare()
         return Producer(connection)
+
+    def _send_or_reconnect(self, claims: Sequence[Claim]) -> dict[str, Exception]:
+        """An idle connection may have gone stale. A repeated message does nothing."""
+        if self._producer.is_open:
+            with suppress(Exception):
+                return self._send(claims)
+            self.close()
+        return self._send(claims)
 
     def _send(self, claims: Sequence[Claim]) -> dict[str, Exception]:
         producer = self._producer.get()

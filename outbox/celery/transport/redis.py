@@ -15,7 +15,7 @@ from kombu.transport import redis as base
 from kombu.utils.json import dumps
 from pydantic_core import from_json, to_json
 
-_FETCH = 200
+_MAX_FETCH = 200
 
 
 class Channel(base.Channel):  # type: ignore[misc]
@@ -81,7 +81,7 @@ class Channel(base.Channel):  # type: ignore[misc]
         room = self.qos.can_consume_max_estimate()
         if queue.endswith(".deliver") and room != 0 and not self._closing:
             key = self.global_keyprefix + queue
-            items: Any = self._plain_client.rpop(key, min(room or _FETCH, _FETCH)) or []
+            items: Any = self._plain_client.rpop(key, min(room or _MAX_FETCH, _MAX_FETCH)) or []
             for position, item in enumerate(items):
                 if queue not in self.active_queues:  # the last message made the worker cancel it
                     self._plain_client.rpush(key, *reversed(items[position:]))

@@ -67,7 +67,7 @@ class Link:
             broker.url,
             connect_timeout=self._timeout,
             ssl=self._tls(),
-            transport_options={**broker.transport_options, **self._bounds()},
+            transport_options={**broker.transport_options, **self._required_options()},
         )
         # One try for each of the URLs that ";" separates.
         connection.ensure_connection(
@@ -100,7 +100,7 @@ class Link:
     def _on_return(self, *_: object) -> None:
         self._returned = True
 
-    def _bounds(self) -> dict[str, Any]:
+    def _required_options(self) -> dict[str, Any]:
         seconds = self._timeout
         if self._broker.is_amqp:
             return {"confirm_publish": True}

@@ -46,14 +46,14 @@ class _BrokerClient(Client):
         super().__init__(endpoint, target, settings)
         self._endpoint_id = endpoint.id
         self._broker = broker = read_broker(target)
-        self._library = _LIBRARIES.get(re.split("[+:]", broker.url)[0].lower())  # until it is found
+        self._library_to_check = _LIBRARIES.get(re.split("[+:]", broker.url)[0].lower())
         self._threads = ThreadPoolExecutor(LINKS_PER_ENDPOINT, "outbox-broker")
-        self._free = [Link(broker, settings, self.timeout) for _ in range(LINKS_PER_ENDPOINT)]
+        self._free_links = [Link(broker, settings, self.timeout) for _ in range(LINKS_PER_ENDPOINT)]
 
     async def send(self, event: Event) -> Reply:
-        if self._library and (missing := missing_library(*self._library)):
+        if self._library_to_check and (missing := missing_library(*self._library_to_check)):
             return missing
-        self._library = None
+        self._library_to_check = None
         message = build_message(self._endpoint_id, self._broker, event)
         return await self.on_thread(self._threads, partial(self._publish, message))
 
@@ -65,15 +65,15 @@ class _BrokerClient(Client):
 
     async def close(self) -> None:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
-        await asyncio.gather(*(asyncio.to_thread(link.close) for link in self._free))
+        await asyncio.gather(*(asyncio.to_thread(link.close) for link in self._free_links))
 
     def _publish(self, message: dict[str, Any]) -> Reply:
-        link = self._free.pop()
+        link = self._free_links.pop()
         try:
             if link.publish(message):
                 return Reply(Outcome.SUCCEEDED, "published")
         finally:
-            self._free.append(link)
+            self._free_links.append(link)
         if self._broker.task:
             return Reply(Outcome.FAILED, "the queue does not exist", "start a worker for it")
         return Reply(Outcome.DECLINED, "no queue is bound for the routing key")

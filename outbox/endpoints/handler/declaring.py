@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from outbox.endpoints.handler.celery_app import TASK_HANDLER
-from outbox.endpoints.handler.releases import declaration_of, endpoint_fields, in_force, reviewed
+from outbox.endpoints.handler.releases import declaration_of, endpoint_fields, in_force, updated
 from outbox.errors import ConfigurationError
 from outbox.handlers import Handler, handler_key
 from outbox.model.endpoint import Endpoint
@@ -71,7 +71,7 @@ class Declarations:
         if (own := self._own.get(handler_key(endpoint.tenant, endpoint.name))) is None:
             return True  # A worker that started at the same moment has moved it to every tenant.
         now = store.clock.now()
-        if (declarations := reviewed(stored, own, is_live, now)) != stored:
+        if (declarations := updated(stored, own, is_live, now)) != stored:
             store.endpoints.redeclare(endpoint, declarations, endpoint_fields(declarations))
             return False
         # Every worker does this, which makes up for one that died after it changed the endpoint.

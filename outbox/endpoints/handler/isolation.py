@@ -24,9 +24,9 @@ from outbox.threads import LoopThread
 
 MAX_CHILDREN = 4
 # A pause, a delete, an expiry or a stop is not seen by a job that waits, so it waits no longer.
-_WAIT_FOR_CHILD = 2.0
-_QUARANTINE = 120.0
-_START_ALLOWANCE = 60.0
+_CHILD_WAIT_SECONDS = 2.0
+_QUARANTINE_SECONDS = 120.0
+_CHILD_START_SECONDS = 60.0
 
 
 class IsolatedRunner:
@@ -44,7 +44,7 @@ class IsolatedRunner:
     async def call(self, key: str, job: Job) -> Reply | None:
         """Return None if the handler was not called, and its claim is to be handed back."""
         try:
-            await asyncio.wait_for(self._free_children.acquire(), _WAIT_FOR_CHILD)
+            await asyncio.wait_for(self._free_children.acquire(), _CHILD_WAIT_SECONDS)
         except TimeoutError:
             return None
         seconds = (job.endpoint and job.endpoint.timeout) or self._settings.handler_timeout
@@ -54,9 +54,9 @@ class IsolatedRunner:
             with self._children.borrow() as child:
                 await child.send((key, job))
                 answer: Awaitable[Reply | None] = child.receive()
-                return await asyncio.wait_for(answer, seconds + _START_ALLOWANCE)
+                return await asyncio.wait_for(answer, seconds + _CHILD_START_SECONDS)
         except ChildEnded as end:
-            self._quarantined_until[key] = time.monotonic() + _QUARANTINE
+            self._quarantined_until[key] = time.monotonic() + _QUARANTINE_SECONDS
             return Reply(Outcome.INTERRUPTED, f"the handler's process crashed with code {end.code}")
         except TimeoutError:
             return Reply(Outcome.INTERRUPTED, "the handler's process stopped answering")

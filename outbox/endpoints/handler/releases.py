@@ -49,7 +49,7 @@ def declaration_of(handler: Handler) -> Declaration:
     return Declaration(id=id_, exchange=handler.exchange, keys=keys, fields=fields)
 
 
-def reviewed(
+def updated(
     stored: Sequence[Declaration], own: Declaration, is_live: Callable[[str], bool], now: datetime
 ) -> list[Declaration]:
     """Return the list as it should be, seen by a worker that has the declaration `own`."""

@@ -93,8 +93,8 @@ class HandlerRunner:
         if self._client is not None:
             await asyncio.wrap_future(self._threads.submit(self._client.close))
         if self._async_client is not None:
-            closing = asyncio.run_coroutine_threadsafe(self._async_client.close(), self._its_loop)
-            await asyncio.wrap_future(closing)
+            close = self._async_client.close()
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(close, self._client_loop))
         if self._loop is not None:
             self._loop.stop()
 
@@ -183,7 +183,7 @@ class HandlerRunner:
             return self._their_clients[handler.client]
         if handler.transactional and self._async_client is None:
             self._async_client = AsyncJoiningClient(**self._client_arguments)
-            self._its_loop = asyncio.get_running_loop()
+            self._client_loop = asyncio.get_running_loop()
         return self._async_client
 
     def _keep(self, handler: Handler, source: Callable[[], Any], client: Any, kind: type) -> None:

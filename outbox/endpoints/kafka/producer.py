@@ -13,6 +13,7 @@ from confluent_kafka import KafkaException, Producer
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
 from outbox.model.customers import key_for_brokers
 from outbox.model.event import Event
+from outbox.threads import start_thread
 
 DEFAULT_MAX_MESSAGE_BYTES = 1_048_588  # A broker has the same default.
 _POLL_SECONDS = 0.2
@@ -66,7 +67,7 @@ class TopicProducer:
         self._client: asyncio.Future[Any] = self._loop.create_future()
         self._closing = threading.Event()
         self._closed: asyncio.Future[None] = self._loop.create_future()
-        threading.Thread(target=self._run, args=(config,), name="outbox-kafka", daemon=True).start()
+        start_thread("outbox-kafka", self._run, config)
 
     async def produce(self, event: Event) -> None:
         """Return once all in-sync replicas have the message, or raise `KafkaException`."""

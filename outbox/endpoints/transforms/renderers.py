@@ -30,7 +30,7 @@ T = TypeVar("T")
 MAX_CHILDREN = 4
 MAX_CPU_SECONDS = 1.0
 
-# A worker does not import this module, which would load Liquid.
+# Only the child imports this module, so that a worker never loads Liquid.
 _MODULE = "outbox.endpoints.transforms.template"
 _ROOT = str(Path(__file__).parents[3])
 _CHILDREN_PER_TENANT = 2
@@ -38,8 +38,8 @@ _BATCH_EVENTS = 64
 _BATCH_BYTES = 1024 * 1024
 _SLOW_TURN_SECONDS = 0.2
 _SLOW_FOR_SECONDS = 60.0
-# By the signal that ended the child.
-_TEMPLATES_FAULTS: dict[int, str] = {
+# If one of these signals ends the child, the template is to blame.
+_FAULT_BY_SIGNAL: dict[int, str] = {
     signal.SIGPROF: (
         f"it took over {MAX_CPU_SECONDS:g}s of processor time, plus 5s for each MiB of payload"
     ),
@@ -61,7 +61,7 @@ class _Job(NamedTuple):
             self.done.set_result(result)
 
 
-class Budget(Protocol):
+class OutputBudget(Protocol):
     """Says whether there is memory for more of an endpoint's output."""
 
     def may_render(self, endpoint_id: str) -> bool: ...
@@ -72,7 +72,7 @@ class Budget(Protocol):
 class Renderers:
     """Make and use it on one event loop. Children start when they are first needed."""
 
-    def __init__(self, budget: Budget | None = None) -> None:
+    def __init__(self, budget: OutputBudget | None = None) -> None:
         self._budget = budget
         self._waiting: dict[tuple[str, str], deque[_Job]] = {}  # by tenant and endpoint id
         self._slow_until: dict[tuple[str, str], float] = {}
@@ -144,9 +144,9 @@ class Renderers:
                     if is_last:
                         return float(spent)
         except ChildEnded as end:
-            if -end.code not in _TEMPLATES_FAULTS:
+            if -end.code not in _FAULT_BY_SIGNAL:
                 raise
-            jobs.popleft().finish(_TEMPLATES_FAULTS[-end.code])
+            jobs.popleft().finish(_FAULT_BY_SIGNAL[-end.code])
             return MAX_CPU_SECONDS
 
 

@@ -26,8 +26,8 @@ from outbox.endpoints.transforms.values import from_json, to_text
 # Each limit grows with the payload, so that a large event gets the same template through.
 CPU_SECONDS_PER_MIB = 5
 MAX_MEMORY, MEMORY_PER_BYTE = 512 * 1024 * 1024, 100
-MAX_LOOP_ITERATIONS = 100_000  # and one for each byte
-OUTPUT_ALLOWANCE = 256 * 1024  # bytes, beyond twice the payload's size
+MAX_LOOP_ITERATIONS = 100_000  # Each byte of the payload allows one more.
+EXTRA_OUTPUT_BYTES = 256 * 1024  # The output may have this much beyond twice the payload.
 # After this much work the child leaves the rest of a batch, so that another tenant gets a turn.
 TURN_SECONDS = 0.05
 TURN_BYTES = 1024 * 1024
@@ -87,7 +87,7 @@ def find_mistake(source: str) -> str | None:
 
 def render(source: str, body: bytes, event: dict[str, Any]) -> tuple[bytes, str]:
     """The new body and its content type, which the template may assign to `content_type`."""
-    template, output = parse(source), _Output(OUTPUT_ALLOWANCE + 2 * len(body))
+    template, output = parse(source), _Output(EXTRA_OUTPUT_BYTES + 2 * len(body))
     now = datetime.now(UTC).isoformat().replace("+00:00", "Z")
     variables = {"payload": _read_payload(body), "event": _Fields(event)}
     context = _Context(template, globals=variables | {"now": now, "today": now[:10]})

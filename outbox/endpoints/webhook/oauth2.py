@@ -13,7 +13,7 @@ from urllib.parse import quote_plus, urlencode
 from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import Response
 
-MAX_ANSWER = 64 * 1024
+MAX_ANSWER_BYTES = 64 * 1024
 DEFAULT_LIFETIME_SECONDS = 3600.0
 _RENEW_EARLY_SECONDS = 30.0
 _TOKEN = re.compile(r"[!-~]{1,16384}")
@@ -102,10 +102,10 @@ class AccessTokens:
             headers["Authorization"] = f"Basic {basic}"
         body = b""
         with closing(await post(form.encode(), headers)) as response:
-            while len(body) <= MAX_ANSWER and (chunk := await response.content.readany()):
+            while len(body) <= MAX_ANSWER_BYTES and (chunk := await response.content.readany()):
                 body += chunk
         with suppress(ValueError, RecursionError):
-            if isinstance(answer := json.loads(body[:MAX_ANSWER]), dict):
+            if isinstance(answer := json.loads(body[:MAX_ANSWER_BYTES]), dict):
                 return response.status, answer
         # A page that is not JSON may be an error, but a successful one may hold a token.
         said = " ".join(body.decode(errors="replace").split()) if response.status >= 400 else ""

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from outbox.endpoints.faults import OUT_OF_RESOURCES, is_our_shortage
+from outbox.endpoints.faults import OUT_OF_RESOURCES, is_out_of_resources
 from outbox.endpoints.redaction import Redactor
 from outbox.endpoints.webhook.connections import AddressRefused
 from outbox.endpoints.webhook.oauth2 import TokenRefused
@@ -111,7 +111,7 @@ def _diagnose(error: Exception, proxy: URL | None) -> tuple[Outcome, str, str]:
         if "HANDSHAKE_FAILURE" in reason:  # all that TLS 1.2 says of a missing certificate
             reason = "the receiver may demand a client certificate, or other ciphers"
         return Outcome.FAILED, "TLS failed", reason
-    if is_our_shortage(cause):
+    if is_out_of_resources(cause):
         return Outcome.UNAVAILABLE, OUT_OF_RESOURCES.summary, reason
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return Outcome.FAILED, f"the proxy answered HTTP {error.status}", ""

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 
 import aiohttp
 
-from outbox.endpoints.faults import unopened
+from outbox.endpoints.faults import cannot_open_secrets
 from outbox.endpoints.webhook.connections import AddressRefused, Connections, Response
 from outbox.endpoints.webhook.replies import (
     PROXY_LOGIN_REFUSED,
@@ -51,7 +51,7 @@ class WebhookSender:
         try:
             template = self._templates(endpoint.id, endpoint.sealed or b"")
         except Exception as error:
-            return unopened(error)
+            return cannot_open_secrets(error)
         if endpoint.tenant == EVERY_TENANT:
             event = replace(event, headers=headers_for_staff(event))
         seconds = endpoint.timeout or self._timeout

@@ -7,7 +7,6 @@ a transaction pooler may send each one over another connection.
 import hashlib
 import json
 import math
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from outbox.leader.backends.record import Record, RecordLeases
 from outbox.leader.options import checked_label
 from outbox.leader.outcomes import T
 from outbox.model.durations import Duration
+from outbox.threads import start_thread
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Connection, Engine, Table
@@ -111,7 +111,7 @@ class SqlLeases(RecordLeases):
             except Exception as error:
                 answer.set_exception(error)
 
-        threading.Thread(target=run, name="outbox-sql-lease", daemon=True).start()
+        start_thread("outbox-sql-lease", run)
         if not wait([answer], self._timeout).done:
             raise TimeoutError(f"the database did not answer in {self._timeout:g} s")
         return answer.result()

@@ -134,7 +134,7 @@ def test_a_server_that_answers_201_and_does_not_decode_the_login(rig, stored, re
     [
         ((401, {}, '{"error": "invalid_client hunter2 &"}'), "HTTP 401 invalid_client ***"),
         ((200, {}, '{"access_token": "a\\r\\nb: c"}'), "access_token"),
-        ((200, {}, " " * oauth2.MAX_ANSWER + '{"access_token": "a"}'), "access_token"),
+        ((200, {}, " " * oauth2.MAX_ANSWER_BYTES + '{"access_token": "a"}'), "access_token"),
         ((302, {"Location": "/elsewhere"}, ""), "HTTP 302"),
         ((200, {}, '{"error": "invalid_code"}'), "HTTP 200 invalid_code"),
         ((400, {}, '{"error": "a", "error_description": "No scope b"}'), "400 a: No scope b"),
