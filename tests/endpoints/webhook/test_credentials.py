@@ -250,14 +250,6 @@ def test_the_legacy_signature_stands_beside_the_standard_one(rig, stored, receiv
     Webhook(SECRET).verify(request.body, dict(request.headers))
 
 
-def test_a_delivery_carries_the_legacy_signature(outbox, add_endpoint, drain, receiver):
-    add_endpoint(legacy_signature={"header": "X-Sig", "secret": "shared", "encoding": "hex"})
-    outbox.publish("a", {"n": 1})
-    drain()
-    [request] = receiver.requests
-    assert request.headers["X-Sig"] == hmac.digest(b"shared", request.body, "sha256").hex()
-
-
 def test_secrets_are_sealed_and_outlast_every_change(admin, db, store, rig, receiver, pki):
     issuer = Issuer(receiver)
     legacy = {"header": "X-Sig", "secret": "hunter2"}

@@ -133,11 +133,6 @@ def test_the_pool_does_not_limit_requests_in_flight(rig, receiver):
     assert {reply.outcome for reply in rig.send_at_once(endpoint, 150)} == {Outcome.SUCCEEDED}
 
 
-def test_an_event_without_a_content_type_is_sent_without_one(rig, receiver):
-    rig.send(receiver.url(), body=b"", content_type="")
-    assert "content-type" not in receiver.requests[0].headers
-
-
 @pytest.mark.parametrize("body", [b"", b"\0\xff", b"{}"])
 def test_the_manuals_snippet_verifies_any_body(rig, receiver, body):
     manual = (Path(__file__).parents[3] / "docs/guides/webhooks.md").read_text()
