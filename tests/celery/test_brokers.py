@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 
@@ -211,6 +212,13 @@ def test_rabbitmq_with_a_private_authority(tmp_path):
         url = f"amqps://guest:guest@localhost:{port}//"
         assert "OUTBOX_CA_FILE" in problem(url, broker_timeout=30)
         assert problem(url, ca_file=authority, broker_timeout=30) is None
+
+
+def test_a_broker_that_is_silent_in_the_tls_handshake_is_given_up():
+    # The socket closes first, which frees the thread if it still waits.
+    with ThreadPoolExecutor(1) as pool, socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"amqps://127.0.0.1:{silent.getsockname()[1]}//"
+        assert "timed out" in pool.submit(problem, url, broker_timeout=0.2).result(20)
 
 
 def test_the_check_names_what_is_wrong_with_redis(new_redis, monkeypatch):

@@ -102,7 +102,9 @@ def _amqp_tls(settings: Settings, url: str, given: Any) -> Any:
         system = ssl.get_default_verify_paths()
         private = settings.ca_file.read_text("ascii", "ignore")
         context |= {"cafile": system.cafile, "capath": system.capath, "cadata": private}
-    return {"context": context, "server_hostname": _parts(url)["hostname"]}
+    # py-amqp sets a timeout only after it has wrapped the socket, and then makes the handshake.
+    hostname = _parts(url)["hostname"]
+    return {"context": context, "server_hostname": hostname, "do_handshake_on_connect": False}
 
 
 def _sentinel_options(
