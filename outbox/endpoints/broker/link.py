@@ -71,6 +71,7 @@ class Link:
         )
         # One try for each of the URLs that ";" separates.
         connection.ensure_connection(
+            errback=self._forget_server_name,
             max_retries=max(len(connection.alt) - 1, 0),
             interval_start=0,
             interval_step=0,
@@ -88,6 +89,11 @@ class Link:
         else:
             channel.queue_declare(broker.routing_key)
         self._producer = Producer(channel, auto_declare=False)
+
+    def _forget_server_name(self, *_: object) -> None:
+        """Kombu would check the next broker's certificate against the name of the first."""
+        if self._broker.url.startswith("amqps://"):
+            self._connection.ssl["server_hostname"] = None
 
     def _is_bound(self, routing_key: str) -> bool:
         """Kombu's emulated exchanges ignore `mandatory`, and drop what matches no binding."""

@@ -5,6 +5,7 @@ import base64
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import uuid
@@ -185,6 +186,17 @@ def test_a_brokers_certificate_must_be_for_its_name(make_rig, tmp_path, scheme):
         target = celery_target(f"{scheme}://127.0.0.1:{server.port}/0", "shop.book")
         reply = rig.send(rig.endpoint(target, Kind.CELERY))
     assert (reply.outcome, "mismatch" in reply.detail) == (Outcome.FAILED, True), reply
+
+
+def test_each_broker_of_a_failover_list_is_verified_by_its_own_name(rig, tmp_path, monkeypatch):
+    look_up, names = socket.getaddrinfo, []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest: look_up("127.0.0.1", *rest))
+    _, untrusted = local_tls(tmp_path, "broker.test")
+    untrusted.sni_callback = lambda connection, name, context: names.append(name)
+    with raw_server(lambda *_: False, untrusted) as server:
+        url = f"amqps://a.test:{server.port}//;amqps://b.test:{server.port}//"
+        rig.send(rig.endpoint(celery_target(url, "shop.book"), Kind.CELERY))
+    assert names == ["a.test", "b.test"]
 
 
 def test_a_frozen_broker_frees_its_threads_and_is_used_again(make_rig, server, url, name):
