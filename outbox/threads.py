@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -20,6 +21,17 @@ def start_thread(name: str, function: Callable[..., object], *arguments: Any) ->
     thread = threading.Thread(target=function, args=arguments, name=name, daemon=True)
     thread.start()
     return thread
+
+
+def resolve(future: asyncio.Future[T], value: T) -> None:
+    """Set a future's result from any thread, unless nobody waits for it any more."""
+
+    def set_result() -> None:
+        if not future.done():
+            future.set_result(value)
+
+    with suppress(RuntimeError):  # Its loop has closed.
+        future.get_loop().call_soon_threadsafe(set_result)
 
 
 class DaemonThreads(Executor):

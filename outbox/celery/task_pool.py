@@ -33,6 +33,7 @@ from outbox.model.tasks import TaskMessage
 from outbox.publishing.capture import capturing
 from outbox.settings import Settings
 from outbox.store import Store
+from outbox.threads import resolve
 
 # Quick tasks are started this many seconds of work ahead, so that they share their writes.
 _AHEAD_SECONDS = 0.1
@@ -93,7 +94,7 @@ class TaskPool:
     def _hand_back(self, task: _Task) -> None:
         with suppress(ValueError, IndexError):  # Celery has taken it.
             self._waiting.remove(task)
-            _resolve(task, None)
+            resolve(task.ended, None)
 
     # These run on Celery's thread, or on a thread of its pool.
 
@@ -196,7 +197,7 @@ class TaskPool:
             self._in_celery.pop(id_, None)
         if task.began_at:
             self._durations.append(time.monotonic() - task.began_at)
-        _resolve(task, reply)
+        resolve(task.ended, reply)  # If the engine has stopped, recovery takes over.
         if self._waiting:
             self.wake()
 
@@ -218,15 +219,6 @@ class _Consumer:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.pool._worker.consumer, name)
-
-
-def _resolve(task: _Task, reply: Reply | None) -> None:
-    def resolve() -> None:
-        if not task.ended.done():
-            task.ended.set_result(reply)
-
-    with suppress(RuntimeError):  # The engine has stopped, so recovery takes over.
-        task.ended.get_loop().call_soon_threadsafe(resolve)
 
 
 def _nothing(*_: Any) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import ssl
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from confluent_kafka import KafkaException, Producer
 from outbox.endpoints.headers import ROUTING_KEY_HEADER
 from outbox.model.customers import key_for_brokers
 from outbox.model.event import Event
-from outbox.threads import start_thread
+from outbox.threads import resolve, start_thread
 
 DEFAULT_MAX_MESSAGE_BYTES = 1_048_588  # A broker has the same default.
 _POLL_SECONDS = 0.2
@@ -86,7 +85,7 @@ class TopicProducer:
             value=event.body,
             key=key_for_brokers(event),
             headers=headers | ours,
-            on_delivery=lambda error, _: self._resolve(report, error),
+            on_delivery=lambda error, _: resolve(report, error),
         )
         if error := await report:
             raise KafkaException(error)
@@ -102,9 +101,9 @@ class TopicProducer:
             client = Producer(config | {"error_cb": self._note_error})
         except Exception as error:
             self.is_broken = True
-            self._resolve(self._client, error)
+            resolve(self._client, error)
         else:
-            self._resolve(self._client, client)
+            resolve(self._client, client)
             while not self._closing.is_set():
                 try:
                     client.poll(_POLL_SECONDS)
@@ -114,17 +113,8 @@ class TopicProducer:
             client.poll(0)
             del self._client  # This thread now holds the last reference, and does the slow close.
             del client
-        self._resolve(self._closed, None)
+        resolve(self._closed, None)
 
     def _note_error(self, error: Any) -> None:
         if error.name() != "_ALL_BROKERS_DOWN":  # This one follows the error that says why.
             self.last_error = error.str()
-
-    def _resolve(self, future: asyncio.Future[Any], value: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(_set_if_awaited, future, value)
-
-
-def _set_if_awaited(future: asyncio.Future[Any], value: object) -> None:
-    if not future.done():
-        future.set_result(value)
