@@ -103,9 +103,10 @@ def rotate(name: str, secret: str | None, overlap: str) -> None:
     """Change to a new secret."""
     new = admin().endpoints.rotate_secret(name, secret=secret, overlap=overlap)
     made = new if secret is None else None
+    old = f"works too for {overlap}" if to_seconds(overlap) else "no longer works"
     output.result(
         without_none(name=name, secret=made),
-        f"Rotated the secret of {name}. The old one works too for {overlap}.",
+        f"Rotated the secret of {name}. The old one {old}.",
         _use_of(made, spec_of(admin().endpoints.get(name).kind)),
     )
 

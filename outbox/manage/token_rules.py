@@ -139,12 +139,12 @@ def check_subscriptions(scope: Scope, endpoint: Endpoint, new_keys: Collection[s
     """
     if not scope.rights.portal:
         return
-    if _is_screened(endpoint):
+    if is_screened(endpoint):
         raise Forbidden(
             "this endpoint's event types were set for you: ask us to change or delete it"
         )
     endpoints = scope.store.endpoints.load(scope.controlled_ids() if new_keys else ())
-    if not (screened := {id_ for id_, one in endpoints.items() if _is_screened(one)}):
+    if not (screened := {id_ for id_, one in endpoints.items() if is_screened(one)}):
         return
     # Other keys would let the customer guess at the staff's bindings between exchanges.
     if not set(new_keys) <= scope.store.event_types.keys():
@@ -176,7 +176,7 @@ def check_no_filter_of_customer(endpoint: Endpoint) -> None:
 
 def check_preview(scope: Scope, endpoint: Endpoint) -> None:
     """Samples would spell out the staff's filter or transform, and an error may quote it."""
-    if scope.rights.portal and _is_screened(endpoint):
+    if scope.rights.portal and is_screened(endpoint):
         raise Forbidden("this endpoint's filter or transform was set for you: send a test instead")
 
 
@@ -225,7 +225,7 @@ def _refuse(field: str, cause: str, kept: list[str]) -> None:
         )
 
 
-def _is_screened(endpoint: Endpoint) -> bool:
+def is_screened(endpoint: Endpoint) -> bool:
     """Whether a filter or a transform of the staff's keeps something from the customer."""
     return not locked_options(endpoint).isdisjoint(("filter", "transform"))
 

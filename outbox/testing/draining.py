@@ -9,8 +9,7 @@ from outbox.dispatch.local import deliver_due
 from outbox.endpoints.handler import celery_app
 from outbox.endpoints.handler.declaring import Declarations
 from outbox.handlers import load_handlers
-from outbox.store.deliveries.retries import make_retries_due
-from outbox.store.events.unrouted import latest_unrouted
+from outbox.store.for_testing import latest_unrouted, make_retries_due
 from outbox.testing.database import AnyDatabase, opened, stored_events
 from outbox.testing.events import assert_schemas_hold
 

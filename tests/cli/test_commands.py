@@ -106,6 +106,7 @@ def test_endpoints_of_every_kind(outbox, receiver, redis_url):
     assert updated["target"]["headers"] == {}
     rotated = outbox.json("endpoint", "rotate", "shop", "--overlap", "1h")["secret"]
     assert outbox.json("endpoint", "secret", "shop")["secret"] == rotated != added["secret"]
+    assert "no longer works" in outbox("endpoint", "rotate", "shop", "--overlap", "0s").stdout
     outbox("endpoint", "delete", "shop")
     outbox("endpoint", "show", "shop", code=4)
 

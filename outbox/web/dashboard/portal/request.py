@@ -8,7 +8,7 @@ from jinja2 import Environment
 from starlette.responses import Response
 
 from outbox.errors import NotFound
-from outbox.manage.token_rules import locked_options
+from outbox.manage.token_rules import is_screened, locked_options
 from outbox.manage.views import DeliveryInfo, EndpointInfo
 from outbox.model.names import EXAMPLE_HEADER, TEST_KEY_PREFIX
 from outbox.web.dashboard.links import Links
@@ -37,9 +37,9 @@ class PortalRequest(PageRequest):
 
         Their filter or transform also locks the event types, `keys`, and with those the deletion.
         """
-        stored = self.store.endpoints.load([endpoint.id]).get(endpoint.id)
-        locked = locked_options(stored) if stored else set()
-        return locked | {"keys"} if locked & {"filter", "transform"} else locked
+        if (stored := self.store.endpoints.get(endpoint.id)) is None:
+            return set()
+        return locked_options(stored) | ({"keys"} if is_screened(stored) else set())
 
     def is_test(self, delivery: DeliveryInfo) -> bool:
         return delivery.routing_key == TEST_KEY_PREFIX + delivery.endpoint_id

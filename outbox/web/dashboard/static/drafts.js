@@ -31,7 +31,9 @@ try {
   const draft = form && takeOut(keyOf(form.action));
   if (draft) restore(new URLSearchParams(draft));
   form?.addEventListener("submit", () => {
-    const kept = [...new FormData(form)].filter(([name]) => !CREDENTIAL.test(name));
+    const kept = [...new FormData(form)].filter(
+      ([name, value]) => !CREDENTIAL.test(name) && !value.includes("PRIVATE KEY-----"),
+    );
     const typed = String(new URLSearchParams(kept));
     sessionStorage.setItem("sent", JSON.stringify([keyOf(form.action), typed]));
   });
