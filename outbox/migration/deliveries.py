@@ -7,10 +7,19 @@ from contextlib import suppress
 from outbox.errors import InvalidEvent
 from outbox.model.customers import CUSTOMER_PREFIX
 from outbox.model.delivery import attempt_id, id_bytes
+from outbox.model.event import ordering_key_of
 from outbox.model.names import DEFAULT_TENANT, Status, bucket_of
 from outbox.model.payload import to_body
 from outbox.store import Store
-from outbox.store.collections import ABSENT, PRESENT, Document, among, in_batches, update_each
+from outbox.store.collections import (
+    ABSENT,
+    PRESENT,
+    Document,
+    Update,
+    among,
+    in_batches,
+    update_each,
+)
 from outbox.store.deliveries.rows import OWN_LANE
 
 OPEN = {"status": among([Status.PENDING, Status.CLAIMED])}
@@ -35,24 +44,27 @@ def split_shared_lines(store: Store) -> None:
     events, deliveries = store.collections.events, store.collections.deliveries
     is_open = [{"status": {"$ne": Status.DONE}}, {"headOf": PRESENT}]
     query = {"line": PRESENT, "tenant": {"$ne": DEFAULT_TENANT}, "$or": is_open}
-    found = deliveries.find(query, ["event", "line"], batch_size=_BATCH)
-    for rows in in_batches(found, _BATCH):
+    # The longest go first, since one key's new line may be the old line of a longer key.
+    fields = {"event": 1, "line": 1, "length": {"$strLenBytes": "$line"}}
+    stages: list[Document] = [{"$match": query}, {"$project": fields}, {"$sort": {"length": -1}}]
+    for rows in in_batches(deliveries.aggregate(stages, allowDiskUse=True), _BATCH):
         by_token = {"_id": among(row["event"] for row in rows), "byTenant": True}
-        theirs = {id_bytes(event["_id"]) for event in events.find(by_token, ["_id"])}
-        if not (moving := [row for row in rows if id_bytes(row["event"]) in theirs]):
+        theirs = events.find(by_token, ["orderingKey"])
+        keys = {id_bytes(event["_id"]): ordering_key_of(event) for event in theirs}
+        if not (moving := [row for row in rows if keys.get(id_bytes(row["event"]))]):
             continue
         # One half of a split line has no head. Settling gives it one.
         waiting = {"waitingIn": among({row["line"] for row in moving}), "settleAt": None}
         deliveries.update_many(waiting, {"$set": {"settleAt": store.clock.now()}})
-        moves = [({"_id": row["_id"]}, _to_own_line(row["line"])) for row in moving]
-        update_each(deliveries, moves)
+        update_each(deliveries, [_to_own_line(row, keys[id_bytes(row["event"])]) for row in moving])
 
 
-def _to_own_line(line: str) -> list[Document]:
-    endpoint, tenant, key = line.split(":", 2)
-    own = {"$literal": f"{endpoint}:{tenant}:{CUSTOMER_PREFIX}{key.removeprefix(CUSTOMER_PREFIX)}"}
+def _to_own_line(row: Document, key: str | None) -> tuple[Document, Update]:
+    endpoint, tenant, _ = row["line"].split(":", 2)
+    own = {"$literal": f"{endpoint}:{tenant}:{CUSTOMER_PREFIX}{key}"}
     fields = ("line", "waitingIn", "headOf")
-    return [{"$set": {name: {"$cond": [f"${name}", own, "$$REMOVE"]} for name in fields}}]
+    move = {name: {"$cond": [f"${name}", own, "$$REMOVE"]} for name in fields}
+    return {"_id": row["_id"]}, [{"$set": move}]
 
 
 def add_sizes(store: Store, among_these: Document) -> None:

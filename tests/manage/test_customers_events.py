@@ -127,6 +127,19 @@ def test_a_line_that_format_1_shared_is_split_and_both_halves_keep_their_order(
         assert own == [1, 2, 3]
 
 
+def test_a_key_that_looks_like_a_split_line_does_not_stop_the_migration(acme, store, db, drain):
+    acme.endpoints.pause("books")
+    keys = ("order", "outbox:~order", "outbox:~outbox:~order")
+    for key in keys:
+        acme.events.publish("k", ordering_key=key)
+    drain()
+    db.outbox_events.update_many({}, {"$set": {"byTenant": True}})
+    for _ in range(2):
+        split_shared_lines(store)
+    assert len(db.outbox_deliveries.distinct("headOf")) == 3
+    assert sorted(one.ordering_key for one in acme.deliveries.list()) == sorted(keys)
+
+
 def test_a_notice_tells_a_customer_no_more_of_an_endpoint_than_the_api_does(
     admin, acme, customer, drain, receiver
 ):
