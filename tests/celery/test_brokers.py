@@ -31,7 +31,7 @@ from outbox.settings import Settings
 from tests.support.dispatching import count
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.waiting import wait_for
-from tests.support.wire import local_tls
+from tests.support.wire import local_tls, raw_server
 
 QUICK = {"OUTBOX_CLAIM_TIMEOUT": 4, "OUTBOX_REQUEST_TIMEOUT": 3, "OUTBOX_BROKER_TIMEOUT": 2}
 
@@ -212,6 +212,18 @@ def test_rabbitmq_with_a_private_authority(tmp_path):
         url = f"amqps://guest:guest@localhost:{port}//"
         assert "OUTBOX_CA_FILE" in problem(url, broker_timeout=30)
         assert problem(url, ca_file=authority, broker_timeout=30) is None
+
+
+@pytest.mark.parametrize("query", ["", "?ssl=1"])
+def test_an_amqps_brokers_certificate_must_be_for_its_name(tmp_path, query):
+    authority, tls = local_tls(tmp_path, "broker.test")
+    with raw_server(lambda *_: False, tls) as server:
+        url = f"amqps://127.0.0.1:{server.port}//{query}"
+        with (
+            connect(Settings(broker_url=url, ca_file=authority)) as connection,
+            pytest.raises(Exception, match="mismatch"),
+        ):
+            connection.connect()
 
 
 def test_a_broker_that_is_silent_in_the_tls_handshake_is_given_up():

@@ -123,7 +123,7 @@ def _sentinel_options(
 def _without_our_query(url: str) -> str:
     """Kombu would refuse the Sentinel options, and let those for TLS replace all the others."""
     address, _, query = url.partition("?")
-    ours = ("ssl_", "master_name", "sentinel_password")
+    ours = ("ssl" if url.startswith("amqps") else "ssl_", "master_name", "sentinel_password")
     kept = urlencode([pair for pair in parse_qsl(query) if not pair[0].startswith(ours)])
     return f"{address}?{kept}" if kept else address
 

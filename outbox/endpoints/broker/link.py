@@ -1,5 +1,6 @@
 """One blocking connection to an endpoint's broker, used by one thread at a time."""
 
+import re
 import ssl
 import time
 from contextlib import suppress
@@ -64,7 +65,8 @@ class Link:
     def _connect(self) -> None:
         broker = self._broker
         connection = self._connection = Connection(
-            broker.url,
+            # With `ssl=1` in the query, kombu would drop our options and not check the name.
+            re.sub(r"(?<=[?&])ssl=[^&;]*", "", broker.url) if self._tls() else broker.url,
             connect_timeout=self._timeout,
             ssl=self._tls(),
             transport_options={**broker.transport_options, **self._required_options()},

@@ -178,12 +178,12 @@ def test_a_wrong_password_fails_and_shows_nowhere(rig, redis_server, password):
     assert "hunter2" not in f"{reply} {endpoint}"
 
 
-@pytest.mark.parametrize("scheme", ["amqps", "rediss"])
-def test_a_brokers_certificate_must_be_for_its_name(make_rig, tmp_path, scheme):
+@pytest.mark.parametrize(("scheme", "query"), [("amqps", ""), ("amqps", "?ssl=1"), ("rediss", "")])
+def test_a_brokers_certificate_must_be_for_its_name(make_rig, tmp_path, scheme, query):
     ca_file, tls = local_tls(tmp_path, "broker.test")
     rig = make_rig(BrokerSender, ca_file=ca_file)
     with raw_server(lambda *_: False, tls) as server:
-        target = celery_target(f"{scheme}://127.0.0.1:{server.port}/0", "shop.book")
+        target = celery_target(f"{scheme}://127.0.0.1:{server.port}/0{query}", "shop.book")
         reply = rig.send(rig.endpoint(target, Kind.CELERY))
     assert (reply.outcome, "mismatch" in reply.detail) == (Outcome.FAILED, True), reply
 
