@@ -61,6 +61,8 @@ def test_what_was_typed_outlives_the_session(page, site, acme, db, receiver):
     typed = page.get_by_label("Transform", exact=True).input_value()
     page.get_by_text("Headers and method").click()
     page.get_by_label("Headers", exact=True).fill("Authorization: Bearer hush")
+    pasted = "-----BEGIN PRIVATE KEY-----hush"
+    page.locator("[name='tls.client_cert']").evaluate("(field, text) => field.value = text", pasted)
     page.context.clear_cookies(name="outbox_session")
     page.get_by_role("button", name="Save").click()
     page.get_by_label("API token").fill(ADMIN_TOKEN)
