@@ -17,7 +17,9 @@ from tests.support.stack import ROOT
 CLONE = "/path/to/celery-mongo-outbox"
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _FILE_NAME = re.compile(r"(?:#|//) ([\w/.-]*\.\w+)\n")
-_INSTALL = re.compile(r"^(?:.*\.venv/bin/activate.*|python3? -m venv .*|pip install (.*))\n", re.M)
+_INSTALL = re.compile(
+    r"^(?:.*\.venv[\w.-]*/bin/activate.*|python3? -m venv .*|pip install (.*))\n", re.M
+)
 
 
 class Guide:
