@@ -7,6 +7,11 @@ import pytest
 from outbox.leader import Election, MongoLeases, SqlLeases
 from tests.support.waiting import wait_for
 
+FIRST_SIGNAL_IS_MISSED = """
+import signal
+_kill = signal.pthread_kill
+signal.pthread_kill = lambda *_: setattr(signal, "pthread_kill", _kill)
+"""
 FOREVER = "import time; print('started', flush=True); time.sleep(600)"
 
 
@@ -40,8 +45,9 @@ def test_one_of_two_ticks_runs_the_command_with_its_arguments(manage, on_mongo):
     ]
 
 
-def test_a_lost_lease_stops_the_command(manage, on_mongo, db):
-    process = manage(on_mongo, "--name", "job", "--lease-time", "3s", "shell", "-c", FOREVER)
+def test_a_lost_lease_stops_the_command_even_if_it_misses_a_signal(manage, on_mongo, db):
+    settings = f"{on_mongo}\n{FIRST_SIGNAL_IS_MISSED}"
+    process = manage(settings, "--name", "job", "--lease-time", "3s", "shell", "-c", FOREVER)
     wait_for(lambda: "started" in process.output.read_text())
     process.send_signal(signal.SIGSTOP)
     with Election(MongoLeases(db, timeout=60), "job", wait_time=60).hold():

@@ -23,6 +23,8 @@ _TIMES = {
     "min_hold": "How long after its start a run keeps the others out, for ticks that differ (0).",
 }
 
+_REPEAT_SIGNAL_SECONDS = 0.2
+
 
 class Command(BaseCommand):  # type: ignore[misc, unused-ignore]
     help = (
@@ -85,15 +87,25 @@ def _backend() -> LeaseBackend:
 def _terminated_on_loss(lease: Lease) -> Iterator[None]:
     """Make SIGTERM unwind the block, so that the lease is released, and send it on a loss."""
     main_thread, finished, sending = threading.get_ident(), threading.Event(), threading.Lock()
+    is_unwinding = False
+
+    def unwind(number: int, _: object) -> None:
+        nonlocal is_unwinding
+        if not (is_unwinding and lease.lost):  # Our own repeat must not cut the clean-up short.
+            is_unwinding = True
+            sys.exit(128 + number)
 
     def watch() -> None:
         while not lease.wait_lost("1h"):
             pass
-        with sending:
-            if not finished.is_set():
-                signal.pthread_kill(main_thread, signal.SIGTERM)
+        # Python misses a signal that comes just before a blocking call, until that call ends.
+        while not (is_unwinding or finished.is_set()):
+            with sending:
+                if not finished.is_set():
+                    signal.pthread_kill(main_thread, signal.SIGTERM)
+            finished.wait(_REPEAT_SIGNAL_SECONDS)
 
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(signal.SIGTERM, unwind)
     try:
         threading.Thread(target=watch, name="outbox-lease-watch", daemon=True).start()
         yield
