@@ -12,6 +12,16 @@ import signal
 _kill = signal.pthread_kill
 signal.pthread_kill = lambda *_: setattr(signal, "pthread_kill", _kill)
 """
+STUBBORN = """
+import time
+try:
+    print("started", flush=True)
+    while True:
+        time.sleep(0.05)
+except SystemExit:
+    print("goes on", flush=True)
+    time.sleep(600)
+"""
 FOREVER = "import time; print('started', flush=True); time.sleep(600)"
 
 
@@ -49,6 +59,18 @@ def test_a_lost_lease_stops_the_command_even_if_it_misses_a_signal(manage, on_mo
     settings = f"{on_mongo}\n{FIRST_SIGNAL_IS_MISSED}"
     process = manage(settings, "--name", "job", "--lease-time", "3s", "shell", "-c", FOREVER)
     wait_for(lambda: "started" in process.output.read_text())
+    process.send_signal(signal.SIGSTOP)
+    with Election(MongoLeases(db, timeout=60), "job", wait_time=60).hold():
+        process.send_signal(signal.SIGCONT)
+        code, output = ended(process)
+    assert (code, "CommandError: the lease 'job' is lost" in output) == (1, True)
+
+
+def test_a_lost_lease_stops_a_command_that_outlived_a_sigterm(manage, on_mongo, db):
+    process = manage(on_mongo, "--name", "job", "--lease-time", "3s", "shell", "-c", STUBBORN)
+    wait_for(lambda: "started" in process.output.read_text())
+    process.terminate()
+    wait_for(lambda: "goes on" in process.output.read_text())
     process.send_signal(signal.SIGSTOP)
     with Election(MongoLeases(db, timeout=60), "job", wait_time=60).hold():
         process.send_signal(signal.SIGCONT)

@@ -87,19 +87,21 @@ def _backend() -> LeaseBackend:
 def _terminated_on_loss(lease: Lease) -> Iterator[None]:
     """Make SIGTERM unwind the block, so that the lease is released, and send it on a loss."""
     main_thread, finished, sending = threading.get_ident(), threading.Event(), threading.Lock()
-    is_unwinding = False
+    # The handler reads these and not the lease, whose lock the interrupted code may hold.
+    is_lost = has_heard_of_loss = False
 
     def unwind(number: int, _: object) -> None:
-        nonlocal is_unwinding
-        if not (is_unwinding and lease.lost):  # Our own repeat must not cut the clean-up short.
-            is_unwinding = True
+        nonlocal has_heard_of_loss
+        if not has_heard_of_loss:  # Our own repeat must not cut the clean-up short.
+            has_heard_of_loss = is_lost
             sys.exit(128 + number)
 
     def watch() -> None:
-        while not lease.wait_lost("1h"):
-            pass
+        nonlocal is_lost
+        while not is_lost:
+            is_lost = lease.wait_lost("1h")
         # Python misses a signal that comes just before a blocking call, until that call ends.
-        while not (is_unwinding or finished.is_set()):
+        while not (has_heard_of_loss or finished.is_set()):
             with sending:
                 if not finished.is_set():
                     signal.pthread_kill(main_thread, signal.SIGTERM)
