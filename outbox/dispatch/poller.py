@@ -23,6 +23,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.monitoring.workers import Capacity, WorkerRow
 from outbox.store.shards import Partition
+from outbox.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -182,7 +183,7 @@ class Poller:
                 "recover": lambda: self._recover(partition, ended),
             }
             for job, work in jobs.items():
-                threading.Thread(target=work, name=f"outbox-{job}", daemon=True).start()
+                start_thread(f"outbox-{job}", work)
             try:
                 loop.run()
             finally:

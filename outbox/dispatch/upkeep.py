@@ -17,6 +17,7 @@ from outbox.settings import Settings
 from outbox.store import Store
 from outbox.store.events.states import EventClaim
 from outbox.store.shards import EVERYTHING, Partition
+from outbox.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,7 @@ def run_chores(
     run, each_tick = partial(_run_in_turn, store, settings, polling, ended), chores_of(own)
     if advance_backfills in each_tick:
         each_tick.remove(advance_backfills)
-        backfills = partial(run, "advance the backfills", [advance_backfills], [])
-        threading.Thread(target=backfills, name="outbox-backfill", daemon=True).start()
+        start_thread("outbox-backfill", run, "advance the backfills", [advance_backfills], [])
     run("do the upkeep", each_tick, [partial(remove_finished, own=own)])
 
 

@@ -16,11 +16,7 @@ from outbox.store.catalog.allowances import Allowances
 from outbox.store.catalog.audit_log import AuditLog
 from outbox.store.catalog.backfills import Backfills
 from outbox.store.catalog.circuits import Circuits
-from outbox.store.catalog.configuration import (
-    BindingCatalog,
-    ExchangeCatalog,
-    QueueCatalog,
-)
+from outbox.store.catalog.configuration import BindingCatalog, ExchangeCatalog, QueueCatalog
 from outbox.store.catalog.endpoints import Endpoints
 from outbox.store.catalog.event_types import EventTypeCatalog
 from outbox.store.catalog.routes import Routes

@@ -63,12 +63,12 @@ class Link:
                 connection.collect()
 
     def _connect(self) -> None:
-        broker = self._broker
+        broker, tls = self._broker, self._tls()
         connection = self._connection = Connection(
             # With `ssl=1` in the query, kombu would drop our options and not check the name.
-            re.sub(r"(?<=[?&])ssl=[^&;]*", "", broker.url) if self._tls() else broker.url,
+            re.sub(r"(?<=[?&])ssl=[^&;]*", "", broker.url) if tls else broker.url,
             connect_timeout=self._timeout,
-            ssl=self._tls(),
+            ssl=tls,
             transport_options={**broker.transport_options, **self._required_options()},
         )
         # One try for each of the URLs that ";" separates.

@@ -1,14 +1,21 @@
 """How the endpoints are doing. Only the few that are not healthy are read."""
 
 from datetime import datetime
-from itertools import islice
 from typing import NamedTuple
 
 import pymongo
 
 from outbox.model.endpoint import REFUSING_AFTER, State
 from outbox.model.names import EVERY_TENANT, Status
-from outbox.store.collections import ABSENT, BY_ID, PRESENT, Collections, Document, among
+from outbox.store.collections import (
+    ABSENT,
+    BY_ID,
+    PRESENT,
+    Collections,
+    Document,
+    among,
+    in_batches,
+)
 
 _STOPPED = {"state": among([State.PAUSED, State.DISABLED])}
 _REFUSING = {"refusals": {"$gte": REFUSING_AFTER}}
@@ -86,8 +93,9 @@ class HealthQueries:
         heads: list[Document] = []
         with pymongo.timeout(None if quick else _FULL_SEARCH_SECONDS):
             waiting = self._deliveries.aggregate(stages, hint="waiting")
-            while lines := [row["_id"] for row in islice(waiting, _KEYS_PER_BATCH)]:
-                query = {"headOf": among(lines), "$or": [blocks, retries]} | _of(tenant)
+            for rows in in_batches(waiting, _KEYS_PER_BATCH):
+                lines = among(row["_id"] for row in rows)
+                query = {"headOf": lines, "$or": [blocks, retries]} | _of(tenant)
                 heads += self._deliveries.find(query, fields, hint="head")
         return heads
 

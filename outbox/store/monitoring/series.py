@@ -1,7 +1,6 @@
 """One point a minute for each tenant, and the leader's samples of the backlog."""
 
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from outbox.model.names import EVERY_TENANT
 from outbox.store.catalog.tenants import Tenants
 from outbox.store.collections import Collections, Document
 from outbox.store.monitoring.backlog import Backlog, Backlogs, Count, EventCounts
+from outbox.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -124,9 +124,7 @@ class Sampler:
         if large:
             # Counting it all takes a while, in which the caller has other work to do.
             self._next_at = float("inf")
-            threading.Thread(
-                target=self._sample_in_full, args=(now, started), name="outbox-sample", daemon=True
-            ).start()
+            start_thread("outbox-sample", self._sample_in_full, now, started)
 
     def _sample_in_full(self, now: datetime, started: float) -> None:
         try:

@@ -16,6 +16,7 @@ from django.utils.module_loading import import_string
 
 from outbox.errors import OutboxError
 from outbox.leader import Election, Lease, LeaseBackend, MongoLeases
+from outbox.threads import start_thread
 
 _TIMES = {
     "lease_time": "How long a node that vanishes blocks the others (30s).",
@@ -109,7 +110,7 @@ def _terminated_on_loss(lease: Lease) -> Iterator[None]:
 
     previous = signal.signal(signal.SIGTERM, unwind)
     try:
-        threading.Thread(target=watch, name="outbox-lease-watch", daemon=True).start()
+        start_thread("outbox-lease-watch", watch)
         yield
     except SystemExit:
         lease.check()
